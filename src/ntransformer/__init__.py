@@ -1,0 +1,1 @@
+"""Run language models that are larger than your GPU."""

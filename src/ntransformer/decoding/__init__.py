@@ -1,0 +1,1 @@
+"""From requests to batches and back: scheduling, KV pages and prefix reuse."""

@@ -1,0 +1,1 @@
+"""What runs the ops. A device knows addresses, never tiers."""

@@ -1,0 +1,1 @@
+"""The host's cores, through our own C kernels."""

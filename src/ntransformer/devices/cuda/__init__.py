@@ -1,0 +1,1 @@
+"""NVIDIA GPUs, through our own kernels and the driver API."""

@@ -1,0 +1,1 @@
+"""Model files: GGUF, its quantized types and where files come from."""

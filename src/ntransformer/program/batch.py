@@ -1,0 +1,132 @@
+"""What one step is given, and what it gives back."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+PAGE_SIZE = 16
+"""KV cells in a page. Cell c of a sequence is slot pages[c // PAGE_SIZE] · PAGE_SIZE + c % PAGE_SIZE."""
+
+MAX_PENALIZED = 64
+"""The most tokens that one draw may penalize."""
+
+
+@dataclass(frozen=True, slots=True)
+class Capacity:
+    """The largest batch an executor accepts. All memory for it is reserved at load."""
+
+    rows: int
+    outputs: int
+    sequences: int
+    context: int
+    """Cells in one sequence."""
+    pages: int
+    """In the pool that all sequences share."""
+    kv_type: str = "f16"
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """One sequence's new tokens. They fill its cells from `start` on.
+
+    By default the cells form a chain: each sees all before it, and its position is its index.
+    With `parents`, the last len(parents) cells, the new ones included, form a tree below that
+    chain. parents[i] is an earlier index into the tree, or -1 for the chain's end. A node sees the
+    chain, its ancestors and itself, and its position is the chain's length plus its depth.
+    """
+
+    tokens: tuple[int, ...]
+    start: int
+    pages: tuple[int, ...]
+    parents: tuple[int, ...] | None = None
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+    @property
+    def chain_length(self) -> int:
+        return self.end - len(self.parents or ())
+
+    def slot(self, cell: int) -> int:
+        return self.pages[cell // PAGE_SIZE] * PAGE_SIZE + cell % PAGE_SIZE
+
+    def positions(self) -> list[int]:
+        """Of the new tokens."""
+        if self.parents is None:
+            return list(range(self.start, self.end))
+        root = self.chain_length
+        positions: list[int] = []
+        for parent in self.parents:
+            positions.append(root if parent < 0 else positions[parent] + 1)
+        return positions[-len(self.tokens) :]
+
+    def intervals(self) -> list[tuple[int, int]]:
+        """Each tree node's (enter, leave) in a depth-first walk.
+
+        Node i sees node j exactly when enter[j] <= enter[i] < leave[j], which lets a kernel mask a
+        tree of any size with two integers a node.
+        """
+        parents = self.parents or ()
+        sizes = [1] * len(parents)
+        for node in reversed(range(len(parents))):
+            if parents[node] >= 0:
+                sizes[parents[node]] += sizes[node]
+        next_free = {-1: 0}
+        intervals = []
+        for node, parent in enumerate(parents):
+            enter = next_free[parent]
+            next_free[parent] += sizes[node]
+            next_free[node] = enter + 1
+            intervals.append((enter, enter + sizes[node]))
+        return intervals
+
+
+@dataclass(frozen=True, slots=True)
+class Draw:
+    """How to choose a token from a row of logits. The default is greedy.
+
+    1. The logit of each `penalized` token is divided by `penalty` if positive, else multiplied.
+    2. If `temperature` is 0, the largest logit wins, the lowest id among equals.
+    3. Otherwise let z = (logit - largest) / temperature. `top_k` (0: off) keeps every token at least
+       as large as the k-th. Of those, `top_p` keeps every token at least as large as the one that
+       brings their share of exp(z) to p. `min_p` keeps those with exp(z) >= min_p.
+    4. The kept token with the largest z - log(-log(u)) wins, where u = ((h >> 41) + 0.5) / 2^23 and
+       h is SplitMix64's finalizer of key + (token + 1) · 0x9E3779B97F4A7C15.
+
+    Noise that depends only on key and token makes the draw the same in any batch, on any device.
+    """
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    key: int = 0
+    penalty: float = 1.0
+    penalized: tuple[int, ...] = ()
+    """Distinct ids."""
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """Prefill, decoding and verification are all this. Rows are the spans' tokens, in order."""
+
+    spans: tuple[Span, ...]
+    outputs: tuple[int, ...] = ()
+    """The rows whose next token is wanted."""
+    draws: tuple[Draw, ...] = ()
+    """One for each output."""
+    keep_logits: bool = False
+
+    @property
+    def rows(self) -> int:
+        return sum(len(span.tokens) for span in self.spans)
+
+
+@dataclass(frozen=True, slots=True)
+class StepResult:
+    tokens: list[int]
+    """One for each output."""
+    logits: NDArray[np.float32] | None = None
+    """[outputs, vocabulary], before any penalty, if the batch asked for them."""

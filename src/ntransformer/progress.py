@@ -1,0 +1,14 @@
+"""How slow work reports itself, since the library prints nothing."""
+
+from collections.abc import Callable
+
+Progress = Callable[[str, int, int], None]
+"""Called with a stage, the amount done and the total.
+
+The stages "download", "convert", "write" and "load" count bytes, "prefill" counts tokens and
+"compile" counts kernels. A stage is over when the amount done equals the total.
+"""
+
+
+def silent(stage: str, done: int, total: int) -> None:
+    """The `Progress` of a caller who wants none."""

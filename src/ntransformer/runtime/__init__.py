@@ -1,0 +1,1 @@
+"""Carries out a plan: holds the weights, streams them and runs a step."""
