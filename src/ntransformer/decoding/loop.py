@@ -1,0 +1,127 @@
+"""The one generation loop, for any number of requests and callers."""
+
+import threading
+from collections.abc import Generator, Iterable
+from itertools import islice
+from time import perf_counter
+from typing import Protocol
+
+from ntransformer.decoding.scheduler import Scheduler
+from ntransformer.decoding.sequence import Sequence, Update
+from ntransformer.errors import InputError
+from ntransformer.program.batch import PAGE_SIZE, Batch, Capacity, StepResult
+
+
+class Stepper(Protocol):
+    """What decoding needs of a loaded model."""
+
+    @property
+    def capacity(self) -> Capacity: ...
+
+    @property
+    def streamed_bytes(self) -> int:
+        """A running count."""
+
+    def step(self, batch: Batch) -> StepResult: ...
+
+    def close(self) -> None: ...
+
+
+class Loop:
+    """Has no thread of its own: a caller who wants news takes a step for everyone."""
+
+    def __init__(self, stepper: Stepper) -> None:
+        self.capacity = stepper.capacity
+        self.context = min(self.capacity.context, self.capacity.pages * PAGE_SIZE)
+        self.scheduler = Scheduler(self.capacity)
+        self._stepper = stepper
+        self._closed = False
+        self._books_open = False
+        self._lock = threading.RLock()
+        # Locks are not fair. Whoever waits for `_lock` holds this, so the last owner cannot barge.
+        self._turnstile = threading.Lock()
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise InputError("The model is closed. Load it again to use it.")
+
+    def close(self) -> None:
+        """Waits for the step under way, if any. Unfinished runs fail when next they are read."""
+        was_closed, self._closed = self._closed, True
+        with self._lock:
+            if not was_closed:
+                self._stepper.close()
+
+    def run(self, sequences: Iterable[Sequence]) -> Generator[list[Update], None, None]:
+        """Yields the updates of these sequences, a step's worth at a time, until all are over.
+
+        The list is empty after a step that served only other callers.
+        Sequences are drawn from the iterable only as a batch has room for them. Closing the
+        generator, or an exception in it, cancels those that are left.
+        """
+        waiting = iter(sequences)
+        active: list[Sequence] = []
+        inbox: list[Update] = []
+        try:
+            while True:
+                arrivals = list(islice(waiting, self.capacity.sequences - len(active)))
+                active += arrivals
+                if not active:
+                    return
+                updates = self._fetch(arrivals, inbox)
+                for update in updates:
+                    update.sequence.resume()
+                    if update.finish_reason:
+                        update.sequence.cancel()
+                yield updates
+                active = [sequence for sequence in active if not sequence.cancelled]
+        finally:
+            for sequence in active:
+                sequence.cancel()
+
+    def _fetch(self, arrivals: list[Sequence], inbox: list[Update]) -> list[Update]:
+        try:
+            with self._turnstile:
+                self._lock.acquire()
+            self.check_open()
+            for sequence in arrivals:
+                self._admit(sequence, inbox)
+            if not inbox:
+                self._step()
+            updates = [update for update in inbox if not update.sequence.cancelled]
+            inbox.clear()
+            return updates
+        finally:
+            # Ctrl-C can land on either side of `acquire`; only the lock knows who owns it.
+            try:  # noqa: SIM105 - `suppress` is Python code, which Ctrl-C could interrupt
+                self._lock.release()
+            except RuntimeError:
+                pass
+
+    def _admit(self, sequence: Sequence, inbox: list[Update]) -> None:
+        sequence.inbox = inbox
+        if sequence.request.max_tokens == 0 and sequence.request.logits_from is None:
+            inbox.append(Update(sequence, finish_reason="length"))
+        else:
+            self.scheduler.sequences.append(sequence)
+
+    def _step(self) -> None:
+        if self._books_open:
+            # Ctrl-C struck in the middle of the bookkeeping, so none of it can be trusted.
+            self.scheduler.reset()
+        self._books_open = True
+        chosen, batch = self.scheduler.schedule()
+        self._books_open = False
+        if not chosen:
+            return
+
+        began, streamed = perf_counter(), self._stepper.streamed_bytes
+        result = self._stepper.step(batch)
+        now, streamed = perf_counter(), self._stepper.streamed_bytes - streamed
+
+        self._books_open = True
+        for sequence in chosen:
+            sequence.count_pass(began, now, streamed)
+        for update in self.scheduler.commit(chosen, batch, result):
+            update.sequence.deliver(update)
+        self._books_open = False

@@ -1,0 +1,129 @@
+"""Chooses the rows of each step, and keeps the pages and the prefix index in line with them."""
+
+from ntransformer.decoding.pool import PagePool
+from ntransformer.decoding.prefixes import ROOT, PrefixIndex
+from ntransformer.decoding.sampling import GREEDY
+from ntransformer.decoding.sequence import Sequence, Update
+from ntransformer.program.batch import PAGE_SIZE, Batch, Capacity, Draw, Span, StepResult
+
+
+class Scheduler:
+    """Oldest first. A sequence that lacks pages takes them from paused ones, then the youngest.
+
+    Nothing counts as written before `commit`, so a step that fails needs no undoing.
+    """
+
+    def __init__(self, capacity: Capacity) -> None:
+        self.capacity = capacity
+        self.sequences: list[Sequence] = []
+        self.pool = PagePool(capacity.pages)
+        self._index = PrefixIndex()
+
+    def reset(self) -> None:
+        """Forgets all KV. Unfinished sequences will compute theirs again."""
+        self.pool, self._index = PagePool(self.capacity.pages), PrefixIndex()
+        for sequence in self.sequences:
+            sequence.pages, sequence.filled = (), 0
+
+    def reap(self) -> None:
+        """Takes back the pages of sequences that have finished or been cancelled."""
+        for sequence in [each for each in self.sequences if each.finished or each.cancelled]:
+            self._evict(sequence)
+            self.sequences.remove(sequence)
+
+    def schedule(self) -> tuple[list[Sequence], Batch]:
+        """The next batch, and the sequence behind each of its spans."""
+        self.reap()
+        capacity = self.capacity
+        chosen: list[Sequence] = []
+        spans: list[Span] = []
+        outputs: list[int] = []
+        draws: list[Draw] = []
+        rows, keep_logits = 0, False
+        for sequence in self.sequences:
+            if sequence.allowance <= 0:
+                continue
+            tokens, wanted = sequence.tokens, sequence.wanted
+            if len(sequence.pages) * PAGE_SIZE < len(tokens) and not self._seat(sequence, chosen):
+                break
+            start = sequence.filled
+            end = min(
+                len(tokens), start + capacity.rows - rows, wanted + capacity.outputs - len(outputs)
+            )
+            chosen.append(sequence)
+            spans.append(Span(tuple(tokens[start:end]), start, sequence.pages))
+            for cell in range(wanted, end):
+                outputs.append(rows + cell - start)
+                draws.append(sequence.sampler.draw(tokens) if cell == len(tokens) - 1 else GREEDY)
+                keep_logits |= sequence.request.logits_from is not None
+            rows += end - start
+            if (
+                rows == capacity.rows
+                or len(outputs) == capacity.outputs
+                or len(spans) == capacity.sequences
+            ):
+                break
+        return chosen, Batch(tuple(spans), tuple(outputs), tuple(draws), keep_logits)
+
+    def commit(self, chosen: list[Sequence], batch: Batch, result: StepResult) -> list[Update]:
+        """Records a step that has succeeded."""
+        updates = []
+        last = 0
+        for sequence, span in zip(chosen, batch.spans, strict=True):
+            end = sequence.filled = span.end
+            if sequence.request.reuse_prefix:
+                for page in range(span.start // PAGE_SIZE, end // PAGE_SIZE):
+                    self._publish(sequence, page)
+            logits = None
+            if end > sequence.wanted:
+                first, last = last, last + end - sequence.wanted
+                sequence.wanted = end
+                if result.logits is not None and sequence.request.logits_from is not None:
+                    logits = result.logits[first:last]
+            if end == len(sequence.tokens):
+                updates.append(sequence.accept(result.tokens[last - 1], logits))
+            else:
+                updates.append(Update(sequence, (), logits))
+        return updates
+
+    def _seat(self, sequence: Sequence, chosen: list[Sequence]) -> bool:
+        """Finds pages for all of the sequence's tokens, so that no prefill stalls halfway."""
+        arriving = not sequence.pages
+        if arriving and sequence.request.reuse_prefix:
+            sequence.pages = tuple(self._index.match(sequence.tokens, sequence.wanted))
+            sequence.filled = len(sequence.pages) * PAGE_SIZE
+            for page in sequence.pages:
+                self.pool.share(page)
+        missing = -(-len(sequence.tokens) // PAGE_SIZE) - len(sequence.pages)
+        while self.pool.available < missing:
+            victim = self._victim({sequence, *chosen})
+            if victim is None:
+                if arriving:
+                    self._evict(sequence)
+                return False
+            self._evict(victim)
+        fresh = tuple(self.pool.take() for _ in range(missing))
+        for page in fresh:
+            self._index.forget(page)
+        sequence.pages += fresh
+        return True
+
+    def _victim(self, spared: set[Sequence]) -> Sequence | None:
+        others = [other for other in self.sequences if other.pages and other not in spared]
+        return min(reversed(others), key=lambda other: other.allowance > 0, default=None)
+
+    def _evict(self, sequence: Sequence) -> None:
+        # Last page first: the pool then reuses a page before its parent, as the index needs.
+        for page in reversed(sequence.pages):
+            self.pool.release(page, keep=page in self._index)
+        sequence.pages, sequence.filled = (), 0
+
+    def _publish(self, sequence: Sequence, number: int) -> None:
+        """Offers a page that has just filled, or trades it for a twin that got there first."""
+        pages = sequence.pages
+        tokens = tuple(sequence.tokens[number * PAGE_SIZE : (number + 1) * PAGE_SIZE])
+        known = self._index.add(pages[number - 1] if number else ROOT, tokens, pages[number])
+        if known != pages[number]:
+            self.pool.share(known)
+            self.pool.release(pages[number], keep=False)
+            sequence.pages = (*pages[:number], known, *pages[number + 1 :])

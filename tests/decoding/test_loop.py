@@ -1,0 +1,147 @@
+import itertools
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from ntransformer.decoding.loop import Loop
+from ntransformer.decoding.sequence import READ_AHEAD, Request, Sequence
+from ntransformer.errors import ContextError, InputError
+from ntransformer.program.batch import PAGE_SIZE, Capacity
+from tests.decoding.fake import FakeStepper, expected
+
+
+def make(rows=64, sequences=4, context=256, pages=16, kind=FakeStepper):
+    stepper = kind(Capacity(rows, sequences, sequences, context, pages))
+    return stepper, Loop(stepper)
+
+
+def finish(loop, *requests):
+    sequences = [Sequence(request, loop.context) for request in requests]
+    for _ in loop.run(sequences):
+        pass
+    for request, sequence in zip(requests, sequences, strict=True):
+        assert sequence.tokens == request.prompt + expected(request, loop.context)[0]
+    return sequences
+
+
+def test_a_prompt_goes_in_the_largest_chunks():
+    stepper, loop = make()
+    (sequence,) = finish(loop, Request(prompt=list(range(150)), max_tokens=3))
+    assert [batch.rows for batch in stepper.batches] == [64, 64, 22, 1, 1]
+    assert [len(batch.outputs) for batch in stepper.batches] == [0, 0, 1, 1, 1]
+    stats = sequence.stats
+    assert (stats.passes, stats.streamed_bytes, stats.decode_tokens) == (5, 5000, 2)
+
+
+def test_prompts_fill_the_rows_that_decoding_leaves():
+    stepper, loop = make()
+    finish(loop, Request(prompt=[1], max_tokens=3), Request(prompt=[2] * 130, max_tokens=1))
+    shapes = [[len(span.tokens) for span in batch.spans] for batch in stepper.batches]
+    assert shapes == [[1, 63], [1, 63], [1, 4]]
+
+
+def test_each_turn_wastes_less_than_a_page_even_in_a_full_pool():
+    _, loop = make()
+    finish(loop, Request(prompt=[9] * 250, max_tokens=1))
+    tokens = []
+    for turn in range(6):
+        (sequence,) = finish(loop, Request(prompt=tokens + [turn] * 13, max_tokens=21))
+        assert len(tokens) - sequence.stats.cached_tokens <= PAGE_SIZE
+        tokens = sequence.tokens
+
+
+def test_reuse_can_be_switched_off():
+    _, loop = make()
+    cached = [
+        finish(loop, Request(prompt=[1] * 40, max_tokens=1, reuse_prefix=reuse))[0].stats
+        for reuse in (True, False, True)
+    ]
+    assert [stats.cached_tokens for stats in cached] == [0, 0, 32]
+
+
+def test_the_youngest_gives_way_when_pages_run_out():
+    stepper, loop = make(pages=6)
+    old, young = finish(loop, *(Request(prompt=[n] * 20, max_tokens=60) for n in range(2)))
+    assert max(len(batch.spans) for batch in stepper.batches) == 2
+    assert sum(batch.rows for batch in stepper.batches) > 2 * 79
+    assert old.stats.passes == 60
+    assert young.stats.cached_tokens == 0
+
+
+def test_requests_are_drawn_only_as_there_is_room():
+    _, loop = make(sequences=2)
+    counter = itertools.count()
+    run = loop.run(Sequence(Request(prompt=[n], max_tokens=9), 256) for n in counter)
+    next(run)
+    assert next(counter) == 2
+
+
+def test_a_forgotten_stream_does_not_hold_up_the_next_call():
+    stepper, loop = make(sequences=1)
+    forgotten = loop.run([Sequence(Request(prompt=[1] * 200), loop.context)])
+    next(forgotten)
+    finish(loop, Request(prompt=[2] * 100, max_tokens=1))
+    assert len(stepper.batches) == 1 + READ_AHEAD + 2
+
+
+@pytest.mark.parametrize(("length", "counts"), [(300, "300 tokens.* 256"), (256, "no room")])
+def test_a_prompt_past_the_context_names_both_counts(length, counts):
+    with pytest.raises(ContextError, match=counts):
+        Sequence(Request(prompt=[1] * length), 256)
+
+
+def test_threads_share_steps():
+    class Slow(FakeStepper):
+        def step(self, batch):
+            time.sleep(0.001)
+            return super().step(batch)
+
+    stepper, loop = make(kind=Slow)
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda n: finish(loop, Request(prompt=[n], max_tokens=50)), range(4)))
+    assert len(stepper.batches) < 150
+
+
+def test_a_closed_loop_refuses_unfinished_runs():
+    stepper, loop = make()
+    run = loop.run([Sequence(Request(prompt=[1]), loop.context)])
+    next(run)
+    loop.close()
+    loop.close()
+    with pytest.raises(InputError, match="closed"):
+        next(run)
+    assert stepper.closed == 1
+
+
+def test_ctrl_c_at_any_call_leaves_the_loop_usable():
+    """Python delivers signals on entering a function and on leaving a built-in one."""
+
+    def interrupted(loop, countdown):
+        def profile(frame, event, _):
+            ours = frame.f_globals["__name__"].startswith("ntransformer")
+            if ours and event in ("call", "c_return") and next(ticks) == countdown:
+                raise KeyboardInterrupt
+
+        ticks = itertools.count()
+        sequences = [Sequence(request, loop.context) for request in requests]
+        try:
+            sys.setprofile(profile)
+            list(loop.run(sequences))
+        except KeyboardInterrupt:
+            return True
+        finally:
+            sys.setprofile(None)
+        return False
+
+    requests = [Request(prompt=[1] * 16 + [n] * 15, max_tokens=3) for n in range(2)]
+    with ThreadPoolExecutor(1) as other_thread:
+        for countdown in itertools.count():
+            _, loop = make(pages=4)
+            if not interrupted(loop, countdown):
+                break
+            other_thread.submit(finish, loop, *requests).result(timeout=10)
+            loop.scheduler.reap()
+            assert loop.scheduler.pool.available == 4
+    assert countdown > 100

@@ -1,0 +1,191 @@
+"""Callers come, read, fail and leave in any order, and each still gets the plain answer."""
+
+from collections import Counter
+
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from ntransformer.decoding.loop import Loop
+from ntransformer.decoding.pool import PagePool
+from ntransformer.decoding.sampling import Sampling
+from ntransformer.decoding.sequence import Request, Sequence
+from ntransformer.errors import StorageError
+from ntransformer.program.batch import Capacity
+from tests.decoding.fake import FakeStepper, digest, expected
+
+SETTINGS = settings(
+    max_examples=60, stateful_step_count=30, deadline=None, suppress_health_check=list(HealthCheck)
+)
+
+capacities = st.builds(
+    Capacity,
+    rows=st.sampled_from([1, 7, 16, 40, 200]),
+    outputs=st.sampled_from([1, 3, 50]),
+    sequences=st.integers(1, 4),
+    context=st.sampled_from([50, 64, 100]),
+    pages=st.integers(3, 12),
+)
+
+
+@st.composite
+def requests(draw, context):
+    """Prompts are runs of few symbols, so that they often share pages."""
+    runs = draw(
+        st.lists(st.tuples(st.integers(0, 1), st.sampled_from([1, 15, 16, 32])), min_size=1)
+    )
+    prompt = [token for token, length in runs for _ in range(length)][: context - 1]
+    return Request(
+        prompt=prompt,
+        max_tokens=draw(st.sampled_from([0, 1, 5, 40, None])),
+        sampling=Sampling(
+            temperature=draw(st.sampled_from([0, 1])), repeat_penalty=draw(st.sampled_from([1, 2]))
+        ),
+        end_tokens=draw(st.sampled_from([frozenset(), frozenset(), frozenset({4})])),
+        logits_from=draw(st.none() | st.integers(0, len(prompt) - 1)),
+        reuse_prefix=draw(st.sampled_from([True, True, False])),
+    )
+
+
+class Caller:
+    def __init__(self, loop, wishes):
+        self.context = loop.context
+        self.sequences = [Sequence(request, loop.context) for request in wishes]
+        self.run = loop.run(self.sequences)
+        self.tokens = {sequence: [] for sequence in self.sequences}
+        self.logits = {sequence: [] for sequence in self.sequences}
+        self.ended = set()
+
+    def read(self):
+        updates = next(self.run, None)
+        if updates is None:
+            assert self.ended == set(self.sequences)
+            return False
+        for sequence, tokens, logits, reason in updates:
+            assert sequence not in self.ended
+            self.tokens[sequence] += tokens
+            self.logits[sequence] += [] if logits is None else logits[:, 0].tolist()
+            if reason:
+                self.ended.add(sequence)
+                self._judge(sequence, reason)
+        return True
+
+    def _judge(self, sequence, reason):
+        request = sequence.request
+        assert (self.tokens[sequence], reason) == expected(request, self.context)
+        ends = []
+        if request.logits_from is not None:
+            tokens = request.prompt + self.tokens[sequence]
+            last = max(len(request.prompt), len(tokens) - (reason == "length"))
+            ends = [digest(tokens[:end]) for end in range(request.logits_from + 1, last + 1)]
+        assert self.logits[sequence] == ends
+
+
+class Callers(RuleBasedStateMachine):
+    loop = None
+
+    @initialize(capacity=capacities)
+    def load(self, capacity):
+        self.stepper = FakeStepper(capacity)
+        self.loop = Loop(self.stepper)
+        self.callers = []
+
+    @rule(data=st.data())
+    def arrive(self, data):
+        wishes = data.draw(st.lists(requests(self.loop.context), min_size=1, max_size=4))
+        self.callers.append(Caller(self.loop, wishes))
+
+    @precondition(lambda self: self.callers)
+    @rule(data=st.data(), steps=st.sampled_from([1, 3, 20]))
+    def read(self, data, steps):
+        caller = data.draw(st.sampled_from(self.callers))
+        if not all(caller.read() for _ in range(steps)):
+            self.callers.remove(caller)
+
+    @precondition(lambda self: self.callers)
+    @rule(data=st.data())
+    def cancel_one(self, data):
+        caller = data.draw(st.sampled_from(self.callers))
+        sequence = data.draw(st.sampled_from(caller.sequences))
+        sequence.cancel()
+        caller.ended.add(sequence)
+
+    @precondition(lambda self: self.callers)
+    @rule(data=st.data())
+    def leave(self, data):
+        caller = data.draw(st.sampled_from(self.callers))
+        caller.run.close()
+        self.callers.remove(caller)
+
+    @precondition(lambda self: self.callers)
+    @rule(data=st.data(), error=st.sampled_from([StorageError, KeyboardInterrupt]))
+    def fail(self, data, error):
+        caller = data.draw(st.sampled_from(self.callers))
+        self.stepper.fail_with = error()
+        try:
+            while caller.read():
+                pass
+        except error:
+            pass
+        self.stepper.fail_with = None
+        self.callers.remove(caller)
+
+    @invariant()
+    def pages_are_counted(self):
+        scheduler = self.loop.scheduler
+        held = Counter(page for sequence in scheduler.sequences for page in sequence.pages)
+        pages = range(self.loop.capacity.pages)
+        assert [scheduler.pool.holders(page) for page in pages] == [held[page] for page in pages]
+        assert scheduler.pool.available == len(pages) - len(held)
+
+    def teardown(self):
+        if self.loop is None:
+            return
+        for caller in self.callers:
+            assert not all(caller.read() for _ in range(20_000)), "a caller starves"
+        self.loop.scheduler.reap()
+        assert self.loop.scheduler.pool.available == self.loop.capacity.pages
+
+
+class Pool(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.pool = PagePool(4)
+        self.held = []
+        self.idle = []
+
+    @precondition(lambda self: len(set(self.held)) < 4)
+    @rule()
+    def take(self):
+        page = self.pool.take()
+        if len({*self.held, *self.idle}) == 4:
+            assert page == self.idle.pop(0)
+        assert page not in self.held + self.idle
+        self.held.append(page)
+
+    @precondition(lambda self: self.held or self.idle)
+    @rule(data=st.data())
+    def share(self, data):
+        page = data.draw(st.sampled_from(self.held + self.idle))
+        self.pool.share(page)
+        self.held.append(page)
+        self.idle = [other for other in self.idle if other != page]
+
+    @precondition(lambda self: self.held)
+    @rule(data=st.data(), keep=st.booleans())
+    def release(self, data, keep):
+        page = data.draw(st.sampled_from(self.held))
+        self.pool.release(page, keep=keep)
+        self.held.remove(page)
+        if keep and page not in self.held:
+            self.idle.append(page)
+
+    @invariant()
+    def all_that_is_not_held_is_available(self):
+        assert self.pool.available == 4 - len(set(self.held))
+
+
+TestCallers = Callers.TestCase
+TestCallers.settings = SETTINGS
+TestPool = Pool.TestCase
+TestPool.settings = settings(SETTINGS, max_examples=30)
