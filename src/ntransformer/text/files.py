@@ -1,0 +1,54 @@
+"""Prompt and template files, as editors and shells save them."""
+
+import codecs
+import os
+from pathlib import Path
+
+from ntransformer.errors import InputError
+
+# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
+_MARKS = (
+    (codecs.BOM_UTF8, "utf-8"),
+    (codecs.BOM_UTF32_LE, "utf-32-le"),
+    (codecs.BOM_UTF32_BE, "utf-32-be"),
+    (codecs.BOM_UTF16_LE, "utf-16-le"),
+    (codecs.BOM_UTF16_BE, "utf-16-be"),
+)
+_HEAD_BYTES = 4096
+
+
+def read_text(path: str | os.PathLike[str]) -> str:
+    """A UTF-8, UTF-16 or UTF-32 file, with no byte-order mark and with "\\n" ending its lines."""
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            # The head alone decides, so that a model given by mistake is not read into memory.
+            head = file.read(_HEAD_BYTES)
+            encoding = _encoding(head)
+            if "\0" in head.decode(encoding, errors="replace"):
+                raise InputError(f"{path} is a binary file. Give a text file, saved as UTF-8.")
+            data = head + file.read()
+    except FileNotFoundError:
+        raise InputError(f"There is no file {path}. Check the path.") from None
+    except IsADirectoryError:
+        raise InputError(f"{path} is a folder. Give a text file.") from None
+    except (OSError, RuntimeError) as error:  # RuntimeError: "~name" is no user
+        reason = getattr(error, "strerror", None) or str(error).rstrip(".")
+        raise InputError(f"Cannot read {path}: {reason}. Check the path and its access.") from None
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise InputError(
+            f"{path} is not valid {encoding.upper()} at byte {error.start}. Save it as UTF-8."
+        ) from None
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _encoding(head: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if head.startswith(mark):
+            return encoding
+    # UTF-16 with no mark: the high byte of each ASCII character is zero, and UTF-8 has no zeros.
+    even, odd = head[0::2].count(0), head[1::2].count(0)
+    if len(head) % 2 == 0 and max(even, odd) > max(len(head) // 32, 4 * min(even, odd)):
+        return "utf-16-le" if odd > even else "utf-16-be"
+    return "utf-8"

@@ -1,0 +1,59 @@
+"""Well-known chat formats, for files that carry no template or a wrong one."""
+
+from types import MappingProxyType
+
+
+def _turns(turn: str, reply: str, start: str = "") -> str:
+    return (
+        start
+        + "{% for m in messages %}{{ " + turn + " }}{% endfor %}"
+        + "{% if add_generation_prompt %}{{ " + reply + " }}{% endif %}"
+    )  # fmt: skip
+
+
+def _turns_without_system(system: str, user: str, assistant: str, reply: str = "''") -> str:
+    """A format with no system turn: `system` is put before the text of the next user turn."""
+    return (
+        "{{ bos_token }}{% set held = namespace(text='') %}{% for m in messages %}"
+        "{% if m.role == 'system' %}{% set held.text = held.text + " + system + " %}"
+        "{% elif m.role == 'assistant' %}{{ " + assistant + " }}"
+        "{% else %}{% set text = held.text + m.content | trim %}{{ " + user + " }}"
+        "{% set held.text = '' %}{% endif %}{% endfor %}"
+        "{% if add_generation_prompt %}{{ " + reply + " }}{% endif %}"
+    )
+
+
+NAMED_TEMPLATES = MappingProxyType(
+    {
+        "chatml": _turns(
+            r"'<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n'",
+            r"'<|im_start|>assistant\n'",
+        ),
+        "llama3": _turns(
+            r"'<|start_header_id|>' + m.role + '<|end_header_id|>\n\n'"
+            " + m.content | trim + '<|eot_id|>'",
+            r"'<|start_header_id|>assistant<|end_header_id|>\n\n'",
+            start="{{ bos_token }}",
+        ),
+        "llama2": _turns_without_system(
+            r"'<<SYS>>\n' + m.content + '\n<</SYS>>\n\n'",
+            "'[INST] ' + text + ' [/INST]'",
+            "' ' + m.content | trim + ' ' + eos_token + ('' if loop.last else bos_token)",
+        ),
+        "mistral": _turns_without_system(
+            r"m.content + '\n\n'",
+            "'[INST] ' + text + '[/INST]'",
+            "' ' + m.content | trim + eos_token",
+        ),
+        "gemma": _turns_without_system(
+            r"m.content + '\n\n'",
+            r"'<start_of_turn>user\n' + text + '<end_of_turn>\n'",
+            r"'<start_of_turn>model\n' + m.content | trim + '<end_of_turn>\n'",
+            r"'<start_of_turn>model\n'",
+        ),
+        "phi3": _turns(r"'<|' + m.role + '|>\n' + m.content + '<|end|>\n'", r"'<|assistant|>\n'"),
+        "zephyr": _turns(
+            r"'<|' + m.role + '|>\n' + m.content + eos_token + '\n'", r"'<|assistant|>\n'"
+        ),
+    }
+)
