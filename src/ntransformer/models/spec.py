@@ -75,9 +75,7 @@ def read_spec(metadata: Mapping[str, object], architecture: str) -> Spec:
 def _rope_scale(settings: _Settings) -> float:
     kind = settings.get("rope.scaling.type")
     if kind not in (None, "none", "linear"):
-        raise ModelError(
-            f"RoPE scaling {kind!r:.40} is not supported; linear and Llama 3.1's are."
-        )
+        raise ModelError(f"RoPE scaling {kind!r:.40} is not supported; linear and Llama 3.1's are.")
     # Older files spell the factor differently, and some store 0 for "unscaled".
     for key in ("rope.scaling.factor", "rope.scale_linear"):
         if kind != "none" and settings.get(key):

@@ -124,6 +124,14 @@ class Program:
     states: tuple[KvState, ...]
     logits: Value
 
+    @property
+    def table(self) -> Tensor:
+        return next(op.table for op in self.ops if isinstance(op, Embed))
+
+    @property
+    def vectors(self) -> list[Tensor]:
+        return list(dict.fromkeys(vector for op in self.ops for vector in vectors(op)))
+
 
 def inputs(op: Op) -> tuple[Value, ...]:
     match op:

@@ -1,0 +1,140 @@
+"""The machine's rates: measured when a plan first needs them, then remembered."""
+
+import contextlib
+import json
+import math
+import os
+import time
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ntransformer.devices.cpu.device import CpuDevice
+from ntransformer.engine import probes
+from ntransformer.formats.gguf import ModelFile
+from ntransformer.planning.cost import MANY_ROWS, Rates, assistable
+from ntransformer.planning.placement import Placement, Tier
+from ntransformer.program.ops import Group, matrices
+from ntransformer.storage.files import FileReader
+
+if TYPE_CHECKING:
+    from ntransformer.devices.cuda.device import CudaDevice
+
+CACHE_NAME = "rates-v1.json"
+CACHE_SECONDS = 7 * 24 * 3600
+Measured = dict[str, float]
+
+
+class Machine:
+    def __init__(
+        self, gpu: "CudaDevice | None", threads: int, cache: Path, *, afresh: bool = False
+    ) -> None:
+        self._gpu, self._threads, self._afresh = gpu, threads, afresh
+        self._path = cache / CACHE_NAME
+
+    def rates(
+        self, placement: Placement, file: ModelFile, given: Measured, *, assist: bool, direct: bool
+    ) -> Rates:
+        """Those that the placement needs. Any that is `given` is not measured."""
+        gpu, found = self._gpu, dict(given)
+        host = os.uname().nodename
+        streamed = placement.on_gpu and placement.link_ring > 0
+        if gpu is not None:
+            host += f", {gpu.identity}"
+            found |= self._recall(f"vram: {host}", lambda: _vram(gpu, placement))
+        groups = assistable(placement) if assist else []
+        if not placement.on_gpu:
+            groups = [group for group in placement.program.groups if group.kind == "ffn"]
+        linked = gpu if streamed and "link" not in given else None
+        if groups:
+            group = groups[len(groups) // 2]
+            ops = (placement.program.ops[op] for op in group.ops)
+            kinds = [f"{t.type.name} {t.rows}x{t.columns}" for op in ops for t in matrices(op)]
+            key = f"cpu{' and link' * bool(linked)}: {host}, {self._threads} threads, {kinds}"
+            found |= self._recall(key, lambda: self._cpu(placement, group, linked))
+            if "link" in given:
+                found["cpu_share"] = max(0.25, 1 - given["link"] / found["ram"])
+        elif linked is not None:
+            found |= self._recall(f"link: {host}", lambda: _link(linked, placement))
+        if placement.disk_ring and "disk" not in given:
+            key = f"disk: {host}, {file.paths[0].resolve()}, {'direct' if direct else 'buffered'}"
+            found |= self._recall(key, lambda: _disk(placement, file, direct))
+        return Rates(**found)
+
+    def _cpu(self, placement: Placement, group: Group, gpu: "CudaDevice | None") -> Measured:
+        with (
+            closing(CpuDevice(self._threads)) as device,
+            closing(
+                probes.CpuProbe(device, placement.program, group.ops, placement.budget.ram)
+            ) as cpu,
+        ):
+            found = {"cpu": cpu.rate(1), "cpu_many": cpu.rate(MANY_ROWS), "ram": cpu.read_rate()}
+            if gpu is not None:
+                with probes.link_probe(gpu, placement.link_ring) as link:
+                    found["link"] = link.rate()
+                    link_rate, cpu_rate = probes.rates_together(link, found["link"], cpu)
+                found["link_share"] = min(1.0, link_rate / found["link"])
+                found["cpu_share"] = min(1.0, cpu_rate / found["cpu"])
+        return found
+
+    def _recall(self, key: str, measure: Callable[[], Measured]) -> Measured:
+        entries = self._load()
+        if self._afresh or key not in entries:
+            entries[key] = (time.time(), measure())
+            # The cache only saves time, so a read-only or full disk is no reason to stop.
+            with contextlib.suppress(OSError):
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+                partial = self._path.with_suffix(f".{os.getpid()}.part")
+                partial.write_text(json.dumps(entries, indent=1))
+                partial.replace(self._path)
+        return entries[key][1]
+
+    def _load(self) -> dict[str, tuple[float, Measured]]:
+        try:
+            return {
+                key: (when, rates)
+                for key, (when, rates) in json.loads(self._path.read_text()).items()
+                if time.time() - when < CACHE_SECONDS
+                and rates.keys() <= Rates.__dataclass_fields__.keys()
+                and all(0 < rate < math.inf for rate in rates.values())
+            }
+        except (OSError, ValueError, TypeError, AttributeError):
+            return {}
+
+
+def _vram(gpu: "CudaDevice", placement: Placement) -> Measured:
+    budget = placement.budget
+    room = min((budget.vram or 0) - budget.vram_overhead, gpu.memory().free // 2)
+    return {"vram": probes.vram_rate(gpu, room)}
+
+
+def _link(gpu: "CudaDevice", placement: Placement) -> Measured:
+    with probes.link_probe(gpu, placement.link_ring) as link:
+        return {"link": link.rate()}
+
+
+def _disk(placement: Placement, file: ModelFile, direct: bool) -> Measured:
+    ops = placement.program.ops
+    tensors = [tensor for op in placement.ops_in(Tier.DISK) for tensor in matrices(ops[op])]
+    return {"disk": probes.disk_rate(FileReader(file.paths, direct=direct), tensors)}
+
+
+def process_vram() -> int | None:
+    """This process's GPU memory as NVML reports it, context included, or None if it cannot tell."""
+    try:
+        import pynvml
+    except ImportError:
+        return None
+    try:
+        pynvml.nvmlInit()
+        try:
+            cards = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+            users = [u for card in cards for u in pynvml.nvmlDeviceGetComputeRunningProcesses(card)]
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError:
+        return None
+    # In a container NVML gives the host's process ids, but a sole user can only be us.
+    ours = users if len(users) == 1 else [user for user in users if user.pid == os.getpid()]
+    return sum(user.usedGpuMemory or 0 for user in ours) or None

@@ -1,0 +1,81 @@
+"""How a model is to be loaded: the keywords of `load`, checked before any slow work."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from ntransformer.errors import InputError
+from ntransformer.program.memory import KV_TYPES
+
+DEFAULT_CONTEXT = 4096
+MAX_THREADS = 1024
+MAX_PARALLEL = 2048
+_SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(%|b|[kmgt](?:ib?|b)?)\s*", re.IGNORECASE)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Options:
+    device: str = "auto"
+    vram: str | int | None = None
+    ram: str | int | None = None
+    ctx_size: int | None = None
+    threads: int | None = None
+    cpu_assist: str = "auto"
+    kv_type: str = "f16"
+    io: str = "auto"
+    parallel: int = 1
+    """The KV pool holds this many whole contexts. Shorter sequences share it, however many."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.device, str) or not re.fullmatch(
+            r"auto|cpu|cuda(:\d{1,4})?", self.device
+        ):
+            raise InputError(f"--device {self.device!r} is unknown. Use auto, cpu, cuda or cuda:N.")
+        _check_choice("--cpu-assist", self.cpu_assist, ("auto", "on", "off"))
+        _check_choice("--kv-type", self.kv_type, tuple(KV_TYPES))
+        _check_choice("--io", self.io, ("auto", "direct", "buffered"))
+        _check_count("--ctx-size", self.ctx_size, 1 << 30)
+        _check_count("--threads", self.threads, MAX_THREADS)
+        _check_count("--parallel", self.parallel, MAX_PARALLEL)
+        for flag, size in (("--vram", self.vram), ("--ram", self.ram)):
+            if size is not None:
+                parse_size(size, flag, whole=1)
+
+    def context(self, trained: int) -> int:
+        """The context that a model trained on `trained` tokens gets."""
+        return min(self.ctx_size or DEFAULT_CONTEXT, trained)
+
+
+def parse_size(size: str | int, flag: str, whole: int | None = None) -> int:
+    """Bytes. GB is decimal; GiB and a bare G are binary; a percentage is of `whole`."""
+    if isinstance(size, int) and not isinstance(size, bool) and size >= 0:
+        return size
+    if isinstance(size, str) and len(size) < 40 and (match := _SIZE.fullmatch(size)):
+        number, unit = float(match[1]), match[2].lower()
+        if unit != "%":
+            base = 1000 if unit[1:] == "b" else 1024
+            return int(number * base ** "bkmgt".index(unit[0]))
+        if whole is not None and number <= 100:
+            return int(whole * number / 100)
+    raise InputError(f"{flag} {size!r} is not a size. Write it like 23GiB, 500MB or 80%.")
+
+
+def parse_rate(rate: str | float, flag: str) -> float:
+    """Bytes a second."""
+    try:
+        value = parse_size(rate.removesuffix("/s"), flag) if isinstance(rate, str) else rate
+    except InputError:
+        value = 0
+    if not value > 0:
+        raise InputError(f"{flag} {rate!r} is not a rate. Write it like 6.5GB/s.")
+    return float(value)
+
+
+def _check_choice(flag: str, value: object, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise InputError(f"{flag} {value!r} is unknown. Use one of: {', '.join(choices)}.")
+
+
+def _check_count(flag: str, value: object, most: int) -> None:
+    if value is not None and (type(value) is not int or not 1 <= value <= most):
+        raise InputError(f"{flag} must be a whole number from 1 to {most}, not {value!r}.")

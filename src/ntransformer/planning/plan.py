@@ -1,0 +1,86 @@
+"""A placement, with where each row count is computed and how quickly."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from ntransformer.planning.cost import Cost, Rates, choose_assisted, cost
+from ntransformer.planning.placement import Placement, Tier
+from ntransformer.program.memory import kv_bytes
+from ntransformer.program.ops import Group, matrices
+
+ASSISTED_ROWS = (1, 2, 4, 8, 16, 32)
+"""A batch uses the CPU's share for the first of these that holds it. Past them, there is none."""
+
+
+@dataclass(frozen=True, slots=True)
+class Share:
+    """The part of one group that lies in one tier."""
+
+    kind: str
+    layer: int | None
+    tier: Tier
+    nbytes: int
+    assisted: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """The three byte counts are weights only, and add up to the model."""
+
+    vram_bytes: int
+    ram_bytes: int
+    disk_bytes: int
+    predicted_decode_tok_s: float
+    bottleneck: str
+    placement: Placement = field(repr=False)
+    rates: Rates = field(repr=False)
+    assisted: Mapping[int, tuple[Group, ...]] = field(repr=False)
+    """The groups that the CPU computes, for each of `ASSISTED_ROWS`."""
+    decode: Cost = field(repr=False)
+    """Of a pass of one row."""
+    assumed: tuple[str, ...] = field(default=(), repr=False)
+    """The rates that were given or guessed instead of measured, which makes this a projection."""
+
+    @property
+    def kv_bytes(self) -> int:
+        return kv_bytes(self.placement.program, self.placement.capacity)
+
+    def assisted_at(self, rows: int) -> tuple[Group, ...]:
+        return next((groups for most, groups in self.assisted.items() if rows <= most), ())
+
+    def shares(self) -> list[Share]:
+        """The map of the tiers, in the order of a pass."""
+        placement = self.placement
+        return [
+            Share(g.kind, g.layer, tier, placement.matrix_bytes(ops), g in self.assisted_at(1))
+            for g in placement.program.groups
+            for tier in Tier
+            if (ops := [op for op in g.ops if placement.tiers.get(op) == tier])
+        ]
+
+
+def make_plan(
+    placement: Placement, rates: Rates, cpu_assist: str = "auto", assumed: tuple[str, ...] = ()
+) -> Plan:
+    assisted = {
+        rows: choose_assisted(placement, rates, rows, forced=cpu_assist == "on" and rows == 1)
+        for rows in (() if cpu_assist == "off" else ASSISTED_ROWS)
+    }
+    decode = cost(placement, rates, assisted.get(1, ()))
+    program = placement.program
+    held = dict.fromkeys(program.vectors, placement.home) | {program.table: placement.table_tier}
+    for op, tier in placement.tiers.items():
+        held |= dict.fromkeys(matrices(program.ops[op]), tier)
+    vram, ram, disk = (sum(t.nbytes for t in held if held[t] == tier) for tier in Tier)
+    return Plan(
+        vram_bytes=vram,
+        ram_bytes=ram,
+        disk_bytes=disk,
+        predicted_decode_tok_s=1 / decode.seconds,
+        bottleneck=decode.bottleneck,
+        placement=placement,
+        rates=rates,
+        assisted=assisted,
+        decode=decode,
+        assumed=assumed,
+    )

@@ -1,0 +1,138 @@
+"""Runs a plan, a step at a time."""
+
+import weakref
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from ntransformer.devices.base import Device, Stretch
+from ntransformer.planning.packing import pack
+from ntransformer.planning.plan import Plan
+from ntransformer.planning.schedule import Schedule, schedule
+from ntransformer.program.batch import Batch, StepResult
+from ntransformer.program.ops import Group, matrices
+from ntransformer.progress import Progress, silent
+from ntransformer.runtime.assist import Assistant
+from ntransformer.runtime.stream import Stream
+from ntransformer.runtime.weights import Weights
+from ntransformer.storage.reader import Reader
+
+
+@dataclass(frozen=True, slots=True)
+class _Route:
+    """A schedule, bound to addresses."""
+
+    schedule: Schedule
+    stretches: tuple[Stretch, ...]
+    streamed_bytes: int
+    assisted: bool
+
+
+class Runner:
+    """Takes over `device`, `reader` and `cpu`, and closes them. One thread at a time may step."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        device: Device,
+        reader: Reader,
+        cpu: Device | None = None,
+        progress: Progress = silent,
+    ) -> None:
+        self.plan = plan
+        self.capacity = plan.placement.capacity
+        self.device = device
+        self.streamed_bytes = 0
+        """Weights that have come through the device's ring so far."""
+        self._program, self._reader = plan.placement.program, reader
+        self._routes: dict[tuple[Group, ...], _Route] = {}
+        self._routes_by_rows: dict[int, _Route] = {}
+        self._flowing: tuple[_Route, Stream] | None = None
+        self._assistant: Assistant | None = None
+
+        with ExitStack() as cleanup:
+            for resource in (device, cpu, reader):
+                if resource is not None:
+                    cleanup.callback(resource.close)
+            self.executor = device.executor(self._program, self.capacity, progress)
+            cleanup.callback(self.executor.close)
+            self._weights = Weights(plan.placement, device, reader, cleanup, progress)
+            if cpu is not None and (groups := set().union(*plan.assisted.values())):
+                self._assistant = Assistant(cpu, self._program, groups, max(plan.assisted))
+                cleanup.callback(self._assistant.close)
+            self._streaming = cleanup.enter_context(ExitStack())
+            # A runner that is dropped unclosed must still stop its threads before its memory goes.
+            self._close = weakref.finalize(self, cleanup.pop_all().close)
+
+    def step(self, batch: Batch) -> StepResult:
+        tokens = [token for span in batch.spans for token in span.tokens]
+        route = self._routes_by_rows.get(len(tokens)) or self._route(len(tokens))
+        try:
+            stream = self._stream(route)
+            self.executor.begin(batch, self._weights.embeddings(tokens))
+            if route.assisted and self._assistant is not None:
+                self._assistant.begin(len(tokens))
+            for segment, stretch in zip(route.schedule.segments, route.stretches, strict=True):
+                if segment.streamed:
+                    with stream.next_slot():
+                        stretch.run()
+                else:
+                    stretch.run()
+            self.streamed_bytes += route.streamed_bytes
+            return self.executor.finish()
+        except BaseException:
+            # The rings stand in mid-pass; the next step starts them afresh.
+            self.drain()
+            raise
+
+    def move_cells(self, moves: Sequence[tuple[int, int]]) -> None:
+        self.executor.move_cells(moves)
+
+    def drain(self) -> None:
+        """Stops streaming and forgets what was fetched ahead."""
+        self._flowing = None
+        self._streaming.close()
+
+    def close(self) -> None:
+        self._close()
+
+    def _stream(self, route: _Route) -> Stream:
+        if self._flowing is None or self._flowing[0] is not route:
+            self.drain()
+            stream = Stream(
+                self._program,
+                route.schedule,
+                self._weights,
+                self._reader,
+                self.device.link,
+                self.executor,
+            )
+            self._streaming.callback(stream.stop)
+            self._flowing = route, stream
+        return self._flowing[1]
+
+    def _route(self, rows: int) -> _Route:
+        assisted = self.plan.assisted_at(rows) if self._assistant else ()
+        if assisted not in self._routes:
+            self._routes[assisted] = self._bind(schedule(self.plan.placement, assisted))
+        self._routes_by_rows[rows] = self._routes[assisted]
+        return self._routes[assisted]
+
+    def _bind(self, order: Schedule) -> _Route:
+        weights, ops = self._weights, self._program.ops
+        on_host = self.device.link is None
+        ring, slots = (
+            (weights.disk_ring, order.disk) if on_host else (weights.link_ring, order.link)
+        )
+        addresses = dict(weights.on_device)
+        for slot in slots:
+            addresses |= pack(matrices(ops[slot.op]), ring + slot.offset, on_host=on_host)
+        stretches = []
+        for segment in order.segments:
+            run = ops[segment.ops.start : segment.ops.stop]
+            if segment.assisted and self._assistant is not None:
+                stretches.append(self._assistant.bind(run, weights.on_host, self.executor))
+            else:
+                stretches.append(self.executor.bind(run, addresses))
+        streamed = self.plan.placement.matrix_bytes([slot.op for slot in slots])
+        return _Route(order, tuple(stretches), streamed, any(s.assisted for s in order.segments))

@@ -1,0 +1,105 @@
+"""The threads that keep the rings full: disk to RAM, and RAM to VRAM.
+
+They follow the schedule round and round and know nothing of steps, so the next pass loads while
+this one samples.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from ntransformer.devices.base import Executor, Link
+from ntransformer.planning.packing import pack
+from ntransformer.planning.schedule import Schedule
+from ntransformer.program.ops import Program, matrices
+from ntransformer.runtime.ring import Ring, RingClosedError
+from ntransformer.runtime.weights import Weights, extents
+from ntransformer.storage.reader import Reader
+
+
+class Stream:
+    def __init__(
+        self,
+        program: Program,
+        schedule: Schedule,
+        weights: Weights,
+        reader: Reader,
+        link: Link | None,
+        executor: Executor,
+    ) -> None:
+        self._ops, self._weights = program.ops, weights
+        self._reader, self._link, self._executor = reader, link, executor
+        self._disk, self._device = Ring(schedule.disk), Ring(schedule.link)
+        self._threads: list[threading.Thread] = []
+        if schedule.disk:
+            self._start("read", self._read_next)
+        if link is not None and schedule.link:
+            self._start("copy", lambda: self._copy_next(link))
+
+    @contextmanager
+    def next_slot(self) -> Iterator[None]:
+        """Work submitted to the executor inside finds the next streamed op's weights in place."""
+        if self._link is None:
+            ring = self._disk
+            ring.take()[1].wait()
+        else:
+            ring = self._device
+            self._executor.wait_for(ring.take()[1])
+        yield
+        ring.release(self._executor.fence())
+
+    def stop(self) -> None:
+        """Returns once nothing reads or writes either ring."""
+        self._fail(RingClosedError())
+        # The first cancel frees a thread that waits for the disk; the second catches late reads.
+        self._reader.cancel()
+        for thread in self._threads:
+            thread.join()
+        self._reader.cancel()
+        for queue in (self._link, self._executor):
+            if queue is not None:
+                queue.fence().wait()
+
+    def _start(self, name: str, transfer_next: Callable[[], None]) -> None:
+        def pump() -> None:
+            try:
+                while True:
+                    transfer_next()
+            except BaseException as error:
+                self._fail(error)
+
+        self._threads.append(
+            threading.Thread(target=pump, name=f"ntransformer-{name}", daemon=True)
+        )
+        self._threads[-1].start()
+
+    def _fail(self, error: BaseException) -> None:
+        self._disk.fail(error)
+        self._device.fail(error)
+
+    def _read_next(self) -> None:
+        slot, emptied = self._disk.claim()
+        if emptied is not None:
+            emptied.wait()
+        tensors = matrices(self._ops[slot.op])
+        targets = pack(tensors, self._weights.disk_ring + slot.offset, on_host=True)
+        self._disk.publish(self._reader.read(extents(tensors, targets)))
+
+    def _copy_next(self, link: Link) -> None:
+        slot, emptied = self._device.claim()
+        tensors = matrices(self._ops[slot.op])
+        sources = self._weights.on_host
+        from_disk = tensors[0].name not in sources
+        if from_disk:
+            staged, filled = self._disk.take()
+            filled.wait()
+            sources = pack(tensors, self._weights.disk_ring + staged.offset, on_host=True)
+        if emptied is not None:
+            link.wait_for(emptied)
+        targets = pack(tensors, self._weights.link_ring + slot.offset, on_host=False)
+        for tensor in tensors:
+            link.copy(targets[tensor.name], sources[tensor.name], tensor.nbytes)
+        copied = link.fence()
+        if from_disk:
+            self._disk.release(copied)
+        self._device.publish(copied)

@@ -1,0 +1,156 @@
+"""Reserves each tier's memory and fills it from the file."""
+
+import logging
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ntransformer.devices.base import READ_PAST_END, Device, Fence, Link
+from ntransformer.formats.tensor import Tensor
+from ntransformer.planning.packing import BLOCK, footprint, pack
+from ntransformer.planning.placement import Placement, Tier
+from ntransformer.program.ops import matrices, vectors
+from ntransformer.progress import Progress
+from ntransformer.storage.memory import HostBuffer, view
+from ntransformer.storage.reader import Extent, Reader, Reading
+
+log = logging.getLogger(__name__)
+
+PIECE = 8 << 20
+PIECES_IN_FLIGHT = 16
+"""Resident weights reach the GPU through this many pieces of pinned RAM, freed afterwards."""
+
+
+def extents(tensors: Iterable[Tensor], addresses: Mapping[str, int]) -> list[Extent]:
+    return [Extent(t.shard, t.offset, t.nbytes, addresses[t.name]) for t in tensors]
+
+
+class Weights:
+    """`on_device` and `on_host` give addresses by name. With no GPU they are the same."""
+
+    def __init__(
+        self,
+        placement: Placement,
+        device: Device,
+        reader: Reader,
+        cleanup: ExitStack,
+        progress: Progress,
+    ) -> None:
+        self._link, self._reader, self._cleanup = device.link, reader, cleanup
+        self._buffers: list[HostBuffer] = []
+        cleanup.callback(self._buffers.clear)
+        cleanup.callback(reader.cancel)
+        self._pinning = True
+
+        program = placement.program
+        self._table = program.table
+        in_ram = [matrices(program.ops[op]) for op in placement.ops_in(Tier.RAM)]
+        in_vram = [t for op in placement.ops_in(Tier.VRAM) for t in matrices(program.ops[op])]
+        host = [tensor for tensors in in_ram for tensor in tensors]
+        if placement.table_tier == Tier.RAM:
+            host.append(self._table)
+        if self._link is None:
+            host += program.vectors
+        else:
+            in_vram += program.vectors
+            # The CPU needs the norms of what it may compute: a few kilobytes a layer.
+            host += [t for op in placement.ops_in(Tier.RAM) for t in vectors(program.ops[op])]
+        host = list(dict.fromkeys(host))
+
+        total, done = sum(tensor.nbytes for tensor in (*in_vram, *host)), 0
+
+        def advance(nbytes: int) -> None:
+            nonlocal done
+            done += nbytes
+            progress("load", done, total)
+
+        advance(0)
+        self.link_ring = 0
+        if self._link is None:
+            self.disk_ring = device.allocate(placement.disk_ring) if placement.disk_ring else 0
+            self.on_host = self.on_device = pack(
+                host, device.allocate(footprint(host)), on_host=True
+            )
+        else:
+            # One allocation, because the driver rounds each up to 2 MiB.
+            self.link_ring = device.allocate(placement.link_ring + footprint(in_vram))
+            self.on_device = pack(in_vram, self.link_ring + placement.link_ring, on_host=False)
+            self._upload(self._link, in_vram, advance)
+            self.disk_ring = self._host_memory(placement.disk_ring)
+            self._pin(self.disk_ring, placement.disk_ring)
+            self.on_host = pack(host, self._host_memory(footprint(host)), on_host=True)
+
+        readings = [(tensor, reader.read(extents([tensor], self.on_host))) for tensor in host]
+        # Pinning op by op overlaps the reads, and leaves what it can pinned if the system has a limit.
+        last_of = {tensors[-1]: tensors for tensors in in_ram}
+        for tensor, reading in readings:
+            reading.wait()
+            if tensors := last_of.get(tensor):
+                self._pin(self.on_host[tensors[0].name] // BLOCK * BLOCK, footprint(tensors))
+            advance(tensor.nbytes)
+
+    def embeddings(self, tokens: Sequence[int]) -> NDArray[np.uint8]:
+        """The tokens' rows of the table, from RAM if it is there and else from the file."""
+        table, size = self._table, self._table.row_bytes
+        address = self.on_host.get(table.name)
+        if address is None:
+            read = self._reader.read_small
+            rows = b"".join(read(table.shard, table.offset + t * size, size) for t in tokens)
+            return np.frombuffer(rows, np.uint8).reshape(-1, size)
+        whole = np.frombuffer(view(address, table.nbytes), np.uint8).reshape(-1, size)
+        return whole.take(tokens, axis=0)
+
+    def _host_memory(self, nbytes: int) -> int:
+        self._buffers.append(HostBuffer(nbytes + READ_PAST_END))
+        return self._buffers[-1].address
+
+    def _pin(self, address: int, nbytes: int, until: ExitStack | None = None) -> None:
+        if self._link is None or not self._pinning or not nbytes:
+            return
+        if self._link.pin(address, nbytes):
+            (until or self._cleanup).callback(self._link.unpin, address)
+        else:
+            self._pinning = False
+            log.warning("The system refused to pin more RAM, so copies to the GPU will be slower.")
+
+    def _upload(
+        self, link: Link, tensors: Sequence[Tensor], advance: Callable[[int], None]
+    ) -> None:
+        room = BLOCK + min(PIECE, max(footprint([tensor]) for tensor in tensors))
+        bounce = HostBuffer(PIECES_IN_FLIGHT * room)
+        free: deque[tuple[int, Fence | None]] = deque(
+            (bounce.address + index * room, None) for index in range(PIECES_IN_FLIGHT)
+        )
+        reading: deque[tuple[Reading, Extent, int]] = deque()
+
+        def copy_oldest() -> None:
+            read, extent, target = reading.popleft()
+            read.wait()
+            link.copy(target, extent.address, extent.nbytes)
+            free.append((extent.address - extent.offset % BLOCK, link.fence()))
+            advance(extent.nbytes)
+
+        with ExitStack() as scope:
+            self._pin(bounce.address, bounce.nbytes, scope)
+            scope.callback(lambda: link.fence().wait())
+            scope.callback(self._reader.cancel)
+            for tensor, skip in _pieces(tensors):
+                # Two buffers are left to the copies, so that one is done by the time it is needed.
+                if len(free) <= 2:
+                    copy_oldest()
+                buffer, copied = free.popleft()
+                if copied is not None:
+                    copied.wait()
+                offset, nbytes = tensor.offset + skip, min(PIECE, tensor.nbytes - skip)
+                extent = Extent(tensor.shard, offset, nbytes, buffer + offset % BLOCK)
+                target = self.on_device[tensor.name] + skip
+                reading.append((self._reader.read([extent]), extent, target))
+            while reading:
+                copy_oldest()
+
+
+def _pieces(tensors: Iterable[Tensor]) -> Iterator[tuple[Tensor, int]]:
+    return ((tensor, skip) for tensor in tensors for skip in range(0, tensor.nbytes, PIECE))

@@ -1,0 +1,169 @@
+"""Reads a model's files on a pool of threads, past the page cache or through it.
+
+Threads with `preadv` reach a disk's limit, and work in containers that block io_uring.
+"""
+
+import errno
+import logging
+import os
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from pathlib import Path
+
+from ntransformer.errors import StorageError
+from ntransformer.storage.memory import view
+from ntransformer.storage.reader import Extent
+
+log = logging.getLogger(__name__)
+
+BLOCK = 4096
+CHUNK = 4 << 20
+THREADS = 16
+NO_DIRECT_IO = (errno.EINVAL, errno.EFAULT, errno.ENOTSUP, errno.ENOSYS)
+
+
+class _File:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            self.buffered = os.open(path, os.O_RDONLY)
+        except OSError as error:
+            raise StorageError(f"Cannot open {path}: {error.strerror}.") from error
+        self.direct: int | None = None
+        self._identity = self._stat()
+        # Our own reads are large and parallel; readahead would only cache what nobody asked for.
+        self.advise(0, 0, "POSIX_FADV_RANDOM")
+
+    def _stat(self) -> tuple[int, int]:
+        status = os.fstat(self.buffered)
+        return status.st_size, status.st_mtime_ns
+
+    def advise(self, offset: int, nbytes: int, advice: str) -> None:
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(self.buffered, offset, nbytes, getattr(os, advice))
+
+    def check(self, complete: bool) -> None:
+        """Bytes from a file that is being rewritten would give wrong text without any error."""
+        if not complete or self._stat() != self._identity:
+            raise StorageError(
+                f"{self.path} was cut short or changed while in use. Restore it and load it again."
+            )
+
+    def failure(self, error: OSError) -> StorageError:
+        return StorageError(f"Reading {self.path} failed: {error.strerror}. Check the drive.")
+
+    def close(self) -> None:
+        os.close(self.buffered)
+        if self.direct is not None:
+            os.close(self.direct)
+
+
+class _Chunks:
+    def __init__(self, futures: list[Future[None]]) -> None:
+        self._futures = futures
+
+    def wait(self) -> None:
+        for future in self._futures:
+            future.result()
+
+
+class FileReader:
+    """`direct` asks for O_DIRECT, and falls back where that fails.
+
+    Unless `keep_cached`, buffered reads drop their pages again, so that the page cache does not
+    become a tier outside the RAM budget.
+    """
+
+    def __init__(self, paths: Sequence[Path], *, direct: bool, keep_cached: bool = False) -> None:
+        self.direct = direct
+        self._keep_cached = keep_cached
+        self._lock = threading.Lock()
+        self._unfinished: list[Future[None]] = []
+        self._pool = ThreadPoolExecutor(THREADS, "ntransformer-read")
+        self._files: list[_File] = []
+        try:
+            for path in paths:
+                self._files.append(_File(path))
+                if self.direct:
+                    self._open_direct(self._files[-1])
+        except BaseException:
+            self.close()
+            raise
+
+    def read(self, extents: Sequence[Extent]) -> _Chunks:
+        futures = []
+        for extent in extents:
+            lead = extent.offset % BLOCK
+            for skip in range(-lead, extent.nbytes, CHUNK):
+                chunk = (
+                    extent.offset + skip,
+                    min(CHUNK, extent.nbytes - skip),
+                    extent.address + skip,
+                )
+                futures.append(self._pool.submit(self._fill, self._files[extent.shard], *chunk))
+        with self._lock:
+            self._unfinished = [f for f in self._unfinished if not f.done()] + futures
+        return _Chunks(futures)
+
+    def read_small(self, shard: int, offset: int, nbytes: int) -> bytes:
+        file = self._files[shard]
+        try:
+            data = os.pread(file.buffered, nbytes, offset)
+            file.check(len(data) == nbytes)
+        except OSError as error:
+            raise file.failure(error) from error
+        return data
+
+    def cancel(self) -> None:
+        with self._lock:
+            futures, self._unfinished = self._unfinished, []
+        wait([future for future in futures if not future.cancel()])
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+        while self._files:
+            self._files.pop().close()
+
+    def _open_direct(self, file: _File) -> None:
+        if not hasattr(os, "O_DIRECT"):
+            self._fall_back(file, "this system has none")
+            return
+        try:
+            file.direct = os.open(file.path, os.O_RDONLY | os.O_DIRECT)
+        except OSError as error:
+            self._fall_back(file, error.strerror)
+
+    def _fall_back(self, file: _File, reason: str | None) -> None:
+        with self._lock:
+            was_direct, self.direct = self.direct, False
+        if was_direct:
+            log.warning("No direct reads from %s (%s); using buffered reads.", file.path, reason)
+
+    def _fill(self, file: _File, offset: int, needed: int, address: int) -> None:
+        buffer = view(address, -(-needed // BLOCK) * BLOCK)
+        try:
+            if self.direct and file.direct is not None:
+                try:
+                    return file.check(_read_into(file.direct, buffer, offset, needed))
+                except OSError as error:
+                    # Some file systems and kinds of memory refuse only at the first real read.
+                    if error.errno not in NO_DIRECT_IO:
+                        raise
+                    self._fall_back(file, error.strerror)
+            complete = _read_into(file.buffered, buffer, offset, needed)
+            if not self._keep_cached:
+                file.advise(offset, len(buffer), "POSIX_FADV_DONTNEED")
+            return file.check(complete)
+        except OSError as error:
+            raise file.failure(error) from error
+
+
+def _read_into(descriptor: int, buffer: memoryview, offset: int, needed: int) -> bool:
+    done = 0
+    while done < needed:
+        count = os.preadv(descriptor, [buffer[done:]], offset + done)
+        if count == 0:
+            return False
+        done += count
+    return True

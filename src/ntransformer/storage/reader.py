@@ -1,0 +1,37 @@
+"""What the runtime asks of anything that brings a model's bytes into memory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+
+@dataclass(frozen=True, slots=True)
+class Extent:
+    """Bytes of one of the model's files, and the address that the first of them goes to.
+
+    `address` and `offset` are equal modulo 4,096, and a reader may overwrite the rest of the first
+    and last 4,096-byte blocks.
+    """
+
+    shard: int
+    offset: int
+    nbytes: int
+    address: int
+
+
+class Reading(Protocol):
+    def wait(self) -> None:
+        """Returns once every byte is in place, or raises a `StorageError`."""
+
+
+class Reader(Protocol):
+    def read(self, extents: Sequence[Extent]) -> Reading:
+        """Starts reading and returns at once. Reads are served in about the order asked."""
+
+    def read_small(self, shard: int, offset: int, nbytes: int) -> bytes:
+        """For a few kilobytes that are needed now, ahead of all queued reads."""
+
+    def cancel(self) -> None:
+        """Drops queued reads, and returns once nothing more will be written to memory."""
+
+    def close(self) -> None: ...
