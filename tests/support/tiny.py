@@ -31,8 +31,8 @@ def write_tiny(
 
     `type` is a QuantType or a function from a matrix's name to one; vectors are always F32.
     `metadata` sets keys, or with None removes them. Token n is byte n below 256; merges follow, and
-    <|endoftext|>, <|im_start|> and <|im_end|> (the end token) are last. No BOS is added. Logits have
-    a spread of about 2, and control tokens are never the likeliest.
+    <|endoftext|>, <|im_start|> and <|im_end|> (the end token) are last. No BOS is added. Logits
+    have a spread of about 2, and control tokens are never the likeliest.
     """
     shape = Shape(
         layers=layers,

@@ -16,7 +16,7 @@ _CONVERT = "Get a GGUF of the model, or run `ntransformer convert` on its Huggin
 # Pieces cut by `split`, as hosts with a size limit serve them: m.gguf.part1of2, m.gguf-split-a.
 _PIECE = re.compile(r"(?P<whole>.+\.gguf)(?P<mark>\.part(?=\d+of\d|[a-z]{2}$)|-split-)\w+")
 
-_SIGNATURES = (
+_FAILED_DOWNLOADS = (
     (
         rb"version https://git-lfs",
         "is a Git LFS pointer, not the model. Run `git lfs pull`, or download the file itself.",
@@ -26,6 +26,10 @@ _SIGNATURES = (
         "is an HTML or XML page, not a model. Download the file itself: on Hugging Face, its "
         "address has /resolve/ in place of /blob/, and a gated model needs a login.",
     ),
+)
+
+_SIGNATURES = (
+    *_FAILED_DOWNLOADS,
     (
         rb"lmgg|fmgg|tjgg|algg",
         "is in the old GGML format, which GGUF replaced. Get a GGUF of the model.",
@@ -85,6 +89,13 @@ def not_gguf(path: Path, start: bytes) -> ModelError:
     return _unjoined(path) or ModelError(
         f"{path} is not a GGUF file: it starts with {start[:16]!r}. Get a GGUF of the model."
     )
+
+
+def check_downloaded(path: Path, start: bytes) -> None:
+    """Refuses what a failed download leaves in place of a file of any format."""
+    for signature, verdict in _FAILED_DOWNLOADS:
+        if re.match(signature, start):
+            raise ModelError(f"{path} {verdict}")
 
 
 def wrong_version(path: Path, version: int) -> ModelError:

@@ -1,6 +1,6 @@
 """How the sizes of a Llama model become GGUF's keys and tensors."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,6 +40,9 @@ class Shape:
     rope_base: float = 10_000.0
     rope_scaling: Llama3Scaling | None = None
     norm_epsilon: float = 1e-5
+
+    def with_layers(self, layers: int) -> "Shape":
+        return replace(self, layers=layers)
 
     def metadata(self) -> dict[str, object]:
         return {

@@ -100,4 +100,4 @@ def _blocks(type: QuantType, count: int, rng: np.random.Generator, std: float) -
 
 
 def _f16(values: NDArray[np.floating]) -> NDArray[np.float16]:
-    return np.clip(values, -_F16_MAX, _F16_MAX).astype(np.float16)
+    return np.asarray(np.clip(values, -_F16_MAX, _F16_MAX), np.float16)

@@ -1,8 +1,6 @@
 """Llama models with random weights that keep activations near 1 at any depth."""
 
-import os
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
@@ -12,6 +10,7 @@ from numpy.typing import NDArray
 
 from ntransformer.formats import writer
 from ntransformer.formats.llama_shape import EMBEDDING, HEAD, Shape, role
+from ntransformer.formats.parallel_write import write_pieces
 from ntransformer.formats.quant import F32, QuantType
 from ntransformer.formats.random_blocks import random_rows
 from ntransformer.formats.synth_vocabulary import Dialect, vocabulary_metadata
@@ -19,7 +18,6 @@ from ntransformer.formats.tensor import Tensor
 from ntransformer.progress import Progress, silent
 
 _PIECE_BYTES = 4 << 20
-_MAX_THREADS = 32
 
 _GAINS = MappingProxyType({"attn_q": 1.3, "attn_k": 1.3, "attn_output": 0.5, "ffn_down": 0.5})
 """The size of a matrix's output for an input of size 1, where that is not 1."""
@@ -63,23 +61,12 @@ def write_random(
     overwrite: bool = False,
 ) -> None:
     """The weights depend on the tensors and the seed, not on the metadata or the threads."""
-    total, done = sum(tensor.nbytes for tensor in model.tensors.values()), 0
+    total = sum(tensor.nbytes for tensor in model.tensors.values())
     with writer.create(path, model.metadata, model.tensors, overwrite=overwrite) as descriptor:
         weights = _Weights(model, seed)
-
-        def write(piece: _Piece) -> int:
-            data = weights.make(piece)
-            writer.write_at(descriptor, data, piece.offset)
-            return data.nbytes
-
-        threads = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MAX_THREADS))
-        try:
-            progress("write", 0, total)
-            for nbytes in threads.map(write, weights.pieces):
-                done += nbytes
-                progress("write", done, total)
-        finally:
-            threads.shutdown(cancel_futures=True)
+        write_pieces(
+            descriptor, weights.pieces, weights.make, lambda done: progress("write", done, total)
+        )
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,4 +1,4 @@
-"""Made-up byte-level BPE vocabularies of any size. A byte's token has the byte's value as its id."""
+"""Made-up byte-level BPE vocabularies of any size. Below 256, token n is byte n."""
 
 from dataclasses import dataclass
 

@@ -82,13 +82,6 @@ def create(
             partial.unlink()
 
 
-def write_at(descriptor: int, data: np.ndarray, offset: int) -> None:
-    left = np.ascontiguousarray(data).reshape(-1).view(np.uint8).data
-    while left:
-        written = os.pwrite(descriptor, left, offset)
-        left, offset = left[written:], offset + written
-
-
 def write_failure(path: Path, error: OSError) -> StorageError:
     full = error.errno in (errno.ENOSPC, errno.EDQUOT)
     remedy = "Free some space or choose another place." if full else "Choose another place."

@@ -1,0 +1,150 @@
+"""Turns what a user names as the model into the path of a GGUF file."""
+
+import contextlib
+import fcntl
+import logging
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from ntransformer.errors import ModelError, StorageError
+from ntransformer.formats import diagnosis
+from ntransformer.formats.gguf import open_model, user_path
+from ntransformer.progress import Progress, silent
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+CACHE_FOLDER = "models-v1"
+"""The version goes up when the converter's output changes in a way that matters."""
+
+_log = logging.getLogger(__name__)
+
+
+def resolve(
+    model: str | os.PathLike[str] | None, progress: Progress = silent, cache: Path | None = None
+) -> Path:
+    """None, the default model, and Hugging Face folders are converted to Q8_0 once, in `cache`.
+
+    Any other path is returned unopened, for `open_model` to judge.
+    """
+    if model is None:
+        return _default_model(progress, _models_folder(cache))
+    if not os.fspath(model):
+        raise ModelError("The model's path is empty. Pass a GGUF file.")
+    path = user_path(model)
+    if os.fspath(model).startswith(("hf:", "ollama:")) and not os.path.lexists(path):
+        raise ModelError(
+            f"Models cannot yet be named as {os.fspath(model).partition(':')[0]}:NAME. Pass the "
+            "path of the GGUF file (an Ollama blob is one) or of a Hugging Face folder."
+        )
+    if _is_checkpoint(path):
+        return _converted_folder(path, progress, _models_folder(cache))
+    return path
+
+
+def _models_folder(cache: Path | None) -> Path:
+    if cache is None:
+        import platformdirs
+
+        cache = Path(platformdirs.user_cache_dir("ntransformer"))
+    return cache / CACHE_FOLDER
+
+
+def _is_checkpoint(path: Path) -> bool:
+    """Repositories of GGUF files often carry a config.json too."""
+    try:
+        names = [child.name for child in path.iterdir()]
+    except OSError:
+        return False
+    suffixes = {Path(name).suffix for name in names}
+    return ".safetensors" in suffixes or ("config.json" in names and ".gguf" not in suffixes)
+
+
+def _default_model(progress: Progress, models: Path) -> Path:
+    name = DEFAULT_MODEL.partition("/")[2]
+    target, downloads = models / f"{name}-Q8_0.gguf", models / f"{name}.download"
+
+    def build() -> None:
+        import shutil
+
+        from ntransformer.formats.convert import convert
+        from ntransformer.formats.hub import fetch_checkpoint
+
+        _log.info("Fetching the default model, %s, into %s", DEFAULT_MODEL, models)
+        folder = fetch_checkpoint(DEFAULT_MODEL, progress, downloads)
+        try:
+            convert(folder, target, "q8_0", progress, overwrite=True, name=name)
+        except ModelError:
+            # A bad download is dropped. One that met a full disk or Ctrl-C is kept for next time.
+            shutil.rmtree(downloads, ignore_errors=True)
+            raise
+        shutil.rmtree(downloads, ignore_errors=True)
+
+    return _cached(target, build)
+
+
+def _converted_folder(folder: Path, progress: Progress, models: Path) -> Path:
+    try:
+        folder = folder.resolve()
+        files = [(file.name, file.stat()) for file in sorted(folder.iterdir()) if file.is_file()]
+    except OSError as error:
+        raise diagnosis.unreadable(folder, error) from error
+    place = _digest(str(folder))
+    state = _digest([(name, status.st_size, status.st_mtime_ns) for name, status in files])
+    target = models / f"{folder.name[:40]}-{place}-{state}-Q8_0.gguf"
+
+    def build() -> None:
+        from ntransformer.formats.convert import convert
+
+        _log.warning("Converting %s to Q8_0, once, as %s", folder, target)
+        convert(folder, target, "q8_0", progress, overwrite=True)
+        for older in models.glob(f"*-{place}-*.gguf"):
+            if older != target:
+                older.unlink(missing_ok=True)
+
+    return _cached(target, build)
+
+
+def _digest(value: object) -> str:
+    import hashlib
+
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:12]
+
+
+def _cached(target: Path, build: Callable[[], None]) -> Path:
+    if _is_whole(target):
+        return target
+    try:
+        with _lock(target.parent):
+            if not _is_whole(target):
+                # Under the lock, any partial file is what a killed run left behind.
+                for partial in target.parent.glob("*.partial"):
+                    partial.unlink()
+                build()
+    except OSError as error:
+        raise StorageError(
+            f"Cannot write the cache {target.parent}: {error.strerror}. "
+            "Set XDG_CACHE_HOME to a writable folder with space."
+        ) from error
+    return target
+
+
+def _is_whole(path: Path) -> bool:
+    try:
+        open_model(path)
+    except ModelError:
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def _lock(folder: Path) -> Iterator[None]:
+    """The kernel releases the lock if its holder dies."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / ".lock").open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            _log.warning("Waiting for another run that is preparing a model in %s", folder)
+            fcntl.flock(file, fcntl.LOCK_EX)
+        yield
