@@ -6,6 +6,7 @@ from importlib import import_module
 from types import MappingProxyType
 from typing import Any
 
+from ntransformer.errors import InputError
 from ntransformer.text.splitting import Splitting
 from ntransformer.text.vocabulary import TAG, Vocabulary, damaged
 
@@ -23,6 +24,10 @@ ALPHABET = _alphabet()
 _BYTES = MappingProxyType({char: bytes([byte]) for byte, char in enumerate(ALPHABET)})
 
 
+def _longest(texts: list[str]) -> int:
+    return max(map(len, map(str.encode, texts)), default=0)
+
+
 class BytePairs:
     def __init__(self, vocabulary: Vocabulary, merges: list[str], splitting: Splitting) -> None:
         self._vocabulary = vocabulary
@@ -36,7 +41,13 @@ class BytePairs:
         self._reserved = frozenset((*vocabulary.control.values(), *tags, *self._missing.values()))
 
     def encode(self, text: str) -> list[int]:
-        tokens: list[int] = self._encoder.encode(text, add_special_tokens=False).ids
+        encoder = self._encoder
+        try:
+            tokens: list[int] = encoder.encode(text, add_special_tokens=False).ids
+        except ValueError as error:  # the regex engine gives up on a run of about a million
+            raise InputError(
+                "The text cannot be split into words. Shorten its longest run of like characters."
+            ) from error
         if self._reserved.isdisjoint(tokens):
             return tokens
         if lost := sum(token >= len(self._vocabulary.texts) for token in tokens):
@@ -66,6 +77,9 @@ class BytePairs:
             options["byte_level"] = True
         else:
             steps.append(cuts.ByteLevel(add_prefix_space=False, use_regex=False))
+            # Version 0.23 panics on this fault where it raises on the others.
+            if _longest(self._merges) > _longest(self._vocabulary.texts) + 1:
+                raise damaged("merges", "holds a pair that is longer than any token")
         try:
             pairs = [tuple(merge.split(" ")) for merge in self._merges]
             model = library.models.BPE(self._vocabulary.ids | self._missing, pairs, **options)

@@ -39,12 +39,15 @@ def _by_case(digits: str, ending: str = "") -> tuple[str]:
 
 _DIGIT = r"\p{N}"
 _THREE_DIGITS = r"\p{N}{1,3}"
-_DEEPSEEK_CODER = (
+_ASIAN_SCRIPTS = "[\u0800-\u9fa5\uac00-\ud7ff]+"
+_DEEPSEEK_CODER = (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _ASIAN_SCRIPTS, _DIGIT)
+_DEEPSEEK_LLM = (
     r"[\r\n]",
-    r"\s?\p{L}+",
-    r"\s?\p{P}+",
-    "[\u0800-\u9fa5\uac00-\ud7ff]+",
-    _DIGIT,
+    r"\s?[\p{Lu}\p{Ll}\p{Lt}]+",
+    "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
+    r"\s+$",
+    _ASIAN_SCRIPTS,
+    r"\p{N}+",
 )
 _DEEPSEEK_V3 = (
     _THREE_DIGITS,
@@ -65,6 +68,7 @@ _FAMILIES = {
     "tekken": Splitting(_by_case(_DIGIT), whole_words=True, add_bos=True),
     "gpt-4o llama4 minimax-m2": Splitting(_by_case(_THREE_DIGITS, f"(?:{_CONTRACTION})?")),
     "deepseek-coder": Splitting(_DEEPSEEK_CODER),
+    "deepseek-llm": Splitting(_DEEPSEEK_LLM),
     "deepseek-v3 hunyuan-dense": Splitting(_DEEPSEEK_V3),
     "falcon": Splitting((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),
     "default": Splitting((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
@@ -91,7 +95,7 @@ def choose_splitting(declared: str | None, override: str | None, tokens: list[st
             raise InputError(f"Unknown --tokenizer-pre {override!r}. Use one of: {families}.")
         return SPLITTINGS[override]
     # Converters wrote "default" when they did not know.
-    if declared in SPLITTINGS and declared != "default":
+    if declared and declared != "default" and declared in SPLITTINGS:
         return SPLITTINGS[declared]
     for name, first, landmark in _LANDMARKS:
         if tokens[first : first + len(landmark)] == list(landmark):

@@ -106,7 +106,7 @@ class _Template:
                 f"The chat template is not valid Jinja{line}: {_reason(error)}. {_REMEDY}"
             ) from error
         self._knows_developer = re.search(r"""['"]developer['"]""", source) is not None
-        self._knows_null = re.search(r"""content['"]?\]? is (not )?none""", source) is not None
+        self._knows_null = re.search(r"""\bcontent['"]?\]? is (not )?none""", source) is not None
 
     def render(self, chat: list[Message], context: Mapping[str, Any]) -> str:
         chat = [self._adapt(message) for message in chat]

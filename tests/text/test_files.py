@@ -1,0 +1,44 @@
+import pytest
+
+from ntransformer.errors import InputError
+from ntransformer.text.files import read_text
+
+TEXT = "Héllo 日本語 🦙\n\n  second line\n"
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+)
+def test_same_as_the_clean_file(tmp_path, encoding, newline):
+    path = tmp_path / "プロンプト 1.txt"
+    path.write_bytes((TEXT * 200).replace("\n", newline).encode(encoding))
+    assert read_text(path) == TEXT * 200
+
+
+def test_an_empty_file_in_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "empty").touch()
+    assert read_text("~/empty") == ""
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ("café au lait".encode("cp1252"), "not valid UTF-8 at byte 3"),
+        ("ab".encode("utf-16")[:-1], "not valid UTF-16"),
+        (b"GGUF\3\0\0\0" + bytes(64), "binary"),
+    ],
+)
+def test_a_file_that_is_not_text(tmp_path, data, message):
+    (tmp_path / "file").write_bytes(data)
+    with pytest.raises(InputError, match=message):
+        read_text(tmp_path / "file")
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("absent", "no file"), (".", "folder"), ("x" * 300, "Cannot read")]
+)
+def test_a_path_that_cannot_be_read(tmp_path, name, message):
+    with pytest.raises(InputError, match=message):
+        read_text(tmp_path / name)
