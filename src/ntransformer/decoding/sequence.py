@@ -96,7 +96,7 @@ class Sequence:
         self._clock = 0.0
 
     def cancel(self) -> None:
-        """Safe from any thread or finalizer, as the scheduler frees the pages when next it runs."""
+        """Safe in any thread or finalizer: the scheduler frees the pages when next it runs."""
         self.cancelled = True
 
     def pause(self) -> None:

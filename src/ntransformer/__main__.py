@@ -1,0 +1,6 @@
+"""`python -m ntransformer`."""
+
+from ntransformer.cli.main import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,118 @@
+"""The `bench` command."""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ntransformer.cli import console, flags
+from ntransformer.cli.bars import Bars
+from ntransformer.cli.plan import PIPES, describe, rates_line
+
+if TYPE_CHECKING:
+    from ntransformer.engine.bench import Report
+
+
+def _counts(_context: click.Context, _flag: click.Parameter, value: str) -> tuple[int, ...]:
+    parts = [part.strip() for part in value.split(",")]
+    if not all(part.isdecimal() and len(part) < 10 for part in parts):
+        raise click.BadParameter(f"{value!r:.60} is not a count, or a list such as 512,2048.")
+    return tuple(map(int, parts))
+
+
+@click.command()
+@flags.model
+@click.option(
+    "--prompt-tokens",
+    default="512",
+    callback=_counts,
+    metavar="N[,N...]",
+    help="Lengths of the prefill tests. Default 512; 0 is none.",
+)
+@click.option(
+    "-n",
+    "--n-tokens",
+    type=click.IntRange(0),
+    default=128,
+    metavar="N",
+    help="Length of the decode test. Default 128; 0 is none.",
+)
+@click.option(
+    "--depth",
+    default="0",
+    callback=_counts,
+    metavar="N[,N...]",
+    help="Tokens already in the context. Default 0.",
+)
+@click.option("--parallel", default=1, metavar="N", help="Sequences at once. Default 1.")
+@click.option(
+    "--repeat", type=click.IntRange(1), default=3, metavar="N", help="Timed runs. Default 3."
+)
+@flags.machine("Tokens of context. Default: what the tests need.")
+@flags.as_json
+@flags.verbosity
+def bench(**given: Any) -> None:
+    """Time prefill and decoding against this machine's ceilings."""
+    from ntransformer.engine import bench as engine
+    from ntransformer.engine.loading import Source
+
+    options = flags.read_options(given)
+    workload = engine.Workload(
+        prompt_tokens=given["prompt_tokens"],
+        new_tokens=given["n_tokens"],
+        depths=given["depth"],
+        repeat=given["repeat"],
+    )
+    with Bars(given["quiet"]) as bars:
+        report = engine.bench(Source(given["model"], bars), options, workload, bars)
+    if given["as_json"]:
+        console.write_json(_as_json(report, options.parallel))
+    else:
+        console.write(_as_text(report, options.parallel))
+
+
+def _as_json(report: "Report", parallel: int) -> dict[str, object]:
+    tests = [asdict(timing) for timing in report.timings]
+    prefill, decode = (
+        next((test for test in tests if test["kind"] == kind), {}) for kind in ("prefill", "decode")
+    )
+    return {
+        "prefill_tok_s": prefill.get("tok_s"),
+        "decode_tok_s": decode.get("tok_s"),
+        "share_of_limit": decode.get("share_of_limit"),
+        "peak_vram_bytes": report.peak_vram_bytes,
+        "peak_rss_bytes": report.peak_rss_bytes,
+        "streamed_bytes_per_token": decode.get("streamed_bytes_per_token"),
+        "limit_decode_tok_s": report.limit_tok_s,
+        **describe(report.plan),
+        "predicted_decode_tok_s": report.predicted_tok_s,
+        "bottleneck": report.bottleneck,
+        "device": report.device,
+        "parallel": parallel,
+        "load_seconds": report.load_seconds,
+        "tests": tests,
+    }
+
+
+def _as_text(report: "Report", parallel: int) -> str:
+    plan = report.plan
+    tiers = (("VRAM", plan.vram_bytes), ("RAM", plan.ram_bytes), ("disk", plan.disk_bytes))
+    peaks = (("VRAM", report.peak_vram_bytes), ("RAM", report.peak_rss_bytes))
+    lines = [
+        f"Device     {report.device}" + (f", {parallel} sequences at once" if parallel > 1 else ""),
+        f"Weights    {', '.join(f'{console.size(n)} in {name}' for name, n in tiers if n)}",
+        f"Peak       {', '.join(f'{console.size(n)} of {name}' for name, n in peaks if n)}",
+        f"Ceilings   {rates_line(plan)}",
+        f"Decoding   at most {console.rate(report.limit_tok_s)} tok/s; predicted "
+        f"{console.rate(report.predicted_tok_s)}, bound by {PIPES[report.bottleneck]}",
+        "",
+        f"{'Test':<14}{'Depth':>7}{'tok/s':>10}{'Range':>20}{'Of limit':>10}",
+    ]
+    for timing in report.timings:
+        spread = f"{console.rate(min(timing.runs))} - {console.rate(max(timing.runs))}"
+        share = "" if timing.share_of_limit is None else f"{timing.share_of_limit:>10.0%}"
+        lines.append(
+            f"{f'{timing.kind} {timing.tokens}':<14}{timing.depth:>7}"
+            f"{console.rate(timing.tok_s):>10}{spread:>20}{share}"
+        )
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,104 @@
+"""The flags that several commands share. The engine, not the parser, judges their values."""
+
+from collections.abc import Callable
+from dataclasses import fields
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from ntransformer.cli import console
+
+if TYPE_CHECKING:
+    from ntransformer.engine.options import Options
+
+Command = TypeVar("Command", bound=Callable[..., None])
+
+
+def _together(*flags: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    def add(command: Command) -> Command:
+        for flag in reversed(flags):
+            command = flag(command)
+        return command
+
+    return add
+
+
+def _show_log(_context: click.Context, _flag: click.Parameter, verbose: bool) -> None:
+    console.show_log(verbose)
+
+
+model = click.option(
+    "-m",
+    "--model",
+    metavar="MODEL",
+    help="A GGUF file. Default: SmolLM2-360M-Instruct, fetched once and cached.",
+)
+
+tokenizer_pre = click.option(
+    "--tokenizer-pre",
+    metavar="NAME",
+    help="How to split text, if the file's tokenizer.ggml.pre is missing or wrong.",
+)
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object on stdout.")
+
+verbosity = _together(
+    click.option(
+        "-v",
+        "--verbose",
+        is_flag=True,
+        expose_value=False,
+        callback=_show_log,
+        help="Say what the engine decides.",
+    ),
+    click.option("-q", "--quiet", is_flag=True, help="Only warnings and errors on stderr."),
+)
+
+
+def machine(context_help: str) -> Callable[[Command], Command]:
+    """The flags that `read_options` takes."""
+    return _together(
+        click.option("-c", "--ctx-size", type=int, metavar="N", help=context_help),
+        click.option("--device", metavar="DEVICE", help="auto (default), cpu, cuda or cuda:N."),
+        click.option(
+            "--vram",
+            metavar="SIZE",
+            help="Cap on GPU memory, such as 23GiB or 80%. Default: what is free, less a margin.",
+        ),
+        click.option("--ram", metavar="SIZE", help="Cap on weights, rings and KV in host memory."),
+        click.option("--threads", type=int, metavar="N", help="Default: usable physical cores."),
+        click.option(
+            "--streaming",
+            is_flag=True,
+            expose_value=False,
+            help="Accepted. Tiering is automatic, and what fits stays resident.",
+        ),
+        click.option(
+            "--cpu-assist",
+            metavar="MODE",
+            help="auto (default), on or off: the CPU multiplies part of the RAM tier.",
+        ),
+        click.option("--kv-type", metavar="TYPE", help="f16 (default) or q8_0."),
+        click.option("--io", metavar="READER", help="auto (default), direct or buffered."),
+    )
+
+
+CONTEXT_HELP = "Tokens of context. Default: 4096, at most the model's."
+
+
+def read_options(flags: dict[str, Any]) -> "Options":
+    from ntransformer.engine.options import Options
+
+    given = {field.name: flags.get(field.name) for field in fields(Options)}
+    chosen: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    return Options(**chosen)
+
+
+def read_prompt(prompt: str | None, file: str | None) -> str | None:
+    from ntransformer.text.files import read_text
+
+    if prompt is not None and file is not None:
+        raise click.UsageError("Give the text with -p or with -f, not both.")
+    if file is not None:
+        return read_text(file)
+    return None if prompt is None else console.repair(prompt)

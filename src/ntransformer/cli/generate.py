@@ -1,0 +1,129 @@
+"""The default command: completes a prompt, or chats."""
+
+import os
+from typing import TYPE_CHECKING, Any, cast
+
+import click
+
+from ntransformer import __version__
+from ntransformer.cli import console, flags
+from ntransformer.cli.bars import Bars
+from ntransformer.cli.chat import converse
+from ntransformer.cli.reply import Printer
+from ntransformer.errors import InputError
+
+if TYPE_CHECKING:
+    from ntransformer.engine.generation import Settings
+    from ntransformer.engine.prompts import Prompter
+
+BENCHMARK_PROMPT = "The meaning of life is"
+
+
+def _refuse_delta(_context: click.Context, _flag: click.Parameter, value: str | None) -> None:
+    if value is not None:
+        raise InputError(
+            "--delta-model is not supported: its authors measured 50-93% weight error. "
+            "Pass the whole model with -m; what does not fit is streamed."
+        )
+
+
+@click.command()
+@flags.model
+@click.option("-p", "--prompt", metavar="TEXT", help="Text to continue. With none, chat.")
+@click.option("-f", "--file", metavar="FILE", help="Read the prompt from a file.")
+@click.option(
+    "-n",
+    "--n-tokens",
+    "max_tokens",
+    type=int,
+    metavar="N",
+    help="New tokens at most. Default: 256, or in a chat until the turn ends.",
+)
+@click.option("-t", "--temperature", type=float, metavar="X", help="Default 0.7; 0 is greedy.")
+@click.option("--top-k", type=int, metavar="N", help="Default 40; 0 is off.")
+@click.option("--top-p", type=float, metavar="X", help="Default 0.9; 1 is off.")
+@click.option("--min-p", type=float, metavar="X", help="Default 0, which is off.")
+@click.option(
+    "--repeat-penalty",
+    default=1.1,
+    metavar="X",
+    help="Over the last 64 tokens. Default 1.1; 1 is off.",
+)
+@click.option("--seed", type=int, metavar="N", help="Default 42.")
+@click.option("--stop", multiple=True, metavar="TEXT", help="End before this text. Repeatable.")
+@click.option("--chat", is_flag=True, help="Chat, with -p or -f as the first turn.")
+@click.option("--system", metavar="TEXT", help="The chat's system prompt.")
+@click.option(
+    "--chat-template",
+    metavar="TEMPLATE",
+    help="A Jinja file, Jinja text, or a name such as chatml. Default: the model's own.",
+)
+@flags.tokenizer_pre
+@flags.machine(flags.CONTEXT_HELP)
+@click.option("--benchmark", is_flag=True, help="One greedy run of exactly -n tokens.")
+@flags.as_json
+@flags.verbosity
+@click.option("--delta-model", hidden=True, expose_value=False, callback=_refuse_delta)
+@click.version_option(__version__, "--version", message="ntransformer %(version)s")
+def generate(**given: Any) -> None:
+    """Run a language model, even one that is larger than your GPU.
+
+    \b
+      ntransformer -m model.gguf -p "Hello" -n 128
+      ntransformer -m model.gguf --chat
+    """
+    from ntransformer.engine.generation import Generation, read_sampling
+    from ntransformer.engine.loading import Source
+
+    options, settings = flags.read_options(given), _settings(given)
+    read_sampling(settings)
+    prompt = flags.read_prompt(given["prompt"], given["file"])
+    if given["file"] is not None and prompt is not None:
+        # Editors end a file with a newline that its author did not mean the model to see.
+        prompt = prompt.removesuffix("\n")
+    chat = given["chat"] or (prompt is None and not given["benchmark"])
+    if given["benchmark"] and chat:
+        raise click.UsageError("--benchmark times one completion, so it cannot go with --chat.")
+    if not chat and (given["system"] is not None or given["chat_template"] is not None):
+        raise click.UsageError("--system and --chat-template apply only to a chat. Add --chat.")
+    text = BENCHMARK_PROMPT if prompt is None else prompt
+    system = given["system"]
+    opening = [] if system is None else [{"role": "system", "content": console.repair(system)}]
+
+    def check(prompter: "Prompter", context: int) -> None:
+        turn = [*opening, {"role": "user", "content": prompt or ""}]
+        Generation(prompter, context, turn if chat else text, settings)
+
+    with Bars(given["quiet"]) as bars:
+        model = Source(given["model"], bars).load(
+            options,
+            chat_template=_read_template(given["chat_template"]),
+            tokenizer_pre=given["tokenizer_pre"],
+            check=check,
+        )
+        with model:
+            quiet = given["quiet"] and not given["benchmark"]
+            printer = Printer(model, settings, bars, as_json=given["as_json"], quiet=quiet)
+            if chat:
+                converse(printer, opening, prompt)
+            else:
+                printer.reply(text, echo=given["prompt"] is not None)
+
+
+def _settings(given: dict[str, Any]) -> "Settings":
+    from ntransformer.engine.generation import Settings
+
+    settings = {key: given[key] for key in Settings.__annotations__ if given.get(key) is not None}
+    settings["stop"] = [console.repair(stop) for stop in given["stop"]]
+    if given["benchmark"]:
+        settings |= {"temperature": 0, "ignore_eos": True}
+    return cast("Settings", settings)
+
+
+def _read_template(value: str | None) -> str | None:
+    from ntransformer.text.files import read_text
+
+    if value is None or "{{" in value or "{%" in value:
+        return value and console.repair(value)
+    is_path = os.path.isfile(value) or "/" in value or value.endswith(".jinja")  # noqa: PTH113
+    return read_text(value) if is_path else value

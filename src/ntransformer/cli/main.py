@@ -1,0 +1,73 @@
+"""The `ntransformer` command: finds the subcommand, and turns failures into messages."""
+
+import gc
+import os
+import sys
+from typing import NoReturn
+
+import click
+
+from ntransformer.cli import console
+from ntransformer.cli.bench import bench
+from ntransformer.cli.files import convert, synth
+from ntransformer.cli.generate import generate
+from ntransformer.cli.plan import plan
+from ntransformer.cli.text import perplexity, tokenize
+from ntransformer.errors import Error
+
+COMMANDS = (plan, bench, perplexity, tokenize, convert, synth)
+
+# What a shell reports for a program that SIGINT or SIGPIPE has ended.
+INTERRUPTED, PIPE_CLOSED = 130, 141
+
+
+def main() -> NoReturn:
+    # Start-up makes many objects and no garbage, and NumPy's BLAS threads would never be used.
+    gc.set_threshold(50_000)
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    console.prepare_streams()
+    sys.exit(run(sys.argv[1:]))
+
+
+def run(arguments: list[str]) -> int:
+    """Returns the exit status. With no subcommand, the arguments are `generate`'s."""
+    commands = {command.name: command for command in COMMANDS}
+    command, name = generate, "ntransformer"
+    try:
+        if arguments and arguments[0] in commands:
+            command, name = commands[arguments[0]], f"{name} {arguments[0]}"
+            arguments = arguments[1:]
+        elif arguments and not arguments[0].startswith("-"):
+            raise click.UsageError(
+                f"{arguments[0]!r:.60} is not a command. Give a model with -m and a prompt with -p."
+            )
+        with command.make_context(name, arguments, help_option_names=["-h", "--help"]) as context:
+            command.invoke(context)
+    except click.exceptions.Exit as stop:
+        return stop.exit_code
+    except click.ClickException as error:
+        return _fail(f"{' '.join(error.format_message().split())}\nSee '{name} --help'.")
+    except Error as error:
+        return _fail(str(error))
+    except MemoryError:
+        return _fail("Out of memory. Close other programs, or lower --ram or --ctx-size.")
+    except BrokenPipeError:
+        return PIPE_CLOSED
+    except KeyboardInterrupt:
+        if sys.stderr.isatty():
+            console.tell("")
+        return INTERRUPTED
+    return 0
+
+
+def _fail(message: str) -> int:
+    console.tell(f"Error: {message}")
+    return 1
+
+
+def _list_commands() -> str:
+    lines = [f"  {command.name:<12}{command.get_short_help_str(64)}" for command in COMMANDS]
+    return "\n".join(["\b", "Other commands, each with its own --help:", *lines])
+
+
+generate.epilog = _list_commands()

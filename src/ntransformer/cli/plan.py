@@ -1,0 +1,157 @@
+"""The `plan` command: where each weight would lie, and how fast the model would then run."""
+
+import math
+import os
+import shutil
+import sys
+from collections import Counter
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ntransformer.cli import console, flags
+from ntransformer.cli.bars import Bars
+
+if TYPE_CHECKING:
+    from ntransformer.planning.plan import Plan
+
+PIPES = MappingProxyType(
+    {"vram": "VRAM bandwidth", "link": "the PCIe link", "cpu": "the CPU", "disk": "the disk"}
+)
+_RATES = MappingProxyType(
+    {"vram": "VRAM", "link": "link", "ram": "RAM", "cpu": "CPU matmul", "disk": "disk"}
+)
+# The letters carry the map where there is no colour.
+_MARKS = MappingProxyType(
+    {
+        "vram": ("V", "green"),
+        "ram": ("R", "yellow"),
+        "assisted": ("C", "cyan"),
+        "disk": ("D", "red"),
+    }
+)
+_LABEL_WIDTH = 11
+
+
+@click.command()
+@flags.model
+@flags.machine(flags.CONTEXT_HELP)
+@click.option("--link", metavar="RATE", help="Assume this PCIe rate, such as 6.5GB/s.")
+@click.option("--disk", metavar="RATE", help="Assume this disk rate.")
+@flags.as_json
+@flags.verbosity
+def plan(**given: Any) -> None:
+    """Show where the weights would lie, and predict the speed.
+
+    No weight is loaded. --vram, --ram, --link and --disk may describe another machine.
+    """
+    from ntransformer.engine.loading import Source
+    from ntransformer.engine.wiring import plan_model
+
+    options = flags.read_options(given)
+    with Bars(given["quiet"]) as bars:
+        source = Source(given["model"], bars)
+    planned = plan_model(source.file, options, given["link"], given["disk"])
+    if given["as_json"]:
+        console.write_json(describe(planned))
+        return
+    total = planned.vram_bytes + planned.ram_bytes + planned.disk_bytes
+    title = f"{source.file.paths[0].name}: {source.spec.layers} layers, {console.size(total)}"
+    text = "\n\n".join([title, _map(planned), _tiers(planned, total), _speed(planned)]) + "\n"
+    coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    console.write(text if coloured else click.unstyle(text))
+
+
+def describe(plan: "Plan") -> dict[str, object]:
+    return {
+        "vram_bytes": plan.vram_bytes,
+        "ram_bytes": plan.ram_bytes,
+        "disk_bytes": plan.disk_bytes,
+        "predicted_decode_tok_s": plan.predicted_decode_tok_s,
+        "bottleneck": plan.bottleneck,
+        "ctx_size": plan.placement.capacity.context,
+        "kv_bytes": plan.kv_bytes,
+        "bytes_per_pass": _traffic(plan),
+        "ceilings": _rates(plan),
+        "assumed": list(plan.assumed),
+    }
+
+
+def rates_line(plan: "Plan") -> str:
+    return ", ".join(
+        f"{_RATES[name]} {console.rate(rate / 1e9)} GB/s" + " (assumed)" * (name in plan.assumed)
+        for name, rate in _rates(plan).items()
+    )
+
+
+def _rates(plan: "Plan") -> dict[str, float]:
+    return {name: rate for name in _RATES if math.isfinite(rate := getattr(plan.rates, name))}
+
+
+def _traffic(plan: "Plan") -> dict[str, int]:
+    cost = plan.decode
+    return {"link": cost.link_bytes, "cpu": cost.cpu_bytes, "disk": cost.disk_bytes}
+
+
+def _mark(place: str) -> str:
+    letter, colour = _MARKS[place]
+    return click.style(letter, fg="black", bg=colour)
+
+
+def _map(plan: "Plan") -> str:
+    """A column for each layer. A group that is split shows the tier with most of its bytes."""
+    groups: dict[str, dict[int | None, Counter[str]]] = {}
+    for share in plan.shares():
+        places = groups.setdefault(share.kind, {}).setdefault(share.layer, Counter())
+        places["assisted" if share.assisted else share.tier.value] += share.nbytes
+    rows = {
+        kind: [_mark(places.most_common(1)[0][0]) for places in layers.values()]
+        for kind, layers in groups.items()
+    }
+    layers = max(map(len, rows.values()))
+    width = max(10, (shutil.get_terminal_size().columns - _LABEL_WIDTH) // 10 * 10)
+    lines = []
+    for first in range(0, layers, width):
+        last = min(layers, first + width)
+        ruler = "".join(f"{layer:<10}" for layer in range(first, last, 10))
+        lines.append(f"{'layer':<{_LABEL_WIDTH}}{ruler}".rstrip())
+        for kind, marks in rows.items():
+            if len(marks) == layers or last == layers:
+                shown = marks[first:last] if len(marks) == layers else marks
+                lines.append(f"{kind:<{_LABEL_WIDTH}}{''.join(shown)}")
+    return "\n".join(lines)
+
+
+def _tiers(plan: "Plan", total: int) -> str:
+    placement, assisted = plan.placement, plan.decode.cpu_bytes * plan.placement.on_gpu
+    rows = (
+        ("vram", "VRAM", plan.vram_bytes, "resident"),
+        ("ram", "RAM", plan.ram_bytes - assisted, "over the link" if placement.link_ring else ""),
+        ("assisted", "RAM", assisted, "multiplied in place by the CPU"),
+        ("disk", "disk", plan.disk_bytes, "read for every pass" if placement.disk_ring else ""),
+    )
+    lines = [
+        f"{_mark(place)} {name:<5}{console.size(nbytes):>14}{nbytes / total:>6.0%}  {note}".rstrip()
+        for place, name, nbytes, note in rows
+        if nbytes
+    ]
+    return "\n".join(lines)
+
+
+def _speed(plan: "Plan") -> str:
+    placement = plan.placement
+    beside = (
+        (plan.kv_bytes, f"KV for {placement.capacity.context} tokens"),
+        (placement.workspace - plan.kv_bytes, "scratch"),
+        (placement.link_ring + placement.disk_ring, "rings"),
+    )
+    rows = {
+        "Also held": ", ".join(f"{console.size(n)} of {what}" for n, what in beside if n),
+        "Rates": rates_line(plan),
+        "Bottleneck": PIPES[plan.bottleneck],
+        "Projected" if plan.assumed else "Predicted": (
+            f"{console.rate(plan.predicted_decode_tok_s)} tok/s, decoding one sequence"
+        ),
+    }
+    return "\n".join(f"{name:<{_LABEL_WIDTH}}{text}" for name, text in rows.items())

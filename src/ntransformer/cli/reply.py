@@ -1,0 +1,76 @@
+"""Prints one generation: its text on stdout, then its statistics on stderr."""
+
+import sys
+from contextlib import closing
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from ntransformer.cli import console
+from ntransformer.cli.bars import Bars
+
+if TYPE_CHECKING:
+    from ntransformer.engine.generation import Result, Settings
+    from ntransformer.engine.model import Model
+    from ntransformer.engine.prompts import Prompt
+
+
+class Printer:
+    def __init__(
+        self, model: "Model", settings: "Settings", bars: Bars, *, as_json: bool, quiet: bool
+    ) -> None:
+        self._model, self._settings, self._bars = model, settings, bars
+        self._as_json = as_json
+        self.quiet = quiet
+        self.pieces: list[str] = []
+        """The text of the latest reply, even if it was interrupted."""
+
+    def reply(self, prompt: "Prompt", *, echo: bool = False) -> None:
+        """`echo` shows a raw prompt before its continuation, where both go to a terminal."""
+        from ntransformer.engine.generation import token_limit
+
+        echo = echo and not self.quiet and sys.stdout.isatty() and sys.stderr.isatty()
+        self.pieces = []
+        try:
+            with closing(self._model.stream(prompt, **self._settings)) as stream:
+                while True:
+                    self._show(next(stream), str(prompt) if echo else "")
+        except StopIteration as end:
+            result: Result = end.value
+        except Exception:
+            if self.pieces and not self._as_json and sys.stdout.isatty():
+                console.tell("")
+            raise
+        finally:
+            self._bars.clear()
+
+        if self._as_json:
+            console.write_json(asdict(result))
+        else:
+            console.write("\n")
+        limit = token_limit(prompt, self._settings)
+        if result.finish_reason == "length" and len(result.tokens) != limit:
+            console.tell("Warning: The context is full, so the text stops here. Raise --ctx-size.")
+        if not self.quiet:
+            console.tell(console.dim(_statistics(result)))
+
+    def _show(self, piece: str, before: str) -> None:
+        if not self._as_json:
+            if before and not self.pieces:
+                console.tell(console.dim(before), end="")
+            console.write(piece)
+        self.pieces.append(piece)
+
+
+def _statistics(result: "Result") -> str:
+    """The first new token comes from the prompt's last pass, so the decode rate leaves it out."""
+    stats = result.stats
+    computed = stats.prompt_tokens - stats.cached_tokens
+    lines = (
+        ("Prompt", computed, computed, stats.prompt_seconds),
+        ("Decode", len(result.tokens), stats.decode_tokens, stats.decode_seconds),
+    )
+    return "\n".join(
+        f"{name}: {count} tokens, {seconds * 1000:.1f} ms "
+        f"({console.rate(timed / seconds if seconds else 0)} tok/s)"
+        for name, count, timed, seconds in lines
+    )
