@@ -1,0 +1,200 @@
+import functools
+
+import numpy as np
+import pytest
+
+from ntransformer.program.batch import PAGE_SIZE, Batch, Capacity, Span
+from ntransformer.program.ops import Angles, Attention, KvState, Rope
+from tests.devices import tolerance
+from tests.support import reference
+from tests.support.devices import REAL_GPU, Sketch, begin, pages_for
+
+both_kv_types = pytest.mark.parametrize("kv_type", ["f16", "q8_0"])
+
+
+class Layers:
+    """Attention ops and their reference, over sequences whose pages lie shuffled in the pool."""
+
+    def __init__(
+        self, rig, rng, kv_type="f16", *, heads=4, kv_heads=2, head_size=64,
+        rotated=None, layers=1, sequences=1, context=160, rows=130,
+    ):  # fmt: skip
+        sketch, self._rng, self._kv_type = Sketch(32), rng, kv_type
+        self._rope = Rope(rotated or head_size, 1e4)
+        angles = sketch.add(Angles(self._rope, sketch.value(self._rope.dims))).dst
+        kv, ops = KvState(kv_heads, head_size), []
+        for state in range(layers):
+            qkv = sketch.input((heads + 2 * kv_heads) * head_size)
+            dst = sketch.value(heads * head_size)
+            ops.append(sketch.add(Attention(qkv, angles, dst, heads, kv, state, head_size**-0.5)))
+        self._program = sketch.program()
+        self.pages = rng.permutation(sequences * pages_for(context)).reshape(sequences, -1)
+        capacity = Capacity(rows, 1, sequences, context, self.pages.size, kv_type)
+        self._executor = rig.executor(self._program, capacity)
+        self._layers = [(op, self._executor.bind([op], {}), reference.KvCache()) for op in ops]
+
+    def span(self, start, count, sequence=0, parents=None):
+        pages = self.pages[sequence, : pages_for(start + count)]
+        return Span((0,) * count, start, tuple(pages.tolist()), parents)
+
+    def step(self, *spans, sharpness=2.5, census=False, verify=True):
+        """`sharpness` is the deviation of the scores.
+
+        In a `census` all scores are equal and each cell's value is one-hot, so the result counts
+        the cells that were seen, and a single one lost from a long context shows.
+        """
+        batch, executor = Batch(spans), self._executor
+        rotation = reference.angles(self._rope, reference.positions(batch)).astype(np.float32)
+        begin(executor, self._program, batch)
+        executor.write(self._layers[0][0].angles, rotation)
+        for op, stretch, cache in self._layers:
+            qkv = self._rng.standard_normal((batch.rows, op.qkv.width), np.float32)
+            qkv[:, : op.dst.width] *= 0 if census else sharpness
+            if census:
+                cells = np.concatenate([np.arange(span.start, span.end) for span in spans])
+                one_hot = np.tile(np.eye(op.kv.head_size)[cells % op.kv.head_size], op.kv.heads)
+                qkv[:, -one_hot.shape[1] :] = one_hot
+            executor.write(op.qkv, qkv)
+            stretch.run()
+            queries = cache.store(op, batch, qkv.astype(np.float64), rotation)
+            if verify:
+                error = functools.partial(tolerance.attention, self._kv_type)
+                tolerance.assert_within(
+                    executor.read(op.dst),
+                    cache.each_head(op, batch, queries),
+                    cache.each_head(op, batch, queries, error),
+                    f"layer {op.state}, cells {[(span.start, span.end) for span in spans]}",
+                )
+        executor.finish()
+
+    def extend(self, start, *counts, sequence=0, **options):
+        for count in counts:
+            self.step(self.span(start, count, sequence), **options)
+            start += count
+
+    def move(self, moves):
+        self._executor.move_cells(moves)
+        for _, _, cache in self._layers:
+            cache.move(moves)
+
+
+def random_tree(rng, nodes):
+    return tuple(int(rng.integers(max(-1, node - 6), node)) for node in range(nodes))
+
+
+@pytest.mark.parametrize(
+    ("head_size", "heads", "kv_heads", "rotated", "kv_type"),
+    [
+        (16, 4, 4, 16, "f16"),
+        (64, 9, 3, 64, "f16"),
+        (64, 9, 3, 64, "q8_0"),
+        (64, 2, 2, 16, "q8_0"),
+        (80, 8, 2, 20, "f16"),
+        (128, 8, 2, 128, "f16"),
+        (128, 8, 1, 64, "f16"),
+        (128, 16, 2, 128, "q8_0"),
+        (256, 4, 1, 256, "f16"),
+        (256, 2, 2, 128, "q8_0"),
+    ],
+)
+def test_head_shapes(rig, rng, head_size, heads, kv_heads, rotated, kv_type):
+    shape = {"heads": heads, "kv_heads": kv_heads, "head_size": head_size, "rotated": rotated}
+    Layers(rig, rng, kv_type, **shape).extend(0, 1, 1, 37, 1, 3, 33, 1)
+
+
+@both_kv_types
+def test_every_row_count(rig, rng, kv_type):
+    Layers(rig, rng, kv_type, context=277).extend(0, 130, 65, 33, 17, 9, 8, 5, 4, 3, 2, 1)
+
+
+def test_decoding_across_page_and_tile_borders(rig, rng):
+    Layers(rig, rng).extend(0, 14, 1, 1, 1, 45, 1, 1, 1, 61, 1, 1, 1)
+
+
+def test_scores_far_beyond_the_range_of_exp(rig, rng):
+    Layers(rig, rng).extend(0, 70, 1, 4, sharpness=50)
+
+
+@both_kv_types
+def test_ragged_batches(rig, rng, kv_type):
+    layers = Layers(rig, rng, kv_type, heads=6, sequences=5, layers=2)
+    span = layers.span
+    layers.step(span(0, 70, 0), span(0, 1, 1), span(0, 16, 2), span(0, 33, 3))
+    layers.step(span(16, 1, 2), span(0, 41, 4), span(70, 1, 0), span(1, 18, 1), span(33, 2, 3))
+    layers.step(span(71, 1, 0), span(19, 1, 1), span(17, 1, 2), span(35, 1, 3), span(41, 1, 4))
+    layers.step(span(72, 1, 0), span(20, 1, 1), span(18, 1, 2))
+
+
+def test_reused_pages_hide_their_old_cells(rig, rng):
+    layers = Layers(rig, rng)
+    layers.extend(0, 100)
+    layers.extend(0, 3, 1, 20, 1)
+
+
+def test_sequences_that_share_a_prefix(rig, rng):
+    layers = Layers(rig, rng, sequences=2)
+    layers.pages[1, :2] = layers.pages[0, :2]
+    layers.extend(0, 40)
+    layers.step(layers.span(40, 1, 0), layers.span(2 * PAGE_SIZE, 9, 1))
+
+
+@pytest.mark.parametrize("census", [False, True], ids=["random", "census"])
+@both_kv_types
+def test_long_contexts(rig, rng, kv_type, census):
+    layers = Layers(rig, rng, kv_type, heads=3, kv_heads=1, sequences=2, context=1120, rows=512)
+    layers.extend(0, 511, 1, 1, 510, 1, 1, 5, 33, census=census)
+    layers.step(layers.span(0, 1, 1), layers.span(1063, 1), census=census)
+    layers.step(layers.span(1064, 20, parents=random_tree(rng, 20)), census=census)
+
+
+@pytest.mark.parametrize(("chain", "nodes"), [(0, 7), (30, 4), (21, 33), (60, 100)])
+def test_trees(rig, rng, chain, nodes):
+    layers = Layers(rig, rng)
+    if chain:
+        layers.extend(0, chain)
+    for census in (False, True):
+        layers.step(layers.span(chain, nodes, parents=random_tree(rng, nodes)), census=census)
+
+
+@both_kv_types
+def test_a_tree_grown_over_steps_beside_other_sequences(rig, rng, kv_type):
+    layers = Layers(rig, rng, kv_type, sequences=3)
+    span, tree, other = layers.span, random_tree(rng, 41), random_tree(rng, 9)
+    layers.step(span(0, 27, 0), span(0, 5, 1))
+    layers.step(span(27, 11, 0, tree[:11]), span(5, 1, 1))
+    layers.step(span(0, 19, 2), span(6, 9, 1, other), span(38, 29, 0, tree[:40]))
+    layers.step(span(67, 1, 0, tree))
+
+
+@both_kv_types
+def test_moving_an_accepted_path_into_the_chain(rig, rng, kv_type):
+    layers = Layers(rig, rng, kv_type, layers=2)
+    layers.extend(0, 13)
+    tree = layers.span(13, 7, parents=(-1, -1, 1, 1, 2, 4, 0))
+    layers.step(tree)
+    # The first two moves each read a cell that the next one overwrites.
+    layers.move([(tree.slot(13 + node), tree.slot(13 + i)) for i, node in enumerate((1, 2, 4, 5))])
+    layers.extend(17, 1, 6)
+
+
+def test_moves_happen_one_after_the_other(rig, rng):
+    layers = Layers(rig, rng)
+    layers.extend(0, 130)
+    slot = layers.span(0, 130).slot
+    layers.move([])
+    layers.move([(slot(0), slot(20)), (slot(20), slot(21)), (slot(3), slot(3))])
+    layers.move([(slot(cell + 1), slot(cell)) for cell in range(30, 129)])
+    layers.extend(130, 9)
+
+
+@pytest.mark.parametrize("target", [REAL_GPU])
+@pytest.mark.parametrize(
+    ("heads", "kv_type", "census"), [(32, "f16", False), (32, "f16", True), (64, "q8_0", False)]
+)
+def test_real_sizes(rig, rng, heads, kv_type, census):
+    shape = {"heads": heads, "kv_heads": 8, "head_size": 128, "context": 4224, "rows": 512}
+    layers = Layers(rig, rng, kv_type, **shape)
+    layers.extend(0, 512, census=census)
+    layers.extend(512, *[512] * 7, census=census, verify=False)
+    layers.extend(4096, 1, 4, census=census)
+    layers.step(layers.span(4101, 40, parents=random_tree(rng, 40)), census=census)

@@ -1,0 +1,74 @@
+"""NVRTC accepts the kernels for every supported card. This needs no GPU."""
+
+import functools
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from ntransformer.devices.cuda.gpu import KERNEL_FOLDER, Traits
+from ntransformer.formats import quant
+from ntransformer.program.batch import Capacity
+from tests.devices.programs import transformer
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is installed on Linux only")
+
+CARDS = {
+    80: Traits("A100", 108, 163 << 10, dependent_launch=False),
+    86: Traits("RTX 3090", 82, 99 << 10, dependent_launch=False),
+    89: Traits("RTX 4090", 128, 99 << 10, dependent_launch=False),
+    90: Traits("H100", 132, 227 << 10, dependent_launch=True),
+    120: Traits("RTX 5090", 170, 99 << 10, dependent_launch=True),
+}
+
+
+@functools.cache
+def variants(arch):
+    from ntransformer.devices.cuda.lowering import kernels_for
+
+    kernels, rng = set(), np.random.default_rng(0)
+    shapes = [(type, 128, "f16") for type in quant.SUPPORTED] + [(quant.Q8_0, 64, "q8_0")]
+    for type, head_size, kv_type in shapes:
+        program, _ = transformer(rng, type, layers=1, head_size=head_size)
+        kernels |= kernels_for(program, Capacity(512, 64, 8, 4096, 512, kv_type), CARDS[arch])
+    return sorted(kernels, key=repr)
+
+
+def one_of_each_file(kernels):
+    return list({kernel.name: kernel for kernel in kernels}.values())
+
+
+def cover(kernels):
+    """A few variants among which each file has each value of each of its macros."""
+    traits = {kernel: {(kernel.name, define) for define in kernel.defines} for kernel in kernels}
+    missing, chosen = set().union(*traits.values()), []
+    while missing:
+        chosen.append(max(kernels, key=lambda kernel: len(traits[kernel] & missing)))
+        missing -= traits[chosen[-1]]
+    return chosen
+
+
+def assert_all_compile(kernels, arch):
+    from ntransformer.devices.cuda.compiler import compile_kernel
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        cubins = pool.map(lambda kernel: compile_kernel(kernel, arch), kernels)
+        for kernel, cubin in zip(kernels, cubins, strict=True):
+            assert cubin.startswith(b"\x7fELF"), kernel
+            assert kernel.name.encode() in cubin, kernel
+
+
+def test_every_file_is_used_and_compiles():
+    kernels = one_of_each_file(variants(86))
+    assert {kernel.name for kernel in kernels} == {path.stem for path in KERNEL_FOLDER.glob("*.cu")}
+    assert_all_compile(kernels, 86)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", CARDS)
+def test_every_architecture(arch):
+    """Each compiles every file and its share of the variants, so each type is compiled by one."""
+    share = cover(variants(86))[list(CARDS).index(arch) :: len(CARDS)]
+    assert_all_compile(list({*share, *one_of_each_file(variants(arch))}), arch)

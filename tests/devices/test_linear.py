@@ -1,0 +1,195 @@
+"""Each case binds one Linear and runs it at several row counts, which pick different kernels."""
+
+import numpy as np
+import pytest
+
+from ntransformer.formats import quant
+from ntransformer.formats.quant import BF16, F16, F32, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0
+from ntransformer.formats.random_blocks import random_rows
+from ntransformer.program.ops import Linear, Norm
+from tests.devices import tolerance
+from tests.support import reference
+from tests.support.devices import REAL_GPU, Sketch, begin, capacity_for, chain
+
+ALL_ROWS = (1, 2, 3, 4, 5, 8, 9, 17, 33, 65, 130)
+SOME_ROWS = (1, 4, 33)
+EPSILON = 1e-5
+DISTINCT_ROWS = 307
+"""A taller matrix repeats its rows in a random order, which keeps the reference cheap."""
+
+
+def names(value):
+    if isinstance(value, tuple):
+        return "+".join(str(names(item)) for item in value)
+    return getattr(value, "name", value)
+
+
+def exact(rng, rows, columns, block):
+    """Integers up to 127 times a power of two a block, which int8 holds without loss.
+
+    With nothing lost to quantization the tolerance is far below one step of any weight.
+    """
+    x = rng.integers(-127, 128, (rows, columns // 32, 32))
+    np.put_along_axis(x, rng.integers(0, 32, (*x.shape[:2], 1)), rng.choice([-127, 127]), axis=2)
+    exponents = rng.integers(0, 3, (rows, columns // block)).repeat(block, axis=1)
+    # In the smallest rows, the norm's epsilon outweighs the mean square.
+    return x.reshape(rows, columns) * 2.0 ** (exponents + rng.integers(-18, -5, (rows, 1)))
+
+
+def gaussian(rng, rows, columns, block):
+    return rng.standard_normal((rows, columns)) * rng.uniform(0.5, 2, (rows, 1))
+
+
+def outliers(rng, rows, columns, block):
+    """A few channels far above the rest, as in real models, and a block of zeros."""
+    x = gaussian(rng, rows, columns, block)
+    x[:, rng.integers(0, columns, 3)] *= 300
+    x[::2, :block] = 0
+    return x
+
+
+def beyond_f16(rng, rows, columns, block):
+    """Values, scales and sums that would all overflow F16. A last row of zeros has no scale."""
+    x = (gaussian(rng, rows, columns, block) + 0.5) * 1e7
+    x[1:][-1:] = 0
+    return x
+
+
+def check(
+    rig, rng, types, outputs, columns, row_counts, inputs=exact,
+    *, norm=False, gated=False, residual=False, per_output=False,
+):  # fmt: skip
+    sketch, decoded, weights = Sketch(columns), [], []
+    for type, count in zip(types, outputs, strict=True):
+        data = random_rows(type, min(count, DISTINCT_ROWS), columns, rng, columns**-0.5)
+        order = rng.permutation(count) % DISTINCT_ROWS
+        decoded.append((type, reference.decode(type, data), order))
+        weights.append(sketch.matrix(type, data[order]))
+    block = max(tolerance.activation_block(rig.target, type) for type in types)
+    gains = rng.choice([-1.0, 1.0], columns)
+    if inputs is exact:
+        gains *= 2.0 ** rng.integers(-1, 2, columns // block).repeat(block)
+    else:
+        gains *= rng.uniform(0.5, 1.5, columns).astype(np.float32)
+
+    width = outputs[0] if gated else sum(outputs)
+    src = sketch.pick().dst if per_output else sketch.embedded
+    added = sketch.input(width, src) if residual else None
+    normed = Norm(sketch.vector(gains), EPSILON) if norm else None
+    dst = sketch.value(width, per_output)
+    op = sketch.add(Linear(src, tuple(weights), dst, normed, gated, added))
+    program, most = sketch.program(), max(row_counts)
+    capacity = capacity_for(most + 3, most) if per_output else capacity_for(most)
+    executor = rig.executor(program, capacity)
+    stretch = rig.bind(executor, [op], sketch.stored)
+
+    for rows in row_counts:
+        x = inputs(rng, rows, columns, block).astype(np.float32)
+        base = rng.standard_normal((rows, width), np.float32) if residual else None
+        begin(executor, program, chain(rows + 3, range(rows)) if per_output else chain(rows))
+        executor.write(src, x)
+        if residual:
+            executor.write(added, base)
+        stretch.run()
+        actual = executor.read(dst)
+        np.testing.assert_array_equal(executor.read(src), x, "the input was overwritten")
+
+        x = x.astype(np.float64)
+        x = reference.rms_norm(x, gains, EPSILON) if norm else x
+        products = [(x @ w.T)[:, order] for _, w, order in decoded]
+        errors = [
+            tolerance.product(rig.target, type, x, w, inputs is exact)[:, order]
+            for type, w, order in decoded
+        ]
+        expected = reference.combine(op, products, base)
+        allowed = tolerance.combined(op, products, errors, expected)
+        tolerance.assert_within(actual, expected, allowed, f"{rows} rows")
+        executor.finish()
+
+
+@pytest.mark.parametrize("type", quant.SUPPORTED, ids=names)
+def test_every_type(rig, rng, type):
+    columns = 768 if type.block_size == 256 else 608
+    check(rig, rng, (type,), (75,), columns, (1, 3, 33))
+    check(rig, rng, (type,), (75,), columns, (1, 33), gaussian)
+
+
+@pytest.mark.parametrize("type", [F16, Q8_0, Q4_K, Q6_K], ids=names)
+def test_every_row_count(rig, rng, type):
+    check(rig, rng, (type,), (141,), 512, ALL_ROWS, norm=True, residual=True)
+
+
+@pytest.mark.parametrize("inputs", [outliers, beyond_f16], ids=lambda inputs: inputs.__name__)
+@pytest.mark.parametrize("type", [F16, Q8_0, Q4_K], ids=names)
+def test_large_activations(rig, rng, type, inputs):
+    check(rig, rng, (type,), (37,), 512, ALL_ROWS, inputs)
+    check(rig, rng, (type,), (37,), 512, SOME_ROWS, inputs, norm=True, residual=True)
+
+
+@pytest.mark.parametrize(
+    ("type", "columns", "outputs"),
+    [
+        (F16, 32, 1), (F32, 96, 33), (BF16, 2304, 7), (F16, 576, 259),
+        (Q8_0, 32, 1), (Q8_0, 96, 1031), (Q8_0, 576, 259), (Q8_0, 2304, 17),
+        (Q4_0, 32, 3), (Q5_0, 96, 15), (Q5_0, 576, 129), (quant.MXFP4, 96, 31),
+        (Q4_K, 256, 1), (Q4_K, 2304, 67), (Q6_K, 256, 515), (Q6_K, 2304, 9), (Q4_K, 14336, 5),
+    ],
+    ids=names,
+)  # fmt: skip
+def test_awkward_sizes(rig, rng, type, columns, outputs):
+    check(rig, rng, (type,), (outputs,), columns, (1, 3, 33))
+
+
+@pytest.mark.parametrize(
+    ("types", "outputs", "columns"),
+    [
+        ((Q8_0, Q8_0, Q8_0), (192, 64, 64), 576),
+        ((Q4_K, Q4_K, Q6_K), (144, 48, 48), 512),
+        ((Q5_0, Q8_0, Q5_0), (67, 19, 21), 96),
+        ((Q4_K, F16, Q8_0), (80, 16, 16), 256),
+    ],
+    ids=names,
+)
+def test_weights_side_by_side(rig, rng, types, outputs, columns):
+    check(rig, rng, types, outputs, columns, SOME_ROWS, norm=True)
+    check(rig, rng, types, outputs, columns, SOME_ROWS, gaussian, norm=True)
+
+
+@pytest.mark.parametrize(
+    "types", [(F16, F16), (Q8_0, Q8_0), (Q4_K, Q4_K), (Q4_K, Q6_K), (F16, Q8_0)], ids=names
+)
+def test_gated(rig, rng, types):
+    row_counts = ALL_ROWS if types == (Q8_0, Q8_0) else SOME_ROWS
+    check(rig, rng, types, (139, 139), 512, row_counts, norm=True, gated=True)
+    check(rig, rng, types, (64, 64), 512, SOME_ROWS, beyond_f16, gated=True)
+
+
+def test_residual_after_several_weights(rig, rng):
+    check(rig, rng, (Q4_K, Q6_K), (48, 21), 256, SOME_ROWS, residual=True)
+
+
+@pytest.mark.parametrize("type", [F16, Q8_0, Q6_K], ids=names)
+def test_a_row_for_each_output(rig, rng, type):
+    check(rig, rng, (type,), (301,), 256, SOME_ROWS, norm=True, per_output=True)
+
+
+@pytest.mark.parametrize("target", [REAL_GPU])
+@pytest.mark.parametrize(
+    ("types", "outputs", "columns", "option"),
+    [
+        ((Q8_0, Q8_0, Q8_0), (4096, 1024, 1024), 4096, "norm"),
+        ((Q4_K, Q4_K, Q6_K), (8192, 1024, 1024), 8192, "norm"),
+        ((Q8_0, Q8_0), (14336, 14336), 4096, "gated"),
+        ((Q4_K, Q4_K), (14336, 14336), 4096, "gated"),
+        ((Q8_0,), (4096,), 14336, "residual"),
+        ((F16,), (4096,), 14336, "residual"),
+        ((Q5_K,), (4096,), 14336, "residual"),
+        ((Q6_K,), (8192,), 28672, "residual"),
+        ((Q6_K,), (128256,), 4096, "per_output"),
+    ],
+    ids=names,
+)
+def test_real_sizes(rig, rng, types, outputs, columns, option):
+    row_counts = (1, 4, 17) if option == "per_output" else (1, 4, 8, 33, 512)
+    options = {"norm": option != "residual", option: True}
+    check(rig, rng, types, outputs, columns, row_counts, **options)
