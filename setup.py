@@ -1,0 +1,92 @@
+"""Builds the CPU kernels into a plain shared library, which the package loads with ctypes.
+
+Each op is compiled once for each instruction set and chosen at run time, so the library runs on
+any processor of its architecture. CC, CFLAGS and LDFLAGS are honoured.
+"""
+
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
+
+DEVICES = Path("src/ntransformer/devices")
+KERNELS = DEVICES / "cpu/kernels"
+COMPILED_ONCE = ("grids.c", "isa.c", "pool.c")
+
+# Without -ffp-contract=off, the compiler could fuse one copy of a formula and not another, and a
+# row's result would depend on the size of its batch.
+FLAGS = [
+    *("-std=gnu11", "-O2", "-ftree-vectorize", "-ffp-contract=off", "-fno-math-errno"),
+    *("-fPIC", "-fvisibility=hidden", "-pthread", "-Wall"),
+]
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"]
+X86_ISAS = {"avx2": AVX2, "avx512": AVX512}
+
+
+def find_compiler() -> list[str]:
+    chosen = os.environ.get("CC") or next(filter(shutil.which, ("cc", "gcc", "clang")), None)
+    if chosen is None:
+        raise CompileError("No C compiler was found. Install gcc or clang, or name one in CC.")
+    return shlex.split(chosen)
+
+
+def run(command: list[str]) -> None:
+    try:
+        subprocess.run(command, check=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise CompileError(f"{shlex.join(command)} failed: {error}") from error
+
+
+def install(source: str | Path, target: Path) -> None:
+    """Renames into place, since overwriting would crash a process that has the library loaded."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{os.getpid()}.{target.name}")
+    shutil.copy(source, partial)
+    partial.replace(target)
+
+
+class BuildKernels(build_ext):
+    def get_ext_filename(self, fullname: str) -> str:
+        return str(Path(*fullname.split(".")).with_suffix(".so"))
+
+    def copy_file(self, infile, outfile, *args, **kwargs):
+        install(infile, Path(outfile))
+        return outfile, True
+
+    def build_extension(self, ext: Extension) -> None:
+        target = Path(self.get_ext_fullpath(ext.name))
+        newest = max(Path(path).stat().st_mtime for path in [*ext.sources, *ext.depends, __file__])
+        if not self.force and target.exists() and target.stat().st_mtime > newest:
+            return
+        compiler = find_compiler()
+        flags = [*FLAGS, *shlex.split(os.environ.get("CFLAGS", ""))]
+        isas = {"plain": [], **(X86_ISAS if platform.machine() == "x86_64" else {})}
+        with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
+            commands = [
+                [*compiler, *flags, *isas[isa], f"-DISA_{isa}", "-c", str(source), "-o", output]
+                for source in map(Path, ext.sources)
+                for isa in (["plain"] if source.name in COMPILED_ONCE else isas)
+                for output in [f"{folder}/{source.stem}.{isa}.o"]
+            ]
+            list(pool.map(run, commands))
+            objects, linked = [command[-1] for command in commands], f"{folder}/{target.name}"
+            link_flags = shlex.split(os.environ.get("LDFLAGS", ""))
+            run([*compiler, "-shared", "-pthread", *objects, "-lm", *link_flags, "-o", linked])
+            install(linked, target)
+
+
+kernels = Extension(
+    "ntransformer.devices.cpu.libkernels",
+    sources=sorted(map(str, KERNELS.glob("*.c"))),
+    depends=sorted(map(str, [*KERNELS.glob("*.h"), DEVICES / "codebooks.h"])),
+)
+setup(ext_modules=[kernels], cmdclass={"build_ext": BuildKernels})

@@ -1,0 +1,280 @@
+// Rotates Q and K, stores K and V, then dst = softmax(scale * Q K^T) V over the cells each row sees.
+// Layout: see kv.h. A row takes its cells in the order of their positions, a SEGMENT at a time, and
+//         merges the segments in order, so neither pages nor trees nor tasks change a bit.
+// Split:  a task for each bundle of up to BUNDLE queries of one span and KV head. If that leaves
+//         threads idle, a task for each bundle and segment, and the merge follows from staging.
+// Needs:  a head size that is a multiple of 16 (q8_0: of 32), up to 256.
+// Limit:  memory bandwidth for one row, the FMA units for many.
+#include <math.h>
+
+#include "attention_tiles.h"
+#include "pool.h"
+
+enum { BUNDLE = 16 };
+
+typedef struct {
+    const Step *step;
+    const Attention *op;
+    int group;    // query heads for each KV head
+    int bundles;  // for each KV head
+    int segments; // of the longest row
+} Job;
+
+typedef struct {
+    const Kv *kv;
+    const Span *span;
+    const int32_t *pages, *parents;
+    int kv_head, count;
+    int rows[BUNDLE], heads[BUNDLE];
+    int lengths[BUNDLE]; // cells that each query sees
+} Bundle;
+
+// Part of a softmax: the largest score, the sum of exp(score - largest), and the values so weighted.
+typedef struct {
+    float largest, total, mixed[];
+} Partial;
+
+static void rotate(const Job *job, int row, int head, float scale, float *restrict out) {
+    const Attention *op = job->op;
+    int size = op->kv.head_size;
+    const float *x = op->qkv + ((size_t)row * (op->heads + 2 * op->kv.heads) + head) * size;
+    const float *turn = op->angles + (size_t)row * op->rotated;
+    for (int i = 0; i < op->rotated; i += 2) {
+        out[i] = (x[i] * turn[i] - x[i + 1] * turn[i + 1]) * scale;
+        out[i + 1] = (x[i] * turn[i + 1] + x[i + 1] * turn[i]) * scale;
+    }
+    for (int i = op->rotated; i < size; i++) out[i] = x[i] * scale;
+}
+
+// By head, not by row: the rows of a page share the cache lines of its keys.
+static void store_head(const void *context, int head) {
+    const Job *job = context;
+    const Attention *op = job->op;
+    const Kv *kv = &op->kv;
+    for (const Span *span = job->step->spans; span < job->step->spans + job->step->span_count; span++) {
+        const int32_t *pages = job->step->lists + span->pages;
+        for (int i = 0; i < span->rows; i++) {
+            int row = span->first_row + i, cell = span->start + i;
+            size_t value = (size_t)row * (op->heads + 2 * kv->heads) + op->heads + kv->heads + head;
+            Head key;
+            rotate(job, row, op->heads + head, 1, key);
+            write_cell(kv, pages[cell / PAGE_CELLS] * PAGE_CELLS + cell % PAGE_CELLS, head, key,
+                       op->qkv + value * kv->head_size);
+        }
+    }
+}
+
+static int bundles_in(const Job *job, const Span *span) { return CEIL_DIV(span->rows * job->group, BUNDLE); }
+
+static void find_bundle(const Job *job, int index, Bundle *bundle, Head *queries) {
+    const Step *step = job->step;
+    const Span *span = step->spans;
+    int kv_head = index / job->bundles;
+    for (index %= job->bundles; index >= bundles_in(job, span); span++) index -= bundles_in(job, span);
+    *bundle = (Bundle){.kv = &job->op->kv, .span = span, .kv_head = kv_head};
+    bundle->pages = step->lists + span->pages;
+    bundle->parents = step->lists + span->parents;
+    bundle->count = MIN(BUNDLE, span->rows * job->group - index * BUNDLE);
+    for (int q = 0; q < bundle->count; q++) {
+        bundle->rows[q] = span->first_row + (index * BUNDLE + q) / job->group;
+        bundle->heads[q] = kv_head * job->group + (index * BUNDLE + q) % job->group;
+        bundle->lengths[q] = step->positions[bundle->rows[q]] + 1;
+        if (queries) rotate(job, bundle->rows[q], bundle->heads[q], job->op->scale, queries[q]);
+    }
+}
+
+static Place key_place(const Bundle *bundle, int cell) {
+    return (Place){keys_of(bundle->kv, bundle->pages[cell / PAGE_CELLS], bundle->kv_head), cell % PAGE_CELLS};
+}
+
+static Place value_place(const Bundle *bundle, int cell) {
+    return (Place){values_of(bundle->kv, bundle->pages[cell / PAGE_CELLS], bundle->kv_head), cell % PAGE_CELLS};
+}
+
+static int within_segment(int length, int first) { return MAX(0, MIN(SEGMENT, length - first)); }
+
+// The cells of query q's tree nodes, at their positions within the segment from `first` on.
+static void find_path(const Bundle *bundle, int q, int first, int cells[SEGMENT]) {
+    const Span *span = bundle->span;
+    int node = span->start + bundle->rows[q] - span->first_row - span->chain_length;
+    for (int at = bundle->lengths[q] - 1 - first; node >= 0 && at >= 0; node = bundle->parents[node], at--)
+        if (at < SEGMENT) cells[at] = span->chain_length + node;
+}
+
+// Scores scattered cells with the same arithmetic as a chain's, by keeping one lane of each vector.
+static void score_path(const Bundle *bundle, const Head *query, const int *cells, int from, int to,
+                       float *scores) {
+    for (; from < to; from += MOST_VECTORS) {
+        Place keys[MOST_VECTORS];
+        Scores lanes;
+        for (int v = 0; v < MOST_VECTORS; v++)
+            keys[v] = key_place(bundle, cells[MIN(from + v, to - 1)] / LANES * LANES);
+        score(bundle->kv, query, 1, keys, MOST_VECTORS, &lanes);
+        for (int v = 0; v < MIN(MOST_VECTORS, to - from); v++)
+            scores[from + v] = lanes[v * LANES + cells[from + v] % LANES];
+    }
+}
+
+// Turns scores into weights, and returns their total.
+static float soften(float *scores, int count, float *largest) {
+    for (int i = count; i % LANES; i++) scores[i] = -INFINITY;
+    vf tops = splat_float(-INFINITY), total = {0};
+    for (int i = 0; i < count; i += LANES) tops = choose(load(scores + i) > tops, load(scores + i), tops);
+    float top = tops[0];
+    for (int i = 1; i < LANES; i++) top = MAX(top, tops[i]);
+    for (int i = 0; i < count; i += LANES) {
+        vf weights = exponential(load(scores + i) - top);
+        store(scores + i, weights);
+        total += weights;
+    }
+    *largest = top;
+    return sum_lanes(total);
+}
+
+// The chain's cells in one segment, which all queries of a bundle have in common.
+typedef struct {
+    int first;
+    Place keys[SEGMENT / LANES], values[SEGMENT];
+} Segment;
+
+static int longest(const Bundle *bundle) {
+    int length = 0;
+    for (int q = 0; q < bundle->count; q++) length = MAX(length, bundle->lengths[q]);
+    return length;
+}
+
+static void find_segment(const Bundle *bundle, int first, Segment *segment) {
+    int cells = within_segment(MIN(longest(bundle), bundle->span->chain_length), first);
+    int vectors = CEIL_DIV(cells, LANES);
+    segment->first = first;
+    for (int v = 0; v < CEIL_DIV(vectors, MOST_VECTORS) * MOST_VECTORS; v++)
+        segment->keys[v] = key_place(bundle, first + MIN(v, vectors - 1) * LANES);
+    for (int i = 0; i < cells; i += PAGE_CELLS) {
+        const uint8_t *side = value_place(bundle, first + i).side;
+        for (int cell = 0; cell < PAGE_CELLS; cell++) segment->values[i + cell] = (Place){side, cell};
+    }
+}
+
+// The segment's part for `count` queries from `q0` on. It is not written for those that end before it.
+static void attend(const Bundle *bundle, const Segment *segment, const Head *queries, int q0, int count,
+                   Partial *const *parts) {
+    const Kv *kv = bundle->kv;
+    int seen[QUERIES_AT_ONCE], chained[QUERIES_AT_ONCE], common = SEGMENT, widest = 0;
+    for (int q = 0; q < count; q++) {
+        seen[q] = within_segment(bundle->lengths[q0 + q], segment->first);
+        chained[q] = MIN(seen[q], within_segment(bundle->span->chain_length, segment->first));
+        common = MIN(common, chained[q]);
+        widest = MAX(widest, chained[q]);
+    }
+    _Alignas(CACHE_LINE) Scores scores[QUERIES_AT_ONCE];
+    _Alignas(CACHE_LINE) Head mixed[QUERIES_AT_ONCE];
+    int paths[QUERIES_AT_ONCE][SEGMENT];
+    score(kv, queries + q0, count, segment->keys, CEIL_DIV(widest, LANES), scores);
+    for (int q = 0; q < count; q++) {
+        if (!seen[q]) continue;
+        find_path(bundle, q0 + q, segment->first, paths[q]);
+        score_path(bundle, queries + q0 + q, paths[q], chained[q], seen[q], scores[q]);
+        parts[q]->total = soften(scores[q], seen[q], &parts[q]->largest);
+        memset(mixed[q], 0, kv->head_size * sizeof(float));
+    }
+    mix(kv, scores, count, segment->values, 0, common, mixed);
+    for (int q = 0; q < count; q++) {
+        if (!seen[q]) continue;
+        Place path[SEGMENT];
+        for (int i = chained[q]; i < seen[q]; i++) path[i] = value_place(bundle, paths[q][i]);
+        mix(kv, scores + q, 1, segment->values, common, chained[q], mixed + q);
+        mix(kv, scores + q, 1, path, chained[q], seen[q], mixed + q);
+        memcpy(parts[q]->mixed, mixed[q], kv->head_size * sizeof(float));
+    }
+}
+
+static void merge(Partial *into, const Partial *part, int size) {
+    float largest = MAX(into->largest, part->largest);
+    vf shrink = exponential((vf){into->largest - largest, part->largest - largest});
+    into->largest = largest;
+    into->total = into->total * shrink[0] + part->total * shrink[1];
+    for (int i = 0; i < size; i += LANES)
+        store(into->mixed + i, load(into->mixed + i) * shrink[0] + load(part->mixed + i) * shrink[1]);
+}
+
+static void write_output(const Attention *op, int row, int head, const Partial *whole) {
+    float *dst = op->dst + ((size_t)row * op->heads + head) * op->kv.head_size, inverse = 1 / whole->total;
+    for (int i = 0; i < op->kv.head_size; i += LANES) store(dst + i, load(whole->mixed + i) * inverse);
+}
+
+static void run_bundle(const void *context, int index) {
+    const Job *job = context;
+    Bundle bundle;
+    Head queries[BUNDLE];
+    float wholes[BUNDLE][2 + MAX_HEAD_SIZE], later[QUERIES_AT_ONCE][2 + MAX_HEAD_SIZE];
+    find_bundle(job, index, &bundle, queries);
+    for (int first = 0; first < longest(&bundle); first += SEGMENT) {
+        Segment segment;
+        find_segment(&bundle, first, &segment);
+        for (int q0 = 0; q0 < bundle.count; q0 += QUERIES_AT_ONCE) {
+            int count = MIN(QUERIES_AT_ONCE, bundle.count - q0);
+            Partial *parts[QUERIES_AT_ONCE];
+            for (int q = 0; q < count; q++) parts[q] = (Partial *)(first ? later[q] : wholes[q0 + q]);
+            attend(&bundle, &segment, queries, q0, count, parts);
+            for (int q = 0; first && q < count; q++)
+                if (first < bundle.lengths[q0 + q])
+                    merge((Partial *)wholes[q0 + q], parts[q], bundle.kv->head_size);
+        }
+    }
+    for (int q = 0; q < bundle.count; q++)
+        write_output(job->op, bundle.rows[q], bundle.heads[q], (Partial *)wholes[q]);
+}
+
+static size_t partial_bytes(const Attention *op) { return sizeof(Partial) + op->kv.head_size * sizeof(float); }
+
+static Partial *staged_part(const Job *job, const Bundle *bundle, int q, int segment) {
+    size_t index = ((size_t)bundle->rows[q] * job->op->heads + bundle->heads[q]) * job->segments + segment;
+    return (Partial *)((uint8_t *)job->step->staging + index * partial_bytes(job->op));
+}
+
+static void run_segment(const void *context, int index) {
+    const Job *job = context;
+    Bundle bundle;
+    Head queries[BUNDLE];
+    Segment segment;
+    find_bundle(job, index / job->segments, &bundle, queries);
+    find_segment(&bundle, index % job->segments * SEGMENT, &segment);
+    for (int q0 = 0; q0 < bundle.count; q0 += QUERIES_AT_ONCE) {
+        int count = MIN(QUERIES_AT_ONCE, bundle.count - q0);
+        Partial *parts[QUERIES_AT_ONCE];
+        for (int q = 0; q < count; q++) parts[q] = staged_part(job, &bundle, q0 + q, index % job->segments);
+        attend(&bundle, &segment, queries, q0, count, parts);
+    }
+}
+
+static void merge_segments(const void *context, int index) {
+    const Job *job = context;
+    Bundle bundle;
+    find_bundle(job, index, &bundle, NULL);
+    for (int q = 0; q < bundle.count; q++) {
+        Partial *whole = staged_part(job, &bundle, q, 0);
+        for (int segment = 1; segment * SEGMENT < bundle.lengths[q]; segment++)
+            merge(whole, staged_part(job, &bundle, q, segment), bundle.kv->head_size);
+        write_output(job->op, bundle.rows[q], bundle.heads[q], whole);
+    }
+}
+
+EXPORT void ISA(nt_attention)(const Step *step, const Attention *op) {
+    Job job = {.step = step, .op = op, .group = op->heads / op->kv.heads};
+    for (int i = 0; i < step->span_count; i++) job.bundles += bundles_in(&job, &step->spans[i]);
+    for (int row = 0; row < step->rows; row++)
+        job.segments = MAX(job.segments, step->positions[row] / SEGMENT + 1);
+
+    // One row is stored sooner than other threads could be told of it.
+    if (step->rows == 1) for (int head = 0; head < op->kv.heads; head++) store_head(&job, head);
+    else pool_for(step->pool, store_head, &job, op->kv.heads);
+
+    int bundles = job.bundles * op->kv.heads;
+    size_t staged = (size_t)step->rows * op->heads * job.segments * partial_bytes(op);
+    if (job.segments > 1 && bundles < 4 * pool_threads(step->pool) && staged <= (size_t)step->staging_bytes) {
+        pool_for(step->pool, run_segment, &job, bundles * job.segments);
+        pool_for(step->pool, merge_segments, &job, bundles);
+    } else {
+        pool_for(step->pool, run_bundle, &job, bundles);
+    }
+}

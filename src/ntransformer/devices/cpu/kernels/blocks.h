@@ -1,0 +1,166 @@
+// The form that every quantized type is decoded to, and the sink that decoders write to.
+//
+// A decoder works on LANES rows of a matrix at once, one in each lane, so it reads like scalar code
+// for one block and no sum ever crosses lanes. It describes each weight as
+//
+//     d * scale * (code - offset)     or     d * scale * code - dmin * min
+//
+// with an unsigned code and integer scales. The sink either keeps that in a Panel or multiplies it
+// by one row of activations at once. Both ways a block yields the same exact integers, which
+// add_block alone turns into floats: that is why a result does not depend on the batch.
+#pragma once
+
+#include <stdbool.h>
+
+#include "simd.h"
+
+enum {
+    SLAB = 256, // columns: one block of a K or IQ type, or eight of the others
+    PIECE = 16, // weights that a decoder hands over at a time
+    PIECES = SLAB / PIECE,
+    NIBBLES = 0x0f0f0f0f,
+};
+
+typedef struct {
+    int size, bytes; // of a block
+    int group;       // weights that share a scale and a min: 16 or 32
+    int top;         // the largest code
+    int offset;      // 0 for the types that have mins
+} Format;
+
+// SLAB columns of one row of activations, as int8 with an F32 scale for each block of the weights.
+typedef struct {
+    int8_t values[SLAB];
+    int16_t sums16[SLAB / 16];
+    union {
+        float scales[SLAB / 32];
+        struct {
+            float only_scale;
+            int16_t sums32[SLAB / 32];
+        };
+    };
+} Slab;
+
+// SLAB columns of LANES rows of weights.
+typedef struct {
+    vu codes[2][SLAB / 4]; // by plane; four to a lane
+    vu factors[PIECES];    // each group's scale, for dot_total
+    vu mins[PIECES / 2];   // two groups' to a lane; the scales again if there is an offset
+    vf d[SLAB / 32], dmin[SLAB / 32];
+} Panel;
+
+typedef struct {
+    Format format;
+    const uint8_t *const *rows;
+    size_t at; // of the block, in each row
+    int block; // within the slab
+    Panel *panel;
+    bool multiplies;
+    const Slab *x;
+    vi dot;
+} Sink;
+
+INLINE bool is_small(Format format) { return format.size < SLAB; }
+
+// Codes of 8 bits would overflow a 16-bit sum at once, so they are then taken as two nibbles.
+INLINE int planes(Format format) { return NARROW_RUNS && format.top > 128 ? 2 : 1; }
+
+// How many times dot_add may add to one run.
+INLINE int run_length(Format format) {
+    int top = planes(format) == 2 ? 15 : format.top;
+    int fit = NARROW_RUNS ? INT16_MAX / (2 * 127 * top) : 8;
+    return MIN(format.group / 4, fit >= 8 ? 8 : fit >= 4 ? 4 : fit >= 2 ? 2 : 1);
+}
+
+INLINE vu plane_of(Format format, vu codes, int plane) {
+    return planes(format) == 1 ? codes : codes >> 4 * plane & NIBBLES;
+}
+
+INLINE vi plane_total(Format format, const Panel *panel, int group, int plane, vu run) {
+    if (is_small(format)) return dot_total(run, as_factor((vi)splat(plane ? 16 : 1)));
+    vu factor = panel->factors[group];
+    return dot_total(run, plane ? (vu)((vi16)factor * 16) : factor);
+}
+
+// Adds a block's product to `sum`, given the sum of scale * code * activation.
+INLINE vf add_block(Format format, const Panel *panel, int block, const Slab *x, vi dot, vf sum) {
+    vi low = {0};
+    if (is_small(format)) {
+        vu factor = splat(0x10001u * (uint16_t)(format.offset ? -format.offset : 1));
+        low = dot_pairs(splat_word(x->sums16 + 2 * block), factor);
+    } else {
+        const int16_t *sums = format.group == 16 ? x->sums16 : x->sums32;
+        UNROLL for (int pair = 0; pair < SLAB / format.group / 2; pair++)
+            low += dot_pairs(panel->mins[pair], splat_word(sums + 2 * pair));
+        if (format.offset) low *= -format.offset;
+    }
+    vf product = panel->d[block] * to_float(format.offset ? dot + low : dot);
+    if (!format.offset) product = fmadd(-panel->dmin[block], to_float(low), product);
+    return fmadd(product, splat_float(x->scales[block]), sum);
+}
+
+// Four words of the block, from byte `at` on.
+INLINE void fetch(const Sink *sink, int at, vu words[4]) { load_rows(sink->rows, sink->at + at, words); }
+
+INLINE vu fetch_word(const Sink *sink, int at) {
+    vu words[4];
+    fetch(sink, at, words);
+    return words[0];
+}
+
+INLINE void put_d(Sink *sink, vf d) { sink->panel->d[sink->block] = d; }
+INLINE void put_dmin(Sink *sink, vf dmin) { sink->panel->dmin[sink->block] = dmin; }
+
+// The mins of four groups from `first` on, one in each byte.
+INLINE void put_mins(Sink *sink, int first, vu bytes) {
+    sink->panel->mins[first / 2] = pick_bytes(bytes, 0, NONE, 1, NONE);
+    sink->panel->mins[first / 2 + 1] = pick_bytes(bytes, 2, NONE, 3, NONE);
+}
+
+// The scales of groups `first` and the next, as the signed halves of each lane.
+// They come before the groups' codes.
+INLINE void put_scale_pair(Sink *sink, int first, vu pair) {
+    vu *factors = sink->panel->factors + first;
+    factors[0] = NARROW_RUNS ? pick_bytes(pair, 0, 1, 0, 1) : (vu)((vi)(pair << 16) >> 16);
+    factors[1] = NARROW_RUNS ? pick_bytes(pair, 2, 3, 2, 3) : (vu)((vi)pair >> 16);
+    if (sink->format.offset) sink->panel->mins[first / 2] = pair;
+}
+
+// The scales of four groups from `first` on, one in each signed byte.
+INLINE void put_scales(Sink *sink, int first, vu bytes) {
+    put_scale_pair(sink, first, (vu)((vi16)pick_bytes(bytes, NONE, 0, NONE, 1) >> 8));
+    put_scale_pair(sink, first + 2, (vu)((vi16)pick_bytes(bytes, NONE, 2, NONE, 3) >> 8));
+}
+
+// The codes of the block's weights from PIECE * piece on. Pieces may come in any order.
+INLINE void put_codes(Sink *sink, int piece, const vu codes[4]) {
+    Format format = sink->format;
+    int first = (2 * sink->block + piece) * 4, length = MIN(run_length(format), 4);
+    UNROLL for (int plane = 0; plane < planes(format); plane++) {
+        vu run = {0};
+        UNROLL for (int i = 0; i < 4; i++) {
+            vu w = plane_of(format, codes[i], plane);
+            if (!sink->multiplies) {
+                sink->panel->codes[plane][first + i] = w;
+                continue;
+            }
+            run = dot_add(run, w, splat_word(sink->x->values + 4 * (first + i)));
+            if ((i + 1) % length) continue;
+            sink->dot += plane_total(format, sink->panel, piece * PIECE / format.group, plane, run);
+            run = (vu){0};
+        }
+    }
+}
+
+// put_codes of an expression in `i`, the word of the piece.
+#define PUT_CODES(sink, piece, expression)                          \
+    do {                                                            \
+        vu codes_[4];                                               \
+        UNROLL for (int i = 0; i < 4; i++) codes_[i] = (expression); \
+        put_codes(sink, piece, codes_);                             \
+    } while (0)
+
+// In each byte, `count` bits moved from bit `from` to bit `to`, and the rest cleared.
+INLINE vu field(vu v, int from, int count, int to) {
+    return (from > to ? v >> (from - to) : v << (to - from)) & (0x01010101u * ((1 << count) - 1) << to);
+}

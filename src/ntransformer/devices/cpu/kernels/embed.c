@@ -1,0 +1,54 @@
+// dst[t] = token t's row of the embedding table, as F32.
+// Layout: the rows as stored, one after the other.
+// Split:  a task for each LANES tokens, which the matmuls' decoders take as the rows of a matrix.
+// Needs:  width a multiple of the block size, and of 32.   Limit: nothing that shows in a profile.
+#include "pool.h"
+#include "types.h"
+
+typedef struct {
+    const Step *step;
+    const Embed *op;
+} Job;
+
+static vi signed_half(vu pair, int which) { return (vi)(which ? pair : pair << 16) >> 16; }
+
+static vf weights_at(Format format, const Panel *panel, int column) {
+    vi code = {0};
+    for (int plane = 0; plane < planes(format); plane++)
+        code += (vi)(panel->codes[plane][column / 4] >> column % 4 * 8 & 0xff) << 4 * plane;
+    int block = column / format.size, group = column / format.group;
+    vf scale = panel->d[block];
+    if (!is_small(format)) scale *= to_float(signed_half(panel->factors[group], 0));
+    if (format.offset) return scale * to_float(code - format.offset);
+    vf min = panel->dmin[block];
+    if (!is_small(format)) min *= to_float(signed_half(panel->mins[group / 2], group % 2));
+    return scale * to_float(code) - min;
+}
+
+static void embed_tokens(const void *context, int index) {
+    const Job *job = context;
+    const Embed *op = job->op;
+    int first = index * LANES, tokens = MIN(LANES, job->step->rows - first);
+    float *dst = op->dst + (size_t)first * op->width;
+    const uint8_t *rows[LANES];
+    for (int t = 0; t < LANES; t++)
+        rows[t] = job->step->embeddings + (first + MIN(t, tokens - 1)) * op->row_bytes;
+
+    if (is_float(op->type)) {
+        for (int t = 0; t < tokens; t++)
+            for (int column = 0; column < op->width; column += LANES)
+                store(dst + (size_t)t * op->width + column, load_floats(op->type, rows[t], column));
+        return;
+    }
+    const Type *type = &ISA(quant_types)[op->type];
+    Panel panel;
+    for (int column = 0; column < op->width; column++) {
+        if (column % SLAB == 0) type->unpack(rows, column / SLAB, op->width, &panel);
+        vf values = weights_at(type->format, &panel, column % SLAB);
+        for (int t = 0; t < tokens; t++) dst[(size_t)t * op->width + column] = values[t];
+    }
+}
+
+EXPORT void ISA(nt_embed)(const Step *step, const Embed *op) {
+    pool_for(step->pool, embed_tokens, &(Job){step, op}, CEIL_DIV(step->rows, LANES));
+}

@@ -1,0 +1,118 @@
+// products[t][r] = sum_k W[r, k] * x[t, k] for one tile of a quantized matrix.
+// Layout: W in GGUF blocks at any address, a row to a lane; x as Slabs.
+// Split:  for one token, each block is multiplied as it is decoded. For more, SLAB columns are
+//         unpacked to two Panels, which stay in L1 while all tokens pass, four at a time.
+// Needs:  columns a multiple of the block size.
+// Limit:  memory bandwidth for one token, the integer multipliers for many.
+#include "decode_iq.h"
+#include "decode_k.h"
+#include "decode_small.h"
+#include "types.h"
+
+typedef void Decoder(Sink *sink);
+typedef void Unpacker(const uint8_t *const rows[LANES], int slab, int columns, Panel *panel);
+
+enum { TOKENS_AT_ONCE = 4 };
+
+INLINE int blocks_in(Format format, int slab, int columns) {
+    return is_small(format) ? MIN(SLAB, columns - slab * SLAB) / format.size : 1;
+}
+
+INLINE size_t block_offset(Format format, int slab, int block) {
+    return ((size_t)slab * (SLAB / format.size) + block) * format.bytes;
+}
+
+INLINE void unpack(Format format, Decoder *decode, const uint8_t *const *rows, int slab, int columns,
+                   Panel *restrict panel) {
+    for (int block = 0; block < blocks_in(format, slab, columns); block++)
+        decode(&(Sink){format, rows, block_offset(format, slab, block), block, panel, .multiplies = false});
+}
+
+INLINE vf multiply_one(Format format, Decoder *decode, const Tile *tile, int half) {
+    const uint8_t *const *rows = tile->rows + half * LANES;
+    const uint8_t *ahead = rows[0] + LANES * tile->row_bytes;
+    vf sum = {0};
+    for (int slab = 0; slab * SLAB < tile->columns; slab++) {
+        const Slab *x = tile->slabs + slab * tile->slab_stride;
+        for (int block = 0; block < blocks_in(format, slab, tile->columns); block++) {
+            Panel scales;
+            Sink sink = {format, rows, block_offset(format, slab, block), block, &scales, true, x, {0}};
+            prefetch(&ahead, LANES * format.bytes);
+            decode(&sink);
+            sum = add_block(format, &scales, block, x, sink.dot, sum);
+        }
+    }
+    return sum;
+}
+
+// Adds one group of weights to the dots of `tokens` tokens.
+INLINE void multiply_group(Format format, const Panel panels[2], int group, const Slab *x, int tokens,
+                           vi dots[][2]) {
+    int words = format.group / 4, length = run_length(format);
+    UNROLL for (int plane = 0; plane < planes(format); plane++) {
+        UNROLL for (int first = 0; first < words; first += length) {
+            vu runs[TOKENS_AT_ONCE][2] = {0};
+            UNROLL for (int i = first; i < first + length; i++) {
+                int word = group * words + i;
+                UNROLL for (int t = 0; t < tokens; t++) {
+                    vu values = splat_word(x[t].values + 4 * word);
+                    UNROLL for (int half = 0; half < 2; half++)
+                        runs[t][half] = dot_add(runs[t][half], panels[half].codes[plane][word], values);
+                }
+            }
+            UNROLL for (int t = 0; t < tokens; t++) {
+                UNROLL for (int half = 0; half < 2; half++)
+                    dots[t][half] += plane_total(format, &panels[half], group, plane, runs[t][half]);
+            }
+        }
+    }
+}
+
+INLINE void multiply_panels(Format format, const Panel panels[2], int blocks, const Slab *x, int tokens,
+                            vf products[][2]) {
+    int groups = format.size / format.group;
+    ROLLED for (int block = 0; block < blocks; block++) {
+        vi dots[TOKENS_AT_ONCE][2] = {0};
+        ROLLED for (int group = block * groups; group < (block + 1) * groups; group++)
+            multiply_group(format, panels, group, x, tokens, dots);
+        UNROLL for (int t = 0; t < tokens; t++) {
+            UNROLL for (int half = 0; half < 2; half++)
+                products[t][half] =
+                    add_block(format, &panels[half], block, x + t, dots[t][half], products[t][half]);
+        }
+    }
+}
+
+INLINE void multiply_many(Format format, Unpacker *unpack_slab, const Tile *tile, vf products[][2]) {
+    const uint8_t *ahead = tile->rows[0] + TILE_ROWS * tile->row_bytes;
+    memset(products, 0, tile->tokens * sizeof *products);
+    for (int slab = 0; slab * SLAB < tile->columns; slab++) {
+        const Slab *x = tile->slabs + slab * tile->slab_stride;
+        int blocks = blocks_in(format, slab, tile->columns), t = 0;
+        Panel panels[2];
+        for (int half = 0; half < 2; half++) {
+            for (int block = 0; block < blocks; block++) prefetch(&ahead, LANES * format.bytes);
+            unpack_slab(tile->rows + half * LANES, slab, tile->columns, &panels[half]);
+        }
+        for (; t + TOKENS_AT_ONCE <= tile->tokens; t += TOKENS_AT_ONCE)
+            multiply_panels(format, panels, blocks, x + t, TOKENS_AT_ONCE, products + t);
+        for (; t < tile->tokens; t++) multiply_panels(format, panels, blocks, x + t, 1, products + t);
+    }
+}
+
+#define DEFINE_TYPE(name, code, ...)                                                            \
+    static __attribute__((noinline)) void unpack_##name(const uint8_t *const rows[LANES], int slab, \
+                                                        int columns, Panel *panel) {            \
+        unpack((Format){__VA_ARGS__}, decode_##name, rows, slab, columns, panel);               \
+    }                                                                                           \
+    static __attribute__((noinline)) vf multiply_one_##name(const Tile *tile, int half) {       \
+        return multiply_one((Format){__VA_ARGS__}, decode_##name, tile, half);                  \
+    }                                                                                           \
+    static void multiply_##name(const Tile *tile, vf products[][2]) {                           \
+        if (tile->tokens > 1) multiply_many((Format){__VA_ARGS__}, unpack_##name, tile, products); \
+        else for (int half = 0; half < 2; half++) products[0][half] = multiply_one_##name(tile, half); \
+    }
+QUANT_TYPES(DEFINE_TYPE)
+
+#define LIST_TYPE(name, code, ...) [code] = {{__VA_ARGS__}, unpack_##name, multiply_##name},
+const Type ISA(quant_types)[TYPE_CODES] = {QUANT_TYPES(LIST_TYPE)};

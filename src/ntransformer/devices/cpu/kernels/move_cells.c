@@ -1,0 +1,39 @@
+// Copies KV from slot to slot in every layer, one move after the other.
+// Layout: see kv.h.
+// Split:  a task for each layer.   Limit: cache misses; a key is spread over its page.
+#include "kv.h"
+#include "pool.h"
+
+typedef struct {
+    const Kv *layers;
+    const int32_t (*slots)[2]; // source, target
+    int32_t layer_count, count;
+} Moves;
+
+static void copy_side(const Kv *kv, int is_key, uint8_t *to, int target, const uint8_t *from, int source) {
+    int size = kv->head_size;
+    for (int i = 0; i < size; i++) {
+        size_t a = element_index(size, is_key, i, target), b = element_index(size, is_key, i, source);
+        if (kv->quantized) to[a] = from[b];
+        else ((uint16_t *)to)[a] = ((const uint16_t *)from)[b];
+    }
+    for (int i = 0; kv->quantized && i < size; i += KV_BLOCK)
+        memmove(to + scale_offset(size, i, target), from + scale_offset(size, i, source), 2);
+}
+
+static void move_in_layer(const void *context, int layer) {
+    const Moves *moves = context;
+    const Kv *kv = &moves->layers[layer];
+    for (int head = 0; head < kv->heads; head++) {
+        for (int i = 0; i < moves->count; i++) {
+            int from = moves->slots[i][0] / PAGE_CELLS, source = moves->slots[i][0] % PAGE_CELLS;
+            int to = moves->slots[i][1] / PAGE_CELLS, target = moves->slots[i][1] % PAGE_CELLS;
+            copy_side(kv, 1, keys_of(kv, to, head), target, keys_of(kv, from, head), source);
+            copy_side(kv, 0, values_of(kv, to, head), target, values_of(kv, from, head), source);
+        }
+    }
+}
+
+EXPORT void ISA(nt_move_cells)(const Step *step, const Moves *moves) {
+    pool_for(step->pool, move_in_layer, moves, moves->layer_count);
+}

@@ -1,0 +1,12 @@
+// The thread pool, as the kernels see it.
+#pragma once
+
+#include "step.h"
+
+typedef void Task(const void *job, int index);
+
+// Runs task(job, 0) ... task(job, count - 1) and returns when all are done. A thread mostly gets
+// consecutive indices, so a task may prefetch for the next one.
+void pool_for(Pool *pool, Task *task, const void *job, int count);
+
+int pool_threads(const Pool *pool);

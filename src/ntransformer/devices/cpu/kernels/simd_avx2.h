@@ -1,0 +1,66 @@
+// simd.h's primitives for AVX2 with FMA and F16C.
+#pragma once
+
+#include <immintrin.h>
+
+enum { NARROW_RUNS = 1 };
+
+INLINE __m128i load_16_bytes(const void *at) { return _mm_loadu_si128((const __m128i *)at); }
+
+INLINE vf fmadd(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE vi nearest(vf v) { return (vi)_mm256_cvtps_epi32(v); }
+INLINE vf load_halves(const void *at) { return _mm256_cvtph_ps(load_16_bytes(at)); }
+
+INLINE vf load_bfloats(const void *at) {
+    return (vf)((vu)_mm256_cvtepu16_epi32(load_16_bytes(at)) << 16);
+}
+
+INLINE vf load_bytes(const void *at) {
+    return to_float((vi)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)at)));
+}
+
+INLINE void store_halves(void *at, vf v) {
+    _mm_storeu_si128((__m128i *)at, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+}
+
+INLINE vf from_halves(vu v) {
+    __m256i packed = _mm256_shuffle_epi8((__m256i)v, _mm256_set1_epi64x(0x0d0c090805040100));
+    return _mm256_cvtph_ps(_mm256_castsi256_si128(_mm256_permute4x64_epi64(packed, 0x08)));
+}
+
+INLINE void load_rows(const uint8_t *const *rows, size_t at, vu out[4]) {
+    __m256i in[4];
+    UNROLL for (int i = 0; i < 4; i++)
+        in[i] = _mm256_inserti128_si256(_mm256_castsi128_si256(load_16_bytes(rows[i] + at)),
+                                        load_16_bytes(rows[i + 4] + at), 1);
+    __m256i a = _mm256_unpacklo_epi32(in[0], in[1]), b = _mm256_unpacklo_epi32(in[2], in[3]);
+    __m256i c = _mm256_unpackhi_epi32(in[0], in[1]), d = _mm256_unpackhi_epi32(in[2], in[3]);
+    out[0] = (vu)_mm256_unpacklo_epi64(a, b);
+    out[1] = (vu)_mm256_unpackhi_epi64(a, b);
+    out[2] = (vu)_mm256_unpacklo_epi64(c, d);
+    out[3] = (vu)_mm256_unpackhi_epi64(c, d);
+}
+
+INLINE vu pick_bytes(vu v, uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
+    vu order = (vu){0, 4, 8, 12, 0, 4, 8, 12} * 0x01010101 + (a | b << 8 | c << 16 | d << 24);
+    return (vu)_mm256_shuffle_epi8((__m256i)v, (__m256i)order);
+}
+
+INLINE vu look_up(const void *table, vu v) {
+    return (vu)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_16_bytes(table)), (__m256i)v);
+}
+
+INLINE vu gather(const uint32_t *table, vu v) {
+    return (vu)_mm256_i32gather_epi32((const int *)table, (__m256i)v, 4);
+}
+
+INLINE vi dot_pairs(vu a, vu b) { return (vi)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+
+INLINE vu dot_add(vu run, vu w, vu x) {
+    run = (vu)((vi16)run + (vi16)_mm256_maddubs_epi16((__m256i)w, (__m256i)x));
+    // Left free to regroup the sums, the compiler keeps every product alive and spills them.
+    __asm__("" : "+x"(run));
+    return run;
+}
+
+INLINE vi dot_total(vu run, vu factor) { return dot_pairs(run, factor); }

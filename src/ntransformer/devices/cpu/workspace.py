@@ -1,0 +1,76 @@
+"""Where an executor keeps what, worked out without the compiled library."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ntransformer.devices.base import READ_PAST_END
+from ntransformer.program.batch import PAGE_SIZE, Capacity
+from ntransformer.program.memory import align, cell_bytes, lay_out_scratch
+from ntransformer.program.ops import Attention, Embed, Linear, Op, Program, Value, inputs
+
+STACK_BYTES = 256 << 10
+"""Of each worker. The kernels keep their tiles there."""
+
+_SLAB_COLUMNS = 256
+_SLAB_BYTES = 320
+"""`Slab` in kernels/blocks.h."""
+
+_SEGMENT = 256
+"""`SEGMENT` in kernels/attention_tiles.h."""
+
+_THREADS_PER_SPLIT_ROW = 4
+"""With fewer threads than this for each row, attention has enough tasks without splitting rows."""
+
+
+@dataclass(frozen=True, slots=True)
+class Workspace:
+    """Offsets into one buffer of `nbytes`."""
+
+    values: Mapping[Value, int]
+    embeddings: range
+    staging: range
+    states: tuple[int, ...]
+    nbytes: int
+
+
+def lay_out_workspace(program: Program, capacity: Capacity, threads: int) -> Workspace:
+    scratch = lay_out_scratch(program, capacity)
+    end = scratch.nbytes
+
+    def reserve(nbytes: int) -> range:
+        nonlocal end
+        start, end = end, end + align(nbytes)
+        return range(start, start + nbytes)
+
+    values = dict(scratch.offsets)
+    for value in (value for op in program.ops for value in inputs(op)):
+        if value not in values:  # No op writes it: it comes through `Executor.write`.
+            values[value] = reserve(4 * value.width * _most_rows(value, capacity)).start
+    row_bytes = max((op.table.row_bytes for op in program.ops if isinstance(op, Embed)), default=0)
+    embeddings = reserve(capacity.rows * row_bytes)
+    reserve(READ_PAST_END)
+    staging = reserve(max((_staging_bytes(op, capacity, threads) for op in program.ops), default=0))
+    cells = capacity.pages * PAGE_SIZE
+    states = [reserve(cells * cell_bytes(state, capacity.kv_type)) for state in program.states]
+    return Workspace(values, embeddings, staging, tuple(state.start for state in states), end)
+
+
+def workspace_bytes(program: Program, capacity: Capacity, threads: int) -> int:
+    """All that an executor reserves: activations, staging and KV."""
+    return lay_out_workspace(program, capacity, threads).nbytes
+
+
+def _most_rows(value: Value, capacity: Capacity) -> int:
+    return capacity.outputs if value.per_output else capacity.rows
+
+
+def _staging_bytes(op: Op, capacity: Capacity, threads: int) -> int:
+    if isinstance(op, Linear):
+        floats = 4 * op.src.width
+        slabs = -(-op.src.width // _SLAB_COLUMNS) * _SLAB_BYTES
+        forms = {weight.type.block_size for weight in op.weights}
+        return _most_rows(op.dst, capacity) * sum(floats if size == 1 else slabs for size in forms)
+    if isinstance(op, Attention) and threads > 1:
+        rows = min(capacity.rows, -(-threads // _THREADS_PER_SPLIT_ROW))
+        return rows * op.heads * -(-capacity.context // _SEGMENT) * 4 * (2 + op.kv.head_size)
+    return 0
