@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import hashlib
+import os
 import re
 import shutil
 import subprocess
@@ -79,7 +80,11 @@ def _build(name, main, folders, flags):
             Path(folder, file).parent.mkdir(parents=True, exist_ok=True)
             Path(folder, file).write_text(text)
         command = [find_compiler(), *COMMON_FLAGS, "-I.", "main.cpp", "-o", "built.so", *flags]
-        result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+        # A preloaded sanitizer would slow the compiler down.
+        environment = {**os.environ, "LD_PRELOAD": ""}
+        result = subprocess.run(
+            command, cwd=folder, env=environment, capture_output=True, text=True
+        )
         if result.returncode:
             defines = " ".join(flag for flag in flags if flag.startswith("-D"))
             raise BuildError(f"{name} does not build with {defines}:\n{result.stderr[:4000]}")

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from ntransformer.devices.base import WEIGHT_ALIGNMENT
+from ntransformer.devices.cpu.device import CpuDevice, supported_isas
 from ntransformer.errors import DeviceError
 from ntransformer.formats.quant import F32
 from ntransformer.formats.tensor import Tensor
@@ -39,8 +40,6 @@ class Target:
 
     def open(self):
         if self.kind == "cpu":
-            from ntransformer.devices.cpu.device import CpuDevice
-
             return CpuDevice(3, self.isa)
         from ntransformer.devices.cuda.device import CudaDevice
 
@@ -62,13 +61,7 @@ REAL_GPU = pytest.param(Target("gpu"), id="gpu", marks=pytest.mark.gpu)
 @functools.cache
 def targets():
     """As parameters for pytest."""
-    try:
-        from ntransformer.devices.cpu.device import supported_isas
-
-        isas = supported_isas()
-    except Exception:
-        isas = ()
-    cpus = [pytest.param(Target("cpu", isa), id=f"cpu_{isa}") for isa in isas]
+    cpus = [pytest.param(Target("cpu", isa), id=f"cpu_{isa}") for isa in supported_isas()]
     return [*cpus, pytest.param(Target("emulated"), id="emulated"), REAL_GPU]
 
 
