@@ -60,7 +60,7 @@ def size(nbytes: float) -> str:
 
 def rate(value: float) -> str:
     """Three significant digits or more, and never an exponent or a separator."""
-    return f"{value:.{1 if value >= 10 else 2 if value >= 1 else 3}f}"
+    return f"{value:.{1 if value >= 10 else 2 if value >= 1 or not value else 3}f}"
 
 
 class _Handler(logging.Handler):

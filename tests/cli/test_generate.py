@@ -1,0 +1,124 @@
+import json
+import os
+import pty
+import re
+import select
+import signal
+from pathlib import Path
+
+import pytest
+
+import ntransformer
+
+STATISTICS = re.compile(
+    r"Prompt: (\d+) tokens, [\d.]+ ms \([\d.]+ tok/s\)\n"
+    r"Decode: (\d+) tokens, [\d.]+ ms \([\d.]+ tok/s\)"
+)
+
+
+@pytest.fixture(scope="module")
+def model(tiny, cache_home):
+    with ntransformer.load(tiny, device="cpu", threads=1) as loaded:
+        yield loaded
+
+
+def test_text_goes_to_stdout_and_two_lines_end_stderr(cli, on_cpu, model):
+    out, err = cli(*on_cpu, "-p", "--Hello", "-n", 20, "--streaming", "-v")
+    result = model.generate("--Hello", max_tokens=20, repeat_penalty=1.1)
+    assert out == result.text + "\n"
+    counts = STATISTICS.fullmatch("\n".join(err[-2:])).groups()
+    assert counts == (str(result.stats.prompt_tokens), "20")
+    assert len(err) > 2
+
+
+def test_json_with_every_sampler_flag_and_a_windows_file(cli, on_cpu, model, tmp_path):
+    settings = {"temperature": 1.5, "top_k": 9, "top_p": 0.8, "min_p": 0.2, "seed": 3}
+    settings["repeat_penalty"] = 1.4
+    whole = model.generate("One\ntwo", max_tokens=60, **settings).text
+    stop = re.findall("[ -~]{2}", whole)[-1]
+    expected = model.generate("One\ntwo", max_tokens=60, stop=stop, **settings)
+    (tmp_path / "prompt").write_bytes("One\r\ntwo\r\n".encode("utf-16"))
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+    stops = ["--stop", "never", "--stop", stop]
+    out, err = cli(*on_cpu, "-f", tmp_path / "prompt", "-n", 60, *flags, *stops, "--json", "-q")
+    result = json.loads(out)
+    assert (result["text"], result["tokens"]) == (expected.text, expected.tokens)
+    assert (result["finish_reason"], err) == ("stop", [])
+    wanted = {"prompt_tokens", "prompt_seconds", "decode_seconds", "passes", "streamed_bytes"}
+    assert wanted <= result["stats"].keys()
+
+
+def test_benchmark_is_greedy_and_a_full_context_is_announced(cli, on_cpu, model):
+    out, err = cli(*on_cpu, "--benchmark", "-c", 48, "--repeat-penalty", 1, "--json")
+    result = json.loads(out)
+    room = 48 - result["stats"]["prompt_tokens"]
+    expected = model.generate("The meaning of life is", temperature=0, max_tokens=room)
+    assert (result["tokens"], result["finish_reason"]) == (expected.tokens, "length")
+    assert "context is full" in err[0] and STATISTICS.fullmatch("\n".join(err[1:]))
+
+
+def test_a_piped_chat_keeps_its_history_and_its_kv(cli, on_cpu, model):
+    system = "You answer in few words. " * 4
+    arguments = ("--chat", "--system", system, "-p", "First", "-n", 6, "--json")
+    out, err = cli(*on_cpu, *arguments, stdin="\r\nSecond\r\nquit\nNever\n")
+    replies = [json.loads(line) for line in out.splitlines()]
+    messages = [{"role": "system", "content": system}]
+    for turn, reply in zip(("First", "Second"), replies, strict=True):
+        messages.append({"role": "user", "content": turn})
+        assert reply["text"] == model.chat(messages, max_tokens=6, repeat_penalty=1.1).text
+        messages.append({"role": "assistant", "content": reply["text"]})
+    assert replies[1]["stats"]["cached_tokens"] > replies[0]["stats"]["prompt_tokens"] - 16
+    assert STATISTICS.fullmatch("\n".join(err[-2:]))
+
+
+def test_an_ascii_locale_reads_utf8_and_prints_what_it_can(cli, on_cpu, model):
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    out, _ = cli(*on_cpu, "-p", "日本".encode() + b"\xff", "-n", 30, env=ascii_only)
+    text = model.generate("日本\ufffd", max_tokens=30, repeat_penalty=1.1).text
+    assert not text.isascii()
+    assert out == text.encode("ascii", "replace").decode() + "\n"
+
+
+@pytest.mark.parametrize("ending", ["interrupt", "closed pipe"])
+def test_a_run_ends_quietly_when_cut_off(cli, on_cpu, ending):
+    with cli.start(*on_cpu, "-p", "Hi", "--benchmark", "-n", 60000, "-c", 65536) as process:
+        process.stdout.read(1)
+        if ending == "interrupt":
+            process.send_signal(signal.SIGINT)
+        else:
+            process.stdout.close()
+        assert process.wait(10) == (130 if ending == "interrupt" else 141)
+        assert process.stderr.read() == b""
+
+
+def test_a_full_disk_under_stdout_is_an_error(cli, on_cpu):
+    with Path("/dev/full").open("w") as full, cli.start(*on_cpu, "-p", "Hi", stdout=full) as run:
+        assert run.wait(60) == 1
+        assert run.stderr.read().decode().splitlines() == [
+            "Error: Cannot write to standard output: No space left on device."
+        ]
+
+
+def test_at_a_terminal_the_chat_outlives_a_refused_turn(cli, on_cpu):
+    keyboard, terminal = pty.openpty()
+
+    def read_until(text):
+        seen = b""
+        while text not in seen:
+            assert select.select([keyboard], [], [], 30)[0], seen
+            seen += os.read(keyboard, 4096)
+
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
+    with cli.start(*on_cpu, "-c", 64, "-n", 4, **streams) as process:
+        try:
+            read_until(b"> ")
+            os.write(keyboard, b"?" * 100 + b"\n")
+            read_until(b"context holds 64")
+            os.write(keyboard, b"Hi\n")
+            read_until(b"Decode: 4 tokens")
+            os.write(keyboard, b"exit\n")
+            assert process.wait(10) == 0
+        finally:
+            process.kill()
+            os.close(keyboard)
+            os.close(terminal)

@@ -1,0 +1,69 @@
+"""What `perplexity` scores and what `bench` times."""
+
+import math
+
+import numpy as np
+import pytest
+
+import ntransformer
+from ntransformer.engine import bench, perplexity
+from ntransformer.engine.loading import Source
+from ntransformer.engine.options import Options
+from ntransformer.formats.synth_vocabulary import LLAMA3
+from ntransformer.runtime.runner import Runner
+from tests.support.tiny import write_tiny
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory, cache_home):
+    folder = tmp_path_factory.mktemp("model")
+    return write_tiny(folder / "tiny.gguf", dialect=LLAMA3, vocabulary=600, context=1024)
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    seen, step = [], Runner.step
+    monkeypatch.setattr(Runner, "step", lambda self, batch: seen.append(batch) or step(self, batch))
+    return seen
+
+
+def test_perplexity_scores_the_second_half_of_whole_chunks(path):
+    text = " ".join(str(n * n) for n in range(200))
+    with ntransformer.load(path, device="cpu") as model:
+        tokens = model.tokenize(text)
+        assert len(tokens) % 301 and len(tokens) > 903
+        losses = []
+        for start in (0, 301, 602):
+            chunk = [tokens[0], *tokens[start + 1 : start + 301]]
+            logits = model.logits(chunk).astype(np.float64)
+            logits -= np.log(np.exp(logits).sum(axis=1, keepdims=True))
+            losses += [-logits[i, chunk[i + 1]] for i in range(150, 300)]
+    score = perplexity.measure(Source(path), Options(device="cpu", ctx_size=301), text + "\n")
+    assert (score.chunks, score.scored_tokens) == (3, 450)
+    assert score.perplexity == pytest.approx(math.exp(np.mean(losses)), rel=1e-6)
+
+
+def test_a_text_shorter_than_a_chunk_is_refused(path):
+    with pytest.raises(ntransformer.InputError, match=r"3 tokens.* 512"):
+        perplexity.measure(Source(path), Options(device="cpu"), "?!")
+
+
+def test_bench_times_fresh_tokens_at_the_depth_asked(path, batches):
+    workload = bench.Workload(prompt_tokens=(40, 0), new_tokens=5, depths=(0, 64), repeat=2)
+    report = bench.bench(Source(path), Options(device="cpu", threads=1), workload)
+    tests = [(timing.kind, timing.tokens, timing.depth) for timing in report.timings]
+    assert tests == [("prefill", 40, 0), ("decode", 5, 0), ("prefill", 40, 64), ("decode", 5, 64)]
+    assert all(len(timing.runs) == 2 for timing in report.timings)
+    prefills = [span for batch in batches for span in batch.spans if len(span.tokens) > 1]
+    shapes = [(span.start, len(span.tokens)) for span in prefills]
+    assert shapes == [(0, 40)] * 3 + [(0, 104), (64, 40), (64, 40)]
+    assert len({span.tokens for span in prefills}) == 6
+
+
+def test_every_timed_pass_of_a_parallel_decode_is_full(path, batches):
+    workload = bench.Workload(prompt_tokens=(300,), new_tokens=6, repeat=1)
+    report = bench.bench(Source(path), Options(device="cpu", threads=1, parallel=4), workload)
+    assert report.timings[1].depth == 300
+    for batch in batches[-6 - bench.LEAD_IN :]:
+        assert batch.rows == len(batch.spans) == 4
+        assert len({span.start for span in batch.spans}) == 1
