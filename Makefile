@@ -57,6 +57,9 @@ $(INSTALLED): pyproject.toml constraints.txt | $(BIN)/pip
 	rm -f .venv/installed-*
 	$(PINS) >.venv/constraints.txt
 	$(BIN)/pip install --quiet --disable-pip-version-check -c .venv/constraints.txt -e '.[$(EXTRAS)]'
+ifeq ($(CUDA),12)
+	$(BIN)/pip uninstall --quiet --yes nvidia-cuda-nvrtc
+endif
 	touch $@
 
 $(LIBRARY): setup.py $(wildcard $(DEVICES)/*.h $(DEVICES)/cpu/kernels/*)
