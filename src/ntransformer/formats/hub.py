@@ -43,19 +43,14 @@ def _fetch(repo: str, progress: Progress, cache: Path) -> Path:
                 f"{repo} has no {name}. Choose a repository with the model as safetensors."
             )
         path = hf_hub_download(
-            repo,
-            name,
-            revision=info.sha,
-            cache_dir=cache,
-            endpoint=api.endpoint,
-            tqdm_class=_bar(report),
+            repo, name, revision=info.sha, cache_dir=cache, tqdm_class=_bar(report)
         )
         return Path(path)
 
     def size(name: str) -> int:
         if name not in offered:
             return 0
-        url = hf_hub_url(repo, name, revision=info.sha, endpoint=api.endpoint)
+        url = hf_hub_url(repo, name, revision=info.sha)
         return api.get_hf_file_metadata(url=url, timeout=_TIMEOUT_SECONDS).size or 0
 
     folder = download(CONFIG).parent

@@ -41,11 +41,14 @@ class Mix:
     """Matrices that get more bits in some layers."""
     shared_values: QuantType | None = None
     """For `attn_v` when four or more heads share a KV head, which makes it small."""
+    favours_70b: bool = True
+    """Whether a 70B model gets Q5_K for an `attn_v` that would be Q3_K or Q4_K."""
 
 
 def _low_bit(file_type: int, base: QuantType, better: QuantType, output: QuantType) -> Mix:
     roles = {"token_embd": better, "attn_v": better, "attn_output": output}
-    return Mix(file_type, base, q.Q5_K, roles, {"ffn_down": (_first_part(8), better)}, q.Q4_K)
+    favoured = {"ffn_down": (_first_part(8), better)}
+    return Mix(file_type, base, q.Q5_K, roles, favoured, shared_values=q.Q4_K, favours_70b=False)
 
 
 def _medium(file_type: int, base: QuantType) -> Mix:
@@ -149,6 +152,6 @@ def _wanted(mix: Mix, shape: Shape, name: str, layers: int) -> QuantType:
         if mix.shared_values and shape.heads >= 4 * shape.kv_heads:
             type = mix.shared_values
         is_70b = shape.layers == 80 and shape.heads > shape.kv_heads
-        if is_70b and type in (q.Q3_K, q.Q4_K):
+        if mix.favours_70b and is_70b and type in (q.Q3_K, q.Q4_K):
             type = q.Q5_K
     return type

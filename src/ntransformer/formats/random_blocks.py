@@ -80,7 +80,10 @@ def _blocks(type: QuantType, count: int, rng: np.random.Generator, std: float) -
     layout = _SCALES[type]
     scales = rng.uniform(*_JITTER, count) * (std / layout.spread)
     if type == quant.MXFP4:
-        blocks[:, 0] = np.clip(np.rint(np.log2(np.maximum(scales, 2.0**-125))) + 127, 0, 250)
+        # Its scale is a power of two, so round up just often enough to keep the variance.
+        fraction, exponent = np.frexp(np.maximum(scales, 2.0**-125))
+        up = rng.random(count) < (4 * fraction**2 - 1) / 3
+        blocks[:, 0] = np.minimum(exponent + 126 + up, 250)
         return blocks
 
     halves = blocks.view(np.uint16)
