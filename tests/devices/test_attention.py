@@ -188,13 +188,18 @@ def test_moves_happen_one_after_the_other(rig, rng):
 
 
 @pytest.mark.parametrize("target", [REAL_GPU])
-@pytest.mark.parametrize(
-    ("heads", "kv_type", "census"), [(32, "f16", False), (32, "f16", True), (64, "q8_0", False)]
-)
-def test_real_sizes(rig, rng, heads, kv_type, census):
-    shape = {"heads": heads, "kv_heads": 8, "head_size": 128, "context": 4224, "rows": 512}
+@pytest.mark.parametrize(("heads", "kv_heads", "kv_type"), [(32, 8, "f16"), (16, 2, "q8_0")])
+def test_real_sizes(rig, rng, heads, kv_heads, kv_type):
+    shape = {"heads": heads, "kv_heads": kv_heads, "head_size": 128, "context": 4224, "rows": 512}
     layers = Layers(rig, rng, kv_type, **shape)
-    layers.extend(0, 512, census=census)
-    layers.extend(512, *[512] * 7, census=census, verify=False)
-    layers.extend(4096, 1, 4, census=census)
-    layers.step(layers.span(4101, 40, parents=random_tree(rng, 40)), census=census)
+    layers.extend(0, 512)
+    layers.extend(512, *[512] * 7, verify=False)
+    layers.extend(4096, 1, 4)
+    layers.step(layers.span(4101, 40, parents=random_tree(rng, 40)))
+
+
+@pytest.mark.parametrize("target", [REAL_GPU])
+def test_no_cell_of_a_real_context_is_lost(rig, rng):
+    layers = Layers(rig, rng, heads=4, kv_heads=1, head_size=128, context=8224, rows=512)
+    layers.extend(0, *[512] * 16, census=True, verify=False)
+    layers.extend(8192, 1, 4, 17, census=True)

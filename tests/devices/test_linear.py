@@ -14,7 +14,7 @@ from tests.support.devices import REAL_GPU, Sketch, begin, capacity_for, chain
 ALL_ROWS = (1, 2, 3, 4, 5, 8, 9, 17, 33, 65, 130)
 SOME_ROWS = (1, 4, 33)
 EPSILON = 1e-5
-DISTINCT_ROWS = 307
+DISTINCT_ROWS = 149
 """A taller matrix repeats its rows in a random order, which keeps the reference cheap."""
 
 

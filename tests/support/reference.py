@@ -79,7 +79,7 @@ def softmax(scores):
 
 
 def attend(queries, keys, values, seen, scale):
-    """One head of one sequence."""
+    """One KV head of one sequence."""
     return softmax(np.where(seen, queries @ keys.T * scale, -np.inf)) @ values
 
 
@@ -103,13 +103,15 @@ class KvCache:
 
     def each_head(self, op, batch, queries, function=attend):
         """Applies `function` as Attention applies `attend`."""
-        out, first = np.empty_like(queries), 0
+        out, first, group = np.empty_like(queries), 0, op.heads // op.kv.heads
         for span in batch.spans:
-            rows, seen = slice(first, first + len(span.tokens)), visible(span)
+            rows, seen = slice(first, first + len(span.tokens)), visible(span).repeat(group, axis=0)
             cells = np.array([self._cells[span.slot(cell)] for cell in range(span.end)])
-            for head in range(op.heads):
-                keys, values = cells[:, :, head // (op.heads // op.kv.heads)].swapaxes(0, 1)
-                out[rows, head] = function(queries[rows, head], keys, values, seen, op.scale)
+            for head, (keys, values) in enumerate(cells.transpose(2, 1, 0, 3).copy()):
+                readers = (rows, slice(head * group, (head + 1) * group))
+                stacked = queries[readers].reshape(len(seen), -1)
+                mixed = function(stacked, keys, values, seen, op.scale)
+                out[readers] = mixed.reshape(-1, group, op.kv.head_size)
             first = rows.stop
         return out.reshape(len(out), -1)
 
