@@ -4,6 +4,9 @@ import pty
 import re
 import select
 import signal
+import subprocess
+import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -122,3 +125,22 @@ def test_at_a_terminal_the_chat_outlives_a_refused_turn(cli, on_cpu):
             process.kill()
             os.close(keyboard)
             os.close(terminal)
+
+
+def test_ctrl_c_does_not_wait_for_native_code():
+    code = (
+        "import hashlib\n"
+        "from ntransformer.cli import interrupt\n"
+        "with interrupt.ends_the_process():\n"
+        "    print(flush=True)\n"
+        "    hashlib.pbkdf2_hmac('sha256', b'', b'', 2**31 - 1)\n"
+    )
+    source = Path(ntransformer.__file__).parents[1]
+    with subprocess.Popen([sys.executable, "-c", code], cwd=source, stdout=subprocess.PIPE) as run:
+        try:
+            run.stdout.readline()
+            time.sleep(0.2)
+            run.send_signal(signal.SIGINT)
+            assert run.wait(10) == 130
+        finally:
+            run.kill()

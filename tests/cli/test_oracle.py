@@ -17,12 +17,13 @@ def f16(cli, tmp_path_factory):
     return path
 
 
-@pytest.mark.parametrize(("mix", "tolerance"), [("Q8_0", 0.01), ("Q4_K_M", 0.02)])
-def test_perplexity_is_llama_cpps(cli, f16, llama_tool, tmp_path, mix, tolerance):
+@pytest.mark.parametrize(("mix", "chunks", "tolerance"), [("Q8_0", 8, 0.01), ("Q4_K_M", 4, 0.02)])
+def test_perplexity_is_llama_cpps(cli, f16, llama_tool, tmp_path, mix, chunks, tolerance):
+    """Both sides round their activations, so a tighter tolerance needs more tokens."""
     model, text = tmp_path / "model.gguf", tmp_path / "text"
     text.write_text(" ".join(topics["objects"].split() + topics["naming"].split()) + "\n")
     subprocess.run([llama_tool("llama-quantize"), f16, model, mix], check=True, capture_output=True)
-    flags = ["-m", model, "-f", text, "-c", "256", "--chunks", "4"]
+    flags = ["-m", model, "-f", text, "-c", "256", "--chunks", str(chunks)]
     theirs = subprocess.run(
         [llama_tool("llama-perplexity"), *flags], check=True, capture_output=True
     )

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ntransformer.cli import console, flags
+from ntransformer.cli import console, flags, interrupt
 from ntransformer.cli.bars import Bars
 from ntransformer.cli.plan import PIPES, describe, rates_line
 
@@ -64,7 +64,9 @@ def bench(**given: Any) -> None:
         repeat=given["repeat"],
     )
     with Bars(given["quiet"]) as bars:
-        report = engine.bench(Source(given["model"], bars), options, workload, bars)
+        source = Source(given["model"], bars)
+        with interrupt.ends_the_process():
+            report = engine.bench(source, options, workload, bars)
     if given["as_json"]:
         console.write_json(_as_json(report, options.parallel))
     else:

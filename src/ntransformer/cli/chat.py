@@ -1,6 +1,7 @@
 """A conversation, at a terminal or from a pipe with a turn on each line."""
 
 import contextlib
+import importlib
 import sys
 from collections.abc import Iterator
 from itertools import chain
@@ -44,16 +45,19 @@ def _turns(interactive: bool) -> Iterator[str]:
 
 
 def _typed_lines() -> Iterator[str]:
+    """Ctrl-C discards a half-typed line, and on an empty one leaves."""
+    editor = None
     # `input` writes its prompt to stdout, which must hold nothing but replies when redirected.
-    editable = sys.stdout.isatty()
-    if editable:
+    if sys.stdout.isatty():
         with contextlib.suppress(ImportError):
-            import readline  # noqa: F401 - importing it gives `input` line editing
-
+            editor = importlib.import_module("readline")
     while True:
-        console.tell("\n" if editable else "\n> ", end="")
+        console.tell("\n" if editor else "\n> ", end="")
         try:
-            yield input("> " if editable else "")
+            yield input("> " if editor else "")
         except EOFError:
             console.tell("")
             return
+        except KeyboardInterrupt:
+            if not (editor and editor.get_line_buffer()):
+                raise

@@ -64,9 +64,15 @@ def rate(value: float) -> str:
 
 
 class _Handler(logging.Handler):
+    """Skips a repeat of the last message, such as a long chat gives at every turn."""
+
+    _last = ""
+
     def emit(self, record: logging.LogRecord) -> None:
-        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        tell(prefix + record.getMessage())
+        message = ("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
+        if message != self._last:
+            tell(message)
+        self._last = message
 
 
 def show_log(verbose: bool) -> None:

@@ -1,12 +1,14 @@
 """The default command: completes a prompt, or chats."""
 
 import os
+import sys
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, cast
 
 import click
 
 from ntransformer import __version__
-from ntransformer.cli import console, flags
+from ntransformer.cli import console, flags, interrupt
 from ntransformer.cli.bars import Bars
 from ntransformer.cli.chat import converse
 from ntransformer.cli.reply import Printer
@@ -94,20 +96,22 @@ def generate(**given: Any) -> None:
         turn = [*opening, {"role": "user", "content": prompt or ""}]
         Generation(prompter, context, turn if chat else text, settings)
 
-    with Bars(given["quiet"]) as bars:
-        model = Source(given["model"], bars).load(
-            options,
-            chat_template=_read_template(given["chat_template"]),
-            tokenizer_pre=given["tokenizer_pre"],
-            check=check,
+    template = _read_template(given["chat_template"])
+    with Bars(given["quiet"]) as bars, ExitStack() as cleanup:
+        source = Source(given["model"], bars)
+        if not (chat and sys.stdin.isatty()):
+            cleanup.enter_context(interrupt.ends_the_process())
+        model = cleanup.enter_context(
+            source.load(
+                options, chat_template=template, tokenizer_pre=given["tokenizer_pre"], check=check
+            )
         )
-        with model:
-            quiet = given["quiet"] and not given["benchmark"]
-            printer = Printer(model, settings, bars, as_json=given["as_json"], quiet=quiet)
-            if chat:
-                converse(printer, opening, prompt)
-            else:
-                printer.reply(text, echo=given["prompt"] is not None)
+        quiet = given["quiet"] and not given["benchmark"]
+        printer = Printer(model, settings, bars, as_json=given["as_json"], quiet=quiet)
+        if chat:
+            converse(printer, opening, prompt)
+        else:
+            printer.reply(text, echo=given["prompt"] is not None)
 
 
 def _settings(given: dict[str, Any]) -> "Settings":

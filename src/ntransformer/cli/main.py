@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import click
 
-from ntransformer.cli import console
+from ntransformer.cli import console, interrupt
 from ntransformer.cli.bench import bench
 from ntransformer.cli.files import convert, synth
 from ntransformer.cli.generate import generate
@@ -17,8 +17,8 @@ from ntransformer.errors import Error
 
 COMMANDS = (plan, bench, perplexity, tokenize, convert, synth)
 
-# What a shell reports for a program that SIGINT or SIGPIPE has ended.
-INTERRUPTED, PIPE_CLOSED = 130, 141
+PIPE_CLOSED = 141
+"""What a shell reports for a program that SIGPIPE has ended."""
 
 
 def main() -> NoReturn:
@@ -56,7 +56,7 @@ def run(arguments: list[str]) -> int:
     except KeyboardInterrupt:
         if sys.stderr.isatty():
             console.tell("")
-        return INTERRUPTED
+        return interrupt.STATUS
     return 0
 
 

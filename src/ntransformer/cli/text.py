@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from ntransformer.cli import console, flags
+from ntransformer.cli import console, flags, interrupt
 from ntransformer.cli.bars import Bars
 
 
@@ -25,14 +25,11 @@ def perplexity(**given: Any) -> None:
 
     options, text = flags.read_options(given), read_text(given["file"])
     with Bars(given["quiet"]) as bars:
-        score = measure(
-            Source(given["model"], bars),
-            options,
-            text,
-            most_chunks=given["chunks"],
-            tokenizer_pre=given["tokenizer_pre"],
-            progress=bars,
-        )
+        source, most, pre = Source(given["model"], bars), given["chunks"], given["tokenizer_pre"]
+        with interrupt.ends_the_process():
+            score = measure(
+                source, options, text, most_chunks=most, tokenizer_pre=pre, progress=bars
+            )
     if given["as_json"]:
         console.write_json(asdict(score))
     else:
