@@ -51,7 +51,6 @@ DEVICE u32 shuffle_xor(u32 value, int mask, CALLER) {
 
 DEVICE u32 atomic_add(u32* address, u32 value) { return (*address += value) - value; }
 DEVICE void fence_device() {}
-DEVICE float load_fresh(const float* address) { return *address; }
 
 DEVICE void allow_next_kernel() {}
 DEVICE void await_previous_kernel(CALLER) { emulation::await_previous(site); }
@@ -62,14 +61,9 @@ DEVICE float as_float(u32 bits) { return emulation::as_float(bits); }
 DEVICE u32 as_bits(float value) { return emulation::as_bits(value); }
 DEVICE int count_ones(u32 bits) { return __builtin_popcount(bits); }
 DEVICE float inverse_sqrt(float value) { return 1.0f / sqrtf(value); }
+DEVICE float fast_divide(float a, float b) { return a / b; }
 DEVICE float fast_exp2(float value) { return value < -126.0f ? 0.0f : exp2f(value); }
 DEVICE float half_to_float(u32 bits) { return emulation::half_to_float(bits); }
-
-DEVICE int round_to_int(float value) {
-    if (value != value) return 0;
-    if (value >= 0x1p31f) return 0x7fffffff;
-    return (int)rintf(value < -0x1p31f ? -0x1p31f : value);
-}
 
 DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {
     u64 bytes = (u64)high << 32 | low;

@@ -9,6 +9,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from ntransformer.errors import DeviceError
 from ntransformer.program.batch import Batch, Capacity, StepResult
 from ntransformer.program.ops import Op, Program, Value
 from ntransformer.progress import Progress, silent
@@ -18,6 +19,13 @@ WEIGHT_ALIGNMENT = 16
 
 READ_PAST_END = 256
 """Kernels may read, but not use, this many bytes beyond a weight, so they must be mapped."""
+
+
+def non_finite_logits() -> DeviceError:
+    return DeviceError(
+        "The model gave a logit that is not finite, so its file is probably damaged. "
+        "Download or convert it again."
+    )
 
 
 class Fence(Protocol):

@@ -41,7 +41,7 @@ class Machine:
         host = os.uname().nodename
         streamed = placement.on_gpu and placement.link_ring > 0
         if gpu is not None:
-            host += f", {gpu.identity}"
+            host += f", {gpu.name}"
             found |= self._recall(f"vram: {host}", lambda: _vram(gpu, placement))
         groups = assistable(placement) if assist else []
         if not placement.on_gpu:

@@ -40,6 +40,14 @@ class Traits:
     """Whether a kernel may start while the one before it drains (Hopper and later)."""
 
 
+@dataclass(frozen=True, slots=True)
+class Memory:
+    free: int
+    total: int
+    context: int
+    """What this process holds already, by having opened the card."""
+
+
 class Graph(Protocol):
     def launch(self) -> None: ...
 
@@ -55,6 +63,8 @@ class Gpu(Queue, Protocol):
     @property
     def link(self) -> Link: ...
 
+    def memory(self) -> Memory: ...
+
     def allocate(self, nbytes: int) -> int:
         """Device memory with undefined contents, on a 256-byte boundary."""
 
@@ -69,9 +79,6 @@ class Gpu(Queue, Protocol):
 
     def download(self, dst: int, src: int, nbytes: int) -> None:
         """Device to host, after all queued work. Returns when it is done."""
-
-    def upload(self, dst: int, src: int, nbytes: int) -> None:
-        """Host to device, after all queued work. Returns when it is done."""
 
     def prepare(self, kernels: Iterable[Kernel], progress: Progress = silent) -> None:
         """Compiles ahead of use. A kernel that was not prepared is compiled when first launched."""

@@ -11,10 +11,10 @@ DRIVER_RESERVE = 96 << 20
 """For what the driver allocates after planning: kernel code, graphs and rounding."""
 
 TOKEN_TILE = 128
-"""The staged input of a many-row matmul is padded to this many rows..."""
+"""The staged input of a many-row matmul is padded to this many rows."""
 
-COLUMN_TILE = 128
-"""...and this many columns."""
+STEP_COLUMNS, STEP_BYTES = 128, 176
+"""As in staged.cuh."""
 
 SPLIT_QUERY_ROWS = 16 * 512
 """Room for the partial results of attention that is split along the keys."""
@@ -44,7 +44,7 @@ def step_bytes(program: Program, capacity: Capacity) -> int:
     embedding = max((op.table.row_bytes for op in program.ops if isinstance(op, Embed)), default=0)
     # Sequences may share pages, so each is allowed a whole context's table and tree.
     sequence = -(-capacity.context // PAGE_SIZE) + 2 * capacity.context
-    words = (2 + TILE_WORDS) * capacity.rows + (1 + DRAW_WORDS) * capacity.outputs
+    words = (1 + TILE_WORDS) * capacity.rows + (1 + DRAW_WORDS) * capacity.outputs
     return align(4 * (words + capacity.sequences * sequence) + capacity.rows * embedding + 256)
 
 
@@ -55,7 +55,7 @@ def lay_out(program: Program, capacity: Capacity) -> Workspace:
         max(
             (_staged_bytes(op, capacity) for op in program.ops if isinstance(op, Linear)), default=0
         ),
-        4 * SPLIT_QUERY_ROWS * (max(head_sizes) + 2) if head_sizes else 0,
+        4 * SPLIT_QUERY_ROWS * (max(head_sizes) + 4) if head_sizes else 0,
         4 * SPLIT_COUNTERS,
         step_bytes(program, capacity),
         kv_bytes(program, capacity),
@@ -69,6 +69,4 @@ def workspace_bytes(program: Program, capacity: Capacity) -> int:
 
 def _staged_bytes(op: Linear, capacity: Capacity) -> int:
     rows = capacity.outputs if op.src.per_output else capacity.rows
-    values = align(rows, TOKEN_TILE) * align(op.src.width, COLUMN_TILE)
-    # Float weights take the input as F32; quantized ones as int8, with a scale and a sum per 32.
-    return 4 * values if any(weight.type.is_float for weight in op.weights) else values * 5 // 4
+    return align(rows, TOKEN_TILE) * -(-op.src.width // STEP_COLUMNS) * STEP_BYTES

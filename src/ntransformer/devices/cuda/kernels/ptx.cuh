@@ -31,11 +31,9 @@ DEVICE u32 shuffle(u32 value, int lane) { return __shfl_sync(0xffffffffu, value,
 DEVICE u32 atomic_add(u32* address, u32 value) { return atomicAdd(address, value); }
 DEVICE void fence_device() { __threadfence(); }
 
-// Reads what another block of this launch wrote, which this SM's L1 may not have seen.
-DEVICE float load_fresh(const float* address) { return __ldcg(address); }
-
-// With Hopper's dependent launch a kernel starts while the one before it drains. It may read
-// weights at once, and must touch nothing else until `await_previous_kernel` returns.
+// With Hopper's dependent launch a kernel starts while the one before it drains. Until
+// `await_previous_kernel` returns it may write nothing, and read only weights and the step's
+// description. A kernel allows the next only after that, so no more than two ever overlap.
 
 DEVICE void allow_next_kernel() {
 #if __CUDA_ARCH__ >= 900
@@ -53,9 +51,10 @@ DEVICE void await_previous_kernel() {
 
 DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }
 DEVICE u32 as_bits(float value) { return __float_as_uint(value); }
-DEVICE int round_to_int(float value) { return __float2int_rn(value); }
 DEVICE int count_ones(u32 bits) { return __popc(bits); }
 DEVICE float inverse_sqrt(float value) { return rsqrtf(value); }
+
+DEVICE float fast_divide(float a, float b) { return __fdividef(a, b); }
 
 DEVICE float fast_exp2(float value) {
     float result;

@@ -1,0 +1,220 @@
+// dst = softmax(scale * Q K^T) V over paged KV, for chains and trees, with a running softmax.
+// Layout: the tensor cores' rows are a tile's tokens times the query heads of one KV head, so a
+//         key is read once for its whole group. K and V pass through shared memory as F16.
+// Split:  a block per tile, KV head and range of keys; in it, QUERY_WARPS x KEY_WARPS warps with 16
+//         rows and a share of every KEYS keys. The last block of a tile to finish merges the ranges.
+//         With STORES, every sequence is a single tile, so a block stores its own new cells.
+// Needs:  HEAD_SIZE a multiple of 16.   Limit: latency, then VRAM; for prompts, shared memory.
+#include "attention.cuh"
+
+constexpr int THREADS = 32 * QUERY_WARPS * KEY_WARPS, ROWS = 16 * QUERY_WARPS, WARP_KEYS = KEYS / KEY_WARPS;
+constexpr int KEY_STRIDE = 2 * HEAD_SIZE + 16;  // An odd number of 16 bytes, for ldmatrix.
+constexpr int STAGE_BYTES = 2 * KEYS * KEY_STRIDE;
+
+// A row of results is its unnormalized values, then its largest score and its sum of weights.
+constexpr int RESULT_FLOATS = HEAD_SIZE + 4;
+
+// Finite, so that a range in which a row sees no key gives weights of 0 and not NaN.
+constexpr float NO_SCORE = -1e30f;
+
+// Past `end` the last key repeats, since masking does not cancel rubbish that is not finite.
+DEVICE void fetch_keys(const Attention& op, const Tile& tile, int head, int first, int end, u8* stage) {
+    constexpr int PIECES = HEAD_SIZE * VALUE_BYTES / 16;
+    constexpr int SHARERS = PIECES % 8 == 0 ? 8 : PIECES % 4 == 0 ? 4 : 2;
+#pragma unroll
+    for (int round = 0; round < divide_up(KEYS * SHARERS, THREADS); round++) {
+        const int key = (round * THREADS + threadIdx.x) / SHARERS;
+        if (KEYS * SHARERS % THREADS && key >= KEYS) break;
+        const u64 key_index = cache_index(op, tile, least(first + key, end - 1), 0, head);
+#pragma unroll
+        for (int i = 0; i < 2 * PIECES / SHARERS; i++) {
+            const int is_value = i % 2, piece = i / 2 * SHARERS + threadIdx.x % SHARERS;
+            const u64 index = key_index + is_value * op.kv_heads * HEAD_SIZE + piece * (16 / VALUE_BYTES);
+            u8* target = stage + (is_value * KEYS + key) * KEY_STRIDE + piece * (32 / VALUE_BYTES);
+#if KV_INT8
+            const Word4 bytes = *(const Word4*)(op.cache + index);
+            const float scale = half_to_float(op.cache_scales[index / 32]);
+            const auto two = [&](u32 word) { return pack_halves((i8)word * scale, (i8)(word >> 8) * scale); };
+            ((Word4*)target)[0] = {two(bytes.x), two(bytes.x >> 16), two(bytes.y), two(bytes.y >> 16)};
+            ((Word4*)target)[1] = {two(bytes.z), two(bytes.z >> 16), two(bytes.w), two(bytes.w >> 16)};
+#else
+            copy_async_16(target, op.cache + 2 * index);
+#endif
+        }
+    }
+    commit_copies();
+}
+
+struct Merged {
+    Float4 values = {0, 0, 0, 0};
+    float largest = NO_SCORE, weights = 0;
+
+    DEVICE void add(const float* row, int column) {
+        const Float4 v = *(const Float4*)(row + column);
+        const Float2 theirs = *(const Float2*)(row + HEAD_SIZE);
+        const float top = fmaxf(largest, theirs.x), old = fast_exp2(largest - top), now = fast_exp2(theirs.x - top);
+        values = {values.x * old + v.x * now, values.y * old + v.y * now, values.z * old + v.z * now,
+                  values.w * old + v.w * now};
+        weights = weights * old + theirs.y * now;
+        largest = top;
+    }
+};
+
+KERNEL(THREADS, 2) attention(BY_VALUE Attention op) {
+    // Late tiles of a prompt see the most keys, so they go first.
+    const int tile_index = gridDim.x - 1 - blockIdx.x, head = blockIdx.y;
+    const Tile tile = op.tiles[tile_index];
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, g = lane / 4, t = lane % 4;
+    const int group = op.heads / op.kv_heads, rows = tile.tokens * group, cells = tile.first_cell + tile.tokens;
+    const int range = most(LEAST_RANGE, round_up(divide_up(cells, gridDim.z), KEYS)), ranges = divide_up(cells, range);
+    const int first = blockIdx.z * range, end = least(first + range, cells);
+    const int warp_row = warp / KEY_WARPS * 16, warp_key = warp % KEY_WARPS * WARP_KEYS;
+    if (first >= cells) return;
+
+#if STORES
+    for (int cell = first + threadIdx.x; cell < least(end, first + LEAST_RANGE); cell += THREADS) {
+        const u8* key = op.cache + cache_index(op, tile, cell, 0, head) * VALUE_BYTES;
+#pragma unroll
+        for (int at = 0; at < HEAD_SIZE * VALUE_BYTES; at += 128)
+            prefetch_to_l2(key + at), prefetch_to_l2(key + op.kv_heads * HEAD_SIZE * VALUE_BYTES + at);
+    }
+#endif
+    await_previous_kernel();
+    allow_next_kernel();
+
+    // Scores are in units of log 2. Rows past the tile's last repeat it.
+    u32 q[HEAD_SIZE / 16][4];
+    int own_cell[2];
+#pragma unroll
+    for (int h = 0; h < 2; h++) {
+        const int row = least(warp_row + 8 * h + g, rows - 1), token = tile.first_token + row / group;
+        const Float2* pairs = (const Float2*)qkv_head(op, token, head * group + row % group);
+        const float scale = op.scale * 1.44269504f;
+        own_cell[h] = tile.first_cell + row / group;
+#pragma unroll
+        for (int i = 0; i < HEAD_SIZE / 8; i++) {
+            const Float2 v = rotate(op, token, 4 * i + t, pairs[4 * i + t]);
+            q[i / 2][i % 2 * 2 + h] = pack_halves(v.x * scale, v.y * scale);
+        }
+    }
+#if STORES
+    if (end > tile.first_cell) {
+        store_cells(op, tile, head, most(first, tile.first_cell), end);
+        sync_block();
+    }
+#endif
+
+    u8* stages = shared_memory();
+    fetch_keys(op, tile, head, first, end, stages);
+    float out[HEAD_SIZE / 8][4] = {}, largest[2] = {NO_SCORE, NO_SCORE}, weights[2] = {};
+    for (int start = first, stage = 0; start < end; start += KEYS, stage ^= 1) {
+        if (start + KEYS < end) fetch_keys(op, tile, head, start + KEYS, end, stages + (stage ^ 1) * STAGE_BYTES);
+        else commit_copies();
+        wait_for_copies<1>();
+        sync_block();
+        if (warp_row < rows) {
+            const u8* keys = stages + stage * STAGE_BYTES + warp_key * KEY_STRIDE;
+            float scores[WARP_KEYS / 8][4] = {};
+#pragma unroll
+            for (int k = 0; k < HEAD_SIZE / 16; k++)
+#pragma unroll
+                for (int n = 0; n < WARP_KEYS / 16; n++) {
+                    u32 b[4];
+                    load_matrices(b, keys + (16 * n + lane / 16 * 8 + lane % 8) * KEY_STRIDE + 32 * k + lane / 8 % 2 * 16);
+                    mma_f16_m16n8k16(scores[2 * n], q[k], b[0], b[1]);
+                    mma_f16_m16n8k16(scores[2 * n + 1], q[k], b[2], b[3]);
+                }
+
+            if (start + KEYS > least(tile.first_cell, tile.chain_length)) {
+                const int* tree = op.tables + tile.tree_at;
+#pragma unroll
+                for (int i = 0; i < WARP_KEYS / 2; i++) {
+                    const int cell = start + warp_key + i / 4 * 8 + 2 * t + i % 2, own = own_cell[i / 2 % 2];
+                    bool seen = cell <= own;
+                    if (seen && cell >= tile.chain_length) {
+                        const int node = cell - tile.chain_length, entered = tree[2 * (own - tile.chain_length)];
+                        seen = tree[2 * node] <= entered && entered < tree[2 * node + 1];
+                    }
+                    if (!seen) scores[i / 4][i % 4] = minus_infinity();
+                }
+            }
+
+#pragma unroll
+            for (int h = 0; h < 2; h++) {
+                float top = largest[h];
+#pragma unroll
+                for (int n = 0; n < WARP_KEYS / 8; n++) top = fmaxf(top, fmaxf(scores[n][2 * h], scores[n][2 * h + 1]));
+                top = max_lanes<4>(top);
+                const float fade = fast_exp2(largest[h] - top);
+                largest[h] = top;
+                weights[h] *= fade;
+#pragma unroll
+                for (int n = 0; n < HEAD_SIZE / 8; n++) out[n][2 * h] *= fade, out[n][2 * h + 1] *= fade;
+#pragma unroll
+                for (int i = 0; i < WARP_KEYS / 4; i++) {
+                    float& score = scores[i / 2][2 * h + i % 2];
+                    weights[h] += score = fast_exp2(score - top);
+                }
+            }
+
+            const u8* values = keys + KEYS * KEY_STRIDE;
+#pragma unroll
+            for (int k = 0; k < WARP_KEYS / 16; k++) {
+                const float *low = scores[2 * k], *high = scores[2 * k + 1];
+                const u32 p[4] = {pack_halves(low[0], low[1]), pack_halves(low[2], low[3]),
+                                  pack_halves(high[0], high[1]), pack_halves(high[2], high[3])};
+#pragma unroll
+                for (int n = 0; n < HEAD_SIZE / 16; n++) {
+                    u32 b[4];
+                    load_matrices_transposed(b, values + (16 * k + lane % 16) * KEY_STRIDE + 32 * n + lane / 16 * 16);
+                    mma_f16_m16n8k16(out[2 * n], p, b[0], b[1]);
+                    mma_f16_m16n8k16(out[2 * n + 1], p, b[2], b[3]);
+                }
+            }
+        }
+        sync_block();
+    }
+
+    float* results = (float*)shared_memory();
+#pragma unroll
+    for (int h = 0; h < 2; h++) {
+        const int row = warp_row + 8 * h + g;
+        float* result = results + (warp % KEY_WARPS * ROWS + row) * RESULT_FLOATS;
+        const float total = sum_lanes<4>(weights[h]);
+        if (row >= rows) continue;
+#pragma unroll
+        for (int n = 0; n < HEAD_SIZE / 8; n++) *(Float2*)(result + 8 * n + 2 * t) = {out[n][2 * h], out[n][2 * h + 1]};
+        if (t == 0) *(Float2*)(result + HEAD_SIZE) = {largest[h], total};
+    }
+    sync_block();
+
+    const int job = tile_index * op.kv_heads + head;
+    float* partials = op.partials + (u64)job * gridDim.z * ROWS * RESULT_FLOATS;
+    const auto merge = [&](const float* sources, int count, bool final) {
+        for (int item = threadIdx.x; item < rows * (HEAD_SIZE / 4); item += THREADS) {
+            const int row = item / (HEAD_SIZE / 4), column = item % (HEAD_SIZE / 4) * 4;
+            Merged all;
+#pragma unroll 8
+            for (int i = 0; i < count; i++) all.add(sources + (i * ROWS + row) * RESULT_FLOATS, column);
+            if (final) {
+                const u64 dst_head = (u64)(tile.first_token + row / group) * op.heads + head * group + row % group;
+                const float by = 1 / all.weights;
+                *(Float4*)(op.dst + dst_head * HEAD_SIZE + column) = {all.values.x * by, all.values.y * by,
+                                                                      all.values.z * by, all.values.w * by};
+            } else {
+                float* partial = partials + (blockIdx.z * ROWS + row) * RESULT_FLOATS;
+                *(Float4*)(partial + column) = all.values;
+                if (column == 0) *(Float2*)(partial + HEAD_SIZE) = {all.largest, all.weights};
+            }
+        }
+    };
+    merge(results, KEY_WARPS, ranges == 1);
+    if (ranges == 1) return;
+
+    fence_device();
+    sync_block();
+    if (!count_in_block(threadIdx.x == 0 && atomic_add(op.counters + job, 1) == (u32)ranges - 1)) return;
+    fence_device();
+    if (threadIdx.x == 0) op.counters[job] = 0;
+    merge(partials, ranges, true);
+}

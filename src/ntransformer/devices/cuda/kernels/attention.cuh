@@ -1,0 +1,68 @@
+// The KV cache of one layer, and how new keys and values get into it.
+//
+// A slot holds every head's key, then every head's value, HEAD_SIZE each. They are F16, or with
+// KV_INT8 they are int8, and a second plane holds an F16 scale for each 32.
+#pragma once
+#include "step.cuh"
+
+struct Attention {
+    const float* qkv;
+    const Float2* angles;
+    float* dst;
+    u8* cache;
+    u16* cache_scales;
+    const Tile* tiles;
+    const int* tables;
+    float* partials;
+    u32* counters;
+    int heads;
+    int kv_heads;
+    int rotated_pairs;
+    float scale;
+};
+
+constexpr int VALUE_BYTES = KV_INT8 ? 1 : 2;
+
+DEVICE const float* qkv_head(const Attention& op, int token, int head) {
+    return op.qkv + ((u64)token * (op.heads + 2 * op.kv_heads) + head) * HEAD_SIZE;
+}
+
+DEVICE Float2 rotate(const Attention& op, int token, int pair, Float2 v) {
+    if (pair >= op.rotated_pairs) return v;
+    const Float2 by = op.angles[token * op.rotated_pairs + pair];
+    return {v.x * by.x - v.y * by.y, v.x * by.y + v.y * by.x};
+}
+
+// Counted in values from the start of the cache.
+DEVICE u64 cache_index(const Attention& op, const Tile& tile, int cell, int is_value, int head) {
+    const int slot = op.tables[tile.pages_at + cell / PAGE_SIZE] * PAGE_SIZE + cell % PAGE_SIZE;
+    return (u64)((2 * slot + is_value) * op.kv_heads + head) * HEAD_SIZE;
+}
+
+// The whole block stores one head's keys and values for the tile's cells in [first, end).
+DEVICE void store_cells(const Attention& op, const Tile& tile, int head, int first, int end) {
+    constexpr int EIGHTHS = HEAD_SIZE / 8;
+    const int count = (end - first) * 2 * EIGHTHS;
+    for (int item = threadIdx.x; (item & ~31) < count; item += blockDim.x) {
+        const int at = least(item, count - 1), column = at % EIGHTHS * 8, is_value = at / EIGHTHS % 2;
+        const int cell = first + at / (2 * EIGHTHS), token = tile.first_token + cell - tile.first_cell;
+        const u64 index = cache_index(op, tile, cell, is_value, head) + column;
+        float v[8];
+        load_8(v, qkv_head(op, token, op.heads + is_value * op.kv_heads + head) + column);
+#pragma unroll
+        for (int i = 0; i < 8; i += 2) {
+            const Float2 turned = rotate(op, token, is_value ? HEAD_SIZE : (column + i) / 2, {v[i], v[i + 1]});
+            v[i] = turned.x, v[i + 1] = turned.y;
+        }
+#if KV_INT8
+        const Quantized q = quantize_8(v);
+        if (item >= count) continue;
+        *(Word2*)(op.cache + index) = q.bytes;
+        if (column % 32 == 0) op.cache_scales[index / 32] = (u16)pack_halves(q.scale, 0);
+#else
+        if (item >= count) continue;
+        *(Word4*)(op.cache + 2 * index) = {pack_halves(v[0], v[1]), pack_halves(v[2], v[3]),
+                                           pack_halves(v[4], v[5]), pack_halves(v[6], v[7])};
+#endif
+    }
+}

@@ -1,0 +1,168 @@
+// One decoder for each quantized type, shared by every kernel that reads weights.
+//
+// A decoder sees a row as units of 32 values, each of which is scale * int8 + offset.
+//   word(block, unit, i, table)  the int8s 4i..4i+3 of a unit of the block
+//   scales(block, unit)          its scale and offset, for each half if the type has two
+// Asking word by word lets a lane take a whole unit (matvec) or its share of a tensor-core
+// fragment (matmul); the compiler merges the loads that words have in common.
+//
+// Small codes are moved to the top of their byte and the sign bit is flipped. That centres them
+// in one instruction, and keeps offsets small enough to be summed in TF32.
+#pragma once
+#include "common.cuh"
+
+struct Scales {
+    float scale[2];
+    float offset[2];
+};
+
+// A block at byte `at` from a 16-byte boundary, `at` being a multiple of ALIGN.
+template <int ALIGN>
+struct BlockView {
+    const u8* base;
+    u32 at;
+
+    DEVICE u32 byte(int offset) const { return base[at + offset]; }
+    DEVICE u32 pair(int offset) const { return *(const u16*)(base + at + offset); }
+    DEVICE float half(int offset) const { return half_to_float(pair(offset)); }
+
+    // Word i of the run of bytes at `offset`, which is as aligned as the block is.
+    DEVICE u32 word(int offset, int i = 0) const {
+        const u32 start = at + offset;
+        if constexpr (ALIGN >= 4) return ((const u32*)__builtin_assume_aligned(base + start, ALIGN))[i];
+        const u32* words = (const u32*)(base + (start & ~3u)) + i;
+        return (u32)(((u64)words[1] << 32 | words[0]) >> (start % 4 * 8));
+    }
+};
+
+template <int UNITS_, int BYTES_, int SCALES_ = 1, int OFFSETS_ = 0, int TABLE_WORDS_ = 0>
+struct Format {
+    static constexpr int UNITS = UNITS_, BYTES = BYTES_;
+    static constexpr int SCALES = SCALES_, OFFSETS = OFFSETS_;  // To a unit.
+    static constexpr int TABLE_WORDS = TABLE_WORDS_;            // Of a codebook in shared memory.
+    static constexpr int ALIGN = BYTES % 16 ? BYTES & -BYTES : 16;
+    using Block = BlockView<ALIGN>;
+    static DEVICE u32 table_word(int) { return 0; }
+};
+
+// A barrier must follow.
+template <class T>
+DEVICE void fill_table(u32* table) {
+    for (int i = threadIdx.x; i < T::TABLE_WORDS; i += blockDim.x) table[i] = T::table_word(i);
+}
+
+constexpr u32 SIGNS = 0x80808080u;
+
+DEVICE u32 rotate_left(u32 word, int bits) { return funnel_right(word, word, (u32)-bits); }
+DEVICE Scales one_scale(float scale, float offset = 0) { return {{scale, scale}, {offset, offset}}; }
+
+// 16 * (code - 8), of the low or the high nibbles.
+DEVICE u32 centre_nibbles(u32 word, int high) { return ((word << (4 - 4 * high)) & 0xf0f0f0f0u) ^ SIGNS; }
+
+// 8 * (code - 16), where each byte's fifth bit is the top bit of that byte of `fifth`.
+DEVICE u32 centre_five_bits(u32 word, int high, u32 fifth) {
+    return (rotate_left(word, 3 - 4 * high) & 0x78787878u) | (~fifth & SIGNS);
+}
+
+// Bits 4i..4i+3 to the top bits of four bytes, with other bits as rubbish.
+DEVICE u32 spread_bits(u32 bits, int i) { return (bits >> 4 * i & 15) * 0x10204080u; }
+
+struct Q8_0 : Format<1, 34> {
+    static DEVICE u32 word(Block b, int, int i, const u32*) { return b.word(2, i); }
+    static DEVICE Scales scales(Block b, int) { return one_scale(b.half(0)); }
+};
+
+struct Q4_0 : Format<1, 18> {
+    static DEVICE u32 word(Block b, int, int i, const u32*) { return centre_nibbles(b.word(2, i & 3), i >> 2); }
+    static DEVICE Scales scales(Block b, int) { return one_scale(b.half(0) * 0.0625f); }
+};
+
+struct Q4_1 : Format<1, 20, 1, 1> {
+    static DEVICE u32 word(Block b, int, int i, const u32*) { return centre_nibbles(b.word(4, i & 3), i >> 2); }
+    static DEVICE Scales scales(Block b, int) {
+        return one_scale(b.half(0) * 0.0625f, fmaf(b.half(0), 8, b.half(2)));
+    }
+};
+
+struct Q5_0 : Format<1, 22> {
+    static DEVICE u32 word(Block b, int, int i, const u32*) {
+        return centre_five_bits(b.word(2, 1 + (i & 3)), i >> 2, spread_bits(b.word(2), i));
+    }
+    static DEVICE Scales scales(Block b, int) { return one_scale(b.half(0) * 0.125f); }
+};
+
+struct Q5_1 : Format<1, 24, 1, 1> {
+    static DEVICE u32 word(Block b, int, int i, const u32*) {
+        return centre_five_bits(b.word(8, i & 3), i >> 2, spread_bits(b.word(0, 1), i));
+    }
+    static DEVICE Scales scales(Block b, int) {
+        return one_scale(b.half(0) * 0.125f, fmaf(b.half(0), 16, b.half(2)));
+    }
+};
+
+// The 4-bit scales times the 2-bit codes fit in a byte, so only the offsets go by halves.
+struct Q2_K : Format<8, 84, 1, 2> {
+    static DEVICE u32 word(Block b, int unit, int i, const u32*) {
+        const u32 codes = b.word(16 + 32 * (unit >> 2), i) >> 2 * (unit & 3) & 0x03030303u;
+        return codes * (b.pair(2 * unit) >> 8 * (i >> 2) & 15);
+    }
+    static DEVICE Scales scales(Block b, int unit) {
+        const u32 both = b.word(80), mins = b.pair(2 * unit);
+        const float d = half_to_float(both), step = -half_to_float(both >> 16);
+        return {{d, d}, {step * (int)(mins >> 4 & 15), step * (int)(mins >> 12)}};
+    }
+};
+
+struct Q3_K : Format<8, 110, 2> {
+    static DEVICE u32 word(Block b, int unit, int i, const u32*) {
+        const u32 low = rotate_left(b.word(32 + 32 * (unit >> 2), i), 5 - 2 * (unit & 3));
+        return (low & 0x60606060u) | (~(b.word(0, i) << (7 - unit)) & SIGNS);
+    }
+    static DEVICE Scales scales(Block b, int unit) {
+        const u32 low = b.pair(96 + 2 * (unit & 3)) >> 4 * (unit >> 2) & 0x0f0f;
+        const u32 both = low | (b.pair(104 + 2 * (unit & 1)) >> 2 * (unit >> 1) & 0x0303) << 4;
+        const float d = b.half(108) * 0.03125f;
+        return {{d * ((int)(both & 63) - 32), d * ((int)(both >> 8) - 32)}, {0, 0}};
+    }
+};
+
+// The head of Q4_K and Q5_K: two halves, then eight 6-bit scales and eight 6-bit minimums.
+DEVICE Scales six_bit_scales(BlockView<16> b, int unit, float centre) {
+    const u32 halves = b.word(0, 0), lane = 0x40 + 0x11 * (unit & 3);
+    // Byte 0 is for the scale and byte 1 for the minimum.
+    const u32 first = permute_bytes(b.word(0, 1), b.word(0, 2), lane);
+    const u32 nibbles = permute_bytes(b.word(0, 3), b.word(0, 3) >> 4, lane);
+    const u32 both = unit < 4 ? first : (nibbles & 0x0f0f) | (first >> 2 & 0x3030);
+    const float scale = half_to_float(halves) * (int)(both & 63);
+    const float minimum = half_to_float(halves >> 16) * (int)(both >> 8 & 63);
+    return one_scale(scale * (centre / 128), fmaf(scale, centre, -minimum));
+}
+
+struct Q4_K : Format<8, 144, 1, 1> {
+    static DEVICE u32 word(Block b, int unit, int i, const u32*) {
+        return centre_nibbles(b.word(16 + 32 * (unit >> 1), i), unit & 1);
+    }
+    static DEVICE Scales scales(Block b, int unit) { return six_bit_scales(b, unit, 8); }
+};
+
+struct Q5_K : Format<8, 176, 1, 1> {
+    static DEVICE u32 word(Block b, int unit, int i, const u32*) {
+        return centre_five_bits(b.word(48 + 32 * (unit >> 1), i), unit & 1, b.word(16, i) << (7 - unit));
+    }
+    static DEVICE Scales scales(Block b, int unit) { return six_bit_scales(b, unit, 16); }
+};
+
+struct Q6_K : Format<8, 210, 2> {
+    static DEVICE u32 word(Block b, int unit, int i, const u32*) {
+        const u32 low = rotate_left(b.word(64 * (unit >> 2) + 32 * (unit & 1), i), 2 - 2 * (unit & 2));
+        const u32 high = b.word(128 + 32 * (unit >> 2), i) << (6 - 2 * (unit & 3));
+        return (low & 0x3c3c3c3cu) | ((high & 0xc0c0c0c0u) ^ SIGNS);
+    }
+    static DEVICE Scales scales(Block b, int unit) {
+        const u32 both = b.pair(192 + 2 * unit);
+        const float d = b.half(208) * 0.25f;
+        return {{d * (int)(i8)both, d * (int)(i8)(both >> 8)}, {0, 0}};
+    }
+};
+
+#include "codebook_formats.cuh"

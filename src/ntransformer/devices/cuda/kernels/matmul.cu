@@ -1,0 +1,206 @@
+// Y = X * W^T for many rows of X, on the int8 tensor cores, with the op's gate and residual.
+// Layout: W in GGUF blocks of TYPE or SECOND_TYPE, copied to shared memory as it is and decoded
+//         straight into fragments. X as staged.cuh has it.
+// Split:  ROW_WARPS x TOKEN_WARPS warps, each with ROW_TILES x 16 rows and TOKEN_TILES x 16 tokens.
+//         Every split adds in the same order, so a token's bits do not depend on it.
+// Needs:  K a multiple of the block size.
+// Limit:  instruction issue: two FMAs for each output of each unit, to apply both scales.
+//         On GeForce cards int8 runs at four times the rate of F16 with F32 sums.
+#include "formats.cuh"
+#include "staged.cuh"
+
+constexpr int THREADS = 32 * ROW_WARPS * TOKEN_WARPS;
+constexpr int ROWS = 16 * ROW_TILES * ROW_WARPS, TOKENS = 16 * TOKEN_TILES * TOKEN_WARPS;
+
+// Sums that start from these bits are the float 1.5 * 2^23 + sum, so none needs converting.
+constexpr int BIAS_BITS = 0x4b400000;
+constexpr float BIAS = 12582912.0f;
+
+template <class T>
+struct Tile {
+    // Weights come in slices of whole blocks, which last for one step or for two.
+    static constexpr int SLICE_STEPS = T::UNITS == 8 ? 2 : 1;
+    static constexpr int SLICE_BYTES = 4 * SLICE_STEPS / T::UNITS * T::BYTES;
+    static constexpr int SLICES = SLICE_STEPS == 1 ? STAGES : STAGES / 2 + 1;
+    // A slice starts up to this far past a 16-byte boundary.
+    static constexpr int LEAD_MASK = 16 - (WORD_ALIGNED && SLICE_BYTES % 4 == 0 ? most(4, T::ALIGN) : T::ALIGN);
+    static constexpr int PIECES = divide_up(SLICE_BYTES + LEAD_MASK, 16);
+    static constexpr int STRIDE = 16 * (PIECES | 1);  // Odd, so that 8 rows use all banks.
+    static constexpr int INPUT_BYTES = TOKENS * (SUM_PLANE + T::OFFSETS * PLANE_BYTES);
+};
+
+template <int BYTES>
+DEVICE void copy_run(u8* target, const u8* source) {
+#pragma unroll
+    for (int at = 0; at < BYTES; at += 16 * THREADS)
+        if (at + 16 * THREADS <= BYTES || at + 16 * threadIdx.x < BYTES)
+            copy_async_16(target + at + 16 * threadIdx.x, source + at + 16 * threadIdx.x);
+}
+
+template <class T>
+DEVICE void multiply(const Linear& op, const Part& part) {
+    using S = Tile<T>;
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, g = lane / 4, t = lane % 4;
+    const int units = op.columns / 32, row_bytes = units / T::UNITS * T::BYTES, steps = divide_up(units, 4);
+    const int first_fragment = (blockIdx.y - part.first_block) * (ROWS / 16), first_token = blockIdx.x * TOKENS;
+    const int warp_row = warp % ROW_WARPS * 16 * ROW_TILES, warp_token = warp / ROW_WARPS * 16 * TOKEN_TILES;
+
+    u32* table = (u32*)shared_memory();
+    u8* slices = (u8*)(table + T::TABLE_WORDS);
+    u8* inputs = slices + S::SLICES * ROWS * S::STRIDE;
+
+    const auto row_start = [&](int row) {
+        const Pair pair = fragment_pair(part, first_fragment + row / 16, row % 8);
+        return row & 8 ? second_matrix(part) + row_offset(part, pair.second, row_bytes)
+                       : part.weights + row_offset(part, pair.first, row_bytes);
+    };
+
+    // A row's pieces go to neighbouring threads, and each thread keeps to one row in a round.
+    constexpr int SHARERS = least(4, most(1, 2 * THREADS / ROWS)), ROUNDS = divide_up(ROWS * SHARERS, THREADS);
+    const u8* copied_rows[ROUNDS];
+#pragma unroll
+    for (int round = 0; round < ROUNDS; round++)
+        copied_rows[round] = row_start((round * THREADS + threadIdx.x) / SHARERS);
+
+    const auto fetch = [&](int step) {
+        if (step < steps) {
+            if (step % S::SLICE_STEPS == 0) {
+                const int slice = step / S::SLICE_STEPS, share = threadIdx.x % SHARERS;
+#pragma unroll
+                for (int round = 0; round < ROUNDS; round++) {
+                    const int row = (round * THREADS + threadIdx.x) / SHARERS;
+                    if (ROWS * SHARERS % THREADS && row >= ROWS) break;
+                    const u8* source = copied_rows[round] + slice * S::SLICE_BYTES;
+                    source += 16 * share - (int)((u64)source & S::LEAD_MASK);
+                    u8* target = slices + (slice % S::SLICES * ROWS + row) * S::STRIDE + 16 * share;
+#pragma unroll
+                    for (int piece = 0; piece < S::PIECES; piece += SHARERS)
+                        if (piece + SHARERS <= S::PIECES || piece + share < S::PIECES)
+                            copy_async_16(target + 16 * piece, source + 16 * piece);
+                }
+            }
+            const u8* source = staged_step(op, step);
+            u8* target = inputs + step % STAGES * S::INPUT_BYTES;
+            copy_run<TOKENS * QUANT_BYTES>(target, source + first_token * QUANT_BYTES);
+#pragma unroll
+            for (int plane = SCALE_PLANE; plane <= SCALE_PLANE + T::OFFSETS * PLANE_BYTES; plane += PLANE_BYTES)
+                copy_run<TOKENS * PLANE_BYTES>(target + plane * TOKENS,
+                                               source + plane * op.padded_tokens + first_token * PLANE_BYTES);
+        }
+        commit_copies();
+    };
+
+    u32 row_leads[ROW_TILES][2];
+#pragma unroll
+    for (int m = 0; m < ROW_TILES; m++)
+#pragma unroll
+        for (int h = 0; h < 2; h++) row_leads[m][h] = (u32)(u64)row_start(warp_row + 16 * m + 8 * h + g);
+
+    fill_table<T>(table);
+    await_previous_kernel();
+    for (int step = 0; step < STAGES - 1; step++) fetch(step);
+
+    float sums[ROW_TILES][2 * TOKEN_TILES][4] = {};
+    for (int slice = 0; slice * S::SLICE_STEPS < steps; slice++) {
+        const u8* rows = slices + (slice % S::SLICES * ROWS + warp_row + g) * S::STRIDE;
+        const auto block_of = [&](int m, int h, int unit) {
+            const u32 lead = (row_leads[m][h] + slice * S::SLICE_BYTES) & S::LEAD_MASK;
+            return typename T::Block{rows + (16 * m + 8 * h) * S::STRIDE, lead + unit / T::UNITS * T::BYTES};
+        };
+#pragma unroll
+        for (int half = 0; half < S::SLICE_STEPS; half++) {
+            const int step = slice * S::SLICE_STEPS + half;
+            wait_for_copies<STAGES - 2>();
+            sync_block();
+            fetch(step + STAGES - 1);
+            const u8* input = inputs + step % STAGES * S::INPUT_BYTES;
+
+            // Each of a row's four lanes decodes the scales of one unit, and hands them round.
+            Scales scales[ROW_TILES][2];
+#pragma unroll
+            for (int m = 0; m < ROW_TILES; m++)
+#pragma unroll
+                for (int h = 0; h < 2; h++) {
+                    scales[m][h] = T::scales(block_of(m, h, 4 * half + t), (4 * half + t) % T::UNITS);
+                    if (T::UNITS == 1 && 4 * step + t >= units) scales[m][h] = one_scale(0);
+                }
+
+#pragma unroll
+            for (int u = 0; u < 4; u++) {
+                const int unit = 4 * half + u;
+                u32 a[ROW_TILES][4];
+                float scale[ROW_TILES][2][T::SCALES];
+#pragma unroll
+                for (int m = 0; m < ROW_TILES; m++)
+#pragma unroll
+                    for (int h = 0; h < 2; h++) {
+                        a[m][h] = T::word(block_of(m, h, unit), unit % T::UNITS, t, table);
+                        a[m][2 + h] = T::word(block_of(m, h, unit), unit % T::UNITS, 4 + t, table);
+#pragma unroll
+                        for (int s = 0; s < T::SCALES; s++)
+                            scale[m][h][s] = as_float(shuffle(as_bits(scales[m][h].scale[s]), 4 * g + u));
+                    }
+#pragma unroll
+                for (int n = 0; n < TOKEN_TILES; n++) {
+                    const int tile_token = warp_token + 16 * n;
+                    u32 b[4];
+                    load_matrices(b, input + tile_token * QUANT_BYTES +
+                                         quant_offset(lane % 8 + lane / 16 * 8, 2 * u + lane / 8 % 2));
+                    const Float4 x = *(const Float4*)((const float*)(input + SCALE_PLANE * TOKENS) +
+                                                      4 * tile_token + scale_index(2 * t, u));
+                    const float x_scales[2][2] = {{x.x, x.y}, {x.z, x.w}};
+#pragma unroll
+                    for (int side = 0; side < 2; side++)
+#pragma unroll
+                        for (int m = 0; m < ROW_TILES; m++)
+#pragma unroll
+                            for (int s = 0; s < T::SCALES; s++) {
+                                int dots[4];
+                                if (T::SCALES == 1) mma_i8_m16n8k32(dots, a[m], b[2 * side], b[2 * side + 1], BIAS_BITS);
+                                else mma_i8_m16n8k16(dots, a[m][2 * s], a[m][2 * s + 1], b[2 * side + s], BIAS_BITS);
+#pragma unroll
+                                for (int i = 0; i < 4; i++) {
+                                    // A scale has at most 19 bits, so BIAS times it is exact.
+                                    const float w = scale[m][i / 2][s];
+                                    float& sum = sums[m][2 * n + side][i];
+                                    sum = fmaf(fmaf(as_float(dots[i]), w, -BIAS * w), x_scales[side][i % 2], sum);
+                                }
+                            }
+                }
+            }
+
+            // The offsets times the sums of x are a small matmul of their own.
+#pragma unroll
+            for (int plane = 0; plane < T::OFFSETS; plane++) {
+                const u32* x_sums = (const u32*)(input + (SUM_PLANE + plane * PLANE_BYTES) * TOKENS);
+#pragma unroll
+                for (int m = 0; m < ROW_TILES; m++) {
+                    u32 a[2];
+#pragma unroll
+                    for (int h = 0; h < 2; h++) {
+                        const float* offset = scales[m][h].offset;
+                        a[h] = round_to_tf32(plane ? offset[0] - offset[1] : offset[1]);
+                    }
+#pragma unroll
+                    for (int n = 0; n < 2 * TOKEN_TILES; n++)
+                        mma_tf32_m16n8k4(sums[m][n], a[0], a[1], x_sums[sum_index(warp_token + 8 * n + g, t)]);
+                }
+            }
+        }
+    }
+
+    allow_next_kernel();
+#pragma unroll
+    for (int m = 0; m < ROW_TILES; m++) {
+        const Pair pair = fragment_pair(part, first_fragment + warp_row / 16 + m, g);
+        store_fragments(op, part, first_token + warp_token + 2 * t, pair, sums[m]);
+    }
+}
+
+KERNEL(THREADS, BLOCKS_PER_SM) matmul(BY_VALUE Linear op) {
+    const Part& part = part_of(op, blockIdx.y);
+#ifdef SECOND_TYPE
+    if (part.is_second_type) return multiply<SECOND_TYPE>(op, part);
+#endif
+    multiply<TYPE>(op, part);
+}
