@@ -1,6 +1,5 @@
 import os
 import struct
-import time
 import tracemalloc
 
 import pytest
@@ -9,6 +8,7 @@ from ntransformer.errors import ModelError
 from ntransformer.formats import header
 from ntransformer.formats.gguf import open_model
 from tests.formats import raw
+from tests.formats.timing import within
 from tests.models.checkpoints import LLAMA31
 from tests.support.tiny import write_tiny
 
@@ -86,13 +86,11 @@ def test_a_hostile_claim_is_refused_before_it_is_allocated(tmp_path, claim):
 
 
 def test_a_header_that_fills_every_limit_is_refused_within_a_second(tmp_path):
-    text = raw.string("\N{GRINNING FACE}" + "x" * 18)
+    text = raw.string("\N{GRINNING FACE}" + "x" * 16)
     strings = raw.key("k", raw.array(raw.STRING, header.MAX_STRINGS, text * header.MAX_STRINGS))
     tensors = [raw.tensor(f"t{index}") for index in range(header.MAX_TENSORS)]
     (tmp_path / "m.gguf").write_bytes(raw.build([strings], tensors))
-    began = time.thread_time()
-    assert refusal(tmp_path / "m.gguf").match("overlap")
-    assert time.thread_time() - began < 1
+    assert within(1, lambda: refusal(tmp_path / "m.gguf").match("overlap"))
 
 
 def test_a_cut_download_gives_both_sizes(tmp_path):

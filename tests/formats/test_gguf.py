@@ -1,7 +1,6 @@
 import os
 import struct
 import subprocess
-import time
 
 import gguf
 import numpy as np
@@ -16,6 +15,7 @@ from ntransformer.formats.gguf import open_model, read_metadata
 from ntransformer.formats.quant import SUPPORTED
 from ntransformer.formats.tensor import Tensor
 from tests.formats import raw
+from tests.formats.timing import within
 from tests.models.forward import tensor_bytes
 from tests.support.tiny import write_tiny
 
@@ -161,9 +161,8 @@ def test_a_llama_3_sized_vocabulary_parses_quickly(tmp_path):
         for name, count, text in (("tokens", 128_256, "Ġtokens"), ("merges", 280_147, "Ġtok ens"))
     ]
     (tmp_path / "m").write_bytes(raw.build(keys))
-    began = time.thread_time()
     assert len(open_model(tmp_path / "m").metadata["merges"]) == 280_147
-    assert time.thread_time() - began < 0.4
+    assert within(0.4, lambda: open_model(tmp_path / "m"))
 
 
 @pytest.mark.parametrize("given", range(3))

@@ -21,10 +21,11 @@ MAGIC = b"GGUF"
 VERSIONS = (2, 3)
 DEFAULT_ALIGNMENT = 32
 
-# The largest real headers have about 800,000 strings in 16 MiB, and a few thousand tensors.
-MAX_HEADER_BYTES = 32 << 20
-MAX_STRING_BYTES = 16 << 20
-MAX_STRINGS = 1 << 20
+# Llama 3 has 408,000 strings in 8 MB. At these limits a process stays under 200 MB, even though
+# Python spends four bytes on every character of a string that holds an emoji.
+MAX_HEADER_BYTES = 24 << 20
+MAX_STRING_BYTES = 8 << 20
+MAX_STRINGS = 850_000
 MAX_KEYS = 4096
 MAX_TENSORS = 16384
 MAX_NAME_BYTES = 512
