@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from ntransformer.devices.base import Fence
+from ntransformer.devices.base import Fence, non_finite_logits
 from ntransformer.devices.cpu import library
 from ntransformer.devices.cpu.pool import Calls, Pool
 from ntransformer.devices.cpu.sampling import draw_token
@@ -106,10 +106,7 @@ class CpuExecutor:
     def finish(self) -> StepResult:
         logits = self._rows(self._program.logits)[: len(self._batch.outputs)]
         if not np.isfinite(logits).all():
-            raise DeviceError(
-                "The model gave a logit that is not finite, so its file is probably damaged. "
-                "Download or convert it again."
-            )
+            raise non_finite_logits()
         tokens = [
             draw_token(row, draw) for row, draw in zip(logits, self._batch.draws, strict=True)
         ]
@@ -156,10 +153,11 @@ class CpuExecutor:
         spans: list[int] = []
         positions: list[int] = []
         lists: list[int] = []
+        pool = self._capacity.pages
         for span in batch.spans:
             needed = -(-span.end // PAGE_SIZE) if self._program.states else 0
             pages = span.pages[:needed]
-            if len(pages) < needed or (pages and max(pages) >= self._capacity.pages):
+            if len(pages) < needed or (pages and not 0 <= min(pages) <= max(pages) < pool):
                 raise ValueError("a span's cells lie outside the pool")
             spans += (len(positions), len(span.tokens), span.start, span.chain_length)
             spans += (len(lists), len(lists) + len(pages))

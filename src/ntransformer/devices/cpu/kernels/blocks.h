@@ -54,6 +54,7 @@ typedef struct {
     const uint8_t *const *rows;
     size_t at; // of the block, in each row
     int block; // within the slab
+    const uint8_t *ahead; // LANES blocks' worth of later rows
     Panel *panel;
     bool multiplies;
     const Slab *x;
@@ -76,10 +77,9 @@ INLINE vu plane_of(Format format, vu codes, int plane) {
     return planes(format) == 1 ? codes : codes >> 4 * plane & NIBBLES;
 }
 
-INLINE vi plane_total(Format format, const Panel *panel, int group, int plane, vu run) {
-    if (is_small(format)) return dot_total(run, as_factor((vi)splat(plane ? 16 : 1)));
-    vu factor = panel->factors[group];
-    return dot_total(run, plane ? (vu)((vi16)factor * 16) : factor);
+INLINE vi plane_total(Format format, const Panel *panel, int group, int plane, Run run) {
+    vu factor = is_small(format) ? splat(NARROW_RUNS ? 0x10001 : 1) : panel->factors[group];
+    return dot_total(run, (vu)((vu16)factor << 4 * plane));
 }
 
 // Adds a block's product to `sum`, given the sum of scale * code * activation.
@@ -99,12 +99,23 @@ INLINE vf add_block(Format format, const Panel *panel, int block, const Slab *x,
     return fmadd(product, splat_float(x->scales[block]), sum);
 }
 
+// Rows are read side by side, which the hardware cannot foresee, so later rows are prefetched in
+// address order and in step with the reads. In one burst the requests would stall the arithmetic.
+INLINE void look_ahead(const Sink *sink, int at, int bytes) {
+    if (__builtin_constant_p(at)) bytes = MIN(bytes, sink->format.bytes - at);
+    prefetch(sink->ahead + at * LANES, bytes * LANES);
+}
+
 // Four words of the block, from byte `at` on.
-INLINE void fetch(const Sink *sink, int at, vu words[4]) { load_rows(sink->rows, sink->at + at, words); }
+INLINE void fetch(const Sink *sink, int at, vu words[4]) {
+    look_ahead(sink, at, 16);
+    load_rows(sink->rows, sink->at + at, words);
+}
 
 INLINE vu fetch_word(const Sink *sink, int at) {
     vu words[4];
-    fetch(sink, at, words);
+    look_ahead(sink, at, 4);
+    load_rows(sink->rows, sink->at + at, words);
     return words[0];
 }
 
@@ -137,7 +148,7 @@ INLINE void put_codes(Sink *sink, int piece, const vu codes[4]) {
     Format format = sink->format;
     int first = (2 * sink->block + piece) * 4, length = MIN(run_length(format), 4);
     UNROLL for (int plane = 0; plane < planes(format); plane++) {
-        vu run = {0};
+        Run run = {0};
         UNROLL for (int i = 0; i < 4; i++) {
             vu w = plane_of(format, codes[i], plane);
             if (!sink->multiplies) {
@@ -147,7 +158,7 @@ INLINE void put_codes(Sink *sink, int piece, const vu codes[4]) {
             run = dot_add(run, w, splat_word(sink->x->values + 4 * (first + i)));
             if ((i + 1) % length) continue;
             sink->dot += plane_total(format, sink->panel, piece * PIECE / format.group, plane, run);
-            run = (vu){0};
+            run = (Run){0};
         }
     }
 }

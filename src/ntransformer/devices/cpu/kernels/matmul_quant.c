@@ -10,7 +10,7 @@
 #include "types.h"
 
 typedef void Decoder(Sink *sink);
-typedef void Unpacker(const uint8_t *const rows[LANES], int slab, int columns, Panel *panel);
+typedef void Unpacker(const uint8_t *const rows[LANES], size_t ahead, int slab, int columns, Panel *panel);
 
 enum { TOKENS_AT_ONCE = 4 };
 
@@ -18,28 +18,30 @@ INLINE int blocks_in(Format format, int slab, int columns) {
     return is_small(format) ? MIN(SLAB, columns - slab * SLAB) / format.size : 1;
 }
 
-INLINE size_t block_offset(Format format, int slab, int block) {
-    return ((size_t)slab * (SLAB / format.size) + block) * format.bytes;
+// `ahead` is how many bytes after the first row the rows to prefetch start.
+INLINE Sink sink_for(Format format, const uint8_t *const *rows, size_t ahead, int slab, int block, Panel *panel) {
+    size_t at = ((size_t)slab * (SLAB / format.size) + block) * format.bytes;
+    return (Sink){format, rows, at, block, rows[0] + ahead + at * LANES, panel, .multiplies = false};
 }
 
-INLINE void unpack(Format format, Decoder *decode, const uint8_t *const *rows, int slab, int columns,
-                   Panel *restrict panel) {
-    for (int block = 0; block < blocks_in(format, slab, columns); block++)
-        decode(&(Sink){format, rows, block_offset(format, slab, block), block, panel, .multiplies = false});
+INLINE void unpack(Format format, Decoder *decode, const uint8_t *const *rows, size_t ahead, int slab,
+                   int columns, Panel *restrict panel) {
+    for (int block = 0; block < blocks_in(format, slab, columns); block++) {
+        Sink sink = sink_for(format, rows, ahead, slab, block, panel);
+        decode(&sink);
+    }
 }
 
 INLINE vf multiply_one(Format format, Decoder *decode, const Tile *tile, int half) {
-    const uint8_t *const *rows = tile->rows + half * LANES;
-    const uint8_t *ahead = rows[0] + LANES * tile->row_bytes;
     vf sum = {0};
     for (int slab = 0; slab * SLAB < tile->columns; slab++) {
-        const Slab *x = tile->slabs + slab * tile->slab_stride;
         for (int block = 0; block < blocks_in(format, slab, tile->columns); block++) {
             Panel scales;
-            Sink sink = {format, rows, block_offset(format, slab, block), block, &scales, true, x, {0}};
-            prefetch(&ahead, LANES * format.bytes);
+            Sink sink = sink_for(format, tile->rows + half * LANES, LANES * tile->row_bytes, slab, block, &scales);
+            sink.multiplies = true;
+            sink.x = tile->slabs + slab;
             decode(&sink);
-            sum = add_block(format, &scales, block, x, sink.dot, sum);
+            sum = add_block(format, &scales, block, sink.x, sink.dot, sum);
         }
     }
     return sum;
@@ -50,14 +52,17 @@ INLINE void multiply_group(Format format, const Panel panels[2], int group, cons
                            vi dots[][2]) {
     int words = format.group / 4, length = run_length(format);
     UNROLL for (int plane = 0; plane < planes(format); plane++) {
+        // Or else the compiler keeps the first plane's activations for the second, on the stack.
+        if (plane) __asm__("" : "+r"(x));
         UNROLL for (int first = 0; first < words; first += length) {
-            vu runs[TOKENS_AT_ONCE][2] = {0};
+            Run runs[TOKENS_AT_ONCE][2] = {0};
             UNROLL for (int i = first; i < first + length; i++) {
                 int word = group * words + i;
+                vu codes[2] = {held(panels[0].codes[plane][word]), held(panels[1].codes[plane][word])};
                 UNROLL for (int t = 0; t < tokens; t++) {
                     vu values = splat_word(x[t].values + 4 * word);
                     UNROLL for (int half = 0; half < 2; half++)
-                        runs[t][half] = dot_add(runs[t][half], panels[half].codes[plane][word], values);
+                        runs[t][half] = dot_add(runs[t][half], codes[half], values);
                 }
             }
             UNROLL for (int t = 0; t < tokens; t++) {
@@ -84,16 +89,14 @@ INLINE void multiply_panels(Format format, const Panel panels[2], int blocks, co
 }
 
 INLINE void multiply_many(Format format, Unpacker *unpack_slab, const Tile *tile, vf products[][2]) {
-    const uint8_t *ahead = tile->rows[0] + TILE_ROWS * tile->row_bytes;
+    size_t ahead = TILE_ROWS * tile->row_bytes;
     memset(products, 0, tile->tokens * sizeof *products);
     for (int slab = 0; slab * SLAB < tile->columns; slab++) {
         const Slab *x = tile->slabs + slab * tile->slab_stride;
         int blocks = blocks_in(format, slab, tile->columns), t = 0;
         Panel panels[2];
-        for (int half = 0; half < 2; half++) {
-            for (int block = 0; block < blocks; block++) prefetch(&ahead, LANES * format.bytes);
-            unpack_slab(tile->rows + half * LANES, slab, tile->columns, &panels[half]);
-        }
+        for (int half = 0; half < 2; half++)
+            unpack_slab(tile->rows + half * LANES, ahead, slab, tile->columns, &panels[half]);
         for (; t + TOKENS_AT_ONCE <= tile->tokens; t += TOKENS_AT_ONCE)
             multiply_panels(format, panels, blocks, x + t, TOKENS_AT_ONCE, products + t);
         for (; t < tile->tokens; t++) multiply_panels(format, panels, blocks, x + t, 1, products + t);
@@ -101,15 +104,15 @@ INLINE void multiply_many(Format format, Unpacker *unpack_slab, const Tile *tile
 }
 
 #define DEFINE_TYPE(name, code, ...)                                                            \
-    static __attribute__((noinline)) void unpack_##name(const uint8_t *const rows[LANES], int slab, \
+    static __attribute__((noinline)) void unpack_##name(const uint8_t *const rows[LANES], size_t ahead, int slab, \
                                                         int columns, Panel *panel) {            \
-        unpack((Format){__VA_ARGS__}, decode_##name, rows, slab, columns, panel);               \
+        unpack((Format){__VA_ARGS__}, decode_##name, rows, ahead, slab, columns, panel);               \
     }                                                                                           \
     static __attribute__((noinline)) vf multiply_one_##name(const Tile *tile, int half) {       \
         return multiply_one((Format){__VA_ARGS__}, decode_##name, tile, half);                  \
     }                                                                                           \
     static void multiply_##name(const Tile *tile, vf products[][2]) {                           \
-        if (tile->tokens > 1) multiply_many((Format){__VA_ARGS__}, unpack_##name, tile, products); \
+        if (tile->slab_stride > 1) multiply_many((Format){__VA_ARGS__}, unpack_##name, tile, products); \
         else for (int half = 0; half < 2; half++) products[0][half] = multiply_one_##name(tile, half); \
     }
 QUANT_TYPES(DEFINE_TYPE)

@@ -3,7 +3,7 @@
 #include "pool.h"
 #include "types.h"
 
-enum { CHUNK = 64 << 10, STRIDE = 4 * CACHE_LINE };
+enum { CHUNK = 64 << 10, AHEAD = 4096, STRIDE = 4 * CACHE_LINE };
 
 typedef struct {
     const uint8_t *data;
@@ -12,11 +12,11 @@ typedef struct {
 
 static void read_chunk(const void *context, int index) {
     const Memory *memory = context;
-    const uint8_t *at = memory->data + (int64_t)index * CHUNK, *ahead = at + 4096;
+    const uint8_t *at = memory->data + (int64_t)index * CHUNK;
     const uint8_t *end = at + MIN(CHUNK, memory->bytes - (int64_t)index * CHUNK);
     vu seen = {0};
     for (; end - at >= STRIDE; at += STRIDE) {
-        prefetch(&ahead, STRIDE);
+        prefetch(at + AHEAD, STRIDE);
         UNROLL for (int i = 0; i < STRIDE; i += sizeof seen) seen |= (vu)load(at + i);
     }
     for (; at < end; at++) seen |= *at;

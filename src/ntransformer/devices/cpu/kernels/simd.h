@@ -10,11 +10,12 @@
 //   pick_bytes(v, a, b, c, d)  each lane's bytes in a new order; NONE gives 0
 //   look_up(table, v)          each byte of v, below 16, replaced from a table of 16 bytes
 //   gather(table, v)           each lane replaced from a table of words
+//   held(v)                    v, from a register: few as they are, the compiler would reload it
 //   dot_pairs(a, b)            each lane's two signed 16-bit products, summed
 //   dot_add(run, w, x)         adds each lane's four products of unsigned w and signed x to a run
-//   dot_total(run, factor)     a run's sum times a factor made by as_factor
+//   dot_total(run, factor)     a run's sum times a factor, which is laid out like the run
 //
-// A run holds two 16-bit sums in each lane if NARROW_RUNS, and else one 32-bit sum.
+// A Run holds two 16-bit sums in each lane if NARROW_RUNS, and else one 32-bit sum.
 #pragma once
 
 #include <string.h>
@@ -37,12 +38,16 @@
 #else
 #define UNROLL _Pragma("GCC unroll 16")
 #endif
+#ifndef HINT
+#define HINT 2
+#endif
 #define ROLLED _Pragma("GCC unroll 1")
 
 typedef float vf __attribute__((vector_size(4 * LANES)));
 typedef int32_t vi __attribute__((vector_size(4 * LANES)));
 typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
 typedef int16_t vi16 __attribute__((vector_size(4 * LANES)));
+typedef uint16_t vu16 __attribute__((vector_size(4 * LANES)));
 typedef uint8_t vu8 __attribute__((vector_size(4 * LANES)));
 
 enum { NONE = 0x80, CACHE_LINE = 64 };
@@ -77,7 +82,9 @@ INLINE void store(float *at, vf v) { memcpy(at, &v, sizeof v); }
 // Byte k of each lane.
 INLINE vu byte_of(vu v, int k) { return k == 3 ? v >> 24 : pick_bytes(v, k, NONE, NONE, NONE); }
 
-INLINE vu as_factor(vi v) { return NARROW_RUNS ? pick_bytes((vu)v, 0, 1, 0, 1) : (vu)v; }
+INLINE void prefetch(const uint8_t *from, int bytes) {
+    UNROLL for (int at = 0; at < bytes; at += CACHE_LINE) __builtin_prefetch(from + at, 0, HINT);
+}
 
 INLINE float sum_lanes(vf v) {
     typedef float quad __attribute__((vector_size(16)));

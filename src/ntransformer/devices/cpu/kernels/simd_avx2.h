@@ -4,6 +4,7 @@
 #include <immintrin.h>
 
 enum { NARROW_RUNS = 1 };
+typedef vi16 Run;
 
 INLINE __m128i load_16_bytes(const void *at) { return _mm_loadu_si128((const __m128i *)at); }
 
@@ -54,13 +55,18 @@ INLINE vu gather(const uint32_t *table, vu v) {
     return (vu)_mm256_i32gather_epi32((const int *)table, (__m256i)v, 4);
 }
 
+INLINE vu held(vu v) {
+    __asm__("" : "+x"(v));
+    return v;
+}
+
 INLINE vi dot_pairs(vu a, vu b) { return (vi)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
 
-INLINE vu dot_add(vu run, vu w, vu x) {
-    run = (vu)((vi16)run + (vi16)_mm256_maddubs_epi16((__m256i)w, (__m256i)x));
+INLINE Run dot_add(Run run, vu w, vu x) {
+    run += (Run)_mm256_maddubs_epi16((__m256i)w, (__m256i)x);
     // Left free to regroup the sums, the compiler keeps every product alive and spills them.
     __asm__("" : "+x"(run));
     return run;
 }
 
-INLINE vi dot_total(vu run, vu factor) { return dot_pairs(run, factor); }
+INLINE vi dot_total(Run run, vu factor) { return dot_pairs((vu)run, factor); }

@@ -4,6 +4,7 @@
 #include <immintrin.h>
 
 enum { NARROW_RUNS = 0 };
+typedef vi Run;
 
 INLINE __m128i load_16_bytes(const void *at) { return _mm_loadu_si128((const __m128i *)at); }
 INLINE __m256i load_32_bytes(const void *at) { return _mm256_loadu_si256((const __m256i *)at); }
@@ -52,10 +53,12 @@ INLINE vu gather(const uint32_t *table, vu v) {
     return (vu)_mm512_i32gather_epi32((__m512i)v, table, 4);
 }
 
+INLINE vu held(vu v) { return v; }
+
 INLINE vi dot_pairs(vu a, vu b) { return (vi)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
 
-INLINE vu dot_add(vu run, vu w, vu x) {
-    return (vu)_mm512_dpbusd_epi32((__m512i)run, (__m512i)w, (__m512i)x);
+INLINE Run dot_add(Run run, vu w, vu x) {
+    return (Run)_mm512_dpbusd_epi32((__m512i)run, (__m512i)w, (__m512i)x);
 }
 
-INLINE vi dot_total(vu run, vu factor) { return (vi)(run * factor); }
+INLINE vi dot_total(Run run, vu factor) { return run * (vi)factor; }

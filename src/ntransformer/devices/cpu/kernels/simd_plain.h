@@ -2,8 +2,8 @@
 #pragma once
 
 enum { NARROW_RUNS = 1 };
+typedef vi16 Run;
 
-typedef uint16_t vu16 __attribute__((vector_size(4 * LANES)));
 typedef uint16_t PackedHalves __attribute__((vector_size(2 * LANES)));
 
 INLINE vf fmadd(vf a, vf b, vf c) { return a * b + c; }
@@ -81,13 +81,15 @@ INLINE vu gather(const uint32_t *table, vu v) {
     return (vu){table[v[0]], table[v[1]], table[v[2]], table[v[3]]};
 }
 
+INLINE vu held(vu v) { return v; }
+
 INLINE vi dot_pairs(vu a, vu b) {
     return ((vi)(a << 16) >> 16) * ((vi)(b << 16) >> 16) + ((vi)a >> 16) * ((vi)b >> 16);
 }
 
-INLINE vu dot_add(vu run, vu w, vu x) {
+INLINE Run dot_add(Run run, vu w, vu x) {
     vi16 even = (vi16)((vu16)w & 0xff) * ((vi16)((vu16)x << 8) >> 8);
-    return (vu)((vi16)run + even + (vi16)((vu16)w >> 8) * ((vi16)x >> 8));
+    return run + even + (vi16)((vu16)w >> 8) * ((vi16)x >> 8);
 }
 
-INLINE vi dot_total(vu run, vu factor) { return dot_pairs(run, factor); }
+INLINE vi dot_total(Run run, vu factor) { return dot_pairs((vu)run, factor); }

@@ -46,7 +46,7 @@ typedef struct {
 
 typedef struct {
     Format format; // all 0 for a float type
-    void (*unpack)(const uint8_t *const rows[LANES], int slab, int columns, Panel *panel);
+    void (*unpack)(const uint8_t *const rows[LANES], size_t ahead, int slab, int columns, Panel *panel);
     void (*multiply)(const Tile *tile, vf products[][2]);
 } Type;
 
@@ -59,11 +59,4 @@ INLINE bool is_float(int type) { return type == F32 || type == F16 || type == BF
 INLINE vf load_floats(int type, const uint8_t *row, size_t column) {
     if (type == F32) return load(row + 4 * column);
     return type == F16 ? load_halves(row + 2 * column) : load_bfloats(row + 2 * column);
-}
-
-// Asks for `bytes` from `*ahead` on, and moves it past them. The rows of a tile are read side by
-// side, which the hardware cannot foresee, so each tile fetches the next in address order.
-INLINE void prefetch(const uint8_t **ahead, int bytes) {
-    UNROLL for (int at = 0; at < bytes; at += CACHE_LINE) __builtin_prefetch(*ahead + at, 0, 2);
-    *ahead += bytes;
 }

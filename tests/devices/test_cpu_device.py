@@ -1,0 +1,226 @@
+"""What only the CPU device has: its library, its pool, and programs of a few matmuls."""
+
+import ctypes
+import mmap
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from ntransformer.devices.base import READ_PAST_END
+from ntransformer.devices.cpu import library
+from ntransformer.devices.cpu.device import CpuDevice, supported_isas, workspace_bytes
+from ntransformer.errors import DeviceError, InputError, ModelError
+from ntransformer.formats.quant import F16, F32, Q4_K, Q6_K, Q8_0, SUPPORTED
+from ntransformer.formats.random_blocks import random_rows
+from ntransformer.formats.tensor import Tensor
+from ntransformer.program.batch import Batch, Capacity, Span
+from ntransformer.program.memory import kv_bytes, lay_out_scratch
+from ntransformer.program.ops import KvState, Linear, Program, Value
+from tests.devices.programs import transformer
+from tests.support.devices import begin, capacity_for, chain
+
+NO_EMBEDDINGS = np.empty((0, 0), np.uint8)
+
+
+@pytest.fixture
+def device():
+    device = CpuDevice(2)
+    yield device
+    device.close()
+
+
+class Matmul:
+    """A program of one Linear whose source no op writes, as when the GPU hands over work."""
+
+    def __init__(self, device, type, data, address=None):
+        columns = data.shape[1] // type.block_bytes * type.block_size
+        weight = Tensor("w", type, (len(data), columns))
+        self.op = Linear(Value(0, columns), (weight,), Value(1, len(data)))
+        self.executor = device.executor(
+            Program((self.op,), (), (), self.op.dst), Capacity(8, 1, 1, 8, pages=0)
+        )
+        address = address or device.allocate(data.nbytes)
+        ctypes.memmove(address, data.tobytes(), data.nbytes)
+        self.stretch = self.executor.bind([self.op], {"w": address})
+
+    def __call__(self, x):
+        self.executor.begin(Batch((Span((0,) * len(x), 0, ()),)), NO_EMBEDDINGS)
+        self.executor.write(self.op.src, x)
+        self.stretch.run()
+        return self.executor.read(self.op.dst)
+
+
+def whole_numbers(rng, *shape):
+    """Their products are exact in F32, whatever the order of the sum."""
+    return rng.integers(-9, 10, shape).astype(np.float32)
+
+
+def test_a_program_of_matmuls_alone(device, rng):
+    w = whole_numbers(rng, 50, 64)
+    matmul = Matmul(device, F32, w.view(np.uint8))
+    for rows in (1, 8, 3):
+        x = whole_numbers(rng, rows, 64)
+        np.testing.assert_array_equal(matmul(x), x @ w.T)
+
+
+def test_callers_share_a_pool_with_far_more_threads_than_cores(rng):
+    device, w = CpuDevice(24), whole_numbers(rng, 700, 32)
+    inputs = whole_numbers(rng, 3, 60, 2, 32)
+
+    def multiply(rows):
+        matmul = Matmul(device, F32, w.view(np.uint8))
+        return [matmul(x) for x in rows]
+
+    with ThreadPoolExecutor(len(inputs)) as callers:
+        np.testing.assert_array_equal(list(callers.map(multiply, inputs)), inputs @ w.T)
+    device.close()
+
+
+def test_an_idle_pool_sleeps():
+    script = """
+import time
+from ntransformer.devices.cpu.device import CpuDevice
+device = CpuDevice(4)
+device.read_rate(device.allocate(1 << 20), 1 << 20)
+time.sleep(0.3)
+before = time.process_time()
+time.sleep(0.2)
+print(time.process_time() - before)
+"""
+    assert float(run_python(script)) < 0.02
+
+
+def run_python(script):
+    source = str(library.PATH.parents[3])
+    command = [sys.executable, "-c", f"import sys; sys.path.insert(0, {source!r})\n{script}"]
+    return subprocess.run(command, check=True, capture_output=True, text=True, timeout=60).stdout
+
+
+@pytest.mark.parametrize("isa", supported_isas())
+def test_no_kernel_reads_outside_a_weight_and_its_margin(isa, rng):
+    """The weights lie between two pages whose touch ends the process."""
+    page, device = mmap.PAGESIZE, CpuDevice(2, isa)
+    room = device.allocate(8 * page + 2 * page)
+    first, last = room + page, room + 9 * page
+    mprotect = ctypes.CDLL(None).mprotect
+    for guard in (room, last):
+        assert mprotect(ctypes.c_void_p(guard), ctypes.c_size_t(page), 0) == 0
+    x = rng.standard_normal((5, 256), np.float32)
+    for type in SUPPORTED:
+        data = random_rows(type, 3, 256, rng)
+        low = Matmul(device, type, data, first)
+        high = Matmul(device, type, data, last - READ_PAST_END - data.nbytes)
+        for rows in (1, 5):
+            np.testing.assert_array_equal(low(x[:rows]), high(x[:rows]))
+    device.close()
+
+
+@pytest.mark.parametrize("isa", supported_isas())
+@pytest.mark.parametrize("byte", [0x00, 0x7F, 0x80, 0xFF])
+def test_extreme_codes_overflow_no_integer_sum(isa, byte, rng):
+    """Constant blocks times constant activations are the worst case of the 16-bit runs."""
+    gguf = pytest.importorskip("gguf")
+    device, x = CpuDevice(1, isa), np.float32([[1], [-1]] * 2).repeat(256, axis=1)
+    for type in (type for type in SUPPORTED if not type.is_float):
+        data = np.full((1, type.row_bytes(256)), byte, np.uint8)
+        for offset, scale in SCALE_BYTES.get(type.name, {0: 0, 1: 0x3C}).items():
+            data[0, offset :: type.block_bytes] = scale
+        weights = gguf.dequantize(data, gguf.GGMLQuantizationType(type.code)).astype(np.float64)
+        matmul, bound = Matmul(device, type, data), 1e-6 * np.abs(weights).sum()
+        for rows in (1, 4):
+            actual, expected = matmul(x[:rows]), x[:rows] @ weights.T
+            np.testing.assert_allclose(actual, expected, rtol=0, atol=bound, err_msg=type.name)
+    device.close()
+
+
+_D_AND_SMALL_MIN = {0: 0, 1: 0x3C, 2: 0, 3: 0x20}
+SCALE_BYTES = {
+    **dict.fromkeys(("Q4_1", "Q5_1", "Q4_K", "Q5_K"), _D_AND_SMALL_MIN),
+    "Q2_K": {80: 0, 81: 0x3C, 82: 0, 83: 0x20},
+    "Q3_K": {108: 0, 109: 0x3C},
+    "Q6_K": {208: 0, 209: 0x3C},
+    "IQ1_M": {55: 0x3F},
+    "MXFP4": {0: 128},
+}
+"""By offset, bytes that keep a block's float scales finite, where those are not its first two."""
+
+
+@pytest.mark.parametrize("isa", supported_isas())
+@pytest.mark.parametrize("type", [F16, Q8_0, Q4_K, Q6_K], ids=lambda type: type.name)
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_quantizing_hides_no_broken_activation(isa, type, value, rng):
+    device, x = CpuDevice(1, isa), rng.standard_normal((2, 256), np.float32)
+    x[0, 77] = value
+    broken, sound = Matmul(device, type, random_rows(type, 8, 256, rng))(x)
+    assert not np.isfinite(broken).any()
+    assert np.isfinite(sound).all()
+    device.close()
+
+
+def test_the_workspace_is_sized_without_the_library():
+    script = """
+from ntransformer.devices.cpu import device, library
+from ntransformer.program.batch import Capacity
+from ntransformer.program.ops import Program, Value
+device.workspace_bytes(Program((), (), (), Value(0, 1)), Capacity(1, 1, 1, 1, 0), 4)
+print(library.load.cache_info().currsize)
+"""
+    assert run_python(script).strip() == "0"
+
+
+def test_the_workspace_is_mostly_kv_and_activations(rng):
+    program, capacity = transformer(rng, Q4_K)[0], Capacity(64, 4, 1, 4096, 256)
+    needed = kv_bytes(program, capacity) + lay_out_scratch(program, capacity).nbytes
+    assert needed < workspace_bytes(program, capacity, 16) < 1.05 * needed
+
+
+def test_a_missing_library_says_how_to_build_it(tmp_path):
+    with pytest.raises(DeviceError, match="build_ext"):
+        library.load(tmp_path / "libkernels.so")
+
+
+def test_bad_settings_are_refused():
+    with pytest.raises(InputError, match="--threads"):
+        CpuDevice(0)
+    with pytest.raises(DeviceError, match="plain"):
+        CpuDevice(1, "sve")
+
+
+@pytest.mark.parametrize(("size", "kv_type"), [(24, "f16"), (272, "f16"), (48, "q8_0")])
+def test_unsupported_head_sizes_are_refused(device, size, kv_type):
+    program = Program((), (), (KvState(1, size),), Value(0, 1))
+    with pytest.raises(ModelError, match=str(size)):
+        device.executor(program, Capacity(1, 1, 1, 16, 1, kv_type))
+
+
+def test_a_batch_beyond_the_capacity_is_refused(device, rng):
+    program = transformer(rng, Q8_0)[0]
+    executor = device.executor(program, capacity_for(4))
+    beyond_the_pool = [Batch((Span((0,), 0, (page,)),)) for page in (1, -1)]
+    for batch in (chain(5), chain(4, [0, 1]), chain(2, [2]), *beyond_the_pool):
+        with pytest.raises(ValueError, match=r"batch|pool"):
+            begin(executor, program, batch)
+    with pytest.raises(ValueError, match="pool"):
+        executor.move_cells([(0, 16)])
+
+
+@pytest.mark.parametrize("closed", ["device", "executor"])
+def test_running_after_close_is_an_error(device, rng, closed):
+    matmul = Matmul(device, Q8_0, random_rows(Q8_0, 4, 32, rng))
+    matmul(np.ones((1, 32), np.float32))
+    (device if closed == "device" else matmul.executor).close()
+    with pytest.raises(DeviceError, match="closed"):
+        matmul.stretch.run()
+
+
+def test_the_read_rate_accounts_for_the_time_taken(device):
+    nbytes = (32 << 20) + 77
+    address = device.allocate(nbytes)
+    ctypes.memset(address, 1, nbytes)
+    start = time.perf_counter()
+    rate = device.read_rate(address, nbytes)
+    assert nbytes / (time.perf_counter() - start) <= rate < 2e12

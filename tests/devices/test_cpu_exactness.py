@@ -1,0 +1,165 @@
+"""Within one instruction set, nothing but a row's own inputs may change a bit of its result."""
+
+import ctypes
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+from ntransformer.devices.cpu.device import CpuDevice, supported_isas
+from ntransformer.formats.quant import F16, Q4_K, Q8_0, SUPPORTED
+from ntransformer.formats.random_blocks import random_rows
+from ntransformer.program.batch import PAGE_SIZE, Batch, Capacity, Draw, Span
+from ntransformer.program.ops import Angles, Attention, KvState, Linear, Norm, Rope
+from tests.devices.programs import VOCABULARY, transformer
+from tests.support.devices import Sketch, begin, capacity_for, chain, pages_for
+
+pytestmark = pytest.mark.parametrize("isa", supported_isas())
+
+
+@pytest.fixture
+def open_device(isa):
+    devices = []
+
+    def open_(threads):
+        devices.append(CpuDevice(threads, isa))
+        return devices[-1]
+
+    yield open_
+    for device in devices:
+        device.close()
+
+
+def place(device, stored, skew=0):
+    addresses = {name: device.allocate(skew + data.nbytes) + skew for name, data in stored.items()}
+    for name, data in stored.items():
+        ctypes.memmove(addresses[name], data.tobytes(), data.nbytes)
+    return addresses
+
+
+def assert_same_bits(actual, expected):
+    assert np.isfinite(expected).all()
+    np.testing.assert_array_equal(actual.view(np.uint32), expected.view(np.uint32))
+
+
+@pytest.mark.parametrize("type", SUPPORTED, ids=lambda type: type.name)
+def test_a_matmul_row_ignores_its_batch_threads_and_addresses(open_device, rng, type):
+    columns, rows = 512 if type.block_size == 256 else 352, 263
+    sketch = Sketch(columns)
+    weights = tuple(sketch.matrix(type, random_rows(type, 37, columns, rng)) for _ in range(2))
+    norm = Norm(sketch.vector(rng.uniform(0.5, 1.5, columns)), 1e-5)
+    op = sketch.add(Linear(sketch.embedded, weights, sketch.value(37), norm, gated=True))
+    program, x = sketch.program(), rng.standard_normal((rows, columns), np.float32)
+
+    def multiply(threads, skew, cuts):
+        device = open_device(threads)
+        executor = device.executor(program, capacity_for(rows))
+        stretch = executor.bind([op], place(device, sketch.stored, skew))
+        for part in np.split(x, cuts):
+            begin(executor, program, chain(len(part)))
+            executor.write(op.src, part)
+            stretch.run()
+            yield executor.read(op.dst)
+
+    expected = np.concatenate([*multiply(1, 0, range(1, rows))])
+    assert_same_bits(np.concatenate([*multiply(2, 1, [])]), expected)
+    assert_same_bits(np.concatenate([*multiply(3, 38, np.cumsum(range(1, 14)))]), expected)
+
+
+class Attender:
+    """One attention op, given each row's Q, K and V directly."""
+
+    CONTEXT = 608
+
+    def __init__(self, device, heads, kv, kv_type):
+        sketch = Sketch(32)
+        qkv = sketch.input((heads + 2 * kv.heads) * kv.head_size)
+        angles = sketch.add(Angles(Rope(16, 1e4), sketch.value(16)))
+        dst = sketch.value(heads * kv.head_size)
+        self.op = sketch.add(Attention(qkv, angles.dst, dst, heads, kv, 0, kv.head_size**-0.5))
+        self.program = sketch.program()
+        pages = 2 * pages_for(self.CONTEXT)
+        capacity = Capacity(self.CONTEXT, 1, 2, self.CONTEXT, pages, kv_type)
+        self.executor = device.executor(self.program, capacity)
+        self.stretch = self.executor.bind([angles, self.op], {})
+
+    def run(self, qkv, *spans):
+        begin(self.executor, self.program, Batch(spans))
+        self.executor.write(self.op.qkv, qkv)
+        self.stretch.run()
+        return self.executor.read(self.op.dst)
+
+    def extend(self, qkv, start, pages, parents=None):
+        return self.run(qkv, Span((0,) * len(qkv), start, pages, parents))
+
+
+def two_page_tables(rng):
+    pages = rng.permutation(2 * pages_for(Attender.CONTEXT)).reshape(2, -1)
+    return tuple(pages[0].tolist()), tuple(pages[1].tolist())
+
+
+SHAPES = [
+    pytest.param(2, KvState(2, 48), "f16", id="mha_f16"),
+    pytest.param(6, KvState(2, 64), "f16", id="gqa_f16"),
+    pytest.param(5, KvState(1, 96), "q8_0", id="mqa_q8_0"),
+]
+
+
+@pytest.mark.parametrize(("heads", "kv", "kv_type"), SHAPES)
+def test_attention_ignores_chunks_pages_threads_and_neighbours(
+    open_device, rng, heads, kv, kv_type
+):
+    whole, pieces = (Attender(open_device(threads), heads, kv, kv_type) for threads in (1, 9))
+    qkv = rng.standard_normal((560, whole.op.qkv.width), np.float32)
+    expected = whole.extend(qkv, 0, tuple(range(pages_for(len(qkv)))))
+
+    pages, other = two_page_tables(rng)
+    cuts = [0, 1, 3, 100, 254, 255, 257, 258, 261, 510, 513, 514, 515, 540, 558, 559, 560]
+    for index, (start, end) in enumerate(pairwise(cuts)):
+        if index % 3:
+            actual = pieces.extend(qkv[start:end], start, pages)
+        else:
+            spans = Span((0,), index // 3, other), Span((0,) * (end - start), start, pages)
+            actual = pieces.run(np.concatenate([qkv[-1:], qkv[start:end]]), *spans)[1:]
+        assert_same_bits(actual, expected[start:end])
+
+
+@pytest.mark.parametrize(("heads", "kv", "kv_type"), SHAPES)
+@pytest.mark.parametrize("length", [0, 21, 252])
+def test_a_tree_node_equals_its_path_as_a_chain(open_device, rng, heads, kv, kv_type, length):
+    tree, plain = (Attender(open_device(threads), heads, kv, kv_type) for threads in (8, 1))
+    parents = tuple(int(rng.integers(max(-1, node - 4), node)) for node in range(30))
+    qkv = rng.standard_normal((length + len(parents), tree.op.qkv.width), np.float32)
+    tree_pages, plain_pages = two_page_tables(rng)
+    if length:
+        tree.extend(qkv[:length], 0, tree_pages)
+        plain.extend(qkv[:length], 0, plain_pages)
+    nodes = qkv[length:]
+    first = tree.extend(nodes[:28], length, tree_pages, parents[:28])
+    actual = np.concatenate([first, tree.extend(nodes[28:], length + 28, tree_pages, parents)])
+
+    paths = {-1: []}
+    for node, parent in enumerate(parents):
+        path = paths[node] = [*paths[parent], node]
+        assert_same_bits(actual[path], plain.extend(nodes[path], length, plain_pages))
+
+
+@pytest.mark.parametrize("type", [F16, Q8_0, Q4_K], ids=lambda type: type.name)
+def test_logits_of_a_prompt_equal_those_of_single_steps(open_device, rng, type):
+    program, stored = transformer(rng, type)
+    tokens = rng.integers(0, VOCABULARY, 2 * PAGE_SIZE + 3).tolist()
+
+    def logits(threads, chunk, pages):
+        device = open_device(threads)
+        executor = device.executor(program, capacity_for(len(tokens), len(tokens)))
+        stretch = executor.bind(program.ops, place(device, stored))
+        for start in range(0, len(tokens), chunk):
+            part = tokens[start : start + chunk]
+            outputs, draws = tuple(range(len(part))), (Draw(),) * len(part)
+            batch = Batch((Span(tuple(part), start, pages),), outputs, draws, keep_logits=True)
+            executor.begin(batch, stored["table"][part])
+            stretch.run()
+            yield executor.finish().logits
+
+    stepwise = np.concatenate([*logits(1, 1, (0, 1, 2))])
+    assert_same_bits(np.concatenate([*logits(4, len(tokens), (2, 0, 1))]), stepwise)
