@@ -4,14 +4,23 @@ import numpy as np
 import pytest
 
 import ntransformer
+from ntransformer.devices.cuda.presence import NoGpuError, check_driver
 from ntransformer.formats.convert import convert
 from tests.models.checkpoints import DATA, LLAMA31, copy_checkpoint
 from tests.models.forward import forward
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-
 # The logits have a spread of 2. Rounding Q, K and V to F16 moves them by about 0.01.
 TOLERANCE = 0.04
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    if request.param == "cuda":
+        try:
+            check_driver()
+        except NoGpuError:
+            pytest.skip("needs an NVIDIA GPU")
+    return request.param
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +50,6 @@ def test_the_converted_file_holds_the_same_model(scaled, reference):
     np.testing.assert_allclose(logits, reference["logits"], rtol=0, atol=0.005)
 
 
-@pytest.mark.parametrize("device", DEVICES)
 def test_logits_match_beyond_the_original_context(scaled, reference, device):
     assert (reference["positions"] > 8192).sum() >= 10
     logits = engine_logits(scaled, device, reference["tokens"], reference["positions"])
@@ -54,7 +62,6 @@ def test_without_rope_factors_every_far_position_would_fail(tmp_path, reference)
     assert np.abs(logits - reference["logits"][far]).max(axis=1).min() > 10 * TOLERANCE
 
 
-@pytest.mark.parametrize("device", DEVICES)
 def test_linear_scaling_matches(tmp_path, reference, device):
     path = variant(tmp_path, {"type": "linear", "factor": float(reference["linear_factor"])})
     logits = engine_logits(path, device, reference["tokens"], reference["linear_positions"])
