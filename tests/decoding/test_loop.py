@@ -52,6 +52,15 @@ def test_each_turn_wastes_less_than_a_page_even_in_a_full_pool():
         tokens = sequence.tokens
 
 
+def test_a_cached_prompt_is_given_up_from_its_end():
+    """The other way round, the index would name pages by a parent that holds other tokens."""
+    _, loop = make()
+    long = Request(prompt=[9] * 250, max_tokens=1)
+    finish(loop, long)
+    finish(loop, Request(prompt=[1] * 40, max_tokens=1))
+    assert finish(loop, long)[0].stats.cached_tokens == 13 * PAGE_SIZE
+
+
 def test_reuse_can_be_switched_off():
     _, loop = make()
     cached = [
