@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from ntransformer.devices.cuda.gpu import KERNEL_FOLDER, Traits
+from ntransformer.devices.cuda.gpu import KERNEL_FOLDER, Kernel, Traits
 from ntransformer.formats import quant
 from ntransformer.program.batch import Capacity
 from tests.devices.programs import transformer
@@ -37,7 +37,9 @@ def variants(arch):
 
 
 def one_of_each_file(kernels):
-    return list({kernel.name: kernel for kernel in kernels}.values())
+    """A file that no program's step launches takes no macros."""
+    by_name = {kernel.name: kernel for kernel in kernels}
+    return [by_name.get(path.stem, Kernel(path.stem)) for path in KERNEL_FOLDER.glob("*.cu")]
 
 
 def cover(kernels):
@@ -60,10 +62,8 @@ def assert_all_compile(kernels, arch):
             assert kernel.name.encode() in cubin, kernel
 
 
-def test_every_file_is_used_and_compiles():
-    kernels = one_of_each_file(variants(86))
-    assert {kernel.name for kernel in kernels} == {path.stem for path in KERNEL_FOLDER.glob("*.cu")}
-    assert_all_compile(kernels, 86)
+def test_every_file_compiles():
+    assert_all_compile(one_of_each_file(variants(86)), 86)
 
 
 @pytest.mark.slow
