@@ -42,7 +42,9 @@ class Machine:
         streamed = placement.on_gpu and placement.link_ring > 0
         if gpu is not None:
             host += f", {gpu.name}"
-            found |= self._recall(f"vram: {host}", lambda: _vram(gpu, placement))
+            room = _vram_room(gpu, placement)
+            key = f"vram: {host}, {_scale(room)}"
+            found |= self._recall(key, ["vram"], lambda: {"vram": probes.vram_rate(gpu, room)})
         groups = assistable(placement) if assist else []
         if not placement.on_gpu:
             groups = [group for group in placement.program.groups if group.kind == "ffn"]
@@ -52,14 +54,17 @@ class Machine:
             ops = (placement.program.ops[op] for op in group.ops)
             kinds = [f"{t.type.name} {t.rows}x{t.columns}" for op in ops for t in matrices(op)]
             key = f"cpu{' and link' * bool(linked)}: {host}, {self._threads} threads, {kinds}"
-            found |= self._recall(key, lambda: self._cpu(placement, group, linked))
+            key += f", {_scale(placement.budget.ram)}"
+            names = ["cpu", "cpu_many", "ram", *(["link"] if linked else [])]
+            found |= self._recall(key, names, lambda: self._cpu(placement, group, linked))
             if "link" in given:
                 found["cpu_share"] = max(0.25, 1 - given["link"] / found["ram"])
         elif linked is not None:
-            found |= self._recall(f"link: {host}", lambda: _link(linked, placement))
+            key = f"link: {host}, {_scale(placement.link_ring)}"
+            found |= self._recall(key, ["link"], lambda: _link(linked, placement))
         if placement.disk_ring and "disk" not in given:
             key = f"disk: {host}, {file.paths[0].resolve()}, {'direct' if direct else 'buffered'}"
-            found |= self._recall(key, lambda: _disk(placement, file, direct))
+            found |= self._recall(key, ["disk"], lambda: _disk(placement, file, direct))
         return Rates(**found)
 
     def _cpu(self, placement: Placement, group: Group, gpu: "CudaDevice | None") -> Measured:
@@ -78,9 +83,9 @@ class Machine:
                 found["cpu_share"] = min(1.0, cpu_rate / found["cpu"])
         return found
 
-    def _recall(self, key: str, measure: Callable[[], Measured]) -> Measured:
+    def _recall(self, key: str, names: list[str], measure: Callable[[], Measured]) -> Measured:
         entries = self._load()
-        if self._afresh or key not in entries:
+        if self._afresh or key not in entries or not entries[key][1].keys() >= set(names):
             entries[key] = (time.time(), measure())
             # The cache only saves time, so a read-only or full disk is no reason to stop.
             with contextlib.suppress(OSError):
@@ -95,7 +100,7 @@ class Machine:
             return {
                 key: (when, rates)
                 for key, (when, rates) in json.loads(self._path.read_text()).items()
-                if time.time() - when < CACHE_SECONDS
+                if 0 <= time.time() - when < CACHE_SECONDS
                 and rates.keys() <= Rates.__dataclass_fields__.keys()
                 and all(0 < rate < math.inf for rate in rates.values())
             }
@@ -103,10 +108,14 @@ class Machine:
             return {}
 
 
-def _vram(gpu: "CudaDevice", placement: Placement) -> Measured:
+def _scale(room: int) -> str:
+    """A small probe times caches and latency, so its rate must not serve a large model."""
+    return f"2^{min(room, probes.PROBE_BYTES).bit_length() - 1} bytes"
+
+
+def _vram_room(gpu: "CudaDevice", placement: Placement) -> int:
     budget = placement.budget
-    room = min((budget.vram or 0) - budget.vram_overhead, gpu.memory().free // 2)
-    return {"vram": probes.vram_rate(gpu, room)}
+    return min((budget.vram or 0) - budget.vram_overhead, gpu.memory().free // 2)
 
 
 def _link(gpu: "CudaDevice", placement: Placement) -> Measured:
@@ -117,7 +126,7 @@ def _link(gpu: "CudaDevice", placement: Placement) -> Measured:
 def _disk(placement: Placement, file: ModelFile, direct: bool) -> Measured:
     ops = placement.program.ops
     tensors = [tensor for op in placement.ops_in(Tier.DISK) for tensor in matrices(ops[op])]
-    return {"disk": probes.disk_rate(FileReader(file.paths, direct=direct), tensors)}
+    return {"disk": probes.disk_rate(FileReader(file.paths, direct=direct, quiet=True), tensors)}
 
 
 def process_vram() -> int | None:

@@ -34,8 +34,10 @@ class Options:
         _check_choice("--cpu-assist", self.cpu_assist, ("auto", "on", "off"))
         _check_choice("--kv-type", self.kv_type, tuple(KV_TYPES))
         _check_choice("--io", self.io, ("auto", "direct", "buffered"))
-        _check_count("--ctx-size", self.ctx_size, 1 << 30)
-        _check_count("--threads", self.threads, MAX_THREADS)
+        if self.ctx_size is not None:
+            _check_count("--ctx-size", self.ctx_size, 1 << 30)
+        if self.threads is not None:
+            _check_count("--threads", self.threads, MAX_THREADS)
         _check_count("--parallel", self.parallel, MAX_PARALLEL)
         for flag, size in (("--vram", self.vram), ("--ram", self.ram)):
             if size is not None:
@@ -77,5 +79,5 @@ def _check_choice(flag: str, value: object, choices: Collection[str]) -> None:
 
 
 def _check_count(flag: str, value: object, most: int) -> None:
-    if value is not None and (type(value) is not int or not 1 <= value <= most):
+    if type(value) is not int or not 1 <= value <= most:
         raise InputError(f"{flag} must be a whole number from 1 to {most}, not {value!r}.")

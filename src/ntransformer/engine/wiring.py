@@ -67,7 +67,8 @@ class _Setup:
             log.warning("The context is limited to the model's own, %d tokens.", spec.context)
         if spec.head_size % KV_TYPES[options.kv_type].block_size:
             raise InputError(
-                f"--kv-type {options.kv_type} does not suit a head size of {spec.head_size}. Use f16."
+                f"--kv-type {options.kv_type} does not suit a head size of {spec.head_size}. "
+                "Use f16."
             )
         threads = options.threads or available.usable_cores()
         cache = user_cache_path("ntransformer")
@@ -136,7 +137,7 @@ def start(
         gpu = _open_gpu(options, setup.cache, cleanup)
         plan = setup.plan(_budget(options, gpu, within_means=True), gpu, {}, measure_afresh)
         log.info("%s: %s", "CPU" if gpu is None else gpu.name, plan)
-        # A model that is read only once may as well stay cached for the next start, if that is free.
+        # A model that is read only once may stay cached for the next start, if that is free.
         size = plan.vram_bytes + plan.ram_bytes + plan.disk_bytes
         cached = not plan.placement.disk_ring and size + plan.ram_bytes < 0.8 * available.free_ram()
         direct = options.io == "direct" or (options.io == "auto" and not cached)

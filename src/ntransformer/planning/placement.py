@@ -7,7 +7,7 @@ from enum import StrEnum
 from ntransformer.errors import BudgetError
 from ntransformer.planning.packing import footprint
 from ntransformer.program.batch import Capacity
-from ntransformer.program.ops import Group, Program, matrices
+from ntransformer.program.ops import Group, Program, matrices, vectors
 
 RING_DEPTH = 3
 """A ring holds this many of its largest op: one in use, one arriving, one for slack."""
@@ -94,10 +94,12 @@ def place(
 
     rest = {op: size for op, size in sizes.items() if op not in home.kept}
     if on_gpu:
-        host = _split(program, rest, budget.ram, 1, ())
+        # The CPU keeps its own copy of the norms of what it may compute.
+        norms = footprint(vector for op in rest for vector in vectors(program.ops[op]))
+        host = _split(program, rest, budget.ram - norms, 1, ())
         if host is None:
-            raise _too_small("--ram", budget.ram, max(rest.values()), None)
-        spare_ram = budget.ram - sum(rest.values())
+            raise _too_small("--ram", budget.ram, norms + max(rest.values()), None)
+        spare_ram = budget.ram - norms - sum(rest.values())
     else:
         host, spare_ram = home, room - sum(sizes.values())
 

@@ -1,11 +1,13 @@
 """Runs a plan, a step at a time."""
 
+import threading
 import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
 from ntransformer.devices.base import Device, Stretch
+from ntransformer.errors import InputError
 from ntransformer.planning.packing import pack
 from ntransformer.planning.plan import Plan
 from ntransformer.planning.schedule import Schedule, schedule
@@ -15,7 +17,7 @@ from ntransformer.progress import Progress, silent
 from ntransformer.runtime.assist import Assistant
 from ntransformer.runtime.stream import Stream
 from ntransformer.runtime.weights import Weights
-from ntransformer.storage.reader import Reader
+from ntransformer.storage.reader import THREAD_PREFIX, Reader
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +49,8 @@ class Runner:
         self._program, self._reader = plan.placement.program, reader
         self._routes: dict[tuple[Group, ...], _Route] = {}
         self._routes_by_rows: dict[int, _Route] = {}
-        self._flowing: tuple[_Route, Stream] | None = None
+        self._flowing: _Route | None = None
+        self._streams: list[Stream] = []
         self._assistant: Assistant | None = None
 
         with ExitStack() as cleanup:
@@ -60,11 +63,13 @@ class Runner:
             if cpu is not None and (groups := set().union(*plan.assisted.values())):
                 self._assistant = Assistant(cpu, self._program, groups, max(plan.assisted))
                 cleanup.callback(self._assistant.close)
-            self._streaming = cleanup.enter_context(ExitStack())
+            cleanup.callback(_stop_all, self._streams)
             # A runner that is dropped unclosed must still stop its threads before its memory goes.
-            self._close = weakref.finalize(self, cleanup.pop_all().close)
+            self._close = weakref.finalize(self, _release, cleanup.pop_all())
 
     def step(self, batch: Batch) -> StepResult:
+        if not self._close.alive:
+            raise InputError("The model has been closed. Load it again.")
         tokens = [token for span in batch.spans for token in span.tokens]
         route = self._routes_by_rows.get(len(tokens)) or self._route(len(tokens))
         try:
@@ -91,13 +96,13 @@ class Runner:
     def drain(self) -> None:
         """Stops streaming and forgets what was fetched ahead."""
         self._flowing = None
-        self._streaming.close()
+        _stop_all(self._streams)
 
     def close(self) -> None:
         self._close()
 
     def _stream(self, route: _Route) -> Stream:
-        if self._flowing is None or self._flowing[0] is not route:
+        if self._flowing is not route:
             self.drain()
             stream = Stream(
                 self._program,
@@ -107,9 +112,11 @@ class Runner:
                 self.device.link,
                 self.executor,
             )
-            self._streaming.callback(stream.stop)
-            self._flowing = route, stream
-        return self._flowing[1]
+            # Listed before it starts, so that Ctrl-C cannot leave a thread that nobody stops.
+            self._streams.append(stream)
+            stream.start()
+            self._flowing = route
+        return self._streams[-1]
 
     def _route(self, rows: int) -> _Route:
         assisted = self.plan.assisted_at(rows) if self._assistant else ()
@@ -136,3 +143,18 @@ class Runner:
                 stretches.append(self.executor.bind(run, addresses))
         streamed = self.plan.placement.matrix_bytes([slot.op for slot in slots])
         return _Route(order, tuple(stretches), streamed, any(s.assisted for s in order.segments))
+
+
+def _stop_all(streams: list[Stream]) -> None:
+    """A stream stays listed until it has stopped, since stopping can be interrupted too."""
+    while streams:
+        streams[-1].stop()
+        streams.pop()
+
+
+def _release(cleanup: ExitStack) -> None:
+    # The garbage collector may run on one of the very threads that closing waits for.
+    if threading.current_thread().name.startswith(THREAD_PREFIX):
+        threading.Thread(target=cleanup.close).start()
+    else:
+        cleanup.close()

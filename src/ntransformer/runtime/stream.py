@@ -14,7 +14,7 @@ from ntransformer.planning.schedule import Schedule
 from ntransformer.program.ops import Program, matrices
 from ntransformer.runtime.ring import Ring, RingClosedError
 from ntransformer.runtime.weights import Weights, extents
-from ntransformer.storage.reader import Reader
+from ntransformer.storage.reader import THREAD_PREFIX, Reader
 
 
 class Stream:
@@ -30,10 +30,13 @@ class Stream:
         self._ops, self._weights = program.ops, weights
         self._reader, self._link, self._executor = reader, link, executor
         self._disk, self._device = Ring(schedule.disk), Ring(schedule.link)
+        self._schedule = schedule
         self._threads: list[threading.Thread] = []
-        if schedule.disk:
+
+    def start(self) -> None:
+        if self._schedule.disk:
             self._start("read", self._read_next)
-        if link is not None and schedule.link:
+        if (link := self._link) is not None and self._schedule.link:
             self._start("copy", lambda: self._copy_next(link))
 
     @contextmanager
@@ -49,12 +52,13 @@ class Stream:
         ring.release(self._executor.fence())
 
     def stop(self) -> None:
-        """Returns once nothing reads or writes either ring."""
+        """Returns once nothing reads or writes either ring. If interrupted, call it again."""
         self._fail(RingClosedError())
         # The first cancel frees a thread that waits for the disk; the second catches late reads.
         self._reader.cancel()
         for thread in self._threads:
-            thread.join()
+            if thread.is_alive():
+                thread.join()
         self._reader.cancel()
         for queue in (self._link, self._executor):
             if queue is not None:
@@ -68,9 +72,7 @@ class Stream:
             except BaseException as error:
                 self._fail(error)
 
-        self._threads.append(
-            threading.Thread(target=pump, name=f"ntransformer-{name}", daemon=True)
-        )
+        self._threads.append(threading.Thread(target=pump, name=THREAD_PREFIX + name, daemon=True))
         self._threads[-1].start()
 
     def _fail(self, error: BaseException) -> None:

@@ -23,6 +23,8 @@ PIECE = 8 << 20
 PIECES_IN_FLIGHT = 16
 """Resident weights reach the GPU through this many pieces of pinned RAM, freed afterwards."""
 
+FEWEST_PIECES = 3
+
 
 def extents(tensors: Iterable[Tensor], addresses: Mapping[str, int]) -> list[Extent]:
     return [Extent(t.shard, t.offset, t.nbytes, addresses[t.name]) for t in tensors]
@@ -78,13 +80,13 @@ class Weights:
             # One allocation, because the driver rounds each up to 2 MiB.
             self.link_ring = device.allocate(placement.link_ring + footprint(in_vram))
             self.on_device = pack(in_vram, self.link_ring + placement.link_ring, on_host=False)
-            self._upload(self._link, in_vram, advance)
+            self._upload(self._link, in_vram, placement.budget.ram, advance)
             self.disk_ring = self._host_memory(placement.disk_ring)
             self._pin(self.disk_ring, placement.disk_ring)
             self.on_host = pack(host, self._host_memory(footprint(host)), on_host=True)
 
         readings = [(tensor, reader.read(extents([tensor], self.on_host))) for tensor in host]
-        # Pinning op by op overlaps the reads, and leaves what it can pinned if the system has a limit.
+        # Pinning op by op overlaps the reads, and pins what it can if the system has a limit.
         last_of = {tensors[-1]: tensors for tensors in in_ram}
         for tensor, reading in readings:
             reading.wait()
@@ -117,12 +119,13 @@ class Weights:
             log.warning("The system refused to pin more RAM, so copies to the GPU will be slower.")
 
     def _upload(
-        self, link: Link, tensors: Sequence[Tensor], advance: Callable[[int], None]
+        self, link: Link, tensors: Sequence[Tensor], ram: int, advance: Callable[[int], None]
     ) -> None:
         room = BLOCK + min(PIECE, max(footprint([tensor]) for tensor in tensors))
-        bounce = HostBuffer(PIECES_IN_FLIGHT * room)
+        count = max(FEWEST_PIECES, min(PIECES_IN_FLIGHT, ram // room))
+        bounce = HostBuffer(count * room)
         free: deque[tuple[int, Fence | None]] = deque(
-            (bounce.address + index * room, None) for index in range(PIECES_IN_FLIGHT)
+            (bounce.address + index * room, None) for index in range(count)
         )
         reading: deque[tuple[Reading, Extent, int]] = deque()
 

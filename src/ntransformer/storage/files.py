@@ -7,13 +7,14 @@ import errno
 import logging
 import os
 import threading
+from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
 from ntransformer.errors import StorageError
 from ntransformer.storage.memory import view
-from ntransformer.storage.reader import Extent
+from ntransformer.storage.reader import THREAD_PREFIX, Extent
 
 log = logging.getLogger(__name__)
 
@@ -72,15 +73,17 @@ class FileReader:
     """`direct` asks for O_DIRECT, and falls back where that fails.
 
     Unless `keep_cached`, buffered reads drop their pages again, so that the page cache does not
-    become a tier outside the RAM budget.
+    become a tier outside the RAM budget. `quiet` leaves out the warning on falling back.
     """
 
-    def __init__(self, paths: Sequence[Path], *, direct: bool, keep_cached: bool = False) -> None:
+    def __init__(
+        self, paths: Sequence[Path], *, direct: bool, keep_cached: bool = False, quiet: bool = False
+    ) -> None:
         self.direct = direct
-        self._keep_cached = keep_cached
+        self._keep_cached, self._quiet = keep_cached, quiet
         self._lock = threading.Lock()
-        self._unfinished: list[Future[None]] = []
-        self._pool = ThreadPoolExecutor(THREADS, "ntransformer-read")
+        self._unfinished: deque[Future[None]] = deque()
+        self._pool = ThreadPoolExecutor(THREADS, THREAD_PREFIX + "file")
         self._files: list[_File] = []
         try:
             for path in paths:
@@ -101,9 +104,7 @@ class FileReader:
                     min(CHUNK, extent.nbytes - skip),
                     extent.address + skip,
                 )
-                futures.append(self._pool.submit(self._fill, self._files[extent.shard], *chunk))
-        with self._lock:
-            self._unfinished = [f for f in self._unfinished if not f.done()] + futures
+                futures.append(self._submit(self._files[extent.shard], *chunk))
         return _Chunks(futures)
 
     def read_small(self, shard: int, offset: int, nbytes: int) -> bytes:
@@ -117,13 +118,20 @@ class FileReader:
 
     def cancel(self) -> None:
         with self._lock:
-            futures, self._unfinished = self._unfinished, []
+            futures = list(self._unfinished)
         wait([future for future in futures if not future.cancel()])
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
         while self._files:
             self._files.pop().close()
+
+    def _submit(self, file: _File, offset: int, needed: int, address: int) -> Future[None]:
+        with self._lock:
+            while self._unfinished and self._unfinished[0].done():
+                self._unfinished.popleft()
+            self._unfinished.append(self._pool.submit(self._fill, file, offset, needed, address))
+            return self._unfinished[-1]
 
     def _open_direct(self, file: _File) -> None:
         if not hasattr(os, "O_DIRECT"):
@@ -137,7 +145,7 @@ class FileReader:
     def _fall_back(self, file: _File, reason: str | None) -> None:
         with self._lock:
             was_direct, self.direct = self.direct, False
-        if was_direct:
+        if was_direct and not self._quiet:
             log.warning("No direct reads from %s (%s); using buffered reads.", file.path, reason)
 
     def _fill(self, file: _File, offset: int, needed: int, address: int) -> None:

@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+THREAD_PREFIX = "ntransformer-"
+"""Starts the name of every thread that moves weights."""
+
 
 @dataclass(frozen=True, slots=True)
 class Extent:
