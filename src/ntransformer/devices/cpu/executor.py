@@ -61,12 +61,11 @@ class CpuExecutor:
         buffer = HostBuffer(layout.nbytes)
         self._memory: NDArray[np.uint8] | None = buffer.array
         self._base = buffer.address
-        self._states = (library.Kv * len(program.states))(
-            *(
-                (self._base + offset, state.heads, state.head_size, capacity.kv_type == "q8_0")
-                for state, offset in zip(program.states, layout.states, strict=True)
-            )
-        )
+        states = [
+            library.Kv(self._base + at, state.heads, state.head_size, capacity.kv_type == "q8_0")
+            for state, at in zip(program.states, layout.states, strict=True)
+        ]
+        self._states = (library.Kv * len(states))(*states)
         self._step = library.Step(
             pool=pool.handle,
             staging=self._base + layout.staging.start,
@@ -190,7 +189,9 @@ class CpuExecutor:
     def _linear(self, op: Linear, addresses: Mapping[str, int]) -> library.Linear:
         for weight in op.weights:
             _check_matrix(weight)
-        matrices = [(addresses[w.name], w.row_bytes, w.type.code, w.rows) for w in op.weights]
+        matrices = [
+            library.Matrix(addresses[w.name], w.row_bytes, w.type.code, w.rows) for w in op.weights
+        ]
         return library.Linear(
             dst=self._address(op.dst),
             src=self._address(op.src),

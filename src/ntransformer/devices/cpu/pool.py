@@ -17,7 +17,7 @@ class Calls:
     def __init__(self, kernels: Sequence[int], arguments: Sequence[ctypes.Structure]) -> None:
         self._arguments = arguments
         pairs = zip(kernels, map(ctypes.addressof, arguments), strict=True)
-        self.array = (library.Call * len(kernels))(*pairs)
+        self.array = (library.Call * len(kernels))(*(library.Call(*pair) for pair in pairs))
 
 
 class Pool:

@@ -1,6 +1,6 @@
-// Rotates Q and K, stores K and V, then dst = softmax(scale * Q K^T) V over the cells each row sees.
-// Layout: see kv.h. A row takes its cells in the order of their positions, a SEGMENT at a time, and
-//         merges the segments in order, so neither pages nor trees nor tasks change a bit.
+// Rotates Q and K, stores K and V, then dst = softmax(scale * Q K^T) V over the cells a row sees.
+// Layout: see kv.h. A row takes its cells in the order of their positions, a SEGMENT at a time,
+//         and merges the segments in order, so neither pages nor trees nor tasks change a bit.
 // Split:  a task for each bundle of up to BUNDLE queries of one span and KV head. If that leaves
 //         threads idle, a task for each bundle and segment, and the merge follows from staging.
 // Needs:  a head size that is a multiple of 16 (q8_0: of 32), up to 256.
@@ -29,7 +29,7 @@ typedef struct {
     int lengths[BUNDLE]; // cells that each query sees
 } Bundle;
 
-// Part of a softmax: the largest score, the sum of exp(score - largest), and the values so weighted.
+// Part of a softmax: the largest score, the sum of exp(score - largest), and values so weighted.
 typedef struct {
     float largest, total, mixed[];
 } Partial;
@@ -51,7 +51,8 @@ static void store_head(const void *context, int head) {
     const Job *job = context;
     const Attention *op = job->op;
     const Kv *kv = &op->kv;
-    for (const Span *span = job->step->spans; span < job->step->spans + job->step->span_count; span++) {
+    for (const Span *span = job->step->spans; span < job->step->spans + job->step->span_count;
+         span++) {
         const int32_t *pages = job->step->lists + span->pages;
         for (int i = 0; i < span->rows; i++) {
             int row = span->first_row + i, cell = span->start + i;
@@ -64,13 +65,16 @@ static void store_head(const void *context, int head) {
     }
 }
 
-static int bundles_in(const Job *job, const Span *span) { return CEIL_DIV(span->rows * job->group, BUNDLE); }
+static int bundles_in(const Job *job, const Span *span) {
+    return CEIL_DIV(span->rows * job->group, BUNDLE);
+}
 
 static void find_bundle(const Job *job, int index, Bundle *bundle, Head *queries) {
     const Step *step = job->step;
     const Span *span = step->spans;
     int kv_head = index / job->bundles;
-    for (index %= job->bundles; index >= bundles_in(job, span); span++) index -= bundles_in(job, span);
+    for (index %= job->bundles; index >= bundles_in(job, span); span++)
+        index -= bundles_in(job, span);
     *bundle = (Bundle){.kv = &job->op->kv, .span = span, .kv_head = kv_head};
     bundle->pages = step->lists + span->pages;
     bundle->parents = step->lists + span->parents;
@@ -84,11 +88,13 @@ static void find_bundle(const Job *job, int index, Bundle *bundle, Head *queries
 }
 
 static Place key_place(const Bundle *bundle, int cell) {
-    return (Place){keys_of(bundle->kv, bundle->pages[cell / PAGE_CELLS], bundle->kv_head), cell % PAGE_CELLS};
+    return (Place){keys_of(bundle->kv, bundle->pages[cell / PAGE_CELLS], bundle->kv_head),
+                   cell % PAGE_CELLS};
 }
 
 static Place value_place(const Bundle *bundle, int cell) {
-    return (Place){values_of(bundle->kv, bundle->pages[cell / PAGE_CELLS], bundle->kv_head), cell % PAGE_CELLS};
+    return (Place){values_of(bundle->kv, bundle->pages[cell / PAGE_CELLS], bundle->kv_head),
+                   cell % PAGE_CELLS};
 }
 
 static int within_segment(int length, int first) { return MAX(0, MIN(SEGMENT, length - first)); }
@@ -97,7 +103,8 @@ static int within_segment(int length, int first) { return MAX(0, MIN(SEGMENT, le
 static void find_path(const Bundle *bundle, int q, int first, int cells[SEGMENT]) {
     const Span *span = bundle->span;
     int node = span->start + bundle->rows[q] - span->first_row - span->chain_length;
-    for (int at = bundle->lengths[q] - 1 - first; node >= 0 && at >= 0; node = bundle->parents[node], at--)
+    for (int at = bundle->lengths[q] - 1 - first; node >= 0 && at >= 0;
+         node = bundle->parents[node], at--)
         if (at < SEGMENT) cells[at] = span->chain_length + node;
 }
 
@@ -105,9 +112,9 @@ static void find_path(const Bundle *bundle, int q, int first, int cells[SEGMENT]
 static void score_path(const Bundle *bundle, const Head *query, const int *cells, int from, int to,
                        float *scores) {
     for (; from < to; from += MOST_VECTORS) {
-        Place keys[MOST_VECTORS];
+        Place keys[2 * MOST_VECTORS];
         Scores lanes;
-        for (int v = 0; v < MOST_VECTORS; v++)
+        for (int v = 0; v < 2 * MOST_VECTORS; v++)
             keys[v] = key_place(bundle, cells[MIN(from + v, to - 1)] / LANES * LANES);
         score(bundle->kv, query, 1, keys, MOST_VECTORS, &lanes);
         for (int v = 0; v < MIN(MOST_VECTORS, to - from); v++)
@@ -119,7 +126,8 @@ static void score_path(const Bundle *bundle, const Head *query, const int *cells
 static float soften(float *scores, int count, float *largest) {
     for (int i = count; i % LANES; i++) scores[i] = -INFINITY;
     vf tops = splat_float(-INFINITY), total = {0};
-    for (int i = 0; i < count; i += LANES) tops = choose(load(scores + i) > tops, load(scores + i), tops);
+    for (int i = 0; i < count; i += LANES)
+        tops = choose(load(scores + i) > tops, load(scores + i), tops);
     float top = tops[0];
     for (int i = 1; i < LANES; i++) top = MAX(top, tops[i]);
     for (int i = 0; i < count; i += LANES) {
@@ -134,7 +142,7 @@ static float soften(float *scores, int count, float *largest) {
 // The chain's cells in one segment, which all queries of a bundle have in common.
 typedef struct {
     int first;
-    Place keys[SEGMENT / LANES], values[SEGMENT];
+    Place keys[SEGMENT / LANES + MOST_VECTORS], values[SEGMENT];
 } Segment;
 
 static int longest(const Bundle *bundle) {
@@ -144,20 +152,22 @@ static int longest(const Bundle *bundle) {
 }
 
 static void find_segment(const Bundle *bundle, int first, Segment *segment) {
-    int cells = within_segment(MIN(longest(bundle), bundle->span->chain_length), first);
-    int vectors = CEIL_DIV(cells, LANES);
+    int length = MIN(longest(bundle), bundle->span->chain_length),
+        cells = within_segment(length, first);
+    int vectors = cells ? (CEIL_DIV(cells, MOST_VECTORS * LANES) + 1) * MOST_VECTORS : 0;
     segment->first = first;
-    for (int v = 0; v < CEIL_DIV(vectors, MOST_VECTORS) * MOST_VECTORS; v++)
-        segment->keys[v] = key_place(bundle, first + MIN(v, vectors - 1) * LANES);
+    for (int v = 0; v < vectors; v++)
+        segment->keys[v] = key_place(bundle, MIN(first + v * LANES, (length - 1) / LANES * LANES));
     for (int i = 0; i < cells; i += PAGE_CELLS) {
         const uint8_t *side = value_place(bundle, first + i).side;
-        for (int cell = 0; cell < PAGE_CELLS; cell++) segment->values[i + cell] = (Place){side, cell};
+        for (int cell = 0; cell < PAGE_CELLS; cell++)
+            segment->values[i + cell] = (Place){side, cell};
     }
 }
 
-// The segment's part for `count` queries from `q0` on. It is not written for those that end before it.
-static void attend(const Bundle *bundle, const Segment *segment, const Head *queries, int q0, int count,
-                   Partial *const *parts) {
+// The segment's part for `count` queries from `q0` on. Those that end before it get none.
+static void attend(const Bundle *bundle, const Segment *segment, const Head *queries, int q0,
+                   int count, Partial *const *parts) {
     const Kv *kv = bundle->kv;
     int seen[QUERIES_AT_ONCE], chained[QUERIES_AT_ONCE], common = SEGMENT, widest = 0;
     for (int q = 0; q < count; q++) {
@@ -194,12 +204,15 @@ static void merge(Partial *into, const Partial *part, int size) {
     into->largest = largest;
     into->total = into->total * shrink[0] + part->total * shrink[1];
     for (int i = 0; i < size; i += LANES)
-        store(into->mixed + i, load(into->mixed + i) * shrink[0] + load(part->mixed + i) * shrink[1]);
+        store(into->mixed + i,
+              load(into->mixed + i) * shrink[0] + load(part->mixed + i) * shrink[1]);
 }
 
 static void write_output(const Attention *op, int row, int head, const Partial *whole) {
-    float *dst = op->dst + ((size_t)row * op->heads + head) * op->kv.head_size, inverse = 1 / whole->total;
-    for (int i = 0; i < op->kv.head_size; i += LANES) store(dst + i, load(whole->mixed + i) * inverse);
+    float *dst = op->dst + ((size_t)row * op->heads + head) * op->kv.head_size,
+          inverse = 1 / whole->total;
+    for (int i = 0; i < op->kv.head_size; i += LANES)
+        store(dst + i, load(whole->mixed + i) * inverse);
 }
 
 static void run_bundle(const void *context, int index) {
@@ -214,7 +227,8 @@ static void run_bundle(const void *context, int index) {
         for (int q0 = 0; q0 < bundle.count; q0 += QUERIES_AT_ONCE) {
             int count = MIN(QUERIES_AT_ONCE, bundle.count - q0);
             Partial *parts[QUERIES_AT_ONCE];
-            for (int q = 0; q < count; q++) parts[q] = (Partial *)(first ? later[q] : wholes[q0 + q]);
+            for (int q = 0; q < count; q++)
+                parts[q] = (Partial *)(first ? later[q] : wholes[q0 + q]);
             attend(&bundle, &segment, queries, q0, count, parts);
             for (int q = 0; first && q < count; q++)
                 if (first < bundle.lengths[q0 + q])
@@ -225,10 +239,13 @@ static void run_bundle(const void *context, int index) {
         write_output(job->op, bundle.rows[q], bundle.heads[q], (Partial *)wholes[q]);
 }
 
-static size_t partial_bytes(const Attention *op) { return sizeof(Partial) + op->kv.head_size * sizeof(float); }
+static size_t partial_bytes(const Attention *op) {
+    return sizeof(Partial) + op->kv.head_size * sizeof(float);
+}
 
 static Partial *staged_part(const Job *job, const Bundle *bundle, int q, int segment) {
-    size_t index = ((size_t)bundle->rows[q] * job->op->heads + bundle->heads[q]) * job->segments + segment;
+    size_t index =
+        ((size_t)bundle->rows[q] * job->op->heads + bundle->heads[q]) * job->segments + segment;
     return (Partial *)((uint8_t *)job->step->staging + index * partial_bytes(job->op));
 }
 
@@ -242,7 +259,8 @@ static void run_segment(const void *context, int index) {
     for (int q0 = 0; q0 < bundle.count; q0 += QUERIES_AT_ONCE) {
         int count = MIN(QUERIES_AT_ONCE, bundle.count - q0);
         Partial *parts[QUERIES_AT_ONCE];
-        for (int q = 0; q < count; q++) parts[q] = staged_part(job, &bundle, q0 + q, index % job->segments);
+        for (int q = 0; q < count; q++)
+            parts[q] = staged_part(job, &bundle, q0 + q, index % job->segments);
         attend(&bundle, &segment, queries, q0, count, parts);
     }
 }
@@ -265,13 +283,12 @@ EXPORT void ISA(nt_attention)(const Step *step, const Attention *op) {
     for (int row = 0; row < step->rows; row++)
         job.segments = MAX(job.segments, step->positions[row] / SEGMENT + 1);
 
-    // One row is stored sooner than other threads could be told of it.
-    if (step->rows == 1) for (int head = 0; head < op->kv.heads; head++) store_head(&job, head);
-    else pool_for(step->pool, store_head, &job, op->kv.heads);
+    pool_for(step->pool, store_head, &job, op->kv.heads);
 
     int bundles = job.bundles * op->kv.heads;
     size_t staged = (size_t)step->rows * op->heads * job.segments * partial_bytes(op);
-    if (job.segments > 1 && bundles < 4 * pool_threads(step->pool) && staged <= (size_t)step->staging_bytes) {
+    if (job.segments > 1 && bundles < 4 * pool_threads(step->pool) &&
+        staged <= (size_t)step->staging_bytes) {
         pool_for(step->pool, run_segment, &job, bundles * job.segments);
         pool_for(step->pool, merge_segments, &job, bundles);
     } else {

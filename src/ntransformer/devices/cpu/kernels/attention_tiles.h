@@ -25,23 +25,34 @@ typedef struct {
 INLINE int vectors_at_once(int queries) { return queries <= 2 || LANES == 16 ? MOST_VECTORS : 2; }
 
 // scores[q][at + v * LANES + i] = queries[q] . the key of the cell i after keys[v].
-INLINE void score_vectors(bool quantized, int size, const Head *queries, int count, const Place *keys,
-                          Scores *scores, int at) {
+INLINE void score_vectors(bool quantized, int size, const Head *queries, int count,
+                          const Place *keys, Scores *scores, int at) {
     int vectors = vectors_at_once(count), width = quantized ? 1 : 2;
+    int stride = PAGE_CELLS * width, per_line = CACHE_LINE / stride;
     vf sums[QUERIES_AT_ONCE][MOST_VECTORS] = {0}, scales[MOST_VECTORS] = {0};
     const uint8_t *starts[MOST_VECTORS];
     UNROLL for (int v = 0; v < vectors; v++) starts[v] = keys[v].side + keys[v].cell * width;
-    for (int i = 0; i < size; i++) {
-        vf key[MOST_VECTORS];
+    for (size_t first = 0; first < (size_t)size; first += per_line) {
         UNROLL for (int v = 0; v < vectors; v++) {
-            const uint8_t *from = starts[v] + (size_t)i * PAGE_CELLS * width;
-            if (quantized && i % KV_BLOCK == 0)
-                scales[v] = load_halves(keys[v].side + scale_offset(size, i, keys[v].cell));
-            key[v] = quantized ? load_bytes(from) * scales[v] : load_halves(from);
+            if (quantized && first % KV_BLOCK == 0)
+                scales[v] = load_halves(keys[v].side + scale_offset(size, first, keys[v].cell));
+            // Pages are too short for the hardware to prefetch: ask for the values and the next
+            // keys.
+            if (v * LANES % PAGE_CELLS) continue;
+            prefetch(keys[v].side + side_bytes(quantized, size) + first * stride, CACHE_LINE);
+            prefetch(keys[v + vectors].side + first * stride, CACHE_LINE);
         }
-        UNROLL for (int q = 0; q < count; q++) {
-            vf query = splat_float(queries[q][i]);
-            UNROLL for (int v = 0; v < vectors; v++) sums[q][v] = fmadd(query, key[v], sums[q][v]);
+        UNROLL for (int i = 0; i < per_line; i++) {
+            vf key[MOST_VECTORS];
+            UNROLL for (int v = 0; v < vectors; v++) {
+                const uint8_t *from = starts[v] + (first + i) * stride;
+                key[v] = quantized ? load_bytes(from) * scales[v] : load_halves(from);
+            }
+            UNROLL for (int q = 0; q < count; q++) {
+                vf query = splat_float(queries[q][first + i]);
+                UNROLL for (int v = 0; v < vectors; v++)
+                    sums[q][v] = fmadd(query, key[v], sums[q][v]);
+            }
         }
     }
     UNROLL for (int q = 0; q < count; q++) {
@@ -50,8 +61,9 @@ INLINE void score_vectors(bool quantized, int size, const Head *queries, int cou
 }
 
 // outputs[q][first...] += weights[q][j] * the value at values[j], for j from `from` to `to`.
-INLINE void mix_vectors(bool quantized, int size, const Scores *weights, int count, const Place *values,
-                        int from, int to, Head *outputs, int first, int vectors) {
+INLINE void mix_vectors(bool quantized, int size, const Scores *weights, int count,
+                        const Place *values, int from, int to, Head *outputs, int first,
+                        int vectors) {
     vf sums[QUERIES_AT_ONCE][MOST_VECTORS];
     UNROLL for (int q = 0; q < count; q++) {
         UNROLL for (int v = 0; v < vectors; v++) sums[q][v] = load(outputs[q] + first + v * LANES);
@@ -59,18 +71,17 @@ INLINE void mix_vectors(bool quantized, int size, const Scores *weights, int cou
     for (int j = from; j < to; j++) {
         const uint8_t *side = values[j].side;
         size_t index = element_index(size, 0, first, values[j].cell);
-        vf value[MOST_VECTORS];
+        vf value[MOST_VECTORS], scale = {0};
         UNROLL for (int v = 0; v < vectors; v++) {
-            if (quantized) {
-                const uint8_t *scale = side + scale_offset(size, first + v * LANES, values[j].cell);
-                value[v] = load_bytes(side + index + v * LANES) * from_halves(splat(*(const uint16_t *)scale));
-            } else {
-                value[v] = load_halves(side + 2 * (index + v * LANES));
-            }
+            if (quantized && v * LANES % KV_BLOCK == 0)
+                scale = splat_half(side + scale_offset(size, first + v * LANES, values[j].cell));
+            value[v] = quantized ? load_bytes(side + index + v * LANES) * scale
+                                 : load_halves(side + 2 * (index + v * LANES));
         }
         UNROLL for (int q = 0; q < count; q++) {
             vf weight = splat_float(weights[q][j]);
-            UNROLL for (int v = 0; v < vectors; v++) sums[q][v] = fmadd(weight, value[v], sums[q][v]);
+            UNROLL for (int v = 0; v < vectors; v++)
+                sums[q][v] = fmadd(weight, value[v], sums[q][v]);
         }
     }
     UNROLL for (int q = 0; q < count; q++) {
@@ -94,25 +105,26 @@ INLINE void mix_as(bool quantized, int count, int size, const Scores *weights, c
 }
 
 // Calls `function` with the KV type and the number of queries as constants.
-#define SPECIALIZE(function, kv, count, ...)                                      \
-    switch ((kv)->quantized ? -(count) : (count)) {                               \
-        case 1: function(false, 1, (kv)->head_size, __VA_ARGS__); break;          \
-        case 2: function(false, 2, (kv)->head_size, __VA_ARGS__); break;          \
-        case 3: function(false, 3, (kv)->head_size, __VA_ARGS__); break;          \
-        case 4: function(false, 4, (kv)->head_size, __VA_ARGS__); break;          \
-        case -1: function(true, 1, (kv)->head_size, __VA_ARGS__); break;          \
-        case -2: function(true, 2, (kv)->head_size, __VA_ARGS__); break;          \
-        case -3: function(true, 3, (kv)->head_size, __VA_ARGS__); break;          \
-        case -4: function(true, 4, (kv)->head_size, __VA_ARGS__); break;          \
+#define SPECIALIZE(function, kv, count, ...)                             \
+    switch ((kv)->quantized ? -(count) : (count)) {                      \
+        case 1: function(false, 1, (kv)->head_size, __VA_ARGS__); break; \
+        case 2: function(false, 2, (kv)->head_size, __VA_ARGS__); break; \
+        case 3: function(false, 3, (kv)->head_size, __VA_ARGS__); break; \
+        case 4: function(false, 4, (kv)->head_size, __VA_ARGS__); break; \
+        case -1: function(true, 1, (kv)->head_size, __VA_ARGS__); break; \
+        case -2: function(true, 2, (kv)->head_size, __VA_ARGS__); break; \
+        case -3: function(true, 3, (kv)->head_size, __VA_ARGS__); break; \
+        case -4: function(true, 4, (kv)->head_size, __VA_ARGS__); break; \
     }
 
-// `keys` names the first cell of each vector, and is filled up to a multiple of MOST_VECTORS.
+// `keys` names the first cell of each vector, and is filled up to a multiple of MOST_VECTORS and
+// as many again, which are prefetched.
 static void score(const Kv *kv, const Head *queries, int count, const Place *keys, int vectors,
                   Scores *scores) {
     SPECIALIZE(score_as, kv, count, queries, keys, vectors, scores)
 }
 
-static void mix(const Kv *kv, const Scores *weights, int count, const Place *values, int from, int to,
-                Head *outputs) {
+static void mix(const Kv *kv, const Scores *weights, int count, const Place *values, int from,
+                int to, Head *outputs) {
     if (from < to) SPECIALIZE(mix_as, kv, count, weights, values, from, to, outputs)
 }

@@ -52,8 +52,8 @@ typedef struct {
 typedef struct {
     Format format;
     const uint8_t *const *rows;
-    size_t at; // of the block, in each row
-    int block; // within the slab
+    size_t at;            // of the block, in each row
+    int block;            // within the slab
     const uint8_t *ahead; // LANES blocks' worth of later rows
     Panel *panel;
     bool multiplies;
@@ -164,14 +164,15 @@ INLINE void put_codes(Sink *sink, int piece, const vu codes[4]) {
 }
 
 // put_codes of an expression in `i`, the word of the piece.
-#define PUT_CODES(sink, piece, expression)                          \
-    do {                                                            \
-        vu codes_[4];                                               \
+#define PUT_CODES(sink, piece, expression)                           \
+    do {                                                             \
+        vu codes_[4];                                                \
         UNROLL for (int i = 0; i < 4; i++) codes_[i] = (expression); \
-        put_codes(sink, piece, codes_);                             \
+        put_codes(sink, piece, codes_);                              \
     } while (0)
 
 // In each byte, `count` bits moved from bit `from` to bit `to`, and the rest cleared.
 INLINE vu field(vu v, int from, int count, int to) {
-    return (from > to ? v >> (from - to) : v << (to - from)) & (0x01010101u * ((1 << count) - 1) << to);
+    return (from > to ? v >> (from - to) : v << (to - from)) &
+           (0x01010101u * ((1 << count) - 1) << to);
 }

@@ -25,11 +25,11 @@ INLINE void put_entries(Sink *sink, int piece, const Grid *grid, const vu entrie
 }
 
 // put_entries for the 32 weights of `group`, of an expression in `e`, the entry within the group.
-#define PUT_GROUP(sink, group, grid, expression)                                       \
-    UNROLL for (int half_ = 0; half_ < 2; half_++) {                                   \
-        vu entries_[2];                                                                \
+#define PUT_GROUP(sink, group, grid, expression)                                               \
+    UNROLL for (int half_ = 0; half_ < 2; half_++) {                                           \
+        vu entries_[2];                                                                        \
         UNROLL for (int e = 2 * half_; e < 2 * half_ + 2; e++) entries_[e % 2] = (expression); \
-        put_entries(sink, 2 * (group) + half_, grid, entries_);                        \
+        put_entries(sink, 2 * (group) + half_, grid, entries_);                                \
     }
 
 INLINE vu odd_bytes(vu bytes) { return 2 * bytes + 0x01010101; }
@@ -55,7 +55,8 @@ INLINE void decode_iq2_xxs(Sink *sink) {
         put_top_scales(sink, 2 * part, w[1], w[3]);
         UNROLL for (int g = 0; g < 2; g++)
             PUT_GROUP(sink, 2 * part + g, grid,
-                      gather(grid->entries, byte_of(w[2 * g], e)) | even_signs(w[2 * g + 1] >> 7 * e));
+                      gather(grid->entries, byte_of(w[2 * g], e)) |
+                          even_signs(w[2 * g + 1] >> 7 * e));
     }
 }
 
@@ -154,9 +155,10 @@ INLINE void decode_iq1_s(Sink *sink) {
         put_scale_pair(sink, 2 * part, (tail[part] >> 11 & 0xe000e) | 0x10001);
         UNROLL for (int g = 0; g < 2; g++) {
             vu high = tail[part] >> 16 * g;
-            PUT_GROUP(sink, 2 * part + g, grid,
-                      gather(grid->entries, byte_of(low[2 * part + g], e) | (high >> 3 * e & 7) << 8) |
-                          common_sign(high, 15));
+            PUT_GROUP(
+                sink, 2 * part + g, grid,
+                gather(grid->entries, byte_of(low[2 * part + g], e) | (high >> 3 * e & 7) << 8) |
+                    common_sign(high, 15));
         }
     }
 }
@@ -176,9 +178,10 @@ INLINE void decode_iq1_m(Sink *sink) {
         UNROLL for (int g = 0; g < 2; g++) {
             vu pair = scales >> 6 * g, high = nibbles[part] >> 16 * g;
             put_scale_pair(sink, 4 * part + 2 * g, (pair & 7) << 1 | (pair & 56) << 14 | 0x10001);
-            PUT_GROUP(sink, 2 * part + g, grid,
-                      gather(grid->entries, byte_of(low[2 * part + g], e) | (high >> 4 * e & 7) << 8) |
-                          common_sign(high, 4 * e + 3));
+            PUT_GROUP(
+                sink, 2 * part + g, grid,
+                gather(grid->entries, byte_of(low[2 * part + g], e) | (high >> 4 * e & 7) << 8) |
+                    common_sign(high, 4 * e + 3));
         }
     }
     put_d(sink, from_halves(d) * 0.125f);

@@ -98,7 +98,8 @@ INLINE void decode_q6_k(Sink *sink) {
             fetch(sink, 64 * part + 32 * side + 16 * half, q);
             UNROLL for (int plane = 0; plane < 2; plane++)
                 PUT_CODES(sink, 8 * part + 4 * plane + 2 * side + half,
-                          field(q[i], 4 * plane, 4, 0) | field(high[i], 4 * plane + 2 * side, 2, 4));
+                          field(q[i], 4 * plane, 4, 0) |
+                              field(high[i], 4 * plane + 2 * side, 2, 4));
         }
     }
     put_d(sink, from_halves(fetch_word(sink, 208)));

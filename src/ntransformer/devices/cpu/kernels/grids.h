@@ -7,8 +7,8 @@
 enum { IQ1_OFFSET = 9, IQ2_OFFSET = 43, IQ3_XXS_OFFSET = 62, IQ3_S_OFFSET = 15, MXFP4_OFFSET = 12 };
 
 // An entry is a word of nibbles, so that one gather fetches eight weights: weight j is the low
-// nibble of byte j, and weight j + 4 the high one. A nibble is twice the rank of its magnitude; with
-// the sign added as bit 0 it indexes `codes`.
+// nibble of byte j, and weight j + 4 the high one. A nibble is twice the rank of its magnitude;
+// with the sign added as bit 0 it indexes `codes`.
 typedef struct {
     uint8_t codes[16];
     uint32_t entries[2048];

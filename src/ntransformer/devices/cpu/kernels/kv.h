@@ -10,23 +10,24 @@
 enum { MAX_HEAD_SIZE = 256, KV_BLOCK = 32 };
 
 // Of one head's keys, or values, in one page.
-INLINE size_t side_bytes(const Kv *kv) {
-    return PAGE_CELLS * (kv->quantized ? kv->head_size / KV_BLOCK * (KV_BLOCK + 2) : kv->head_size * 2);
+INLINE size_t side_bytes(int quantized, int head_size) {
+    return PAGE_CELLS * (quantized ? head_size / KV_BLOCK * (KV_BLOCK + 2) : head_size * 2);
 }
 
 INLINE uint8_t *keys_of(const Kv *kv, int page, int head) {
-    return kv->pages + ((size_t)page * kv->heads + head) * 2 * side_bytes(kv);
+    return kv->pages +
+           ((size_t)page * kv->heads + head) * 2 * side_bytes(kv->quantized, kv->head_size);
 }
 
 INLINE uint8_t *values_of(const Kv *kv, int page, int head) {
-    return keys_of(kv, page, head) + side_bytes(kv);
+    return keys_of(kv, page, head) + side_bytes(kv->quantized, kv->head_size);
 }
 
-INLINE size_t scale_offset(int head_size, int dimension, int cell) {
-    return (size_t)PAGE_CELLS * (head_size + dimension / KV_BLOCK * 2) + 2 * cell;
+INLINE size_t scale_offset(int head_size, size_t dimension, size_t cell) {
+    return PAGE_CELLS * (head_size + dimension / KV_BLOCK * 2) + 2 * cell;
 }
 
-INLINE size_t element_index(int head_size, int is_key, int dimension, int cell) {
+INLINE size_t element_index(int head_size, int is_key, size_t dimension, size_t cell) {
     return is_key ? dimension * PAGE_CELLS + cell : cell * head_size + dimension;
 }
 
@@ -41,14 +42,16 @@ INLINE void write_side(const Kv *kv, uint8_t *side, int is_key, int cell, const 
     uint16_t halves[MAX_HEAD_SIZE];
     if (!kv->quantized) {
         for (int i = 0; i < size; i += LANES) to_halves(halves + i, load(head + i));
-        for (int i = 0; i < size; i++) ((uint16_t *)side)[element_index(size, is_key, i, cell)] = halves[i];
+        for (int i = 0; i < size; i++)
+            ((uint16_t *)side)[element_index(size, is_key, i, cell)] = halves[i];
         return;
     }
     for (int first = 0; first < size; first += KV_BLOCK) {
         int8_t codes[KV_BLOCK];
         to_halves(halves, splat_float(quantize(head + first, KV_BLOCK, codes)));
         memcpy(side + scale_offset(size, first, cell), halves, sizeof *halves);
-        for (int i = 0; i < KV_BLOCK; i++) side[element_index(size, is_key, first + i, cell)] = (uint8_t)codes[i];
+        for (int i = 0; i < KV_BLOCK; i++)
+            side[element_index(size, is_key, first + i, cell)] = (uint8_t)codes[i];
     }
 }
 

@@ -1,6 +1,6 @@
 // dst = norm(src) * W^T for each matrix W, side by side or gated, plus a residual.
-// Layout: src is staged once in each form that the matrices need: F32, or int8 with an F32 scale for
-//         each 32 or 256 values.
+// Layout: src is staged once in each form that the matrices need: F32, or int8 with an F32 scale
+//         for each 32 or 256 values.
 // Split:  a task for each token to stage, then one for each tile of TILE_ROWS outputs and up to
 //         TILE_TOKENS tokens. No sum is shared between tasks.
 // Needs:  columns a multiple of 32.   Limit: see matmul_quant.c and matmul_float.c.
@@ -34,14 +34,16 @@ static float inverse_rms(const float *x, int columns, float epsilon) {
 
 INLINE void fill_slab(Slab *slab, const float *x, int columns, int block_size) {
     for (int block = 0; block * block_size < columns; block++)
-        slab->scales[block] = quantize(x + block * block_size, block_size, slab->values + block * block_size);
+        slab->scales[block] =
+            quantize(x + block * block_size, block_size, slab->values + block * block_size);
     for (int piece = 0; piece < columns / PIECE; piece++) {
         int16_t sum = 0;
         ROLLED for (int i = 0; i < PIECE; i++) sum += slab->values[piece * PIECE + i];
         slab->sums16[piece] = sum;
     }
     if (block_size == SLAB)
-        for (int i = 0; i < SLAB / 32; i++) slab->sums32[i] = slab->sums16[2 * i] + slab->sums16[2 * i + 1];
+        for (int i = 0; i < SLAB / 32; i++)
+            slab->sums32[i] = slab->sums16[2 * i] + slab->sums16[2 * i + 1];
 }
 
 static void stage_token(const void *context, int token) {
@@ -76,17 +78,24 @@ static void multiply(const Job *job, const Matrix *matrix, int row, int token, i
     if (form == FLOATS) {
         tile.floats = (const float *)job->staged[form] + (size_t)token * tile.columns;
         ISA(multiply_floats)(matrix->type, &tile, products);
+        return;
+    }
+    const Type *type = &ISA(quant_types)[matrix->type];
+    tile.slabs = (const Slab *)job->staged[form] + token;
+    tile.slab_stride = job->tokens;
+    if (job->tokens > 1) {
+        type->multiply_many(&tile, products);
     } else {
-        tile.slabs = (const Slab *)job->staged[form] + token;
-        tile.slab_stride = job->tokens;
-        ISA(quant_types)[matrix->type].multiply(&tile, products);
+        for (int half = 0; half < 2; half++) products[0][half] = type->multiply_one(&tile, half);
     }
 }
 
 static int tiles_of(const Matrix *matrix) { return CEIL_DIV(matrix->rows, TILE_ROWS); }
 
-INLINE void write_row(float *restrict dst, const float *products, const float *residual, int count) {
-    if (residual) for (int i = 0; i < count; i++) dst[i] = products[i] + residual[i];
+INLINE void write_row(float *restrict dst, const float *products, const float *residual,
+                      int count) {
+    if (residual)
+        for (int i = 0; i < count; i++) dst[i] = products[i] + residual[i];
     else memcpy(dst, products, count * sizeof *dst);
 }
 
@@ -109,7 +118,8 @@ static void run_tile(const void *context, int index) {
         multiply(job, matrix + 1, row, token, tokens, second);
         for (int t = 0; t < tokens; t++)
             for (int half = 0; half < 2; half++)
-                products[t][half] = products[t][half] / (1 + exponential(-products[t][half])) * second[t][half];
+                products[t][half] =
+                    products[t][half] / (1 + exponential(-products[t][half])) * second[t][half];
     }
     for (int t = 0; t < tokens; t++) {
         size_t at = (size_t)(token + t) * op->width + column + row;
@@ -127,7 +137,8 @@ EXPORT void ISA(nt_linear)(const Step *step, const Linear *op) {
     for (int i = 0; i < op->weight_count; i++) {
         Form form = form_for(&op->weights[i]);
         if (!job.staged[form]) {
-            size_t floats = op->columns * sizeof(float), slabs = CEIL_DIV(op->columns, SLAB) * sizeof(Slab);
+            size_t floats = op->columns * sizeof(float),
+                   slabs = CEIL_DIV(op->columns, SLAB) * sizeof(Slab);
             job.staged[form] = free_staging;
             free_staging += job.tokens * (form == FLOATS ? floats : slabs);
         }

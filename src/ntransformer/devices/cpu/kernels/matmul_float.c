@@ -1,14 +1,15 @@
 // products[t][r] = sum_k W[r, k] * x[t, k] for one tile of an F32, F16 or BF16 matrix.
 // Layout: W at any address; x as F32.
-// Split:  four rows of W by up to three tokens in registers, lanes across columns. Every pair of row
-//         and token has an accumulator of its own, so the grouping cannot change a result.
+// Split:  four rows of W by a few tokens in registers, lanes across columns. Every pair of row and
+//         token has an accumulator of its own, so the grouping cannot change a result.
 // Needs:  columns a multiple of LANES.
 // Limit:  memory bandwidth for one token, the FMA units for many.
 #include "types.h"
 
 enum { ROWS_AT_ONCE = 4, TOKENS_AT_ONCE = LANES == 16 ? 6 : 3 };
 
-INLINE void multiply_rows(int type, const Tile *tile, int row, int token, int tokens, vf products[][2]) {
+INLINE void multiply_rows(int type, const Tile *tile, int row, int token, int tokens,
+                          vf products[][2]) {
     const float *x = tile->floats + (size_t)token * tile->columns;
     const uint8_t *ahead = tile->rows[row] + ROWS_AT_ONCE * tile->row_bytes;
     int stride = ROWS_AT_ONCE * (type == F32 ? 4 : 2);
@@ -16,7 +17,8 @@ INLINE void multiply_rows(int type, const Tile *tile, int row, int token, int to
     for (size_t column = 0; column < (size_t)tile->columns; column += LANES) {
         vf values[TOKENS_AT_ONCE];
         if (tokens == 1) prefetch(ahead + column * stride, LANES * stride);
-        UNROLL for (int t = 0; t < tokens; t++) values[t] = load(x + (size_t)t * tile->columns + column);
+        UNROLL for (int t = 0; t < tokens; t++)
+            values[t] = load(x + (size_t)t * tile->columns + column);
         UNROLL for (int r = 0; r < ROWS_AT_ONCE; r++) {
             vf w = load_floats(type, tile->rows[row + r], column);
             UNROLL for (int t = 0; t < tokens; t++) sums[t][r] = fmadd(w, values[t], sums[t][r]);

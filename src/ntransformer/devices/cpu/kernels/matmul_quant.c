@@ -10,7 +10,8 @@
 #include "types.h"
 
 typedef void Decoder(Sink *sink);
-typedef void Unpacker(const uint8_t *const rows[LANES], size_t ahead, int slab, int columns, Panel *panel);
+typedef void Unpacker(const uint8_t *const rows[LANES], size_t ahead, int slab, int columns,
+                      Panel *panel);
 
 enum { TOKENS_AT_ONCE = 4 };
 
@@ -19,13 +20,14 @@ INLINE int blocks_in(Format format, int slab, int columns) {
 }
 
 // `ahead` is how many bytes after the first row the rows to prefetch start.
-INLINE Sink sink_for(Format format, const uint8_t *const *rows, size_t ahead, int slab, int block, Panel *panel) {
+INLINE Sink sink_for(Format format, const uint8_t *const *rows, size_t ahead, int slab, int block,
+                     Panel *panel) {
     size_t at = ((size_t)slab * (SLAB / format.size) + block) * format.bytes;
-    return (Sink){format, rows, at, block, rows[0] + ahead + at * LANES, panel, .multiplies = false};
+    return (Sink){format, rows, at, block, rows[0] + ahead + at * LANES, .panel = panel};
 }
 
-INLINE void unpack(Format format, Decoder *decode, const uint8_t *const *rows, size_t ahead, int slab,
-                   int columns, Panel *restrict panel) {
+INLINE void unpack(Format format, Decoder *decode, const uint8_t *const *rows, size_t ahead,
+                   int slab, int columns, Panel *restrict panel) {
     for (int block = 0; block < blocks_in(format, slab, columns); block++) {
         Sink sink = sink_for(format, rows, ahead, slab, block, panel);
         decode(&sink);
@@ -37,7 +39,8 @@ INLINE vf multiply_one(Format format, Decoder *decode, const Tile *tile, int hal
     for (int slab = 0; slab * SLAB < tile->columns; slab++) {
         for (int block = 0; block < blocks_in(format, slab, tile->columns); block++) {
             Panel scales;
-            Sink sink = sink_for(format, tile->rows + half * LANES, LANES * tile->row_bytes, slab, block, &scales);
+            Sink sink = sink_for(format, tile->rows + half * LANES, LANES * tile->row_bytes, slab,
+                                 block, &scales);
             sink.multiplies = true;
             sink.x = tile->slabs + slab;
             decode(&sink);
@@ -48,8 +51,8 @@ INLINE vf multiply_one(Format format, Decoder *decode, const Tile *tile, int hal
 }
 
 // Adds one group of weights to the dots of `tokens` tokens.
-INLINE void multiply_group(Format format, const Panel panels[2], int group, const Slab *x, int tokens,
-                           vi dots[][2]) {
+INLINE void multiply_group(Format format, const Panel panels[2], int group, const Slab *x,
+                           int tokens, vi dots[][2]) {
     int words = format.group / 4, length = run_length(format);
     UNROLL for (int plane = 0; plane < planes(format); plane++) {
         // Or else the compiler keeps the first plane's activations for the second, on the stack.
@@ -58,7 +61,8 @@ INLINE void multiply_group(Format format, const Panel panels[2], int group, cons
             Run runs[TOKENS_AT_ONCE][2] = {0};
             UNROLL for (int i = first; i < first + length; i++) {
                 int word = group * words + i;
-                vu codes[2] = {held(panels[0].codes[plane][word]), held(panels[1].codes[plane][word])};
+                vu codes[2] = {held(panels[0].codes[plane][word]),
+                               held(panels[1].codes[plane][word])};
                 UNROLL for (int t = 0; t < tokens; t++) {
                     vu values = splat_word(x[t].values + 4 * word);
                     UNROLL for (int half = 0; half < 2; half++)
@@ -67,14 +71,15 @@ INLINE void multiply_group(Format format, const Panel panels[2], int group, cons
             }
             UNROLL for (int t = 0; t < tokens; t++) {
                 UNROLL for (int half = 0; half < 2; half++)
-                    dots[t][half] += plane_total(format, &panels[half], group, plane, runs[t][half]);
+                    dots[t][half] +=
+                        plane_total(format, &panels[half], group, plane, runs[t][half]);
             }
         }
     }
 }
 
-INLINE void multiply_panels(Format format, const Panel panels[2], int blocks, const Slab *x, int tokens,
-                            vf products[][2]) {
+INLINE void multiply_panels(Format format, const Panel panels[2], int blocks, const Slab *x,
+                            int tokens, vf products[][2]) {
     int groups = format.size / format.group;
     ROLLED for (int block = 0; block < blocks; block++) {
         vi dots[TOKENS_AT_ONCE][2] = {0};
@@ -82,13 +87,14 @@ INLINE void multiply_panels(Format format, const Panel panels[2], int blocks, co
             multiply_group(format, panels, group, x, tokens, dots);
         UNROLL for (int t = 0; t < tokens; t++) {
             UNROLL for (int half = 0; half < 2; half++)
-                products[t][half] =
-                    add_block(format, &panels[half], block, x + t, dots[t][half], products[t][half]);
+                products[t][half] = add_block(format, &panels[half], block, x + t, dots[t][half],
+                                              products[t][half]);
         }
     }
 }
 
-INLINE void multiply_many(Format format, Unpacker *unpack_slab, const Tile *tile, vf products[][2]) {
+INLINE void multiply_many(Format format, Unpacker *unpack_slab, const Tile *tile,
+                          vf products[][2]) {
     size_t ahead = TILE_ROWS * tile->row_bytes;
     memset(products, 0, tile->tokens * sizeof *products);
     for (int slab = 0; slab * SLAB < tile->columns; slab++) {
@@ -99,23 +105,24 @@ INLINE void multiply_many(Format format, Unpacker *unpack_slab, const Tile *tile
             unpack_slab(tile->rows + half * LANES, ahead, slab, tile->columns, &panels[half]);
         for (; t + TOKENS_AT_ONCE <= tile->tokens; t += TOKENS_AT_ONCE)
             multiply_panels(format, panels, blocks, x + t, TOKENS_AT_ONCE, products + t);
-        for (; t < tile->tokens; t++) multiply_panels(format, panels, blocks, x + t, 1, products + t);
+        for (; t < tile->tokens; t++)
+            multiply_panels(format, panels, blocks, x + t, 1, products + t);
     }
 }
 
-#define DEFINE_TYPE(name, code, ...)                                                            \
-    static __attribute__((noinline)) void unpack_##name(const uint8_t *const rows[LANES], size_t ahead, int slab, \
-                                                        int columns, Panel *panel) {            \
-        unpack((Format){__VA_ARGS__}, decode_##name, rows, ahead, slab, columns, panel);               \
-    }                                                                                           \
-    static __attribute__((noinline)) vf multiply_one_##name(const Tile *tile, int half) {       \
-        return multiply_one((Format){__VA_ARGS__}, decode_##name, tile, half);                  \
-    }                                                                                           \
-    static void multiply_##name(const Tile *tile, vf products[][2]) {                           \
-        if (tile->slab_stride > 1) multiply_many((Format){__VA_ARGS__}, unpack_##name, tile, products); \
-        else for (int half = 0; half < 2; half++) products[0][half] = multiply_one_##name(tile, half); \
+#define DEFINE_TYPE(name, code, ...)                                                           \
+    static __attribute__((noinline)) void unpack_##name(                                       \
+        const uint8_t *const rows[LANES], size_t ahead, int slab, int columns, Panel *panel) { \
+        unpack((Format){__VA_ARGS__}, decode_##name, rows, ahead, slab, columns, panel);       \
+    }                                                                                          \
+    static vf multiply_one_##name(const Tile *tile, int half) {                                \
+        return multiply_one((Format){__VA_ARGS__}, decode_##name, tile, half);                 \
+    }                                                                                          \
+    static void multiply_many_##name(const Tile *tile, vf products[][2]) {                     \
+        multiply_many((Format){__VA_ARGS__}, unpack_##name, tile, products);                   \
     }
 QUANT_TYPES(DEFINE_TYPE)
 
-#define LIST_TYPE(name, code, ...) [code] = {{__VA_ARGS__}, unpack_##name, multiply_##name},
+#define LIST_TYPE(name, code, ...) \
+    [code] = {{__VA_ARGS__}, unpack_##name, multiply_one_##name, multiply_many_##name},
 const Type ISA(quant_types)[TYPE_CODES] = {QUANT_TYPES(LIST_TYPE)};

@@ -10,10 +10,12 @@ typedef struct {
     int32_t layer_count, count;
 } Moves;
 
-static void copy_side(const Kv *kv, int is_key, uint8_t *to, int target, const uint8_t *from, int source) {
+static void copy_side(const Kv *kv, int is_key, uint8_t *to, int target, const uint8_t *from,
+                      int source) {
     int size = kv->head_size;
     for (int i = 0; i < size; i++) {
-        size_t a = element_index(size, is_key, i, target), b = element_index(size, is_key, i, source);
+        size_t a = element_index(size, is_key, i, target),
+               b = element_index(size, is_key, i, source);
         if (kv->quantized) to[a] = from[b];
         else ((uint16_t *)to)[a] = ((const uint16_t *)from)[b];
     }

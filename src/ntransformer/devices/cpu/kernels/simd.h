@@ -5,6 +5,7 @@
 //   fmadd(a, b, c)             a * b + c, fused where the instruction set can
 //   nearest(v)                 to the nearest integer, ties to even
 //   from_halves(v)             the F16 in each lane's low 16 bits
+//   splat_half(at)             one F16, in every lane
 //   load_halves, load_bfloats, load_bytes      LANES packed values, as floats
 //   load_rows(rows, at, out)   16 bytes of each of LANES rows: word i of row r is lane r of out[i]
 //   pick_bytes(v, a, b, c, d)  each lane's bytes in a new order; NONE gives 0
@@ -37,9 +38,6 @@
 #define UNROLL _Pragma("unroll")
 #else
 #define UNROLL _Pragma("GCC unroll 16")
-#endif
-#ifndef HINT
-#define HINT 2
 #endif
 #define ROLLED _Pragma("GCC unroll 1")
 
@@ -82,8 +80,9 @@ INLINE void store(float *at, vf v) { memcpy(at, &v, sizeof v); }
 // Byte k of each lane.
 INLINE vu byte_of(vu v, int k) { return k == 3 ? v >> 24 : pick_bytes(v, k, NONE, NONE, NONE); }
 
+// Into L2: requests for L1 would hold its few miss buffers for the whole trip to memory.
 INLINE void prefetch(const uint8_t *from, int bytes) {
-    UNROLL for (int at = 0; at < bytes; at += CACHE_LINE) __builtin_prefetch(from + at, 0, HINT);
+    UNROLL for (int at = 0; at < bytes; at += CACHE_LINE) __builtin_prefetch(from + at, 0, 2);
 }
 
 INLINE float sum_lanes(vf v) {

@@ -12,6 +12,10 @@ INLINE vf fmadd(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE vi nearest(vf v) { return (vi)_mm256_cvtps_epi32(v); }
 INLINE vf load_halves(const void *at) { return _mm256_cvtph_ps(load_16_bytes(at)); }
 
+INLINE vf splat_half(const void *at) {
+    return _mm256_cvtph_ps(_mm_set1_epi16(*(const int16_t *)at));
+}
+
 INLINE vf load_bfloats(const void *at) {
     return (vf)((vu)_mm256_cvtepu16_epi32(load_16_bytes(at)) << 16);
 }

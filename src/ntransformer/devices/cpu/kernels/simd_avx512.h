@@ -12,8 +12,14 @@ INLINE __m256i load_32_bytes(const void *at) { return _mm256_loadu_si256((const 
 INLINE vf fmadd(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE vi nearest(vf v) { return (vi)_mm512_cvtps_epi32(v); }
 INLINE vf load_halves(const void *at) { return _mm512_cvtph_ps(load_32_bytes(at)); }
-INLINE vf load_bytes(const void *at) { return to_float((vi)_mm512_cvtepi8_epi32(load_16_bytes(at))); }
+INLINE vf load_bytes(const void *at) {
+    return to_float((vi)_mm512_cvtepi8_epi32(load_16_bytes(at)));
+}
 INLINE vf from_halves(vu v) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)v)); }
+
+INLINE vf splat_half(const void *at) {
+    return _mm512_cvtph_ps(_mm256_set1_epi16(*(const int16_t *)at));
+}
 
 INLINE vf load_bfloats(const void *at) {
     return (vf)((vu)_mm512_cvtepu16_epi32(load_32_bytes(at)) << 16);

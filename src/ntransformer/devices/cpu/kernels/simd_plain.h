@@ -25,6 +25,7 @@ INLINE vu load_shorts(const void *at) {
 }
 
 INLINE vf load_halves(const void *at) { return from_halves(load_shorts(at)); }
+INLINE vf splat_half(const void *at) { return from_halves(splat(*(const uint16_t *)at)); }
 INLINE vf load_bfloats(const void *at) { return (vf)(load_shorts(at) << 16); }
 
 INLINE vf load_bytes(const void *at) {
@@ -35,7 +36,8 @@ INLINE vf load_bytes(const void *at) {
 INLINE void store_halves(void *at, vf v) {
     vu magnitude = (vu)v & 0x7fffffff;
     vu normal = (magnitude - (112 << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
-    vu bits = (vu)choose((vf)magnitude < 0x1p-14f, (vf)nearest((vf)magnitude * 0x1p24f), (vf)normal);
+    vu bits =
+        (vu)choose((vf)magnitude < 0x1p-14f, (vf)nearest((vf)magnitude * 0x1p24f), (vf)normal);
     bits = (vu)choose((vf)magnitude >= 65520.0f, (vf)splat(0x7c00), (vf)bits);
     bits = (vu)choose(v != v, (vf)splat(0x7e00), (vf)bits);
     PackedHalves packed = __builtin_convertvector(bits | ((vu)v >> 16 & 0x8000), PackedHalves);
@@ -68,7 +70,9 @@ INLINE vu pick_bytes(vu v, uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
 }
 
 #if defined(__aarch64__) && !defined(__clang__)
-INLINE vu look_up(const void *table, vu v) { return (vu)__builtin_shuffle((vu8)load(table), (vu8)v); }
+INLINE vu look_up(const void *table, vu v) {
+    return (vu)__builtin_shuffle((vu8)load(table), (vu8)v);
+}
 #else
 static __attribute__((noinline, unused)) vu look_up(const void *table, vu v) {
     vu8 bytes = (vu8)v;

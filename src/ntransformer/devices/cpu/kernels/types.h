@@ -5,26 +5,26 @@
 #include "grids.h"
 
 // The name, GGUF's code, and the fields of Format.
-#define QUANT_TYPES(X)                                                    \
-    X(q4_0, 2, 32, 18, 32, 15, 8)                                         \
-    X(q4_1, 3, 32, 20, 32, 15, 0)                                         \
-    X(q5_0, 6, 32, 22, 32, 31, 16)                                        \
-    X(q5_1, 7, 32, 24, 32, 31, 0)                                         \
-    X(q8_0, 8, 32, 34, 32, 255, 128)                                      \
-    X(q2_k, 10, 256, 84, 16, 3, 0)                                        \
-    X(q3_k, 11, 256, 110, 16, 7, 4)                                       \
-    X(q4_k, 12, 256, 144, 32, 15, 0)                                      \
-    X(q5_k, 13, 256, 176, 32, 31, 0)                                      \
-    X(q6_k, 14, 256, 210, 16, 63, 32)                                     \
-    X(iq2_xxs, 16, 256, 66, 32, 2 * IQ2_OFFSET, IQ2_OFFSET)               \
-    X(iq2_xs, 17, 256, 74, 16, 2 * IQ2_OFFSET, IQ2_OFFSET)                \
-    X(iq3_xxs, 18, 256, 98, 32, 2 * IQ3_XXS_OFFSET, IQ3_XXS_OFFSET)       \
-    X(iq1_s, 19, 256, 50, 32, 2 * IQ1_OFFSET, IQ1_OFFSET)                 \
-    X(iq4_nl, 20, 32, 18, 32, 255, 128)                                   \
-    X(iq3_s, 21, 256, 110, 32, 2 * IQ3_S_OFFSET, IQ3_S_OFFSET)            \
-    X(iq2_s, 22, 256, 82, 16, 2 * IQ2_OFFSET, IQ2_OFFSET)                 \
-    X(iq4_xs, 23, 256, 136, 32, 255, 128)                                 \
-    X(iq1_m, 29, 256, 56, 16, 2 * IQ1_OFFSET, IQ1_OFFSET)                 \
+#define QUANT_TYPES(X)                                              \
+    X(q4_0, 2, 32, 18, 32, 15, 8)                                   \
+    X(q4_1, 3, 32, 20, 32, 15, 0)                                   \
+    X(q5_0, 6, 32, 22, 32, 31, 16)                                  \
+    X(q5_1, 7, 32, 24, 32, 31, 0)                                   \
+    X(q8_0, 8, 32, 34, 32, 255, 128)                                \
+    X(q2_k, 10, 256, 84, 16, 3, 0)                                  \
+    X(q3_k, 11, 256, 110, 16, 7, 4)                                 \
+    X(q4_k, 12, 256, 144, 32, 15, 0)                                \
+    X(q5_k, 13, 256, 176, 32, 31, 0)                                \
+    X(q6_k, 14, 256, 210, 16, 63, 32)                               \
+    X(iq2_xxs, 16, 256, 66, 32, 2 * IQ2_OFFSET, IQ2_OFFSET)         \
+    X(iq2_xs, 17, 256, 74, 16, 2 * IQ2_OFFSET, IQ2_OFFSET)          \
+    X(iq3_xxs, 18, 256, 98, 32, 2 * IQ3_XXS_OFFSET, IQ3_XXS_OFFSET) \
+    X(iq1_s, 19, 256, 50, 32, 2 * IQ1_OFFSET, IQ1_OFFSET)           \
+    X(iq4_nl, 20, 32, 18, 32, 255, 128)                             \
+    X(iq3_s, 21, 256, 110, 32, 2 * IQ3_S_OFFSET, IQ3_S_OFFSET)      \
+    X(iq2_s, 22, 256, 82, 16, 2 * IQ2_OFFSET, IQ2_OFFSET)           \
+    X(iq4_xs, 23, 256, 136, 32, 255, 128)                           \
+    X(iq1_m, 29, 256, 56, 16, 2 * IQ1_OFFSET, IQ1_OFFSET)           \
     X(mxfp4, 39, 32, 17, 32, 2 * MXFP4_OFFSET, MXFP4_OFFSET)
 
 enum { F32 = 0, F16 = 1, BF16 = 30, TYPE_CODES = 40 };
@@ -46,8 +46,10 @@ typedef struct {
 
 typedef struct {
     Format format; // all 0 for a float type
-    void (*unpack)(const uint8_t *const rows[LANES], size_t ahead, int slab, int columns, Panel *panel);
-    void (*multiply)(const Tile *tile, vf products[][2]);
+    void (*unpack)(const uint8_t *const rows[LANES], size_t ahead, int slab, int columns,
+                   Panel *panel);
+    vf (*multiply_one)(const Tile *tile, int half); // for a batch of one token
+    void (*multiply_many)(const Tile *tile, vf products[][2]);
 } Type;
 
 extern const Type ISA(quant_types)[TYPE_CODES];
