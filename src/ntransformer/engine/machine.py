@@ -89,11 +89,17 @@ class Machine:
             entries[key] = (time.time(), measure())
             # The cache only saves time, so a read-only or full disk is no reason to stop.
             with contextlib.suppress(OSError):
-                self._path.parent.mkdir(parents=True, exist_ok=True)
-                partial = self._path.with_suffix(f".{os.getpid()}.part")
-                partial.write_text(json.dumps(entries, indent=1))
-                partial.replace(self._path)
+                self._store(entries)
         return entries[key][1]
+
+    def _store(self, entries: dict[str, tuple[float, Measured]]) -> None:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        partial = self._path.with_suffix(f".{os.getpid()}.part")
+        try:
+            partial.write_text(json.dumps(entries, indent=1))
+            partial.replace(self._path)
+        finally:
+            partial.unlink(missing_ok=True)
 
     def _load(self) -> dict[str, tuple[float, Measured]]:
         try:

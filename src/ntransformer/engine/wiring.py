@@ -2,7 +2,7 @@
 
 import logging
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,7 +13,7 @@ from ntransformer.devices.cpu import device as cpu
 from ntransformer.devices.cuda import workspace as cuda
 from ntransformer.engine.machine import Machine
 from ntransformer.engine.options import Options, parse_rate, parse_size
-from ntransformer.errors import DeviceError, InputError
+from ntransformer.errors import BudgetError, DeviceError, InputError
 from ntransformer.formats.gguf import ModelFile
 from ntransformer.models import trace
 from ntransformer.planning.placement import Budget, Placement, place
@@ -117,7 +117,7 @@ def plan_model(
     given = {name: parse_rate(rate, f"--{name}") for name, rate in asked if rate is not None}
     imagined = options.device == "auto" and (options.vram is not None or link is not None)
     with ExitStack() as cleanup:
-        gpu = _open_gpu(options, setup.cache, cleanup, quiet=imagined)
+        gpu = _open_gpu(setup, cleanup, quiet=imagined)
         budget = _budget(options, gpu, within_means=False)
         if gpu is None and imagined:
             vram = parse_size(
@@ -134,7 +134,7 @@ def start(
     """`measure_afresh` times the machine again, so that `plan.rates` are this run's ceilings."""
     setup = _Setup.of(file, options)
     with ExitStack() as cleanup:
-        gpu = _open_gpu(options, setup.cache, cleanup)
+        gpu = _open_gpu(setup, cleanup)
         plan = setup.plan(_budget(options, gpu, within_means=True), gpu, {}, measure_afresh)
         log.info("%s: %s", "CPU" if gpu is None else gpu.name, plan)
         # A model that is read only once may stay cached for the next start, if that is free.
@@ -152,9 +152,8 @@ def start(
         return runner
 
 
-def _open_gpu(
-    options: Options, cache: Path, cleanup: ExitStack, quiet: bool = False
-) -> "CudaDevice | None":
+def _open_gpu(setup: _Setup, cleanup: ExitStack, quiet: bool = False) -> "CudaDevice | None":
+    options = setup.options
     if options.device == "cpu":
         return None
     from ntransformer.devices.cuda.presence import NoGpuError, check_driver
@@ -164,15 +163,30 @@ def _open_gpu(
         from ntransformer.devices.cuda.device import CudaDevice
         from ntransformer.devices.cuda.driver import Driver
 
-        gpu = CudaDevice(Driver(int(options.device.partition(":")[2] or 0), cache))
-    except DeviceError as error:
+        gpu = CudaDevice(Driver(int(options.device.partition(":")[2] or 0), setup.cache))
+        with ExitStack() as trial:
+            trial.callback(gpu.close)
+            if options.device == "auto" and options.vram is None:
+                _check_room(setup, gpu)
+            cleanup.enter_context(trial.pop_all())
+    except (DeviceError, BudgetError) as error:
         if options.device != "auto":
             raise
         expected = quiet or (isinstance(error, NoGpuError) and options.vram is None)
         log.log(logging.INFO if expected else logging.WARNING, "Running on the CPU. %s", error)
         return None
-    cleanup.callback(gpu.close)
     return gpu
+
+
+def _check_room(setup: _Setup, gpu: "CudaDevice") -> None:
+    budget = _budget(setup.options, gpu, within_means=False)
+    try:
+        setup.place(replace(budget, ram=available.UNLIMITED))
+    except BudgetError:
+        raise DeviceError(
+            f"The GPU has {gpu.memory().free / 2**20:,.0f} MiB free, too little for this model "
+            "and context. Close other programs or pass a shorter -c."
+        ) from None
 
 
 def _budget(options: Options, gpu: "CudaDevice | None", *, within_means: bool) -> Budget:

@@ -1,7 +1,7 @@
 """The time of a pass of few rows, and the share of it that the CPU should take."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from ntransformer.planning.placement import Placement, Tier, spread
@@ -56,11 +56,22 @@ class Cost:
 def cost(
     placement: Placement, rates: Rates, assisted: Collection[Group] = (), rows: int = 1
 ) -> Cost:
-    total = placement.matrix_bytes(list(placement.tiers))
-    disk_bytes = placement.matrix_bytes(placement.ops_in(Tier.DISK))
+    shares = [placement.matrix_bytes(group.ops) for group in assisted]
+    return _cost(placement, _tier_bytes(placement), rates, shares, rows)
+
+
+def _tier_bytes(placement: Placement) -> dict[Tier, int]:
+    return {tier: placement.matrix_bytes(placement.ops_in(tier)) for tier in Tier}
+
+
+def _cost(
+    placement: Placement, held: Mapping[Tier, int], rates: Rates, assisted: Sequence[int], rows: int
+) -> Cost:
+    """`assisted` has the bytes of each group that the CPU takes."""
+    total, disk_bytes = sum(held.values()), held[Tier.DISK]
     if placement.on_gpu:
-        cpu_bytes = placement.matrix_bytes([op for group in assisted for op in group.ops])
-        link_bytes = placement.matrix_bytes(placement.ops_in(Tier.RAM, Tier.DISK)) - cpu_bytes
+        cpu_bytes = sum(assisted)
+        link_bytes = held[Tier.RAM] + disk_bytes - cpu_bytes
         launches = len(placement.program.ops) * KERNEL_SECONDS
     else:
         cpu_bytes, link_bytes, launches = total, 0, 0.0
@@ -94,12 +105,14 @@ def choose_assisted(
 ) -> tuple[Group, ...]:
     """The evenly spaced groups whose going to the CPU makes a pass of `rows` quickest."""
     groups = assistable(placement)
-    choices = [
-        tuple(groups[index] for index in spread([1] * len(groups), count))
-        for count in range(1, len(groups) + 1)
-    ]
-    if not choices:
+    if not groups:
         return ()
-    best = min(choices, key=lambda choice: cost(placement, rates, choice, rows).seconds)
-    alone = cost(placement, rates, (), rows).seconds
-    return best if forced or cost(placement, rates, best, rows).seconds < WORTHWHILE * alone else ()
+    held, sizes = _tier_bytes(placement), [placement.matrix_bytes(group.ops) for group in groups]
+
+    def seconds(choice: Sequence[int]) -> float:
+        return _cost(placement, held, rates, [sizes[index] for index in choice], rows).seconds
+
+    choices = (spread([1] * len(groups), count) for count in range(1, len(groups) + 1))
+    best = min(choices, key=seconds)
+    worthwhile = forced or seconds(best) < WORTHWHILE * seconds(())
+    return tuple(groups[index] for index in best) if worthwhile else ()

@@ -1,0 +1,87 @@
+"""The model and the machine that the project is for."""
+
+import time
+from functools import partial
+
+import pytest
+
+from ntransformer.devices.cuda.workspace import workspace_bytes
+from ntransformer.planning.cost import Rates, assistable, cost
+from ntransformer.planning.placement import Budget, Tier, place
+from ntransformer.planning.plan import make_plan
+from ntransformer.planning.schedule import schedule
+from ntransformer.program.batch import Capacity
+from tests.planning.models import llama_70b
+
+GIB = 1 << 30
+WANTED = Capacity(rows=2048, outputs=256, sequences=64, context=4096, pages=256)
+
+
+def placed(mix="q4_k_m", vram=23, ram=42):
+    program = llama_70b(mix)
+    budget = Budget(ram * GIB, vram * GIB, 700 << 20)
+    return place(program, budget, WANTED, partial(workspace_bytes, program))
+
+
+def rates(link):
+    return Rates(vram=850e9, link=link, disk=3e9, ram=45e9, cpu=40e9, cpu_many=6e9)
+
+
+def test_a_24_gb_card_holds_half_of_it():
+    plan = make_plan(placed(), rates(12e9))
+    assert plan.vram_bytes >= 21e9 and plan.disk_bytes == 0
+    assert {share.kind for share in plan.shares() if share.tier == Tier.RAM} == {"ffn"}
+
+
+@pytest.mark.parametrize(
+    ("mix", "vram", "ram", "on_disk"),
+    [
+        ("q4_k_m", 23, 8, True),
+        ("q4_k_m", 6, 42, False),
+        ("q6_k", 23, 42, False),
+        ("q6_k", 6, 8, True),
+    ],
+)
+def test_a_pipe_stalls_only_at_the_seam_of_its_ring(mix, vram, ram, on_disk):
+    plan = make_plan(placed(mix, vram, ram), rates(12e9))
+    assert plan.vram_bytes > 0 and plan.ram_bytes > 0 and bool(plan.disk_bytes) == on_disk
+    assert (plan.bottleneck == "disk") == on_disk
+    for assisted in {(), plan.assisted_at(1)}:
+        order = schedule(plan.placement, assisted)
+        for ring in (order.link, order.disk):
+            assert sum(slot.lag == 1 for slot in ring) <= 1
+
+
+def test_beside_a_slow_link_the_cpu_takes_nearly_all():
+    plan = make_plan(placed(), rates(6.5e9))
+    assert plan.decode.cpu_bytes > 4 * plan.decode.link_bytes > 0
+    assert plan.decode.seconds < cost(plan.placement, plan.rates).seconds / 5
+
+
+def test_beside_a_fast_link_both_finish_together():
+    decode = make_plan(placed(), rates(50e9)).decode
+    assert decode.link_bytes / 50e9 == pytest.approx(decode.seconds, rel=0.1)
+    assert 0.3 < decode.cpu_bytes / (decode.cpu_bytes + decode.link_bytes) < 0.5
+
+
+def test_the_share_falls_to_nothing_as_rows_grow():
+    plan = make_plan(placed(), rates(12e9))
+    shares = [len(plan.assisted_at(rows)) for rows in (1, 3, 16, 32, 33, 512)]
+    assert shares == sorted(shares, reverse=True) and shares[0] > shares[2] > shares[-1] == 0
+    assert set(plan.assisted_at(1)) <= set(assistable(plan.placement))
+
+
+def test_assist_can_be_refused_and_forced():
+    assert not make_plan(placed(), rates(6.5e9), "off").assisted_at(1)
+    assert not make_plan(placed(), rates(800e9), "auto").assisted_at(1)
+    assert make_plan(placed(), rates(800e9), "on").assisted_at(1)
+
+
+@pytest.mark.parametrize("vram", [23, 6])
+def test_planning_is_quick(vram):
+    def seconds():
+        started = time.thread_time()
+        make_plan(placed(vram=vram), rates(12e9))
+        return time.thread_time() - started
+
+    assert min(seconds() for _ in range(3)) < 0.2

@@ -1,0 +1,156 @@
+import ctypes
+import errno
+import fcntl
+import mmap
+import os
+import threading
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from ntransformer.errors import BudgetError, StorageError
+from ntransformer.storage import files
+from ntransformer.storage.files import BLOCK, CHUNK, FileReader
+from ntransformer.storage.memory import HostBuffer
+from ntransformer.storage.reader import Extent
+
+SIZE = 2 * CHUNK + 5 * BLOCK + 123
+DATA = np.random.default_rng(0).bytes(SIZE)
+both_ways = pytest.mark.parametrize("direct", [True, False], ids=["direct", "buffered"])
+
+
+@pytest.fixture
+def path(tmp_path):
+    (tmp_path / "data").write_bytes(DATA)
+    return tmp_path / "data"
+
+
+def fetch(reader, offset=0, nbytes=SIZE, shard=0):
+    """Checks on the way that only the blocks of the extent are written."""
+    start = BLOCK + offset % BLOCK
+    end = -(-(start + nbytes) // BLOCK) * BLOCK
+    buffer = HostBuffer(end + BLOCK)
+    try:
+        reader.read([Extent(shard, offset, nbytes, buffer.address + start)]).wait()
+    finally:
+        reader.cancel()
+    assert not buffer.array[:BLOCK].any() and not buffer.array[end:].any()
+    return buffer.array[start : start + nbytes].tobytes()
+
+
+@both_ways
+def test_any_range_is_read_up_to_the_end_of_the_file(path, direct):
+    starts = (0, 16, BLOCK - 1, BLOCK, CHUNK - 1, SIZE - 124, SIZE - 1)
+    with closing(FileReader([path], direct=direct)) as reader:
+        for offset in starts:
+            for nbytes in {min(n, SIZE - offset) for n in (1, BLOCK, CHUNK, CHUNK + 1, SIZE)}:
+                assert fetch(reader, offset, nbytes) == DATA[offset : offset + nbytes]
+        assert reader.read_small(0, SIZE - 7, 7) == DATA[-7:]
+
+
+def refuse(monkeypatch, name, code, is_refused):
+    real = getattr(os, name)
+
+    def call(*arguments):
+        if is_refused(*arguments):
+            raise OSError(code, os.strerror(code))
+        return real(*arguments)
+
+    monkeypatch.setattr(os, name, call)
+
+
+@pytest.mark.parametrize("quiet", [False, True])
+@pytest.mark.parametrize("at", ["open", "read"])
+def test_refused_direct_reads_fall_back_with_one_warning(path, monkeypatch, caplog, at, quiet):
+    if at == "open":
+        refuse(monkeypatch, "open", errno.EINVAL, lambda _, flags, *__: flags & os.O_DIRECT)
+    else:
+        refuse(
+            monkeypatch,
+            "preadv",
+            errno.EINVAL,
+            lambda fd, *_: fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_DIRECT,
+        )
+    with closing(FileReader([path, path], direct=True, quiet=quiet)) as reader:
+        assert fetch(reader) == fetch(reader, shard=1) == DATA
+        assert not reader.direct
+    assert ["using buffered reads" in text for text in caplog.messages] == [True] * (not quiet)
+
+
+@both_ways
+def test_a_failing_drive_is_named(path, monkeypatch, direct):
+    refuse(monkeypatch, "preadv", errno.EIO, lambda _, __, offset: offset == CHUNK)
+    refuse(monkeypatch, "pread", errno.EIO, lambda *_: True)
+    with closing(FileReader([path], direct=direct)) as reader:
+        for read in (lambda: fetch(reader), lambda: reader.read_small(0, 0, 8)):
+            with pytest.raises(StorageError, match="data failed: Input/output error"):
+                read()
+
+
+@both_ways
+@pytest.mark.parametrize(
+    "change",
+    [lambda p: os.truncate(p, CHUNK + 77), lambda p: os.utime(p, (1, 1))],
+    ids=["cut", "rewritten"],
+)
+def test_a_file_that_changes_is_noticed(path, direct, change):
+    with closing(FileReader([path], direct=direct)) as reader:
+        change(path)
+        for read in (lambda: fetch(reader, CHUNK, CHUNK), lambda: reader.read_small(0, 0, 8)):
+            with pytest.raises(StorageError, match="cut short or changed"):
+                read()
+
+
+def test_a_missing_shard_leaves_no_file_open(path):
+    before = len(os.listdir("/proc/self/fd"))  # noqa: PTH208
+    with pytest.raises(StorageError, match=r"Cannot open .*absent"):
+        FileReader([path, path.with_name("absent")], direct=True)
+    assert len(os.listdir("/proc/self/fd")) <= before  # noqa: PTH208
+
+
+def test_cancel_drops_queued_reads_and_waits_for_running_ones(path, monkeypatch):
+    started, proceed, finished, real = threading.Event(), threading.Event(), [], os.preadv
+
+    def slow(*arguments):
+        started.set()
+        proceed.wait()
+        finished.append(real(*arguments))
+        return finished[-1]
+
+    monkeypatch.setattr(os, "preadv", slow)
+    monkeypatch.setattr(files, "THREADS", 1)
+    buffer = HostBuffer(SIZE + BLOCK)
+    with closing(FileReader([path], direct=False)) as reader:
+        reader.read([Extent(0, 0, SIZE, buffer.address)])
+        started.wait()
+        threading.Timer(0.2, proceed.set).start()
+        reader.cancel()
+        assert finished == [CHUNK]
+    assert finished == [CHUNK]
+
+
+def cached_bytes(path):
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as mapped:
+        pages = np.zeros(-(-len(mapped) // mmap.PAGESIZE), np.uint8)
+        address = np.frombuffer(mapped, np.uint8).ctypes.data
+        arguments = map(ctypes.c_size_t, (address, len(mapped), pages.ctypes.data))
+        assert ctypes.CDLL(None).mincore(*arguments) == 0
+    return int((pages & 1).sum()) * mmap.PAGESIZE
+
+
+@pytest.mark.parametrize(("direct", "keep_cached"), [(True, False), (False, False), (False, True)])
+def test_streaming_leaves_no_page_cache_behind(path, direct, keep_cached):
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    if cached_bytes(path):
+        pytest.skip("the temporary folder's file system keeps its files in memory")
+    with closing(FileReader([path], direct=direct, keep_cached=keep_cached)) as reader:
+        assert fetch(reader, 0, 100_000) + fetch(reader, 100_000, SIZE - 100_000) == DATA
+    assert cached_bytes(path) >= SIZE if keep_cached else cached_bytes(path) == 0
+
+
+def test_memory_that_the_system_refuses_is_a_budget_error():
+    with pytest.raises(BudgetError, match="lower --ram"):
+        HostBuffer(1 << 60)
