@@ -36,7 +36,7 @@ DEVICE void convert(const Arguments& p) {
     out[1] = pack_halves(as_float(x), as_float(y));
     out[2] = permute_bytes(x, y, z);
     out[3] = dot4(x, y, 7);
-    out[4] = funnel_right(x, y, z);
+    out[4] = mask_and_flip(x, y, z);
     out[5] = shuffle_xor(x, 5);
     out[6] = count_in_block(x & 1);
     out[7] = round_to_tf32(as_float(x));

@@ -62,6 +62,7 @@ DEVICE u32 as_bits(float value) { return emulation::as_bits(value); }
 DEVICE int count_ones(u32 bits) { return __builtin_popcount(bits); }
 DEVICE float inverse_sqrt(float value) { return 1.0f / sqrtf(value); }
 DEVICE float fast_divide(float a, float b) { return a / b; }
+DEVICE float max_or_nan(float a, float b) { return a != a || a > b ? a : b; }
 DEVICE float fast_exp2(float value) { return value < -126.0f ? 0.0f : exp2f(value); }
 DEVICE float half_to_float(u32 bits) { return emulation::half_to_float(bits); }
 
@@ -75,9 +76,7 @@ DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {
     return result;
 }
 
-DEVICE u32 funnel_right(u32 low, u32 high, u32 bits) {
-    return (u32)(((u64)high << 32 | low) >> (bits & 31));
-}
+DEVICE u32 mask_and_flip(u32 word, u32 mask, u32 flip) { return (word & mask) ^ flip; }
 
 inline u32 emulated_half(float value) {
     u32 sign = as_bits(value) >> 16 & 0x8000, rest = as_bits(value) & 0x7fffffff;

@@ -6,10 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 PAGE_SIZE = 16
-"""KV cells in a page. Cell c of a sequence is slot pages[c // PAGE_SIZE] · PAGE_SIZE + c % PAGE_SIZE."""
+"""KV cells in a page. `Span.slot` finds a sequence's cell in the pool."""
 
 MAX_PENALIZED = 64
 """The most tokens that one draw may penalize."""
+
+MAX_RANKED = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,9 +91,9 @@ class Draw:
 
     1. The logit of each `penalized` token is divided by `penalty` if positive, else multiplied.
     2. If `temperature` is 0, the largest logit wins, the lowest id among equals.
-    3. Otherwise let z = (logit - largest) / temperature. `top_k` (0: off) keeps every token at least
-       as large as the k-th. Of those, `top_p` keeps every token at least as large as the one that
-       brings their share of exp(z) to p. `min_p` keeps those with exp(z) >= min_p.
+    3. Otherwise let z = (logit - largest) / temperature. `top_k` (0: off) keeps every token at
+       least as large as the k-th. Of those, `top_p` keeps every token at least as large as the one
+       that brings their share of exp(z) to p. `min_p` keeps those with exp(z) >= min_p.
     4. The kept token with the largest z - log(-log(u)) wins, where u = ((h >> 41) + 0.5) / 2^23 and
        h is SplitMix64's finalizer of key + (token + 1) · 0x9E3779B97F4A7C15.
 
@@ -118,6 +120,8 @@ class Batch:
     draws: tuple[Draw, ...] = ()
     """One for each output."""
     keep_logits: bool = False
+    ranked: int = 0
+    """How many of each draw's best tokens to report, at most `MAX_RANKED`. Drafts use them."""
 
     @property
     def rows(self) -> int:
@@ -130,3 +134,9 @@ class StepResult:
     """One for each output."""
     logits: NDArray[np.float32] | None = None
     """[outputs, vocabulary], before any penalty, if the batch asked for them."""
+    ranked: list[list[tuple[int, float]]] | None = None
+    """For each output, (token, score) from the winner down, if the batch asked for them.
+
+    The score is what the draw maximizes, on the scale of logits: logit - largest when greedy, else
+    temperature · (z + noise). Tokens that the filters drop are left out, so a list may be short.
+    """

@@ -73,7 +73,7 @@ class Tracer:
         found = self.tensor(name, size)
         if found.type != F32:
             raise ModelError(
-                f"Tensor {name} is {found.type.name}; a vector must be F32. Convert the model again."
+                f"Tensor {name} is {found.type.name}, but must be F32. Convert the model again."
             )
         return found
 

@@ -174,7 +174,8 @@ def _choose(job: _Job, tokens: int, traits: Traits) -> _Choice:
     for warps in MATVEC_WARPS if tokens <= MATVEC_TOKENS else ():
         shared = max(_matvec_shared(type, job.columns, tokens, warps) for type in job.types)
         if shared <= traits.shared_bytes:
-            kernel = job.kernel("matvec", unrolled, ("STAGES", MATVEC_STAGES), *MATVEC_DEFINES)
+            sizes = (("COLUMNS", job.columns), ("WARPS", warps), ("STAGES", MATVEC_STAGES))
+            kernel = job.kernel("matvec", unrolled, *sizes, *MATVEC_DEFINES)
             return _Choice(kernel, _share_out(job, traits.multiprocessors), 32 * warps, shared)
     return _matmul(job, tokens, traits)
 
@@ -191,13 +192,10 @@ def _share_out(job: _Job, blocks: int) -> list[int]:
     return [min(share, most) for share, most in zip(shares, _blocks(job, 2), strict=True)]
 
 
-def _alignment(type: QuantType) -> int:
-    return math.gcd(type.block_bytes, 16)
-
-
 def _matvec_shared(type: QuantType, columns: int, tokens: int, warps: int) -> int:
     warp_bytes = type.row_bytes(32 * 32)
-    room = align(min(4, max(1, 1280 // warp_bytes)) * warp_bytes + 16 - _alignment(type), 16)
+    chunk = min(4, max(1, 1280 // warp_bytes)) * warp_bytes
+    room = align(chunk + 16 - math.gcd(chunk, type.row_bytes(columns), 16), 16)
     squares = 4 * 32 * (1 if tokens == 1 else MATVEC_TOKENS)
     inputs = tokens * align(40 * columns // 32, 16)
     return 4 * TABLE_WORDS.get(type, 0) + squares + warps * MATVEC_STAGES * 2 * room + inputs
@@ -222,10 +220,10 @@ def _matmul(job: _Job, tokens: int, traits: Traits) -> _Choice:
 def _matmul_shared(type: QuantType, tiling: Tiling, word_aligned: bool) -> int:
     slice_bytes = type.row_bytes(max(128, type.block_size))
     slices = tiling.stages if type.block_size == 32 else tiling.stages // 2 + 1
-    alignment = max(4 if word_aligned and slice_bytes % 4 == 0 else 1, _alignment(type))
+    alignment = max(4 if word_aligned and slice_bytes % 4 == 0 else 1, math.gcd(type.block_bytes, 16))
     stride = 16 * (-(-(slice_bytes + 16 - alignment) // 16) | 1)
     inputs = tiling.stages * tiling.tokens * (144 + 16 * OFFSETS.get(type, 0))
-    return 4 * TABLE_WORDS.get(type, 0) + slices * tiling.rows * stride + inputs
+    return 4 * TABLE_WORDS.get(type, 0) + 128 + slices * tiling.rows * stride + inputs
 
 
 def _arguments(

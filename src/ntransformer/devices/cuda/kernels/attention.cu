@@ -64,7 +64,7 @@ KERNEL(THREADS, 2) attention(BY_VALUE Attention op) {
     // Late tiles of a prompt see the most keys, so they go first.
     const int tile_index = gridDim.x - 1 - blockIdx.x, head = blockIdx.y;
     const Tile tile = op.tiles[tile_index];
-    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, g = lane / 4, t = lane % 4;
+    const int lane = threadIdx.x % 32, warp = warp_index(), g = lane / 4, t = lane % 4;
     const int group = op.heads / op.kv_heads, rows = tile.tokens * group, cells = tile.first_cell + tile.tokens;
     const int range = most(LEAST_RANGE, round_up(divide_up(cells, gridDim.z), KEYS)), ranges = divide_up(cells, range);
     const int first = blockIdx.z * range, end = least(first + range, cells);
@@ -175,7 +175,7 @@ KERNEL(THREADS, 2) attention(BY_VALUE Attention op) {
         sync_block();
     }
 
-    float* results = (float*)shared_memory();
+    float* results = (float*)stages;
 #pragma unroll
     for (int h = 0; h < 2; h++) {
         const int row = warp_row + 8 * h + g;

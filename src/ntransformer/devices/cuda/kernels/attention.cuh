@@ -55,7 +55,7 @@ DEVICE void store_cells(const Attention& op, const Tile& tile, int head, int fir
             v[i] = turned.x, v[i + 1] = turned.y;
         }
 #if KV_INT8
-        const Quantized q = quantize_8(v);
+        const Quantized q = quantize_8<false>(v);
         if (item >= count) continue;
         *(Word2*)(op.cache + index) = q.bytes;
         if (column % 32 == 0) op.cache_scales[index / 32] = (u16)pack_halves(q.scale, 0);

@@ -11,6 +11,10 @@ template <class T> DEVICE constexpr T least(T a, T b) { return a < b ? a : b; }
 template <class T> DEVICE constexpr T most(T a, T b) { return a > b ? a : b; }
 DEVICE constexpr int divide_up(int a, int b) { return (a + b - 1) / b; }
 DEVICE constexpr int round_up(int a, int b) { return divide_up(a, b) * b; }
+// The shuffle tells the compiler that all lanes agree, so what follows from it costs one register
+// for the warp and its branches need no reconverging.
+DEVICE int warp_index() { return shuffle(threadIdx.x / 32, 0); }
+
 DEVICE float minus_infinity() { return as_float(0xff800000u); }
 
 // Over each aligned run of LANES lanes; every lane gets the result.
@@ -26,7 +30,7 @@ template <int LANES = 32>
 DEVICE float max_lanes(float value) {
 #pragma unroll
     for (int mask = LANES / 2; mask; mask /= 2)
-        value = fmaxf(value, as_float(shuffle_xor(as_bits(value), mask)));
+        value = max_or_nan(value, as_float(shuffle_xor(as_bits(value), mask)));
     return value;
 }
 
@@ -44,21 +48,23 @@ struct Quantized {
 };
 
 // Four adjacent lanes quantize 32 values together. The whole warp must call it.
+template <bool SUMS>
 DEVICE Quantized quantize_8(const float (&v)[8]) {
-    float largest = 0, poison = 0;
+    // A NaN must reach the scale, or a broken activation would turn into plausible text.
+    float largest = fabsf(v[0]);
 #pragma unroll
-    for (int i = 0; i < 8; i++) largest = fmaxf(largest, fabsf(v[i])), poison = fmaf(v[i], 0, poison);
-    // fmaxf drops a NaN, which would turn a broken activation into plausible text.
-    largest = max_lanes<4>(poison == 0 ? largest : -minus_infinity());
-    const float inverse = largest > 1e-30f ? 127 / largest : 0;
+    for (int i = 1; i < 8; i++) largest = max_or_nan(largest, fabsf(v[i]));
+    largest = max_lanes<4>(largest);
+    const float inverse = largest > 1e-30f ? fast_divide(127, largest) : 0;
     u32 q[8];
     // Adding 1.5 * 2^23 leaves the rounded integer in the low bits.
 #pragma unroll
     for (int i = 0; i < 8; i++) q[i] = as_bits(fmaf(v[i], inverse, 12582912.0f));
-    Quantized out;
+    Quantized out = {};
     out.bytes.x = permute_bytes(permute_bytes(q[0], q[1], 0x40), permute_bytes(q[2], q[3], 0x40), 0x5410);
     out.bytes.y = permute_bytes(permute_bytes(q[4], q[5], 0x40), permute_bytes(q[6], q[7], 0x40), 0x5410);
     out.scale = largest * (1.0f / 127);
+    if (!SUMS) return out;
     int sum = dot4(out.bytes.x, 0x01010101u, dot4(out.bytes.y, 0x01010101u, 0));
     sum += (int)shuffle_xor(sum, 1);
     out.half_sum = sum * out.scale;

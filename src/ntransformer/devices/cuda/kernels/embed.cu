@@ -29,7 +29,7 @@ KERNEL(256, 1) embed(BY_VALUE Embed op) {
     await_previous_kernel();
     allow_next_kernel();
     if (at >= op.eighths) return;
-    const TYPE::Block block{op.rows, (u32)(at / 4 / TYPE::UNITS * TYPE::BYTES)};
+    const TYPE::Block block{op.rows, at / 4 / TYPE::UNITS * TYPE::BYTES};
     const int unit = at / 4 % TYPE::UNITS;
     const Scales s = TYPE::scales(block, unit);
     const float scale = at & 2 ? s.scale[1] : s.scale[0], offset = at & 2 ? s.offset[1] : s.offset[0];

@@ -16,22 +16,30 @@ struct Scales {
     float offset[2];
 };
 
-// A block at byte `at` from a 16-byte boundary, `at` being a multiple of ALIGN.
+// A block that starts `at` bytes from the word boundary `base`, on a multiple of ALIGN.
+// Up to a word may be read on either side of it.
 template <int ALIGN>
 struct BlockView {
     const u8* base;
-    u32 at;
+    int at;
 
     DEVICE u32 byte(int offset) const { return base[at + offset]; }
     DEVICE u32 pair(int offset) const { return *(const u16*)(base + at + offset); }
     DEVICE float half(int offset) const { return half_to_float(pair(offset)); }
 
     // Word i of the run of bytes at `offset`, which is as aligned as the block is.
-    DEVICE u32 word(int offset, int i = 0) const {
-        const u32 start = at + offset;
-        if constexpr (ALIGN >= 4) return ((const u32*)__builtin_assume_aligned(base + start, ALIGN))[i];
-        const u32* words = (const u32*)(base + (start & ~3u)) + i;
-        return (u32)(((u64)words[1] << 32 | words[0]) >> (start % 4 * 8));
+    DEVICE u32 word(int offset, int i = 0) const { return moved_word(offset, i, 0); }
+
+    // The same, moved left by -7 to 7 bits, with rubbish moving in. It costs an unaligned block
+    // nothing, since its words must be shifted into place anyway.
+    DEVICE u32 moved_word(int offset, int i, int left) const {
+        if constexpr (ALIGN >= 4) {
+            const u32 word = ((const u32*)__builtin_assume_aligned(base + at + offset, ALIGN))[i];
+            return (u32)(((u64)word << 32 | word) >> (-left & 31));
+        }
+        const int bit = 8 * (at + (offset & 3)) - left;
+        const u32* words = (const u32*)(base + (offset & ~3)) + (bit >> 5) + i;
+        return (u32)(((u64)words[1] << 32 | words[0]) >> (bit & 31));
     }
 };
 
@@ -53,16 +61,13 @@ DEVICE void fill_table(u32* table) {
 
 constexpr u32 SIGNS = 0x80808080u;
 
-DEVICE u32 rotate_left(u32 word, int bits) { return funnel_right(word, word, (u32)-bits); }
 DEVICE Scales one_scale(float scale, float offset = 0) { return {{scale, scale}, {offset, offset}}; }
 
-// 16 * (code - 8), of the low or the high nibbles.
-DEVICE u32 centre_nibbles(u32 word, int high) { return ((word << (4 - 4 * high)) & 0xf0f0f0f0u) ^ SIGNS; }
+// 16 * (code - 8), of the low or the high nibbles. A multiplication leaves the shifter free.
+DEVICE u32 centre_nibbles(u32 word, int high) { return mask_and_flip(word * (16 >> 4 * high), 0xf0f0f0f0u, SIGNS); }
 
-// 8 * (code - 16), where each byte's fifth bit is the top bit of that byte of `fifth`.
-DEVICE u32 centre_five_bits(u32 word, int high, u32 fifth) {
-    return (rotate_left(word, 3 - 4 * high) & 0x78787878u) | (~fifth & SIGNS);
-}
+// 8 * (code - 16), from bits 3 to 6 of each byte of `low` and bit 7 of each byte of `fifth`.
+DEVICE u32 centre_five_bits(u32 low, u32 fifth) { return mask_and_flip(low, 0x78787878u, ~fifth & SIGNS); }
 
 // Bits 4i..4i+3 to the top bits of four bytes, with other bits as rubbish.
 DEVICE u32 spread_bits(u32 bits, int i) { return (bits >> 4 * i & 15) * 0x10204080u; }
@@ -86,14 +91,14 @@ struct Q4_1 : Format<1, 20, 1, 1> {
 
 struct Q5_0 : Format<1, 22> {
     static DEVICE u32 word(Block b, int, int i, const u32*) {
-        return centre_five_bits(b.word(2, 1 + (i & 3)), i >> 2, spread_bits(b.word(2), i));
+        return centre_five_bits(b.moved_word(6, i & 3, 3 - (i & 4)), spread_bits(b.word(2), i));
     }
     static DEVICE Scales scales(Block b, int) { return one_scale(b.half(0) * 0.125f); }
 };
 
 struct Q5_1 : Format<1, 24, 1, 1> {
     static DEVICE u32 word(Block b, int, int i, const u32*) {
-        return centre_five_bits(b.word(8, i & 3), i >> 2, spread_bits(b.word(0, 1), i));
+        return centre_five_bits(b.moved_word(8, i & 3, 3 - (i & 4)), spread_bits(b.word(0, 1), i));
     }
     static DEVICE Scales scales(Block b, int) {
         return one_scale(b.half(0) * 0.125f, fmaf(b.half(0), 16, b.half(2)));
@@ -115,8 +120,8 @@ struct Q2_K : Format<8, 84, 1, 2> {
 
 struct Q3_K : Format<8, 110, 2> {
     static DEVICE u32 word(Block b, int unit, int i, const u32*) {
-        const u32 low = rotate_left(b.word(32 + 32 * (unit >> 2), i), 5 - 2 * (unit & 3));
-        return (low & 0x60606060u) | (~(b.word(0, i) << (7 - unit)) & SIGNS);
+        const u32 low = b.moved_word(32 + 32 * (unit >> 2), i, 5 - 2 * (unit & 3));
+        return mask_and_flip(low, 0x60606060u, ~b.moved_word(0, i, 7 - unit) & SIGNS);
     }
     static DEVICE Scales scales(Block b, int unit) {
         const u32 low = b.pair(96 + 2 * (unit & 3)) >> 4 * (unit >> 2) & 0x0f0f;
@@ -147,16 +152,16 @@ struct Q4_K : Format<8, 144, 1, 1> {
 
 struct Q5_K : Format<8, 176, 1, 1> {
     static DEVICE u32 word(Block b, int unit, int i, const u32*) {
-        return centre_five_bits(b.word(48 + 32 * (unit >> 1), i), unit & 1, b.word(16, i) << (7 - unit));
+        return centre_five_bits(b.moved_word(48 + 32 * (unit >> 1), i, 3 - 4 * (unit & 1)), b.word(16, i) * (128 >> unit));
     }
     static DEVICE Scales scales(Block b, int unit) { return six_bit_scales(b, unit, 16); }
 };
 
 struct Q6_K : Format<8, 210, 2> {
     static DEVICE u32 word(Block b, int unit, int i, const u32*) {
-        const u32 low = rotate_left(b.word(64 * (unit >> 2) + 32 * (unit & 1), i), 2 - 2 * (unit & 2));
-        const u32 high = b.word(128 + 32 * (unit >> 2), i) << (6 - 2 * (unit & 3));
-        return (low & 0x3c3c3c3cu) | ((high & 0xc0c0c0c0u) ^ SIGNS);
+        const u32 low = b.moved_word(64 * (unit >> 2) + 32 * (unit & 1), i, 2 - 2 * (unit & 2));
+        const u32 high = b.moved_word(128 + 32 * (unit >> 2), i, 6 - 2 * (unit & 3));
+        return mask_and_flip(low, 0x3c3c3c3cu, mask_and_flip(high, 0xc0c0c0c0u, SIGNS));
     }
     static DEVICE Scales scales(Block b, int unit) {
         const u32 both = b.pair(192 + 2 * unit);

@@ -63,43 +63,47 @@ DEVICE float norm_factor(const Linear& op, float squares) {
     return op.norm ? inverse_sqrt(squares / op.columns + op.epsilon) + squares * 0 : 1;
 }
 
-// Stores a pair of rows for each of COUNT tokens. All loads come before the first store: the
-// compiler cannot know that `dst` and `residual` are apart, and would wait for each in turn.
-template <int COUNT, class TokenOf>
-DEVICE void store_pairs(const Linear& op, const Part& part, Pair rows, float (&values)[COUNT][2], TokenOf token_of) {
-    const bool stored[2] = {rows.first < part.rows, !part.up && rows.second < part.rows};
-    const auto for_each = [&](auto visit) {
+// Stores a pair of rows for each of COUNT tokens: two adjacent ones out of every 8, as the tensor
+// cores leave them. All loads come before the first store, because the compiler cannot know that
+// `dst` and `residual` are apart and would wait for each in turn.
+template <int APART, int COUNT>
+DEVICE void store_pairs(const Linear& op, const Part& part, int token, Pair rows, float (&values)[COUNT][2]) {
+    const int tokens[2] = {rows.first < part.rows ? op.tokens - token : 0,
+                           !part.up && rows.second < part.rows ? op.tokens - token : 0};
+    const u64 start = (u64)token * op.dst_width + (part.dst_column + rows.first);
+    const auto for_each = [&](auto* matrix, auto visit) {
+        matrix += start;
 #pragma unroll
         for (int i = 0; i < COUNT; i++) {
-            const u64 start = (u64)token_of(i) * op.dst_width + part.dst_column;
+            const int ahead = i / 2 * 8 + i % 2;
+            auto* row = matrix + (u32)(ahead * op.dst_width);
 #pragma unroll
             for (int r = 0; r < 2; r++)
-                if (stored[r] && token_of(i) < op.tokens) visit(values[i][r], start + (r ? rows.second : rows.first));
+                if (ahead < tokens[r]) visit(values[i][r], row[r * APART]);
         }
     };
     if (part.up) {
 #pragma unroll
         for (int i = 0; i < COUNT; i++) values[i][0] = silu(values[i][0]) * values[i][1];
     } else if (op.residual) {
-        for_each([&](float& value, u64 at) { value += op.residual[at]; });
+        for_each(op.residual, [](float& value, const float& residual) { value += residual; });
     } else if (op.dst_holds_gate) {
-        for_each([&](float& value, u64 at) { value *= silu(op.dst[at]); });
+        for_each(op.dst, [](float& value, float& gate) { value *= silu(gate); });
     }
-    for_each([&](float& value, u64 at) { op.dst[at] = value; });
+    for_each(op.dst, [](float& value, float& dst) { dst = value; });
 }
 
 DEVICE void store_pair(const Linear& op, const Part& part, int token, Pair rows, float first, float second) {
     float values[1][2] = {{first, second}};
-    store_pairs(op, part, rows, values, [&](int) { return token; });
+    store_pairs<1>(op, part, token, rows, values);
 }
 
-// A lane's share of a row of tensor-core results: two adjacent tokens out of every 8.
 template <int TILES>
 DEVICE void store_fragments(const Linear& op, const Part& part, int token, Pair rows, const float (&sums)[TILES][4]) {
     float values[2 * TILES][2];
 #pragma unroll
     for (int i = 0; i < 2 * TILES; i++) values[i][0] = sums[i / 2][i % 2], values[i][1] = sums[i / 2][2 + i % 2];
-    store_pairs(op, part, rows, values, [&](int i) { return token + i / 2 * 8 + i % 2; });
+    store_pairs<8>(op, part, token, rows, values);
 }
 
 // Weighs 8 values of src by the norm and adds their squares to `squares`. The division by the

@@ -40,13 +40,13 @@ DEVICE void copy_run(u8* target, const u8* source) {
 template <class T>
 DEVICE void multiply(const Linear& op, const Part& part) {
     using S = Tile<T>;
-    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, g = lane / 4, t = lane % 4;
+    const int lane = threadIdx.x % 32, warp = warp_index(), g = lane / 4, t = lane % 4;
     const int units = op.columns / 32, row_bytes = units / T::UNITS * T::BYTES, steps = divide_up(units, 4);
     const int first_fragment = (blockIdx.y - part.first_block) * (ROWS / 16), first_token = blockIdx.x * TOKENS;
     const int warp_row = warp % ROW_WARPS * 16 * ROW_TILES, warp_token = warp / ROW_WARPS * 16 * TOKEN_TILES;
 
     u32* table = (u32*)shared_memory();
-    u8* slices = (u8*)(table + T::TABLE_WORDS);
+    u8* slices = (u8*)(table + T::TABLE_WORDS) + 128;  // A decoder may read just before a block.
     u8* inputs = slices + S::SLICES * ROWS * S::STRIDE;
 
     const auto row_start = [&](int row) {
@@ -104,8 +104,9 @@ DEVICE void multiply(const Linear& op, const Part& part) {
     for (int slice = 0; slice * S::SLICE_STEPS < steps; slice++) {
         const u8* rows = slices + (slice % S::SLICES * ROWS + warp_row + g) * S::STRIDE;
         const auto block_of = [&](int m, int h, int unit) {
-            const u32 lead = (row_leads[m][h] + slice * S::SLICE_BYTES) & S::LEAD_MASK;
-            return typename T::Block{rows + (16 * m + 8 * h) * S::STRIDE, lead + unit / T::UNITS * T::BYTES};
+            const int lead = (row_leads[m][h] + slice * S::SLICE_BYTES) & S::LEAD_MASK, at = unit / T::UNITS * T::BYTES;
+            // Whole words go to the base, which often leaves the shift a constant.
+            return typename T::Block{rows + (16 * m + 8 * h) * S::STRIDE + (lead & ~3) + (at & ~3), (lead & 3) + (at & 3)};
         };
 #pragma unroll
         for (int half = 0; half < S::SLICE_STEPS; half++) {

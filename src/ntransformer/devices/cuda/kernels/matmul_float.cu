@@ -11,7 +11,7 @@ constexpr int ROW_TILES = 4, TOKEN_TILES = 4;
 KERNEL(128, 2) matmul_float(BY_VALUE Linear op) {
     await_previous_kernel();
     const Part& part = part_of(op, blockIdx.y);
-    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, g = lane / 4, t = lane % 4;
+    const int lane = threadIdx.x % 32, warp = warp_index(), g = lane / 4, t = lane % 4;
     const int row_bytes = op.columns * TYPE::BYTES;
     const int first_fragment = (2 * (blockIdx.y - part.first_block) + warp % 2) * ROW_TILES;
     const int first_token = (2 * blockIdx.x + warp / 2) * 8 * TOKEN_TILES;

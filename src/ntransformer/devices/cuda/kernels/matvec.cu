@@ -8,56 +8,57 @@
 #include "formats.cuh"
 #include "linear.cuh"
 
+constexpr int THREADS = 32 * WARPS, UNITS = COLUMNS / 32;
+
 // A warp's step: as many units as come to about a kilobyte of each row.
 template <class T>
 struct Chunk {
-    static constexpr int WARP_BYTES = 32 / T::UNITS * T::BYTES;
+    static constexpr int ROW_BYTES = UNITS / T::UNITS * T::BYTES, WARP_BYTES = 32 / T::UNITS * T::BYTES;
     static constexpr int ROUNDS = least(4, most(1, 1280 / WARP_BYTES));
-    static constexpr int BYTES = ROUNDS * WARP_BYTES;
-    static constexpr int ROOM = round_up(BYTES + 16 - T::ALIGN, 16);
+    static constexpr int BYTES = ROUNDS * WARP_BYTES, COUNT = divide_up(ROW_BYTES, BYTES);
+    static constexpr int LAST_BYTES = ROW_BYTES - (COUNT - 1) * BYTES;
+    // A chunk starts up to this far past a 16-byte boundary.
+    static constexpr int LEAD_MASK = 16 - ((BYTES | ROW_BYTES | 16) & -(BYTES | ROW_BYTES | 16));
+    static constexpr int ROOM = round_up(BYTES + LEAD_MASK, 16);
 };
 
 // One row of x. The halves of a unit lie apart so that lanes read adjacent 16 bytes.
-struct Input {
-    Word4* halves;
-    Float2* scale_and_sum;
+struct alignas(16) Input {
+    Word4 halves[2][UNITS];
+    Float2 scale_and_sum[UNITS];
 };
 
-DEVICE Input input_of(u8* inputs, int token, int units) {
-    u8* start = inputs + token * round_up(40 * units, 16);
-    return {(Word4*)start, (Float2*)(start + 32 * units)};
-}
-
-DEVICE void quantize_input(const Linear& op, int token, Input input, float* squares_by_warp) {
-    constexpr int BATCH = 4;
-    const int eighths = op.columns / 8, units = op.columns / 32;
-    const float* src = op.src + (u64)token * op.columns;
+// Returns this thread's share of the sum of squares.
+template <bool SUMS>
+DEVICE float quantize_input(const Linear& op, int token, int warp, Input& input) {
+    constexpr int EIGHTHS = COLUMNS / 8, PASSES = divide_up(EIGHTHS, THREADS), BATCH = least(4, PASSES);
+    const float* src = op.src + token * COLUMNS;
+    const auto in_use = [&](int pass) { return pass < EIGHTHS / THREADS || pass * THREADS + 32 * warp < EIGHTHS; };
     float squares = 0;
-    for (int first = threadIdx.x; (first & ~31) < eighths; first += BATCH * blockDim.x) {
+#pragma unroll
+    for (int first = 0; first < PASSES; first += BATCH) {
         float v[BATCH][8];
 #pragma unroll
-        for (int j = 0; j < BATCH; j++) {
-            const int at = first + j * blockDim.x;
-            if ((at & ~31) < eighths) load_8(v[j], src + 8 * least(at, eighths - 1));
+        for (int pass = first; pass < least(first + BATCH, PASSES); pass++) {
+            const int at = pass * THREADS + threadIdx.x;
+            if (in_use(pass)) load_8(v[pass - first], src + 8 * (EIGHTHS % 32 ? least(at, EIGHTHS - 1) : at));
         }
 #pragma unroll
-        for (int j = 0; j < BATCH; j++) {
-            const int at = first + j * blockDim.x;
-            if ((at & ~31) >= eighths) break;
-            if (op.norm && at < eighths) {
+        for (int pass = first; pass < least(first + BATCH, PASSES); pass++) {
+            if (!in_use(pass)) break;
+            const int at = pass * THREADS + threadIdx.x;
+            const bool inside = EIGHTHS % 32 == 0 || at < EIGHTHS;
+            if (op.norm && inside) {
                 float norm[8];
                 load_8(norm, op.norm + 8 * at);
-                weigh_8(v[j], norm, squares);
+                weigh_8(v[pass - first], norm, squares);
             }
-            const Quantized q = quantize_8(v[j]);
-            if (at < eighths) {
-                ((Word2*)&input.halves[(at >> 1 & 1) * units + at / 4])[at & 1] = q.bytes;
-                if (at % 4 == 0) input.scale_and_sum[at / 4] = {q.scale, q.sum};
-            }
+            const Quantized q = quantize_8<SUMS>(v[pass - first]);
+            if (inside) ((Word2*)&input.halves[at >> 1 & 1][at >> 2])[at & 1] = q.bytes;
+            if (inside && at % 4 == 0) input.scale_and_sum[at >> 2] = {q.scale, q.sum};
         }
     }
-    if (op.norm) squares = sum_lanes(squares);
-    if (threadIdx.x % 32 == 0) squares_by_warp[threadIdx.x / 32] = squares;
+    return squares;
 }
 
 template <class T>
@@ -79,43 +80,42 @@ DEVICE float unit_product(const u32 (&w)[8], const Scales& s, Word4 low, Word4 h
 template <class T>
 DEVICE void multiply(const Linear& op, const Part& part) {
     using C = Chunk<T>;
-    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, warps = blockDim.x / 32;
-    const int units = op.columns / 32, row_bytes = units / T::UNITS * T::BYTES;
-    const int tokens = TOKENS == 1 ? 1 : op.tokens;
+    const int lane = threadIdx.x % 32, warp = warp_index(), tokens = TOKENS == 1 ? 1 : op.tokens;
 
     u32* table = (u32*)shared_memory();
     float* squares = (float*)(table + T::TABLE_WORDS);
-    u8* all_stages = (u8*)(squares + 32 * TOKENS);
-    u8* stages = all_stages + warp * (STAGES * 2 * C::ROOM);
-    u8* inputs = all_stages + warps * (STAGES * 2 * C::ROOM);
+    u8* stages = (u8*)(squares + 32 * TOKENS) + warp * (STAGES * 2 * C::ROOM);
+    Input* inputs = (Input*)((u8*)(squares + 32 * TOKENS) + WARPS * STAGES * 2 * C::ROOM);
 
     const int block = blockIdx.x - part.first_block;
     const int first_pair = (u32)block * pair_count(part) / part.blocks + warp;
     const int end_pair = (u32)(block + 1) * pair_count(part) / part.blocks;
-    const auto rows_of = [&](int pair, const u8* (&rows)[2]) {
-        const Pair indices = adjacent_pair(part, pair);
-        rows[0] = part.weights + row_offset(part, indices.first, row_bytes);
-        rows[1] = second_matrix(part) + row_offset(part, indices.second, row_bytes);
+    const auto row_of = [&](int pair, int r) {
+        const Pair rows = adjacent_pair(part, pair);
+        return r ? second_matrix(part) + row_offset(part, rows.second, C::ROW_BYTES)
+                 : part.weights + row_offset(part, rows.first, C::ROW_BYTES);
     };
 
     // The copies run STAGES chunks ahead of the sums, on from one pair into the next.
-    int fetch_pair = first_pair, fetch_at = 0;
-    const u8* fetch_rows[2];
-    rows_of(fetch_pair, fetch_rows);
+    int fetch_pair = first_pair, fetch_chunk = 0;
+    const u8* sources[2] = {row_of(first_pair, 0) + 16 * lane, row_of(first_pair, 1) + 16 * lane};
     const auto fetch = [&](int stage) {
         if (fetch_pair < end_pair) {
-            const int bytes = least(C::BYTES, row_bytes - fetch_at);
+            const bool last = fetch_chunk == C::COUNT - 1;
 #pragma unroll
             for (int r = 0; r < 2; r++) {
-                const int lead = (u32)(u64)(fetch_rows[r] + fetch_at) & (16 - T::ALIGN);
-                const u8* source = fetch_rows[r] + (fetch_at - lead + 16 * lane);
+                const int lead = (u32)(u64)sources[r] & C::LEAD_MASK, bytes = lead + (last ? C::LAST_BYTES : C::BYTES);
                 u8* target = stages + (2 * stage + r) * C::ROOM + 16 * lane;
 #pragma unroll
                 for (int at = 0; at < C::ROOM; at += 512)
-                    if (at + 16 * lane < lead + bytes) copy_async_16(target + at, source + at);
+                    if (at + 512 <= C::LAST_BYTES || at + 16 * lane < bytes) copy_async_16(target + at, sources[r] - lead + at);
+                sources[r] += C::BYTES;
             }
-            fetch_at += C::BYTES;
-            if (fetch_at >= row_bytes) fetch_at = 0, rows_of(fetch_pair += warps, fetch_rows);
+            fetch_chunk++;
+            if (last) {
+                fetch_chunk = 0, fetch_pair += WARPS;
+                sources[0] = row_of(fetch_pair, 0) + 16 * lane, sources[1] = row_of(fetch_pair, 1) + 16 * lane;
+            }
         }
         commit_copies();
     };
@@ -124,49 +124,48 @@ DEVICE void multiply(const Linear& op, const Part& part) {
     for (int stage = 0; stage < STAGES; stage++) fetch(stage);
     fill_table<T>(table);
     if (op.norm)
-        for (int at = 32 * threadIdx.x; at < op.columns; at += 32 * blockDim.x) prefetch_to_l2(op.norm + at);
+        for (int at = 32 * threadIdx.x; at < COLUMNS; at += 32 * THREADS) prefetch_to_l2(op.norm + at);
     await_previous_kernel();
-#if EARLY_NEXT
+#if EARLY_NEXT == 1
     allow_next_kernel();
 #endif
 #if L2_AHEAD
     // VRAM would stand idle while x is quantized, with the stages already full.
-    if (fetch_pair < end_pair)
-        for (int at = fetch_at + 128 * (lane / 2); at < least(row_bytes, fetch_at + L2_AHEAD); at += 2048)
-            prefetch_to_l2((lane & 1 ? fetch_rows[1] : fetch_rows[0]) + at);
+    if (fetch_pair < end_pair && 128 * (lane / 2) < least(L2_AHEAD, C::ROW_BYTES - fetch_chunk * C::BYTES))
+        prefetch_to_l2((lane & 1 ? sources[1] : sources[0]) - 16 * lane + 128 * (lane / 2));
 #endif
-    for (int token = 0; token < tokens; token++)
-        quantize_input(op, token, input_of(inputs, token, units), squares + 32 * token);
+    for (int token = 0; token < tokens; token++) {
+        float own = quantize_input<(T::OFFSETS > 0)>(op, token, warp, inputs[token]);
+        if (op.norm) own = sum_lanes(own);
+        if (lane == 0) squares[token * 32 + warp] = own;
+    }
     sync_block();
 
-    // Lane t finishes token t.
-    float total = 0;
-    if (op.norm && lane < tokens)
-        for (int w = 0; w < warps; w++) total += squares[32 * lane + w];
-    const float factor = norm_factor(op, total);
-
-    int stage = 0;
-    for (int pair = first_pair; pair < end_pair; pair += warps) {
-        const u8* rows[2];
-        rows_of(pair, rows);
+    // Finished sums wait in the lanes, each for one token of one pair, and are stored together.
+    constexpr int HELD_PAIRS = 32 / TOKENS;
+    float held[2] = {};
+    int held_from = first_pair, held_count = 0, stage = 0;
+    for (int pair = first_pair; pair < end_pair; pair += WARPS) {
+        const u32 starts[2] = {(u32)(u64)row_of(pair, 0), (u32)(u64)row_of(pair, 1)};
         float sums[TOKENS][2] = {};
-        for (int at = 0, first_unit = lane; at < row_bytes; at += C::BYTES, first_unit += 32 * C::ROUNDS) {
-#if !EARLY_NEXT
+#pragma unroll 1
+        for (int chunk = 0; chunk < C::COUNT; chunk++) {
+#if EARLY_NEXT == 0
             if (fetch_pair >= end_pair) allow_next_kernel();
 #endif
             wait_for_copies<STAGES - 1>();
             sync_warp();
 #pragma unroll
             for (int round = 0; round < C::ROUNDS; round++) {
-                const int unit = first_unit + 32 * round;
-                if (unit >= units) break;
+                const int unit = (chunk * C::ROUNDS + round) * 32 + lane;
+                if (UNITS % (32 * C::ROUNDS) && unit >= UNITS) break;
                 u32 words[2][8];
                 Scales scales[2];
 #pragma unroll
                 for (int r = 0; r < 2; r++) {
-                    const u32 lead = (u32)(u64)(rows[r] + at) & (16 - T::ALIGN);
-                    const typename T::Block block{stages + (2 * stage + r) * C::ROOM,
-                                                  lead + lane / T::UNITS * T::BYTES + round * C::WARP_BYTES};
+                    const int lead = (starts[r] + chunk * C::BYTES) & C::LEAD_MASK;
+                    const typename T::Block block{stages + (2 * stage + r) * C::ROOM + round * C::WARP_BYTES + (lead & ~3),
+                                                  (lead & 3) + lane / T::UNITS * T::BYTES};
 #pragma unroll
                     for (int i = 0; i < 8; i++) words[r][i] = T::word(block, lane % T::UNITS, i, table);
                     scales[r] = T::scales(block, lane % T::UNITS);
@@ -174,8 +173,8 @@ DEVICE void multiply(const Linear& op, const Part& part) {
 #pragma unroll
                 for (int token = 0; token < TOKENS; token++) {
                     if (token >= tokens) break;
-                    const Input x = input_of(inputs, token, units);
-                    const Word4 low = x.halves[unit], high = x.halves[units + unit];
+                    const Input& x = inputs[token];
+                    const Word4 low = x.halves[0][unit], high = x.halves[1][unit];
                     const Float2 both = x.scale_and_sum[unit];
 #pragma unroll
                     for (int r = 0; r < 2; r++)
@@ -186,18 +185,28 @@ DEVICE void multiply(const Linear& op, const Part& part) {
             fetch(stage);
             stage = stage + 1 == STAGES ? 0 : stage + 1;
         }
-        float first = 0, second = 0;
 #pragma unroll
         for (int token = 0; token < TOKENS; token++) {
             if (token >= tokens) break;
-            const float a = sum_lanes(sums[token][0]), b = sum_lanes(sums[token][1]);
-            if (lane == token) first = a, second = b;
+            const float first = sum_lanes(sums[token][0]), second = sum_lanes(sums[token][1]);
+            if (lane == held_count * TOKENS + token) held[0] = first, held[1] = second;
         }
-        store_pair(op, part, lane, adjacent_pair(part, pair), first * factor, second * factor);
+        if (++held_count < HELD_PAIRS && pair + WARPS < end_pair) continue;
+
+        const int token = lane % TOKENS;
+        if (lane / TOKENS < held_count && token < tokens) {
+            float total = 0;
+#pragma unroll
+            for (int w = 0; w < WARPS; w++) total += squares[token * 32 + w];
+            const float factor = norm_factor(op, total);
+            const Pair rows = adjacent_pair(part, held_from + lane / TOKENS * WARPS);
+            store_pair(op, part, token, rows, held[0] * factor, held[1] * factor);
+        }
+        held_from = pair + WARPS, held_count = 0;
     }
 }
 
-KERNEL(512, TOKENS == 1 ? 2 : 1) matvec(BY_VALUE Linear op) {
+KERNEL(THREADS, TOKENS == 1 ? 2 : 1) matvec(BY_VALUE Linear op) {
     const Part& part = part_of(op, blockIdx.x);
 #ifdef SECOND_TYPE
     if (part.is_second_type) return multiply<SECOND_TYPE>(op, part);

@@ -15,10 +15,12 @@ typedef unsigned long long u64;
 #define BY_VALUE const __grid_constant__
 #define DEVICE_TABLE static __device__ const
 
-// The launch's dynamic shared memory. Kernels declare no other.
+// The launch's dynamic shared memory. Kernels declare no other. The whole warp must call it: the
+// shuffle stops the compiler from working the address out again, slowly, at every use.
 DEVICE u8* shared_memory() {
     extern __shared__ __align__(128) u8 bytes[];
-    return bytes;
+    const u32 address = __shfl_sync(0xffffffffu, (u32)__cvta_generic_to_shared(bytes), 0);
+    return (u8*)__builtin_assume_aligned(__cvta_shared_to_generic(address), 128);
 }
 
 // Barriers and exchanges. Every lane of the warp, or thread of the block, must take part.
@@ -56,6 +58,13 @@ DEVICE float inverse_sqrt(float value) { return rsqrtf(value); }
 
 DEVICE float fast_divide(float a, float b) { return __fdividef(a, b); }
 
+// Unlike fmaxf, it keeps a NaN.
+DEVICE float max_or_nan(float a, float b) {
+    float result;
+    asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+    return result;
+}
+
 DEVICE float fast_exp2(float value) {
     float result;
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(value));
@@ -70,8 +79,12 @@ DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {
     return result;
 }
 
-// The low 32 bits of (high, low) >> (bits % 32).
-DEVICE u32 funnel_right(u32 low, u32 high, u32 bits) { return __funnelshift_r(low, high, bits); }
+// (word & mask) ^ flip in one instruction, where the compiler would spend two.
+DEVICE u32 mask_and_flip(u32 word, u32 mask, u32 flip) {
+    u32 result;
+    asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(result) : "r"(word), "r"(mask), "r"(flip));
+    return result;
+}
 
 // Of the low 16 bits.
 DEVICE float half_to_float(u32 bits) {

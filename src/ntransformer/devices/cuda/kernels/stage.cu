@@ -35,7 +35,7 @@ KERNEL(THREADS, 4) stage(BY_VALUE Linear op) {
             load_8(norm, op.norm + 8 * at);
             weigh_8(v, norm, squares);
         }
-        const Quantized q = quantize_8(v);
+        const Quantized q = quantize_8<true>(v);
         if (at >= padded) continue;
         u8* step = staged_step(op, at / 16);
         const int unit = at / 4 % 4;
