@@ -1,14 +1,17 @@
 """Where a weight is stored never changes a bit of the result."""
 
 import os
+import sys
 from contextlib import closing
 from dataclasses import replace
+from itertools import count
 
 import numpy as np
 import pytest
 
 import ntransformer
 from ntransformer.devices.cpu.device import CpuDevice
+from ntransformer.devices.cuda.device import CudaDevice
 from ntransformer.errors import StorageError
 from ntransformer.formats import writer
 from ntransformer.formats.gguf import open_model
@@ -33,6 +36,17 @@ cuda_targets = pytest.mark.parametrize(
 )
 
 
+def open_device(target, cache):
+    """A real card keeps its kernels in `cache`, or each of a dozen runners would compile them."""
+    device = target.open()
+    if target.kind != "gpu":
+        return device
+    from ntransformer.devices.cuda.driver import Driver
+
+    with closing(device):
+        return CudaDevice(Driver(0, cache))
+
+
 def start(path, target, mix, *, direct=True, depth=2, assist=False):
     file = open_model(path)
     program = trace(file.metadata, file.tensors)[1]
@@ -41,7 +55,7 @@ def start(path, target, mix, *, direct=True, depth=2, assist=False):
     if assist:
         groups = tuple(assistable(placement))
         plan = replace(plan, assisted={1: groups, 4: groups[:1]})
-    device = target.open()
+    device = open_device(target, path.parents[1] / "kernels")
     return Runner(
         plan, device, FileReader(file.paths, direct=direct), CpuDevice(2) if assist else None
     )
@@ -62,15 +76,15 @@ def assert_same_bits(found, expected):
     np.testing.assert_array_equal(found.view(np.uint32), expected.view(np.uint32))
 
 
-def split(path, count=3):
+def split(path, shards=3):
     """Deals the tensors out in turn, so that one op's matrices lie in different files."""
     whole, data = open_model(path), path.read_bytes()
-    for number in range(count):
-        metadata = {"split.no": number, "split.count": count}
+    for number in range(shards):
+        metadata = {"split.no": number, "split.count": shards}
         metadata |= {"general.alignment": whole.metadata["general.alignment"]}
         metadata |= {} if number else whole.metadata
-        tensors = writer.lay_out(metadata, list(whole.tensors.values())[number::count])
-        shard = path.with_name(f"m-{number + 1:05}-of-{count:05}.gguf")
+        tensors = writer.lay_out(metadata, list(whole.tensors.values())[number::shards])
+        shard = path.with_name(f"m-{number + 1:05}-of-{shards:05}.gguf")
         with writer.create(shard, metadata, tensors) as descriptor:
             for name, tensor in tensors.items():
                 offset = whole.tensors[name].offset
@@ -99,6 +113,32 @@ def test_a_file_cut_short_in_mid_run(tmp_path, direct):
             with pytest.raises(StorageError, match="cut short"):
                 step(runner, 4, 1)
     assert movers() == before
+
+
+@pytest.mark.timeout(120)
+def test_ctrl_c_as_any_call_returns_leaves_the_runner_usable(tmp_path):
+    """Signals are handled at such points, inside the standard library's locks too."""
+
+    def interrupt_at(calls):
+        remaining = iter(range(calls, -1, -1))
+
+        def profile(frame, event, _):
+            if event == "c_return" and not next(remaining):
+                raise KeyboardInterrupt
+
+        return profile
+
+    with closing(start(write_tiny(tmp_path / "m.gguf", layers=1), CPU, "RRRRD")) as runner:
+        expected = step(runner, 0, 1)
+        for calls in count():
+            try:
+                sys.setprofile(interrupt_at(calls))
+                step(runner, 0, 1)
+                sys.setprofile(None)
+                break
+            except KeyboardInterrupt:
+                assert_same_bits(step(runner, 0, 1), expected)
+    assert calls > 20
 
 
 @cuda_targets

@@ -1,7 +1,7 @@
 """Hands a ring's slots back and forth between the thread that fills and the one that uses them."""
 
-import threading
 from collections.abc import Sequence
+from queue import SimpleQueue
 
 from ntransformer.devices.base import Fence
 from ntransformer.planning.schedule import Slot
@@ -21,47 +21,52 @@ class Ring:
 
     def __init__(self, slots: Sequence[Slot]) -> None:
         self._slots = slots
-        self._changed = threading.Condition()
-        self._filled: dict[int, Fence] = {}
-        self._emptied: dict[int, Fence] = {}
+        # Not a Condition, which is Python code: Ctrl-C in the middle of it leaves its lock held.
+        self._filled: SimpleQueue[Fence | None] = SimpleQueue()
+        self._emptied: SimpleQueue[Fence | None] = SimpleQueue()
+        self._error: BaseException | None = None
+        self._taken = 0
+        # These belong to the side that fills.
         self._published = 0
         self._released = 0
-        self._error: BaseException | None = None
+        self._last_readers: dict[int, Fence] = {}
 
     def claim(self) -> tuple[Slot, Fence | None]:
         """The next slot to fill, and the fence after the last reader of its bytes."""
-        with self._changed:
-            slot = self._slots[self._published % len(self._slots)]
-            previous = self._published - slot.lag
-            while self._error is None and previous >= self._released:
-                self._changed.wait()
-            if self._error is not None:
-                raise self._error
-            return slot, self._emptied[previous % len(self._slots)] if previous >= 0 else None
+        count = len(self._slots)
+        slot = self._slots[self._published % count]
+        previous = self._published - slot.lag
+        while self._released <= previous:
+            self._last_readers[self._released % count] = self._receive(self._emptied)
+            self._released += 1
+        self._check()
+        return slot, self._last_readers[previous % count] if previous >= 0 else None
 
     def publish(self, filled: Fence) -> None:
-        with self._changed:
-            self._filled[self._published] = filled
-            self._published += 1
-            self._changed.notify_all()
+        self._published += 1
+        self._filled.put(filled)
 
     def take(self) -> tuple[Slot, Fence]:
         """The next slot to use, and the fence after its fill."""
-        with self._changed:
-            while self._error is None and self._released >= self._published:
-                self._changed.wait()
-            if self._error is not None:
-                raise self._error
-            return self._slots[self._released % len(self._slots)], self._filled.pop(self._released)
+        slot = self._slots[self._taken % len(self._slots)]
+        self._taken += 1
+        return slot, self._receive(self._filled)
 
     def release(self, emptied: Fence) -> None:
-        with self._changed:
-            self._emptied[self._released % len(self._slots)] = emptied
-            self._released += 1
-            self._changed.notify_all()
+        self._emptied.put(emptied)
 
     def fail(self, error: BaseException) -> None:
         """Raises the first error in every waiter, now and later."""
-        with self._changed:
-            self._error = self._error or error
-            self._changed.notify_all()
+        self._error = self._error or error
+        self._filled.put(None)
+        self._emptied.put(None)
+
+    def _receive(self, fences: SimpleQueue[Fence | None]) -> Fence:
+        while True:
+            self._check()
+            if (fence := fences.get()) is not None:
+                return fence
+
+    def _check(self) -> None:
+        if self._error is not None:
+            raise self._error

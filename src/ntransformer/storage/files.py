@@ -9,8 +9,9 @@ import os
 import threading
 from collections import deque
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from pathlib import Path
+from queue import SimpleQueue
 
 from ntransformer.errors import StorageError
 from ntransformer.storage.memory import view
@@ -61,12 +62,24 @@ class _File:
 
 
 class _Chunks:
+    """One thread may wait. It touches no future, since Ctrl-C there can leave a lock held."""
+
     def __init__(self, futures: list[Future[None]]) -> None:
-        self._futures = futures
+        self._count = len(futures)
+        self._outcomes: list[BaseException | None] = []
+        self._changed: SimpleQueue[None] = SimpleQueue()
+        for future in futures:
+            future.add_done_callback(self._record)
 
     def wait(self) -> None:
-        for future in self._futures:
-            future.result()
+        while len(self._outcomes) < self._count:
+            self._changed.get()
+        for error in filter(None, self._outcomes):
+            raise error
+
+    def _record(self, future: Future[None]) -> None:
+        self._outcomes.append(CancelledError() if future.cancelled() else future.exception())
+        self._changed.put(None)
 
 
 class FileReader:
