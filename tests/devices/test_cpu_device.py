@@ -1,6 +1,7 @@
 """What only the CPU device has: its library, its pool, and programs of a few matmuls."""
 
 import ctypes
+import gc
 import mmap
 import subprocess
 import sys
@@ -65,6 +66,13 @@ def test_a_program_of_matmuls_alone(device, rng):
     for rows in (1, 8, 3):
         x = whole_numbers(rng, rows, 64)
         np.testing.assert_array_equal(matmul(x), x @ w.T)
+
+
+def test_an_executor_outlives_a_device_that_was_not_closed(rng):
+    w, x = whole_numbers(rng, 50, 64), whole_numbers(rng, 2, 64)
+    matmul = Matmul(CpuDevice(2), F32, w.view(np.uint8))
+    gc.collect()
+    np.testing.assert_array_equal(matmul(x), x @ w.T)
 
 
 def test_callers_share_a_pool_with_far_more_threads_than_cores(rng):

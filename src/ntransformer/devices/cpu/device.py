@@ -55,7 +55,7 @@ class CpuDevice:
     def executor(
         self, program: Program, capacity: Capacity, progress: Progress = silent
     ) -> CpuExecutor:
-        return CpuExecutor(self._pool, program, capacity, self.threads)
+        return CpuExecutor(self._pool, self._buffers, program, capacity)
 
     def read_rate(self, address: int, nbytes: int) -> float:
         """Bytes per second of one pass of all threads over that memory."""

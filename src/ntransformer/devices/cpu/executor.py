@@ -51,13 +51,18 @@ class CpuStretch:
 
 
 class CpuExecutor:
-    def __init__(self, pool: Pool, program: Program, capacity: Capacity, threads: int) -> None:
+    """It holds `weights`, so that dropping an open device frees nothing that is in use."""
+
+    def __init__(
+        self, pool: Pool, weights: Sequence[HostBuffer], program: Program, capacity: Capacity
+    ) -> None:
         for state in program.states:
             _check_state(state, capacity.kv_type)
         self._pool = pool
+        self._weights = weights
         self._program = program
         self._capacity = capacity
-        self._layout = layout = lay_out_workspace(program, capacity, threads)
+        self._layout = layout = lay_out_workspace(program, capacity, pool.threads)
         buffer = HostBuffer(layout.nbytes)
         self._memory: NDArray[np.uint8] | None = buffer.array
         self._base = buffer.address

@@ -23,6 +23,7 @@ class Calls:
 class Pool:
     def __init__(self, threads: int, isa: str) -> None:
         self._library = library.load()
+        self.threads = threads
         self._isa = isa
         self._lock = threading.Lock()
         self.handle: int = self._library.nt_pool_open(threads, STACK_BYTES)

@@ -1,27 +1,32 @@
-"""Chooses a token from a row of logits, as `Draw` lays down."""
+"""Chooses a token from a row of logits, as `Draw` lays down.
+
+Each stage first drops the tokens that cannot matter to it, since sorting a whole vocabulary, or
+taking its logarithms, would cost as much as a small model's step.
+"""
+
+import math
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ntransformer.program.batch import Draw
 
-_GOLDEN_GAMMA = 0x9E3779B97F4A7C15
-
-_NOISE_SPAN = 20.0
+_NOISE_SPAN = 19.5
 """The noise lies between -2.82 and 16.64, so a token this far below the best cannot win."""
+
+_LUCKY = 1023 << 54
+_SPAN_WITHOUT_LUCK = 9.8
+"""A hash below `_LUCKY` gives noise below 6.94."""
 
 
 def draw_token(logits: NDArray[np.float32], draw: Draw) -> int:
     logits = _penalized(logits, draw)
     if draw.temperature <= 0:
         return int(logits.argmax())
-    tokens = _top_k(logits, draw.top_k)
-    z = (logits[tokens].astype(np.float64) - float(logits.max())) / draw.temperature
-    floor = max(-_NOISE_SPAN, _top_p_floor(z, draw.top_p))
-    if draw.min_p > 0:
-        floor = max(floor, float(np.log(min(draw.min_p, 1.0))))
-    kept = np.flatnonzero(z >= floor)
-    return int(tokens[kept[(z[kept] + _noise(draw.key, tokens[kept])).argmax()]])
+    if not 0 < draw.top_k < len(logits):
+        return _sample(logits, None, draw)
+    tokens = np.flatnonzero(logits >= np.partition(logits, -draw.top_k)[-draw.top_k])
+    return _sample(logits[tokens], tokens, draw)
 
 
 def _penalized(logits: NDArray[np.float32], draw: Draw) -> NDArray[np.float32]:
@@ -33,31 +38,43 @@ def _penalized(logits: NDArray[np.float32], draw: Draw) -> NDArray[np.float32]:
     return logits
 
 
-def _top_k(logits: NDArray[np.float32], k: int) -> NDArray[np.intp]:
-    if not 0 < k < len(logits):
-        return np.arange(len(logits))
-    return np.flatnonzero(logits >= np.partition(logits, -k)[-k])
+def _sample(logits: NDArray[np.float32], tokens: NDArray[np.intp] | None, draw: Draw) -> int:
+    """`tokens` says whose logits these are, if not the whole vocabulary's."""
+    z = logits.astype(np.float64)
+    z -= z.max()
+    with np.errstate(over="ignore"):
+        z /= draw.temperature
+    floor = max(-_NOISE_SPAN, _top_p_floor(z, draw.top_p))
+    if draw.min_p > 0:
+        floor = max(floor, math.log(min(draw.min_p, 1.0)))
+    kept = np.flatnonzero(z >= floor)
+    z, tokens = z[kept], kept if tokens is None else tokens[kept]
+    hashes = _hashes(draw.key, tokens)
+    rivals = np.flatnonzero((z > -_SPAN_WITHOUT_LUCK) | (hashes >= _LUCKY))
+    uniform = ((hashes[rivals] >> 41).astype(np.float64) + 0.5) / 2**23
+    return int(tokens[rivals[(z[rivals] - np.log(-np.log(uniform))).argmax()]])
 
 
 def _top_p_floor(z: NDArray[np.float64], p: float) -> float:
     """The z of the token that brings the share of the largest to p."""
     if p >= 1:
-        return -np.inf
-    total = np.exp(z).sum()
-    # Tokens below this hold less than 1 - p together, so they need no sorting.
-    negligible = min(0.0, np.log((1 - p) * total / len(z)))
+        return -math.inf
+    total = float(np.exp(z.clip(-80, None).astype(np.float32)).sum(dtype=np.float64))
+    # Together, the tokens below this hold less than 1 - p.
+    negligible = min(0.0, math.log((1 - p) * total / len(z)))
     ranked = np.sort(z[z >= negligible])[::-1]
-    last = np.searchsorted(np.exp(ranked).cumsum(), p * total)
-    return float(ranked[min(last, len(ranked) - 1)])
+    last = np.searchsorted(np.exp(ranked.astype(np.float32)).cumsum(dtype=np.float64), p * total)
+    return float(ranked[min(int(last), len(ranked) - 1)])
 
 
-def _noise(key: int, tokens: NDArray[np.intp]) -> NDArray[np.float64]:
-    """Gumbel noise from SplitMix64's finalizer."""
-    h = (tokens.astype(np.uint64) + np.uint64(1)) * np.uint64(_GOLDEN_GAMMA) + np.uint64(
-        key % 2**64
-    )
-    h = (h ^ (h >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    h = (h ^ (h >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+def _hashes(key: int, tokens: NDArray[np.intp]) -> NDArray[np.uint64]:
+    """SplitMix64."""
+    gamma = 0x9E3779B97F4A7C15
+    h = tokens.astype(np.uint64)
+    h *= np.uint64(gamma)
+    h += np.uint64((key + gamma) % 2**64)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        h ^= h >> np.uint64(shift)
+        h *= np.uint64(factor)
     h ^= h >> np.uint64(31)
-    uniform = ((h >> np.uint64(41)).astype(np.float64) + 0.5) / 2**23
-    return -np.log(-np.log(uniform))
+    return h

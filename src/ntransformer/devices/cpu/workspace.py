@@ -8,8 +8,8 @@ from ntransformer.program.batch import PAGE_SIZE, Capacity
 from ntransformer.program.memory import align, cell_bytes, lay_out_scratch
 from ntransformer.program.ops import Attention, Embed, Linear, Op, Program, Value, inputs
 
-STACK_BYTES = 256 << 10
-"""Of each worker. The kernels keep their tiles there."""
+STACK_BYTES = 1 << 20
+"""Of each worker. The kernels keep their tiles there, and touch about 100 KiB of it."""
 
 _SLAB_COLUMNS = 256
 _SLAB_BYTES = 320
