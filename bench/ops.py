@@ -82,8 +82,12 @@ def profile(runner: Runner, rows: int, depth: int) -> Iterator[Row]:
 def report(runner: Runner, rows: int, depth: int) -> None:
     rates = runner.plan.rates
     ceiling = rates.vram if runner.plan.placement.on_gpu else rates.ram
-    print(f"\n{rows} rows at depth {depth} on {runner.device.name}; reads at most {ceiling / 1e9:.0f} GB/s")
-    print(f"{'op':<36}{'count':>6}{'µs each':>10}{'ms in all':>10}{'MB':>8}{'of ceiling':>11}{'TOP/s':>8}")
+    print(
+        f"\n{rows} rows at depth {depth} on {runner.device.name}; reads at most {ceiling / 1e9:.0f} GB/s"
+    )
+    print(
+        f"{'op':<36}{'count':>6}{'µs each':>10}{'ms in all':>10}{'MB':>8}{'of ceiling':>11}{'TOP/s':>8}"
+    )
     total = 0.0
     for row in profile(runner, rows, depth):
         total += row.count * row.seconds

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ntransformer.errors import DeviceError
-from ntransformer.program.batch import MAX_PENALIZED, Draw
+from ntransformer.program.batch import MAX_PENALIZED, MAX_RANKED, Draw
 from tests.support import reference
 from tests.support.devices import Sketch, begin, capacity_for, chain
 
@@ -20,10 +20,10 @@ class Sampler:
         self._program = Sketch(32).program(vocabulary)
         self._executor = rig.executor(self._program, capacity_for(MOST_DRAWS, MOST_DRAWS))
 
-    def step(self, logits, draws, keep_logits=False):
+    def step(self, logits, draws, keep_logits=False, ranked=0):
         """`logits` is a row for each draw, or one for all."""
         rows = np.broadcast_to(logits, (len(draws), logits.shape[-1])).astype(np.float32, "C")
-        batch = chain(len(draws), range(len(draws)), draws, keep_logits)
+        batch = replace(chain(len(draws), range(len(draws)), draws, keep_logits), ranked=ranked)
         begin(self._executor, self._program, batch)
         self._executor.write(self._program.logits, rows)
         return self._executor.finish()
@@ -60,6 +60,21 @@ def test_greedy_takes_the_lowest_id_among_equals(rig, rng, vocabulary):
         row[list(ids)] = -1
     assert sampler.check(logits, [Draw()] * len(winners)) == [min(ids) for ids in winners]
     assert sampler.check(logits[1], [Draw(top_k=5, top_p=0.5, min_p=0.5, key=1)]) == [last]
+
+
+@both_vocabularies
+def test_runners_up_are_ranked_by_the_score_that_the_draw_maximizes(rig, rng, vocabulary):
+    logits = (4 * rng.standard_normal(vocabulary)).astype(np.float32)
+    draws = keyed(rng, [Draw(), Draw(0.7, top_k=40), Draw(1.3, top_k=5), Draw(1.0, top_k=1)])
+    result = Sampler(rig, vocabulary).step(logits, draws, ranked=MAX_RANKED)
+    for draw, token, ranked in zip(draws, result.tokens, result.ranked, strict=True):
+        kept = np.argsort(-logits)[: draw.top_k or None]
+        scores = logits[kept] - logits.max()
+        scores = scores + draw.temperature * reference.gumbel_noise(draw.key, kept)
+        order = np.argsort(-scores)[:MAX_RANKED]
+        assert [each for each, _ in ranked] == kept[order].tolist()
+        np.testing.assert_allclose([score for _, score in ranked], scores[order], atol=1e-4)
+        assert token == ranked[0][0] == reference.choose(logits, draw)
 
 
 def test_zeros_of_either_sign_are_equal(rig):

@@ -82,8 +82,7 @@ def test_bit_operations(bench):
     )
     dots = (both[:, :4].astype(int) * both[:, 4:]).sum(1)
     np.testing.assert_array_equal(out[3].view(np.int32), dots + 7)
-    shifted = both.view(np.uint64).ravel() >> z % 32
-    np.testing.assert_array_equal(out[4], shifted.astype(np.uint32))
+    np.testing.assert_array_equal(out[4], x & y ^ z)
     np.testing.assert_array_equal(out[5], x[index ^ 5])
     np.testing.assert_array_equal(out[6], (x & 1).reshape(32, 256).sum(1).repeat(256))
     assert not (out[7] & 0x1FFF).any()

@@ -41,7 +41,7 @@ def check_target(path: Path, overwrite: bool) -> None:
     if path.exists() and not path.is_file():
         raise InputError(f"The output {path} is a folder or a device. Give the name of a file.")
     if not overwrite:
-        raise InputError(f"{path} already exists. Remove it, or choose another name.")
+        raise InputError(f"{path} already exists. Choose another name, or pass --force.")
 
 
 @contextlib.contextmanager

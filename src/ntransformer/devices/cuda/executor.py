@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,14 +14,15 @@ from ntransformer.devices.cuda.gpu import Gpu, Graph, Launch
 from ntransformer.devices.cuda.step import WIDE_ROWS, Shape, StepWriter
 from ntransformer.devices.cuda.workspace import lay_out
 from ntransformer.errors import ModelError
-from ntransformer.program.batch import Batch, Capacity, StepResult
+from ntransformer.program.batch import MAX_RANKED, Batch, Capacity, StepResult
 from ntransformer.program.ops import Attention, Embed, Op, Program, Value
 from ntransformer.progress import Progress
 from ntransformer.storage.memory import view
 
 SHAPES_KEPT = 8
-FEWEST_FOR_GRAPH = 4
+FEWEST_FOR_GRAPH = 16
 EXCHANGE_BYTES = 1 << 20
+CHOICE = struct.Struct("<if")
 
 
 @dataclass(slots=True)
@@ -77,19 +79,20 @@ class CudaExecutor:
         gpu.zero(self._base + workspace.counters, workspace.step - workspace.counters)
         self._lowering = lowering.Lowering(program, capacity, gpu.traits, self._base)
 
-        # Host memory that kernels reach: the step, a place to exchange values, and the tokens.
-        self._step = gpu.allocate_mapped(step_bytes + EXCHANGE_BYTES + 4 * capacity.outputs)
+        # Host memory that kernels reach: the step, a place to exchange values, and the draws.
+        choice_bytes = CHOICE.size * MAX_RANKED * capacity.outputs
+        self._step = gpu.allocate_mapped(step_bytes + EXCHANGE_BYTES + choice_bytes)
         self._exchange = self._step + step_bytes
-        self._tokens = self._exchange + EXCHANGE_BYTES
+        self._choices = self._exchange + EXCHANGE_BYTES
         self._exchanged = np.frombuffer(view(self._exchange, EXCHANGE_BYTES), np.uint8)
-        self._drawn = view(self._tokens, 4 * capacity.outputs).cast("i")
+        self._drawn = view(self._choices, choice_bytes)
         embedding = max(
             (op.table.row_bytes for op in program.ops if isinstance(op, Embed)), default=0
         )
         self._writer = StepWriter(view(self._step, step_bytes), group, embedding)
 
         self.shape = Shape(0, 0, 0, True)
-        self._keep_logits = False
+        self._batch = Batch(())
         self._idle = True
         self._stretches: list[_Stretch] = []
 
@@ -111,22 +114,28 @@ class CudaExecutor:
     def begin(self, batch: Batch, embeddings: NDArray[np.uint8]) -> None:
         if not self._idle:
             self._gpu.synchronize()
-        self._idle, self._keep_logits = False, batch.keep_logits
+        self._idle, self._batch = False, batch
         self.shape, nbytes = self._writer.write(batch, embeddings)
         self._gpu.launch([lowering.copy(self._lowering.step, self._step, nbytes)])
 
     def finish(self) -> StepResult:
-        outputs = self.shape.outputs
-        logits = self.read(self._program.logits) if self._keep_logits else None
+        outputs, ranked = self.shape.outputs, max(1, self._batch.ranked)
+        logits = self.read(self._program.logits) if self._batch.keep_logits else None
         if outputs:
             sections = self._writer.sections(self.shape)
-            self._gpu.launch([self._lowering.sample(outputs, sections, self._tokens)])
+            self._gpu.launch([self._lowering.sample(outputs, ranked, sections, self._choices)])
         self._gpu.synchronize()
         self._idle = True
-        tokens = self._drawn[:outputs].tolist()
+        choices = list(CHOICE.iter_unpack(self._drawn[: CHOICE.size * outputs * ranked]))
+        tokens = [token for token, _ in choices[::ranked]]
         if -1 in tokens:
             raise non_finite_logits()
-        return StepResult(tokens, logits)
+        if not self._batch.ranked:
+            return StepResult(tokens, logits)
+        lists = (choices[first : first + ranked] for first in range(0, len(choices), ranked))
+        return StepResult(
+            tokens, logits, [list(takewhile(lambda c: c[0] >= 0, each)) for each in lists]
+        )
 
     def move_cells(self, moves: Sequence[tuple[int, int]]) -> None:
         planes = [

@@ -17,8 +17,14 @@ from ntransformer.program.ops import Linear
 
 MATVEC_TOKENS = 8
 MATVEC_WARPS = (16, 12, 8)
-MATVEC_STAGES = 2
-MATVEC_DEFINES: tuple[tuple[str, int], ...] = (("EARLY_NEXT", 0), ("L2_AHEAD", 0))
+MATVEC_STAGES = (2, 3, 4)
+MATVEC_UP_TO = 8
+ALONE = True
+MATVEC_DEFINES: tuple[tuple[str, int], ...] = (
+    ("EARLY_NEXT", 0),
+    ("L2_AHEAD", 0),
+    ("MIN_BLOCKS", 1),
+)
 FLOAT_MATVEC_PAIRS = 4
 FLOAT_MATMUL_ROWS, FLOAT_MATMUL_TOKENS = 128, 64
 
@@ -49,6 +55,7 @@ class Tiling:
     token_tiles: int
     stages: int
     blocks_per_sm: int
+    teams: int = 1
 
     @property
     def rows(self) -> int:
@@ -60,9 +67,9 @@ class Tiling:
 
 
 TILINGS = (
-    Tiling(4, 2, 2, 4, stages=2, blocks_per_sm=2),
+    Tiling(4, 2, 2, 4, stages=2, blocks_per_sm=1),
     Tiling(4, 2, 1, 2, stages=3, blocks_per_sm=2),
-    Tiling(2, 1, 1, 1, stages=6, blocks_per_sm=4),
+    Tiling(2, 1, 1, 1, stages=3, blocks_per_sm=2, teams=4),
 )
 """From the most efficient to the one that makes the most blocks."""
 
@@ -171,13 +178,34 @@ def _choose(job: _Job, tokens: int, traits: Traits) -> _Choice:
             return _Choice(job.kernel("matvec_float", unrolled), blocks, 32 * FLOAT_MATVEC_PAIRS)
         blocks, token_blocks = _blocks(job, FLOAT_MATMUL_ROWS), -(-tokens // FLOAT_MATMUL_TOKENS)
         return _Choice(job.kernel("matmul_float"), blocks, 128, 0, token_blocks)
-    for warps in MATVEC_WARPS if tokens <= MATVEC_TOKENS else ():
-        shared = max(_matvec_shared(type, job.columns, tokens, warps) for type in job.types)
-        if shared <= traits.shared_bytes:
-            sizes = (("COLUMNS", job.columns), ("WARPS", warps), ("STAGES", MATVEC_STAGES))
-            kernel = job.kernel("matvec", unrolled, *sizes, *MATVEC_DEFINES)
-            return _Choice(kernel, _share_out(job, traits.multiprocessors), 32 * warps, shared)
-    return _matmul(job, tokens, traits)
+    matvec = _matvec(job, tokens, traits) if tokens <= MATVEC_UP_TO else None
+    return matvec or _matmul(job, tokens, traits)
+
+
+def _matvec(job: _Job, tokens: int, traits: Traits) -> _Choice | None:
+    """None if the input leaves too little shared memory."""
+    for warps in MATVEC_WARPS:
+        fitting = [
+            (stages, shared)
+            for stages in MATVEC_STAGES
+            if (
+                shared := max(
+                    _matvec_shared(t, job.columns, tokens, warps, stages) for t in job.types
+                )
+            )
+            <= traits.shared_bytes
+        ]
+        if fitting:
+            # Two blocks that fit on one SM may be put there, and leave another SM idle.
+            over_half = traits.shared_bytes // 2 + 1024
+            stages, shared = next((each for each in fitting if each[1] >= over_half), fitting[-1])
+            sizes = (("COLUMNS", job.columns), ("WARPS", warps), ("STAGES", stages))
+            kernel = job.kernel(
+                "matvec", ("TOKENS", 1 if tokens == 1 else MATVEC_TOKENS), *sizes, *MATVEC_DEFINES
+            )
+            blocks = _share_out(job, traits.multiprocessors)
+            return _Choice(kernel, blocks, 32 * warps, max(shared, over_half) if ALONE else shared)
+    return None
 
 
 def _blocks(job: _Job, rows_per_block: int) -> list[int]:
@@ -192,13 +220,13 @@ def _share_out(job: _Job, blocks: int) -> list[int]:
     return [min(share, most) for share, most in zip(shares, _blocks(job, 2), strict=True)]
 
 
-def _matvec_shared(type: QuantType, columns: int, tokens: int, warps: int) -> int:
+def _matvec_shared(type: QuantType, columns: int, tokens: int, warps: int, stages: int) -> int:
     warp_bytes = type.row_bytes(32 * 32)
     chunk = min(4, max(1, 1280 // warp_bytes)) * warp_bytes
     room = align(chunk + 16 - math.gcd(chunk, type.row_bytes(columns), 16), 16)
     squares = 4 * 32 * (1 if tokens == 1 else MATVEC_TOKENS)
     inputs = tokens * align(40 * columns // 32, 16)
-    return 4 * TABLE_WORDS.get(type, 0) + squares + warps * MATVEC_STAGES * 2 * room + inputs
+    return 4 * TABLE_WORDS.get(type, 0) + squares + warps * stages * 2 * room + inputs
 
 
 def _matmul(job: _Job, tokens: int, traits: Traits) -> _Choice:
@@ -214,16 +242,26 @@ def _matmul(job: _Job, tokens: int, traits: Traits) -> _Choice:
         ("WORD_ALIGNED", int(word_aligned)),
         *((name.upper(), getattr(tiling, name)) for name in Tiling.__dataclass_fields__),
     )
-    return _Choice(kernel, blocks, 32 * tiling.row_warps * tiling.token_warps, shared, token_blocks)
+    return _Choice(
+        kernel,
+        blocks,
+        32 * tiling.row_warps * tiling.token_warps * tiling.teams,
+        shared,
+        token_blocks,
+    )
 
 
 def _matmul_shared(type: QuantType, tiling: Tiling, word_aligned: bool) -> int:
     slice_bytes = type.row_bytes(max(128, type.block_size))
     slices = tiling.stages if type.block_size == 32 else tiling.stages // 2 + 1
-    alignment = max(4 if word_aligned and slice_bytes % 4 == 0 else 1, math.gcd(type.block_bytes, 16))
+    alignment = max(
+        4 if word_aligned and slice_bytes % 4 == 0 else 1, math.gcd(type.block_bytes, 16)
+    )
     stride = 16 * (-(-(slice_bytes + 16 - alignment) // 16) | 1)
     inputs = tiling.stages * tiling.tokens * (144 + 16 * OFFSETS.get(type, 0))
-    return 4 * TABLE_WORDS.get(type, 0) + 128 + slices * tiling.rows * stride + inputs
+    return (
+        4 * TABLE_WORDS.get(type, 0) + 128 + tiling.teams * (slices * tiling.rows * stride + inputs)
+    )
 
 
 def _arguments(

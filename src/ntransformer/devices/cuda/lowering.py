@@ -21,6 +21,7 @@ LEAST_RANGE = 256
 """Keys are not split more finely: merging ranges costs as much as attending to this many."""
 
 MOST_RANGES = 32
+NARROW_STAGES, NARROW_KEYS, WAVES = 2, 64, 2
 SAMPLE_THREADS = 1024
 SAMPLE_SHARED_BYTES = 8 * 32 + 16 + 8 * 4096
 
@@ -92,10 +93,10 @@ class Lowering:
                 case Pick():
                     yield self._pick(op, rows, sections)
 
-    def sample(self, outputs: int, sections: Sections, tokens: int) -> Launch:
+    def sample(self, outputs: int, ranked: int, sections: Sections, choices: int) -> Launch:
         logits = self._program.logits
         arguments = struct.pack(
-            "<3Q2i", self.address(logits), self.step + sections.draws, tokens, logits.width, 0
+            "<3Q2i", self.address(logits), self.step + sections.draws, choices, logits.width, ranked
         )
         return Launch(SAMPLE, (outputs, 1, 1), SAMPLE_THREADS, SAMPLE_SHARED_BYTES, arguments)
 
@@ -135,7 +136,7 @@ class Lowering:
     def _attention(self, op: Attention, shape: Shape, sections: Sections) -> Iterator[Launch]:
         planes = self.planes(op.state)
         arguments = struct.pack(
-            "<9Q3if",
+            "<9Q2ifi",
             self.address(op.qkv),
             self.address(op.angles),
             self.address(op.dst),
@@ -147,8 +148,8 @@ class Lowering:
             self._base + self._workspace.counters,
             op.heads,
             op.kv.heads,
-            op.angles.width // 2,
             op.scale,
+            0,
         )
         if not shape.narrow:
             grid = (shape.tiles, op.kv.heads, 1)
@@ -162,11 +163,12 @@ class Lowering:
         if shape.narrow and jobs <= SPLIT_COUNTERS:
             ranges = min(
                 MOST_RANGES,
-                2 * self._traits.multiprocessors // jobs,
+                WAVES * self._traits.multiprocessors // jobs,
                 SPLIT_QUERY_ROWS // (jobs * NARROW_ROWS),
                 -(-self._capacity.context // LEAST_RANGE),
             )
-        stages = 2 * 2 * sizes["KEYS"] * (2 * op.kv.head_size + 16)
+        rows = sizes["STAGES"] * 2 * sizes["KEYS"] + 16 * sizes["QUERY_WARPS"]
+        stages = rows * (2 * op.kv.head_size + 16)
         results = 16 * warps * 4 * (op.kv.head_size + 4)
         grid = (shape.tiles, op.kv.heads, max(1, ranges))
         yield Launch(kernel, grid, 32 * warps, max(stages, results), arguments)
@@ -186,14 +188,19 @@ def _embed_kernel(op: Embed) -> Kernel:
 
 def _store_kernel(op: Attention, capacity: Capacity) -> Kernel:
     int8 = int(capacity.kv_type == "q8_0")
-    return Kernel("store_kv", (("HEAD_SIZE", op.kv.head_size), ("KV_INT8", int8)))
+    sizes = (("HEAD_SIZE", op.kv.head_size), ("ROTATED_PAIRS", op.angles.width // 2))
+    return Kernel("store_kv", (*sizes, ("KV_INT8", int8)))
 
 
 def _attention_kernel(op: Attention, capacity: Capacity, narrow: bool) -> Kernel:
     # Two stages of keys and values must fit in a GeForce card's shared memory.
-    keys = 64 if op.kv.head_size <= 128 else 32
+    keys = (
+        NARROW_KEYS if narrow and op.kv.head_size <= 128 else 64 if op.kv.head_size <= 128 else 32
+    )
     store = _store_kernel(op, capacity)
     defines = (
+        ("GROUP", op.heads // op.kv.heads),
+        ("STAGES", NARROW_STAGES if narrow else 2),
         ("KEYS", keys),
         ("QUERY_WARPS", (NARROW_ROWS if narrow else WIDE_ROWS) // 16),
         ("KEY_WARPS", keys // 16 if narrow else 1),

@@ -42,7 +42,6 @@ DEVICE void fetch_keys(const Attention& op, const Tile& tile, int head, int firs
 #endif
         }
     }
-    commit_copies();
 }
 
 struct Merged {
@@ -65,17 +64,29 @@ KERNEL(THREADS, 2) attention(BY_VALUE Attention op) {
     const int tile_index = gridDim.x - 1 - blockIdx.x, head = blockIdx.y;
     const Tile tile = op.tiles[tile_index];
     const int lane = threadIdx.x % 32, warp = warp_index(), g = lane / 4, t = lane % 4;
-    const int group = op.heads / op.kv_heads, rows = tile.tokens * group, cells = tile.first_cell + tile.tokens;
+    const int rows = tile.tokens * GROUP, cells = tile.first_cell + tile.tokens;
     const int range = most(LEAST_RANGE, round_up(divide_up(cells, gridDim.z), KEYS)), ranges = divide_up(cells, range);
     const int first = blockIdx.z * range, end = least(first + range, cells);
     const int warp_row = warp / KEY_WARPS * 16, warp_key = warp % KEY_WARPS * WARP_KEYS;
     if (first >= cells) return;
 
+    u8* stages = shared_memory();
+    u8* queries = stages + STAGES * STAGE_BYTES;
+    int fetched = 0;
+    const auto fetch_next = [&] {
+        const int start = first + fetched * KEYS;
+        if (start < end) fetch_keys(op, tile, head, start, end, stages + fetched % STAGES * STAGE_BYTES);
+        commit_copies();
+        fetched++;
+    };
 #if STORES
-    for (int cell = first + threadIdx.x; cell < least(end, first + LEAST_RANGE); cell += THREADS) {
+    // The cells of earlier steps can be on their way while the kernel before this one drains.
+#pragma unroll 1
+    while (fetched < STAGES && first + (fetched + 1) * KEYS <= tile.first_cell) fetch_next();
+    for (int cell = first + fetched * KEYS + threadIdx.x; cell < least(end, first + 256); cell += THREADS) {
         const u8* key = op.cache + cache_index(op, tile, cell, 0, head) * VALUE_BYTES;
 #pragma unroll
-        for (int at = 0; at < HEAD_SIZE * VALUE_BYTES; at += 128)
+        for (int at = 0; at < HEAD_SIZE * VALUE_BYTES; at += 64)
             prefetch_to_l2(key + at), prefetch_to_l2(key + op.kv_heads * HEAD_SIZE * VALUE_BYTES + at);
     }
 #endif
@@ -83,37 +94,34 @@ KERNEL(THREADS, 2) attention(BY_VALUE Attention op) {
     allow_next_kernel();
 
     // Scores are in units of log 2. Rows past the tile's last repeat it.
-    u32 q[HEAD_SIZE / 16][4];
-    int own_cell[2];
 #pragma unroll
-    for (int h = 0; h < 2; h++) {
-        const int row = least(warp_row + 8 * h + g, rows - 1), token = tile.first_token + row / group;
-        const Float2* pairs = (const Float2*)qkv_head(op, token, head * group + row % group);
-        const float scale = op.scale * 1.44269504f;
-        own_cell[h] = tile.first_cell + row / group;
-#pragma unroll
-        for (int i = 0; i < HEAD_SIZE / 8; i++) {
-            const Float2 v = rotate(op, token, 4 * i + t, pairs[4 * i + t]);
-            q[i / 2][i % 2 * 2 + h] = pack_halves(v.x * scale, v.y * scale);
-        }
+    for (int round = 0; round < divide_up(ROWS * EIGHTHS, THREADS); round++) {
+        const int item = least(round * THREADS + (int)threadIdx.x, ROWS * EIGHTHS - 1);
+        const int row = least(item / EIGHTHS, rows - 1), column = item % EIGHTHS * 8;
+        float v[8];
+        load_head_8(v, op, tile.first_token + row / GROUP, head * GROUP + row % GROUP, column, true);
+        if (round * THREADS + threadIdx.x < ROWS * EIGHTHS)
+            *(Word4*)(queries + item / EIGHTHS * KEY_STRIDE + 2 * column) = pack_8(v, op.scale * 1.44269504f);
     }
 #if STORES
-    if (end > tile.first_cell) {
-        store_cells(op, tile, head, most(first, tile.first_cell), end);
-        sync_block();
-    }
+    if (end > tile.first_cell) store_cells(op, tile, head, most(first, tile.first_cell), end);
 #endif
+    sync_block();
+    u32 q[HEAD_SIZE / 16][4];
+#pragma unroll
+    for (int k = 0; k < HEAD_SIZE / 16; k++)
+        load_matrices(q[k], queries + (warp_row + lane % 16) * KEY_STRIDE + 32 * k + lane / 16 * 16);
+    const int own_cell[2] = {tile.first_cell + least(warp_row + g, rows - 1) / GROUP,
+                             tile.first_cell + least(warp_row + 8 + g, rows - 1) / GROUP};
 
-    u8* stages = shared_memory();
-    fetch_keys(op, tile, head, first, end, stages);
     float out[HEAD_SIZE / 8][4] = {}, largest[2] = {NO_SCORE, NO_SCORE}, weights[2] = {};
-    for (int start = first, stage = 0; start < end; start += KEYS, stage ^= 1) {
-        if (start + KEYS < end) fetch_keys(op, tile, head, start + KEYS, end, stages + (stage ^ 1) * STAGE_BYTES);
-        else commit_copies();
-        wait_for_copies<1>();
+    for (int start = first, done = 0; start < end; start += KEYS, done++) {
+#pragma unroll 1
+        while (fetched < done + STAGES) fetch_next();
+        wait_for_copies<STAGES - 1>();
         sync_block();
         if (warp_row < rows) {
-            const u8* keys = stages + stage * STAGE_BYTES + warp_key * KEY_STRIDE;
+            const u8* keys = stages + done % STAGES * STAGE_BYTES + warp_key * KEY_STRIDE;
             float scores[WARP_KEYS / 8][4] = {};
 #pragma unroll
             for (int k = 0; k < HEAD_SIZE / 16; k++)
@@ -125,17 +133,22 @@ KERNEL(THREADS, 2) attention(BY_VALUE Attention op) {
                     mma_f16_m16n8k16(scores[2 * n + 1], q[k], b[2], b[3]);
                 }
 
-            if (start + KEYS > least(tile.first_cell, tile.chain_length)) {
-                const int* tree = op.tables + tile.tree_at;
+            const auto cell_of = [&](int i) { return start + warp_key + i / 4 * 8 + 2 * t + i % 2; };
+            if (start + KEYS > tile.first_cell) {
+#pragma unroll
+                for (int i = 0; i < WARP_KEYS / 2; i++)
+                    if (cell_of(i) > own_cell[i / 2 % 2]) scores[i / 4][i % 4] = minus_infinity();
+            }
+            if (least(start + KEYS, end) > tile.chain_length) {
+                const auto node = [&](int cell) {
+                    return op.tables + tile.tree_at + 2 * most(least(cell, cells - 1) - tile.chain_length, 0);
+                };
+                const int entered[2] = {*node(own_cell[0]), *node(own_cell[1])};
 #pragma unroll
                 for (int i = 0; i < WARP_KEYS / 2; i++) {
-                    const int cell = start + warp_key + i / 4 * 8 + 2 * t + i % 2, own = own_cell[i / 2 % 2];
-                    bool seen = cell <= own;
-                    if (seen && cell >= tile.chain_length) {
-                        const int node = cell - tile.chain_length, entered = tree[2 * (own - tile.chain_length)];
-                        seen = tree[2 * node] <= entered && entered < tree[2 * node + 1];
-                    }
-                    if (!seen) scores[i / 4][i % 4] = minus_infinity();
+                    const int* interval = node(cell_of(i));
+                    const bool ancestor = (interval[0] <= entered[i / 2 % 2]) & (entered[i / 2 % 2] < interval[1]);
+                    if (cell_of(i) >= tile.chain_length && !ancestor) scores[i / 4][i % 4] = minus_infinity();
                 }
             }
 
@@ -194,10 +207,10 @@ KERNEL(THREADS, 2) attention(BY_VALUE Attention op) {
         for (int item = threadIdx.x; item < rows * (HEAD_SIZE / 4); item += THREADS) {
             const int row = item / (HEAD_SIZE / 4), column = item % (HEAD_SIZE / 4) * 4;
             Merged all;
-#pragma unroll 8
+#pragma unroll 16
             for (int i = 0; i < count; i++) all.add(sources + (i * ROWS + row) * RESULT_FLOATS, column);
             if (final) {
-                const u64 dst_head = (u64)(tile.first_token + row / group) * op.heads + head * group + row % group;
+                const u64 dst_head = (u64)(tile.first_token + row / GROUP) * op.heads + head * GROUP + row % GROUP;
                 const float by = 1 / all.weights;
                 *(Float4*)(op.dst + dst_head * HEAD_SIZE + column) = {all.values.x * by, all.values.y * by,
                                                                       all.values.z * by, all.values.w * by};

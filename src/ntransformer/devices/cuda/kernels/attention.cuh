@@ -17,20 +17,29 @@ struct Attention {
     u32* counters;
     int heads;
     int kv_heads;
-    int rotated_pairs;
     float scale;
+    int padding;
 };
 
-constexpr int VALUE_BYTES = KV_INT8 ? 1 : 2;
+constexpr int VALUE_BYTES = KV_INT8 ? 1 : 2, EIGHTHS = HEAD_SIZE / 8;
 
-DEVICE const float* qkv_head(const Attention& op, int token, int head) {
-    return op.qkv + ((u64)token * (op.heads + 2 * op.kv_heads) + head) * HEAD_SIZE;
+// Eight values of one of the heads in `qkv`. No branch comes between the loads, so all are in
+// flight at once.
+DEVICE void load_head_8(float (&v)[8], const Attention& op, int token, int head, int column, bool rotated) {
+    load_8(v, op.qkv + ((u64)token * (op.heads + 2 * op.kv_heads) + head) * HEAD_SIZE + column);
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        const int pair = column / 2 + i;
+        const bool turns = 2 * ROTATED_PAIRS == HEAD_SIZE || pair < ROTATED_PAIRS;
+        const Float2 by = op.angles[token * ROTATED_PAIRS + (turns ? pair : 0)];
+        const float x = v[2 * i], y = v[2 * i + 1];
+        if (rotated && turns) v[2 * i] = x * by.x - y * by.y, v[2 * i + 1] = x * by.y + y * by.x;
+    }
 }
 
-DEVICE Float2 rotate(const Attention& op, int token, int pair, Float2 v) {
-    if (pair >= op.rotated_pairs) return v;
-    const Float2 by = op.angles[token * op.rotated_pairs + pair];
-    return {v.x * by.x - v.y * by.y, v.x * by.y + v.y * by.x};
+DEVICE Word4 pack_8(const float (&v)[8], float by = 1) {
+    return {pack_halves(v[0] * by, v[1] * by), pack_halves(v[2] * by, v[3] * by), pack_halves(v[4] * by, v[5] * by),
+            pack_halves(v[6] * by, v[7] * by)};
 }
 
 // Counted in values from the start of the cache.
@@ -41,19 +50,13 @@ DEVICE u64 cache_index(const Attention& op, const Tile& tile, int cell, int is_v
 
 // The whole block stores one head's keys and values for the tile's cells in [first, end).
 DEVICE void store_cells(const Attention& op, const Tile& tile, int head, int first, int end) {
-    constexpr int EIGHTHS = HEAD_SIZE / 8;
     const int count = (end - first) * 2 * EIGHTHS;
     for (int item = threadIdx.x; (item & ~31) < count; item += blockDim.x) {
         const int at = least(item, count - 1), column = at % EIGHTHS * 8, is_value = at / EIGHTHS % 2;
         const int cell = first + at / (2 * EIGHTHS), token = tile.first_token + cell - tile.first_cell;
         const u64 index = cache_index(op, tile, cell, is_value, head) + column;
         float v[8];
-        load_8(v, qkv_head(op, token, op.heads + is_value * op.kv_heads + head) + column);
-#pragma unroll
-        for (int i = 0; i < 8; i += 2) {
-            const Float2 turned = rotate(op, token, is_value ? HEAD_SIZE : (column + i) / 2, {v[i], v[i + 1]});
-            v[i] = turned.x, v[i + 1] = turned.y;
-        }
+        load_head_8(v, op, token, op.heads + is_value * op.kv_heads + head, column, !is_value);
 #if KV_INT8
         const Quantized q = quantize_8<false>(v);
         if (item >= count) continue;
@@ -61,8 +64,7 @@ DEVICE void store_cells(const Attention& op, const Tile& tile, int head, int fir
         if (column % 32 == 0) op.cache_scales[index / 32] = (u16)pack_halves(q.scale, 0);
 #else
         if (item >= count) continue;
-        *(Word4*)(op.cache + 2 * index) = {pack_halves(v[0], v[1]), pack_halves(v[2], v[3]),
-                                           pack_halves(v[4], v[5]), pack_halves(v[6], v[7])};
+        *(Word4*)(op.cache + 2 * index) = pack_8(v);
 #endif
     }
 }

@@ -2,14 +2,15 @@
 // Layout: W in GGUF blocks of TYPE or SECOND_TYPE, copied to shared memory as it is and decoded
 //         straight into fragments. X as staged.cuh has it.
 // Split:  ROW_WARPS x TOKEN_WARPS warps, each with ROW_TILES x 16 rows and TOKEN_TILES x 16 tokens.
-//         Every split adds in the same order, so a token's bits do not depend on it.
+//         With few tokens that leaves the card idle, so TEAMS such sets take turns along K.
+//         Nothing else about the split changes the order of a sum.
 // Needs:  K a multiple of the block size.
 // Limit:  instruction issue: two FMAs for each output of each unit, to apply both scales.
 //         On GeForce cards int8 runs at four times the rate of F16 with F32 sums.
 #include "formats.cuh"
 #include "staged.cuh"
 
-constexpr int THREADS = 32 * ROW_WARPS * TOKEN_WARPS;
+constexpr int WARPS = ROW_WARPS * TOKEN_WARPS, THREADS = 32 * WARPS;  // Of a team.
 constexpr int ROWS = 16 * ROW_TILES * ROW_WARPS, TOKENS = 16 * TOKEN_TILES * TOKEN_WARPS;
 
 // Sums that start from these bits are the float 1.5 * 2^23 + sum, so none needs converting.
@@ -27,26 +28,29 @@ struct Tile {
     static constexpr int PIECES = divide_up(SLICE_BYTES + LEAD_MASK, 16);
     static constexpr int STRIDE = 16 * (PIECES | 1);  // Odd, so that 8 rows use all banks.
     static constexpr int INPUT_BYTES = TOKENS * (SUM_PLANE + T::OFFSETS * PLANE_BYTES);
+    static constexpr int TEAM_BYTES = SLICES * ROWS * STRIDE + STAGES * INPUT_BYTES;
 };
 
 template <int BYTES>
-DEVICE void copy_run(u8* target, const u8* source) {
+DEVICE void copy_run(u8* target, const u8* source, int thread) {
 #pragma unroll
     for (int at = 0; at < BYTES; at += 16 * THREADS)
-        if (at + 16 * THREADS <= BYTES || at + 16 * threadIdx.x < BYTES)
-            copy_async_16(target + at + 16 * threadIdx.x, source + at + 16 * threadIdx.x);
+        if (at + 16 * THREADS <= BYTES || at + 16 * thread < BYTES)
+            copy_async_16(target + at + 16 * thread, source + at + 16 * thread);
 }
 
 template <class T>
 DEVICE void multiply(const Linear& op, const Part& part) {
     using S = Tile<T>;
-    const int lane = threadIdx.x % 32, warp = warp_index(), g = lane / 4, t = lane % 4;
+    const int thread = threadIdx.x % THREADS, lane = thread % 32, g = lane / 4, t = lane % 4;
+    const int warp = warp_index() % WARPS, team = TEAMS == 1 ? 0 : warp_index() / WARPS;
     const int units = op.columns / 32, row_bytes = units / T::UNITS * T::BYTES, steps = divide_up(units, 4);
     const int first_fragment = (blockIdx.y - part.first_block) * (ROWS / 16), first_token = blockIdx.x * TOKENS;
     const int warp_row = warp % ROW_WARPS * 16 * ROW_TILES, warp_token = warp / ROW_WARPS * 16 * TOKEN_TILES;
 
     u32* table = (u32*)shared_memory();
-    u8* slices = (u8*)(table + T::TABLE_WORDS) + 128;  // A decoder may read just before a block.
+    u8* all_teams = (u8*)(table + T::TABLE_WORDS) + 128;  // A decoder may read just before a block.
+    u8* slices = all_teams + team * S::TEAM_BYTES;
     u8* inputs = slices + S::SLICES * ROWS * S::STRIDE;
 
     const auto row_start = [&](int row) {
@@ -60,17 +64,20 @@ DEVICE void multiply(const Linear& op, const Part& part) {
     const u8* copied_rows[ROUNDS];
 #pragma unroll
     for (int round = 0; round < ROUNDS; round++)
-        copied_rows[round] = row_start((round * THREADS + threadIdx.x) / SHARERS);
+        copied_rows[round] = row_start((round * THREADS + thread) / SHARERS);
 
-    const auto fetch = [&](int step) {
-        if (step < steps) {
+    // A team's own slices and steps are numbered from zero.
+    const auto slice_in_row = [&](int slice) { return slice * TEAMS + team; };
+    const auto fetch = [&](u32 step) {
+        const int slice = step / S::SLICE_STEPS, step_in_row = slice_in_row(slice) * S::SLICE_STEPS + step % S::SLICE_STEPS;
+        if (step_in_row < steps) {
             if (step % S::SLICE_STEPS == 0) {
-                const int slice = step / S::SLICE_STEPS, share = threadIdx.x % SHARERS;
+                const int share = thread % SHARERS;
 #pragma unroll
                 for (int round = 0; round < ROUNDS; round++) {
-                    const int row = (round * THREADS + threadIdx.x) / SHARERS;
+                    const int row = (round * THREADS + thread) / SHARERS;
                     if (ROWS * SHARERS % THREADS && row >= ROWS) break;
-                    const u8* source = copied_rows[round] + slice * S::SLICE_BYTES;
+                    const u8* source = copied_rows[round] + slice_in_row(slice) * S::SLICE_BYTES;
                     source += 16 * share - (int)((u64)source & S::LEAD_MASK);
                     u8* target = slices + (slice % S::SLICES * ROWS + row) * S::STRIDE + 16 * share;
 #pragma unroll
@@ -79,13 +86,13 @@ DEVICE void multiply(const Linear& op, const Part& part) {
                             copy_async_16(target + 16 * piece, source + 16 * piece);
                 }
             }
-            const u8* source = staged_step(op, step);
+            const u8* source = staged_step(op, step_in_row);
             u8* target = inputs + step % STAGES * S::INPUT_BYTES;
-            copy_run<TOKENS * QUANT_BYTES>(target, source + first_token * QUANT_BYTES);
+            copy_run<TOKENS * QUANT_BYTES>(target, source + first_token * QUANT_BYTES, thread);
 #pragma unroll
             for (int plane = SCALE_PLANE; plane <= SCALE_PLANE + T::OFFSETS * PLANE_BYTES; plane += PLANE_BYTES)
                 copy_run<TOKENS * PLANE_BYTES>(target + plane * TOKENS,
-                                               source + plane * op.padded_tokens + first_token * PLANE_BYTES);
+                                               source + plane * op.padded_tokens + first_token * PLANE_BYTES, thread);
         }
         commit_copies();
     };
@@ -101,19 +108,21 @@ DEVICE void multiply(const Linear& op, const Part& part) {
     for (int step = 0; step < STAGES - 1; step++) fetch(step);
 
     float sums[ROW_TILES][2 * TOKEN_TILES][4] = {};
-    for (int slice = 0; slice * S::SLICE_STEPS < steps; slice++) {
+    for (u32 slice = 0; (int)slice * TEAMS * S::SLICE_STEPS < steps; slice++) {
         const u8* rows = slices + (slice % S::SLICES * ROWS + warp_row + g) * S::STRIDE;
         const auto block_of = [&](int m, int h, int unit) {
-            const int lead = (row_leads[m][h] + slice * S::SLICE_BYTES) & S::LEAD_MASK, at = unit / T::UNITS * T::BYTES;
+            const int lead = (row_leads[m][h] + slice_in_row(slice) * S::SLICE_BYTES) & S::LEAD_MASK;
+            const int at = unit / T::UNITS * T::BYTES;
             // Whole words go to the base, which often leaves the shift a constant.
             return typename T::Block{rows + (16 * m + 8 * h) * S::STRIDE + (lead & ~3) + (at & ~3), (lead & 3) + (at & 3)};
         };
 #pragma unroll
         for (int half = 0; half < S::SLICE_STEPS; half++) {
-            const int step = slice * S::SLICE_STEPS + half;
+            const u32 step = slice * S::SLICE_STEPS + half;
             wait_for_copies<STAGES - 2>();
             sync_block();
             fetch(step + STAGES - 1);
+            if (TEAMS > 1 && slice_in_row(slice) * S::SLICE_STEPS >= steps) continue;
             const u8* input = inputs + step % STAGES * S::INPUT_BYTES;
 
             // Each of a row's four lanes decodes the scales of one unit, and hands them round.
@@ -123,7 +132,7 @@ DEVICE void multiply(const Linear& op, const Part& part) {
 #pragma unroll
                 for (int h = 0; h < 2; h++) {
                     scales[m][h] = T::scales(block_of(m, h, 4 * half + t), (4 * half + t) % T::UNITS);
-                    if (T::UNITS == 1 && 4 * step + t >= units) scales[m][h] = one_scale(0);
+                    if (T::UNITS == 1 && 4 * slice_in_row(slice) + t >= units) scales[m][h] = one_scale(0);
                 }
 
 #pragma unroll
@@ -191,6 +200,19 @@ DEVICE void multiply(const Linear& op, const Part& part) {
     }
 
     allow_next_kernel();
+    if (TEAMS > 1) {
+        constexpr int SUMS = ROW_TILES * 2 * TOKEN_TILES * 4;
+        float* handed_in = (float*)all_teams + thread;
+        const auto sum = [&](int i) -> float& { return sums[i / (8 * TOKEN_TILES)][i / 4 % (2 * TOKEN_TILES)][i % 4]; };
+        sync_block();
+#pragma unroll
+        for (int i = 0; i < SUMS; i++)
+            if (team) handed_in[((team - 1) * SUMS + i) * THREADS] = sum(i);
+        sync_block();
+        if (team) return;
+#pragma unroll
+        for (int i = 0; i < (TEAMS - 1) * SUMS; i++) sum(i % SUMS) += handed_in[i * THREADS];
+    }
 #pragma unroll
     for (int m = 0; m < ROW_TILES; m++) {
         const Pair pair = fragment_pair(part, first_fragment + warp_row / 16 + m, g);
@@ -198,7 +220,7 @@ DEVICE void multiply(const Linear& op, const Part& part) {
     }
 }
 
-KERNEL(THREADS, BLOCKS_PER_SM) matmul(BY_VALUE Linear op) {
+KERNEL(TEAMS * THREADS, BLOCKS_PER_SM) matmul(BY_VALUE Linear op) {
     const Part& part = part_of(op, blockIdx.y);
 #ifdef SECOND_TYPE
     if (part.is_second_type) return multiply<SECOND_TYPE>(op, part);

@@ -206,7 +206,7 @@ DEVICE void multiply(const Linear& op, const Part& part) {
     }
 }
 
-KERNEL(THREADS, TOKENS == 1 ? 2 : 1) matvec(BY_VALUE Linear op) {
+KERNEL(THREADS, MIN_BLOCKS) matvec(BY_VALUE Linear op) {
     const Part& part = part_of(op, blockIdx.x);
 #ifdef SECOND_TYPE
     if (part.is_second_type) return multiply<SECOND_TYPE>(op, part);

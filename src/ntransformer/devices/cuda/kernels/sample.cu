@@ -1,17 +1,22 @@
-// Chooses a token from each row of logits, as `Draw` in program/batch.py defines it, or gives -1
-// if a logit is not finite.
+// Ranks the best tokens of each row of logits, as `Draw` in program/batch.py defines them. A list
+// that is short ends with token -1, and is empty if a logit is not finite.
 // Split:  a block per row. A first pass finds a floor under which no token can be chosen; the few
 //         above it go to shared memory, where top-k and top-p are thresholds found bit by bit.
 //         Counts and masses are integers, so the order of the candidates cannot matter.
 // Limit:  one SM's bandwidth.
 #include "step.cuh"
 
+struct alignas(8) Choice {
+    int token;
+    float score;
+};
+
 struct Sample {
     float* logits;
     const Draw* draws;
-    int* tokens;
+    Choice* choices;
     int vocabulary;
-    int padding;
+    int ranked;
 };
 
 constexpr int THREADS = 1024, MOST_CANDIDATES = 4096;
@@ -94,14 +99,16 @@ KERNEL(THREADS, 1) sample(BY_VALUE Sample op) {
     }
     const bool broken = count_in_block(poison != 0);
     const u64 best = reduce(shared, entry_of(own, own_token), larger);
-    if (broken || draw.temperature <= 0) {
-        if (threadIdx.x == 0) op.tokens[blockIdx.x] = broken ? -1 : (int)~(u32)best;
+    Choice* choices = op.choices + blockIdx.x * op.ranked;
+    const bool greedy = draw.temperature <= 0;
+    if (broken || (greedy && op.ranked == 1)) {
+        if (threadIdx.x == 0) choices[0] = {broken ? -1 : (int)~(u32)best, 0};
         return;
     }
 
-    const float largest = value_of((u32)(best >> 32)), temperature = draw.temperature;
-    const int top_k = draw.top_k < op.vocabulary ? draw.top_k : 0;
-    u32 floor = rank_of(fmaf(HOPELESS, temperature, largest));
+    const float largest = value_of((u32)(best >> 32)), temperature = greedy ? 1 : draw.temperature;
+    const int wanted_k = greedy ? op.ranked : draw.top_k, top_k = wanted_k < op.vocabulary ? wanted_k : 0;
+    u32 floor = greedy ? 0 : rank_of(fmaf(HOPELESS, temperature, largest));
     // The k-th best of the threads' own best tokens is no better than the k-th best of all.
     if (top_k && top_k <= THREADS)
         floor = most(floor, highest_rank([&](u32 rank) { return count_in_block(rank_of(own) >= rank) >= top_k; }));
@@ -129,14 +136,19 @@ KERNEL(THREADS, 1) sample(BY_VALUE Sample op) {
     const auto one = [](float, int) { return (u64)1; };
     const auto mass = [](float z, int) { return (u64)(expf(z) * 4294967296.0f); };
 
-    if (top_k && top_k < candidates)
+    if (!greedy && top_k && top_k < candidates)
         floor = most(floor, highest_rank([&](u32 rank) { return over_those_above(rank, sum, one) >= (u64)top_k; }));
-    if (draw.top_p < 1) {
+    if (!greedy && draw.top_p < 1) {
         const u64 wanted = most((u64)1, (u64)((double)over_those_above(0, sum, mass) * draw.top_p));
         floor = most(floor, highest_rank([&](u32 rank) { return over_those_above(rank, sum, mass) >= wanted; }));
     }
-    const u64 chosen = over_those_above(0, larger, [&](float z, int token) {
-        return expf(z) >= draw.min_p ? entry_of(z + gumbel_noise(draw.key, token), token) : 0;
-    });
-    if (threadIdx.x == 0) op.tokens[blockIdx.x] = (int)~(u32)chosen;
+    u64 previous = ~0ull;
+    for (int place = 0; place < op.ranked && previous; place++) {
+        previous = over_those_above(0, larger, [&](float z, int token) {
+            if (!greedy && expf(z) < draw.min_p) return (u64)0;
+            const u64 entry = entry_of(greedy ? z : z + gumbel_noise(draw.key, token), token);
+            return entry < previous ? entry : 0;
+        });
+        if (threadIdx.x == 0) choices[place] = {(int)~(u32)previous, value_of((u32)(previous >> 32)) * temperature};
+    }
 }
