@@ -49,18 +49,27 @@ class FakeStepper:
             raise error
         self.batches.append(batch)
         self.streamed_bytes += 1000
-        seen = []
-        for span in batch.spans:
-            tokens = ()
-            for cell in range(span.start):
-                held = self._cells[span.slot(cell)]
-                assert held is not None, "read a cell that was never written"
-                assert held[:-1] == tokens, "read a cell of another prefix"
-                tokens = held
-            for cell, token in enumerate(span.tokens, span.start):
-                tokens = self._cells[span.slot(cell)] = (*tokens, token)
-                seen.append(tokens)
-        rows = [seen[row] for row in batch.outputs]
+        seen = [tokens for span in batch.spans for tokens in self._write(span)]
+        return self._answer(batch, [seen[row] for row in batch.outputs])
+
+    def move_cells(self, moves):
+        for source, target in moves:
+            self._cells[target] = self._cells[source]
+
+    def _write(self, span):
+        chain = span.chain_length
+        assert chain <= span.start or span.parents is None
+        paths = {-1: ()}
+        for cell in range(span.end):
+            parent = cell - 1 if cell < chain else chain + span.parents[cell - chain]
+            if cell >= span.start:
+                self._cells[span.slot(cell)] = (*paths[parent], span.tokens[cell - span.start])
+            held = paths[cell] = self._cells[span.slot(cell)]
+            assert held is not None, "read a cell that was never written"
+            assert held[:-1] == paths[parent], "read a cell of another prefix"
+        return [paths[cell] for cell in range(span.start, span.end)]
+
+    def _answer(self, batch, rows):
         logits = np.array([[digest(row)] for row in rows], np.float32)
         drawn = [choose(row, draw) for row, draw in zip(rows, batch.draws, strict=True)]
         return StepResult(drawn, logits if batch.keep_logits else None)
@@ -79,3 +88,33 @@ class FakeStepper:
         read = {span.slot(cell) for span in batch.spans for cell in range(span.start)}
         assert len(set(written)) == len(written)
         assert read.isdisjoint(written)
+
+
+class FakeDraft(FakeStepper):
+    """Ranks the target's token first in a share of its rows. In the rest it is as sure, and wrong.
+
+    It checks its KV as the target does. Given the target, it writes in the target's cells.
+    """
+
+    def __init__(self, capacity, right, target=None):
+        super().__init__(capacity)
+        self.right = right
+        self.shares_kv = target is not None
+        if target is not None:
+            self._cells = target._cells
+
+    def step(self, batch):
+        if self.fail_with is not None:
+            error, self.fail_with = self.fail_with, None
+            raise error
+        return super().step(batch)
+
+    def _answer(self, batch, rows):
+        ranked = []
+        for row, draw in zip(rows, batch.draws, strict=True):
+            luck = hash((digest(row), 1))
+            wrong = luck % 100 >= 100 * self.right
+            first = choose(row, draw) + wrong * (1 + luck // 100 % (VOCABULARY - 1))
+            ranks = range(1 + luck // 1000 % 3)
+            ranked.append([((first + rank) % VOCABULARY, -2.0 * rank) for rank in ranks])
+        return StepResult([best[0][0] for best in ranked], ranked=ranked)

@@ -7,9 +7,10 @@ import pytest
 
 from ntransformer.decoding.loop import Loop
 from ntransformer.decoding.sequence import READ_AHEAD, Request, Sequence
+from ntransformer.decoding.speculation import Speculation
 from ntransformer.errors import ContextError, InputError
 from ntransformer.program.batch import PAGE_SIZE, Capacity
-from tests.decoding.fake import FakeStepper, expected
+from tests.decoding.fake import FakeDraft, FakeStepper, expected
 
 
 def make(rows=64, sequences=4, context=256, pages=16, kind=FakeStepper):
@@ -124,7 +125,8 @@ def test_a_closed_loop_refuses_unfinished_runs():
     assert stepper.closed == 1
 
 
-def test_ctrl_c_at_any_call_leaves_the_loop_usable():
+@pytest.mark.parametrize("nodes", [None, 2])
+def test_ctrl_c_at_any_call_leaves_the_loop_usable(nodes):
     """Python delivers signals on entering a function and on leaving a built-in one."""
 
     def interrupted(loop, countdown):
@@ -145,12 +147,19 @@ def test_ctrl_c_at_any_call_leaves_the_loop_usable():
         return False
 
     requests = [Request(prompt=[1] * 16 + [n] * 15, max_tokens=3) for n in range(2)]
+    if nodes:
+        requests = [Request(prompt=[1] * 29, max_tokens=5)]
     with ThreadPoolExecutor(1) as other_thread:
         for countdown in itertools.count():
-            _, loop = make(pages=4)
+            stepper, loop = make(pages=4)
+            if nodes:
+                stepper, _ = make(pages=5, sequences=6)
+                draft = FakeDraft(stepper.capacity, 0.7)
+                shape = {"nodes": nodes, "depth": 2, "lookup": False}
+                loop = Loop(stepper, Speculation(predict=float, draft=draft, **shape))
             if not interrupted(loop, countdown):
                 break
             other_thread.submit(finish, loop, *requests).result(timeout=10)
             loop.scheduler.reap()
-            assert loop.scheduler.pool.available == 4
+            assert loop.scheduler.pool.available == loop.capacity.pages
     assert countdown > 100

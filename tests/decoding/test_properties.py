@@ -1,6 +1,8 @@
 """Callers come, read, fail and leave in any order, and each still gets the plain answer."""
 
+import itertools
 from collections import Counter
+from dataclasses import replace
 
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
@@ -10,9 +12,10 @@ from ntransformer.decoding.loop import Loop
 from ntransformer.decoding.pool import PagePool
 from ntransformer.decoding.sampling import Sampling
 from ntransformer.decoding.sequence import Request, Sequence
+from ntransformer.decoding.speculation import Speculation
 from ntransformer.errors import StorageError
 from ntransformer.program.batch import Capacity
-from tests.decoding.fake import FakeStepper, digest, expected
+from tests.decoding.fake import FakeDraft, FakeStepper, digest, expected
 
 SETTINGS = settings(
     max_examples=60, stateful_step_count=30, deadline=None, suppress_health_check=list(HealthCheck)
@@ -73,6 +76,8 @@ class Caller:
     def _judge(self, sequence, reason):
         request = sequence.request
         assert (self.tokens[sequence], reason) == expected(request, self.context)
+        stats = sequence.stats
+        assert stats.accepted_tokens <= min(stats.drafted_tokens, stats.decode_tokens)
         ends = []
         if request.logits_from is not None:
             tokens = request.prompt + self.tokens[sequence]
@@ -147,6 +152,48 @@ class Callers(RuleBasedStateMachine):
         assert self.loop.scheduler.pool.available == self.loop.capacity.pages
 
 
+class SpeculatingCallers(Callers):
+    """Whatever the draft guesses. The fakes fail on reading any cell of the wrong prefix."""
+
+    @initialize(
+        capacity=capacities.map(lambda each: replace(each, outputs=max(4, each.outputs))),
+        source=st.sampled_from(["none", "model", "model", "small model", "self"]),
+        right=st.sampled_from([0, 0.7, 1]),
+        lookup=st.booleans(),
+        depth=st.sampled_from([None, 1, 5]),
+        nodes=st.sampled_from([None, None, 1, 6, 40]),
+        exhaustive=st.booleans(),
+    )
+    def load(self, capacity, source, right, exhaustive, **shape):
+        self.stepper = FakeStepper(capacity)
+        limits = {"rows": 3, "outputs": 2, "sequences": 2} if source == "small model" else {}
+        shared = self.stepper if source == "self" else None
+        self.draft = FakeDraft(replace(capacity, **limits), right, shared)
+        ticks = itertools.count()
+        speculation = Speculation(
+            predict=lambda rows: 1.0,
+            draft=None if source == "none" else self.draft,
+            exhaustive=exhaustive and shape["nodes"] is not None,
+            clock=lambda: len(self.stepper.batches) + next(ticks) * 1e-4,
+            **shape,
+        )
+        self.loop = Loop(self.stepper, speculation)
+        self.callers = []
+
+    @precondition(lambda self: self.callers)
+    @rule(data=st.data(), error=st.sampled_from([StorageError, KeyboardInterrupt]))
+    def fail_in_the_draft(self, data, error):
+        caller = data.draw(st.sampled_from(self.callers))
+        self.draft.fail_with = error()
+        try:
+            while caller.read():
+                pass
+        except error:
+            pass
+        self.draft.fail_with = None
+        self.callers.remove(caller)
+
+
 class Pool(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
@@ -187,5 +234,7 @@ class Pool(RuleBasedStateMachine):
 
 TestCallers = Callers.TestCase
 TestCallers.settings = SETTINGS
+TestSpeculatingCallers = SpeculatingCallers.TestCase
+TestSpeculatingCallers.settings = settings(SETTINGS, max_examples=70)
 TestPool = Pool.TestCase
 TestPool.settings = settings(SETTINGS, max_examples=30)

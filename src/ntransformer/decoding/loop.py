@@ -2,12 +2,14 @@
 
 import threading
 from collections.abc import Generator, Iterable
+from collections.abc import Sequence as Listing
 from itertools import islice
 from time import perf_counter
 from typing import Protocol
 
 from ntransformer.decoding.scheduler import Scheduler
 from ntransformer.decoding.sequence import Sequence, Update
+from ntransformer.decoding.speculation import Speculation, Speculator
 from ntransformer.errors import InputError
 from ntransformer.program.batch import PAGE_SIZE, Batch, Capacity, StepResult
 
@@ -24,19 +26,23 @@ class Stepper(Protocol):
 
     def step(self, batch: Batch) -> StepResult: ...
 
+    def move_cells(self, moves: Listing[tuple[int, int]]) -> None: ...
+
     def close(self) -> None: ...
 
 
 class Loop:
     """Has no thread of its own: a caller who wants news takes a step for everyone."""
 
-    def __init__(self, stepper: Stepper) -> None:
+    def __init__(self, stepper: Stepper, speculation: Speculation | None = None) -> None:
         self.capacity = stepper.capacity
         self.context = min(self.capacity.context, self.capacity.pages * PAGE_SIZE)
         self.scheduler = Scheduler(self.capacity)
         self._stepper = stepper
         self._closed = False
-        self._books_open = False
+        self._speculator = speculation and Speculator(
+            speculation, self.scheduler, stepper.move_cells
+        )
         self._lock = threading.RLock()
         # Locks are not fair. Whoever waits for `_lock` holds this, so the last owner cannot barge.
         self._turnstile = threading.Lock()
@@ -106,22 +112,30 @@ class Loop:
             self.scheduler.sequences.append(sequence)
 
     def _step(self) -> None:
-        if self._books_open:
-            # Ctrl-C struck in the middle of the bookkeeping, so none of it can be trusted.
-            self.scheduler.reset()
-        self._books_open = True
-        chosen, batch = self.scheduler.schedule()
-        self._books_open = False
+        scheduler, speculator = self.scheduler, self._speculator
+        if scheduler.books_open:
+            scheduler.reset()
+        scheduler.books_open = True
+        chosen, batch = scheduler.schedule()
+        scheduler.books_open = False
         if not chosen:
             return
 
         began, streamed = perf_counter(), self._stepper.streamed_bytes
+        if speculator:
+            batch = speculator.propose(chosen, batch)
         result = self._stepper.step(batch)
         now, streamed = perf_counter(), self._stepper.streamed_bytes - streamed
 
-        self._books_open = True
+        scheduler.books_open = True
         for sequence in chosen:
             sequence.count_pass(began, now, streamed)
-        for update in self.scheduler.commit(chosen, batch, result):
+        if speculator and speculator.forest:
+            updates = speculator.commit(speculator.forest, batch, result)
+        else:
+            updates = scheduler.commit(chosen, batch, result)
+        for update in updates:
             update.sequence.deliver(update)
-        self._books_open = False
+        scheduler.books_open = False
+        if speculator:
+            speculator.account(batch, updates)

@@ -45,14 +45,16 @@ class Sampler:
             float(settings.min_p),
         )
         self._penalty = float(settings.repeat_penalty)
+        self.penalizes = self._penalty != 1
         self._stream = _mix(_mix(int(settings.seed)) + choice)
 
-    def draw(self, tokens: list[int]) -> Draw:
-        """For the token that follows `tokens`."""
-        penalized = () if self._penalty == 1 else tuple(set(tokens[-MAX_PENALIZED:]))
+    def draw(self, tokens: list[int], length: int | None = None) -> Draw:
+        """For the token that follows `tokens`, which may be just the end of `length` tokens."""
+        penalized = tuple(set(tokens[-MAX_PENALIZED:])) if self.penalizes else ()
         if self._greedy:
             return Draw(penalty=self._penalty, penalized=penalized) if penalized else GREEDY
-        return Draw(*self._filters, _mix(self._stream + len(tokens)), self._penalty, penalized)
+        key = _mix(self._stream + (len(tokens) if length is None else length))
+        return Draw(*self._filters, key, self._penalty, penalized)
 
 
 def _mix(value: int) -> int:

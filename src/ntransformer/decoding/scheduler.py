@@ -18,6 +18,10 @@ class Scheduler:
         self.sequences: list[Sequence] = []
         self.pool = PagePool(capacity.pages)
         self._index = PrefixIndex()
+        self.drafted = [0] * capacity.pages
+        """How many of each page's first cells a draft model has written in its own KV."""
+        self.books_open = False
+        """Set during bookkeeping. If Ctrl-C leaves it set, nothing here can be trusted."""
 
     def reset(self) -> None:
         """Forgets all KV. Unfinished sequences will compute theirs again."""
@@ -86,6 +90,28 @@ class Scheduler:
                 updates.append(Update(sequence, (), logits))
         return updates
 
+    def lend(self, sequence: Sequence, cells: int) -> int:
+        """Finds up to that many cells in all, for a tree. No other sequence gives up a page."""
+        cells = min(cells, self.capacity.context)
+        missing = min(-(-cells // PAGE_SIZE) - len(sequence.pages), self.pool.available)
+        if missing > 0:
+            self.books_open = True
+            self._extend(sequence, missing)
+            self.books_open = False
+        return min(cells, len(sequence.pages) * PAGE_SIZE)
+
+    def advance(self, sequence: Sequence, filled: int) -> None:
+        """Records that a tree's accepted path is in place, and takes back the pages lent."""
+        start = sequence.filled
+        sequence.filled = sequence.wanted = filled
+        if sequence.request.reuse_prefix:
+            for page in range(start // PAGE_SIZE, filled // PAGE_SIZE):
+                self._publish(sequence, page)
+        needed = -(-len(sequence.tokens) // PAGE_SIZE)
+        for page in reversed(sequence.pages[needed:]):
+            self.pool.release(page, keep=False)
+        sequence.pages = sequence.pages[:needed]
+
     def _seat(self, sequence: Sequence, chosen: list[Sequence]) -> bool:
         """Finds pages for all of the sequence's tokens, so that no prefill stalls halfway."""
         arriving = not sequence.pages
@@ -102,11 +128,15 @@ class Scheduler:
                     self._evict(sequence)
                 return False
             self._evict(victim)
-        fresh = tuple(self.pool.take() for _ in range(missing))
+        self._extend(sequence, missing)
+        return True
+
+    def _extend(self, sequence: Sequence, pages: int) -> None:
+        fresh = tuple(self.pool.take() for _ in range(pages))
         for page in fresh:
             self._index.forget(page)
+            self.drafted[page] = 0
         sequence.pages += fresh
-        return True
 
     def _victim(self, spared: set[Sequence]) -> Sequence | None:
         others = [other for other in self.sequences if other.pages and other not in spared]

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ntransformer.decoding.repeats import Repeats
 from ntransformer.decoding.sampling import Sampler, Sampling
 from ntransformer.errors import ContextError, InputError
 
@@ -59,6 +60,13 @@ class Stats:
     """Prompt tokens whose KV was already there."""
     decode_tokens: int = 0
     """Tokens drawn during `decode_seconds`: all but the first, an end token included."""
+    decode_passes: int = 0
+    drafted_tokens: int = 0
+    """Guesses that a pass verified. Those pruned before it do not count."""
+    accepted_tokens: int = 0
+    """Guesses that saved a pass: with `decode_passes` they make up `decode_tokens`."""
+    draft_seconds: float = 0.0
+    """The part of `decode_seconds` spent on making trees."""
 
 
 class Update(NamedTuple):
@@ -81,6 +89,7 @@ class Sequence:
         self.request = request
         self.sampler = Sampler(request.sampling, request.choice)
         self.tokens = list(request.prompt)
+        self.repeats = Repeats(self.tokens)
         self.max_length = (
             context if request.max_tokens is None else min(context, length + request.max_tokens)
         )
@@ -116,6 +125,14 @@ class Sequence:
         full = len(self.tokens) == self.max_length
         return Update(self, (token,), logits, "length" if full else None)
 
+    def accept_all(self, tokens: list[int]) -> Update:
+        """Takes tokens drawn one after the other, up to the first that ends the sequence."""
+        before, reason = len(self.tokens), None
+        for token in tokens:
+            if reason := self.accept(token, None).finish_reason:
+                break
+        return Update(self, tuple(self.tokens[before:]), None, reason)
+
     def deliver(self, update: Update) -> None:
         self.finished = update.finish_reason is not None
         self.allowance -= 1
@@ -130,6 +147,7 @@ class Sequence:
             stats.prompt_seconds += ended - self._clock
         else:
             stats.decode_seconds += ended - self._clock
+            stats.decode_passes += 1
         self._clock = ended
         stats.passes += 1
         stats.streamed_bytes += streamed_bytes

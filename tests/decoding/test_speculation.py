@@ -1,0 +1,129 @@
+"""What speculation gains and what it may cost, on machines whose clocks are simulated."""
+
+import pytest
+
+from ntransformer.decoding.loop import Loop
+from ntransformer.decoding.repeats import Repeats
+from ntransformer.decoding.sampling import Sampling
+from ntransformer.decoding.sequence import Request
+from ntransformer.decoding.speculation import Speculation
+from ntransformer.program.batch import Capacity
+from tests.decoding import fake
+from tests.decoding.fake import FakeDraft, FakeStepper
+from tests.decoding.test_loop import finish
+
+CAPACITY = Capacity(rows=512, outputs=257, sequences=4, context=1024, pages=64)
+REQUEST = Request(prompt=[1, 2, 3] * 5, max_tokens=128, sampling=Sampling(repeat_penalty=2))
+
+# The seconds of a pass and of a draft's step by rows, and of meeting a new shape.
+MACHINES = {
+    "streamed GPU": (lambda n: min(0.19 + 0.007 * (n - 1), 0.41), lambda n: 0.004, 0.02),
+    "resident GPU": (lambda n: 0.0017 + 0.0003 * n if n <= 8 else 0.009, lambda n: 0.0007, 0.001),
+    "CPU": (lambda n: max(0.05, 0.012 * n), lambda n: 0.004 + 0.001 * n, 0),
+}
+
+
+def speculate(right=1.0, **settings):
+    stepper, draft = FakeStepper(CAPACITY), FakeDraft(CAPACITY, right)
+    return stepper, draft, Loop(stepper, Speculation(predict=float, draft=draft, **settings))
+
+
+def speed_up(machine, right, request=REQUEST):
+    """The prediction halves what rows cost, so the controller has to find out for itself."""
+    pass_seconds, step_seconds, set_up = MACHINES[machine]
+    now = 0.0
+
+    def timed(stepper, seconds):
+        step, met = stepper.step, {1}
+
+        def timed_step(batch):
+            nonlocal now
+            now += seconds(batch.rows) + set_up * (batch.rows not in met)
+            met.add(batch.rows)
+            return step(batch)
+
+        stepper.step = timed_step
+        return stepper
+
+    stepper = timed(FakeStepper(CAPACITY), pass_seconds)
+    draft = None if right is None else timed(FakeDraft(CAPACITY, right), step_seconds)
+    speculation = Speculation(
+        predict=lambda n: pass_seconds(1) + pass_seconds(n), draft=draft, clock=lambda: now
+    )
+    finish(Loop(stepper, speculation), request)
+    prefill = pass_seconds(len(request.prompt)) + set_up
+    assert {batch.rows for batch in stepper.batches[1:]} <= {1 << n for n in range(9)}
+    return (request.max_tokens - 1) * pass_seconds(1) / (now - prefill)
+
+
+@pytest.fixture
+def large_vocabulary(monkeypatch):
+    monkeypatch.setattr(fake, "VOCABULARY", 1000)
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+@pytest.mark.parametrize("right", [None, 0, 0.3])
+@pytest.mark.parametrize("vocabulary", [5, 1000])
+def test_bad_guesses_cost_under_five_per_cent(machine, right, vocabulary, monkeypatch):
+    """With five tokens, lookup finds many matches, and none of them means anything."""
+    monkeypatch.setattr(fake, "VOCABULARY", vocabulary)
+    assert speed_up(machine, right) > 0.95
+
+
+@pytest.mark.parametrize(("machine", "least"), [("streamed GPU", 2.5), ("CPU", 1.6)])
+def test_a_good_draft_pays(machine, least, large_vocabulary):
+    assert speed_up(machine, 0.9) > least
+
+
+def test_lookup_follows_a_text_that_repeats(monkeypatch):
+    monkeypatch.setattr(fake, "choose", lambda tokens, draw: tokens[-3])
+    assert speed_up("streamed GPU", None) > 5
+
+
+def test_a_perfect_draft_is_accepted_to_its_depth_and_reads_nothing_twice():
+    _, draft, loop = speculate(depth=7, nodes=40, lookup=False)
+    (sequence,) = finish(loop, REQUEST)
+    stats = sequence.stats
+    assert (stats.decode_passes, stats.accepted_tokens, stats.decode_tokens) == (16, 111, 127)
+    chains = [span for batch in draft.batches for span in batch.spans if span.parents is None]
+    assert [len(span.tokens) for span in chains] == [15, 1] + [2] * 15
+    assert len(sequence.pages) == 9
+
+
+def test_the_draft_keeps_its_kv_for_a_reused_prefix():
+    _, draft, loop = speculate(nodes=8)
+    (first,) = finish(loop, REQUEST)
+    draft.batches.clear()
+    finish(loop, Request(prompt=[*first.tokens, 0], max_tokens=4))
+    assert draft.batches[0].spans[0].start == 128
+
+
+def test_a_draft_is_idle_until_there_is_something_to_guess():
+    _, draft, loop = speculate(nodes=8)
+    finish(loop, Request(prompt=[1] * 100, max_tokens=2))
+    assert not draft.batches
+
+
+def test_exhaustive_rounds_have_full_size_whatever_is_accepted(large_vocabulary):
+    stepper, draft, loop = speculate(right=0, depth=16, nodes=64, exhaustive=True, lookup=False)
+    (sequence,) = finish(loop, Request(prompt=[1], max_tokens=4))
+    assert [batch.rows for batch in stepper.batches] == [1, 65, 65, 65]
+    assert sequence.stats.drafted_tokens == 3 * 64
+    assert sum(bool(batch.outputs) for batch in draft.batches) == 3 * 16
+
+
+def test_sequences_speculate_in_the_same_pass():
+    stepper, _, loop = speculate(nodes=8)
+    finish(loop, *(Request(prompt=[n], max_tokens=40) for n in range(3)))
+    assert all(len(span.tokens) > 1 for span in stepper.batches[1].spans)
+    assert len(stepper.batches) < 12
+
+
+def test_repeats_are_found_longest_first_as_the_text_grows():
+    tokens = [7, 1, 2, 8, 1, 2, 9]
+    repeats = Repeats(tokens)
+    assert repeats.matches() == []
+    tokens += [2]
+    assert repeats.matches() == [(1, 6), (1, 3)]
+    tokens += [7, 1, 2]
+    assert repeats.matches() == [(3, 3), (2, 6)]
