@@ -7,6 +7,7 @@
 #include "pool.h"
 
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -58,7 +59,9 @@ static void relax(void) {
 #endif
 }
 
-static unsigned await_change(Counter *counter, unsigned seen) {
+// A worker that waits lets others have its core, such as a thread that is in the middle of a task.
+// The caller does not, as it would lose a whole time slice for which all the rest would wait.
+static unsigned await_change(Counter *counter, unsigned seen, bool yields) {
     unsigned value;
     int64_t deadline = 0;
     for (unsigned spin = 1;; spin++) {
@@ -67,6 +70,7 @@ static unsigned await_change(Counter *counter, unsigned seen) {
         if (spin % 128) continue;
         if (!deadline) deadline = now() + SPIN_NANOSECONDS;
         else if (now() > deadline) break;
+        else if (yields) sched_yield();
     }
     pthread_mutex_lock(&counter->mutex);
     atomic_fetch_add(&counter->sleepers, 1);
@@ -114,7 +118,7 @@ static void *serve(void *argument) {
     Worker *worker = argument;
     Pool *pool = worker->pool;
     for (unsigned seen = 0;;) {
-        seen = await_change(&pool->posted, seen);
+        seen = await_change(&pool->posted, seen, true);
         if (atomic_load(&pool->closing)) return NULL;
         work(pool, (int)(worker - pool->workers));
     }
@@ -136,7 +140,7 @@ void pool_for(Pool *pool, Task *task, const void *job, int count) {
     add_and_wake(&pool->posted, 1);
     work(pool, 0);
     for (unsigned left = atomic_load(&pool->unfinished.value); left;)
-        left = await_change(&pool->unfinished, left);
+        left = await_change(&pool->unfinished, left, false);
 }
 
 int pool_threads(const Pool *pool) { return pool->threads; }
