@@ -6,7 +6,7 @@ import pytest
 
 from ntransformer.devices.cuda.device import CudaDevice
 from ntransformer.devices.cuda.gpu import Memory
-from ntransformer.engine import probes
+from ntransformer.engine import machine, probes
 from ntransformer.engine.machine import CACHE_NAME, CACHE_SECONDS, Machine
 from ntransformer.formats.gguf import open_model
 from ntransformer.models import trace
@@ -32,7 +32,7 @@ def measured(monkeypatch):
     def record(name, real):
         monkeypatch.setattr(probes, name, lambda *a: names.append(name) or real(*a))
 
-    monkeypatch.setattr(probes, "PROBE_BYTES", 1 << 20)
+    monkeypatch.setattr(machine, "PROBE_BYTES", 1 << 20)
     monkeypatch.setattr(probes, "PROBE_SECONDS", 0.001)
     monkeypatch.setattr(probes, "DISK_PIECE", 1 << 14)
     for name in ("vram_rate", "link_probe", "CpuProbe", "disk_rate"):

@@ -6,7 +6,7 @@ import pytest
 from ntransformer.devices.cuda import presence
 from ntransformer.devices.cuda.device import CudaDevice
 from ntransformer.devices.cuda.gpu import Memory
-from ntransformer.engine import probes, wiring
+from ntransformer.engine import machine, probes, wiring
 from ntransformer.engine.options import Options
 from ntransformer.engine.wiring import plan_model, start
 from ntransformer.errors import BudgetError, DeviceError, InputError
@@ -29,7 +29,7 @@ def file(tmp_path_factory):
 def small_machine(monkeypatch, tmp_path):
     """12 of 16 GiB are free, and there is no GPU."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(probes, "PROBE_BYTES", MIB)
+    monkeypatch.setattr(machine, "PROBE_BYTES", MIB)
     monkeypatch.setattr(probes, "PROBE_SECONDS", 0.001)
     monkeypatch.setattr(probes, "DISK_PIECE", 1 << 14)
     monkeypatch.setattr(available, "free_ram", lambda: 12 * GIB)

@@ -8,14 +8,15 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ntransformer.devices.cpu.device import CpuDevice
-from ntransformer.engine import probes
 from ntransformer.formats.gguf import ModelFile
 from ntransformer.planning.cost import MANY_ROWS, Rates, assistable
 from ntransformer.planning.placement import Placement, Tier
 from ntransformer.program.ops import Group, matrices
+from ntransformer.program.rewrites import Requantized
+from ntransformer.progress import Progress, silent
 from ntransformer.storage.files import FileReader
 
 if TYPE_CHECKING:
@@ -23,13 +24,31 @@ if TYPE_CHECKING:
 
 CACHE_NAME = "rates-v1.json"
 CACHE_SECONDS = 7 * 24 * 3600
+PROBE_BYTES = 512 << 20
+"""The most that a probe reads over and over: well past any cache."""
+
 Measured = dict[str, float]
+
+
+class _Probe(NamedTuple):
+    """`measure` imports the probes itself, since a start with every rate cached needs none."""
+
+    key: str
+    names: list[str]
+    measure: Callable[[], Measured]
 
 
 class Machine:
     def __init__(
-        self, gpu: "CudaDevice | None", threads: int, cache: Path, *, afresh: bool = False
+        self,
+        gpu: "CudaDevice | None",
+        threads: int,
+        cache: Path,
+        *,
+        afresh: bool = False,
+        progress: Progress = silent,
     ) -> None:
+        self._progress = progress
         self._gpu, self._threads, self._afresh = gpu, threads, afresh
         self._path = cache / CACHE_NAME
 
@@ -38,13 +57,14 @@ class Machine:
     ) -> Rates:
         """Those that the placement needs. Any that is `given` is not measured."""
         gpu, found = self._gpu, dict(given)
+        needed: list[_Probe] = []
         host = os.uname().nodename
         streamed = placement.on_gpu and placement.link_ring > 0
         if gpu is not None:
             host += f", {gpu.name}"
             room = _vram_room(gpu, placement)
             key = f"vram: {host}, {_scale(room)}"
-            found |= self._recall(key, ["vram"], lambda: {"vram": probes.vram_rate(gpu, room)})
+            needed.append(_Probe(key, ["vram"], lambda: _vram(gpu, room)))
         groups = assistable(placement) if assist else []
         if not placement.on_gpu:
             groups = [group for group in placement.program.groups if group.kind == "ffn"]
@@ -56,41 +76,51 @@ class Machine:
             key = f"cpu{' and link' * bool(linked)}: {host}, {self._threads} threads, {kinds}"
             key += f", {_scale(placement.budget.ram)}"
             names = ["cpu", "cpu_many", "ram", *(["link"] if linked else [])]
-            found |= self._recall(key, names, lambda: self._cpu(placement, group, linked))
-            if "link" in given:
-                found["cpu_share"] = max(0.25, 1 - given["link"] / found["ram"])
+            needed.append(_Probe(key, names, lambda: self._cpu(placement, group, linked)))
         elif linked is not None:
             key = f"link: {host}, {_scale(placement.link_ring)}"
-            found |= self._recall(key, ["link"], lambda: _link(linked, placement))
+            needed.append(_Probe(key, ["link"], lambda: _link(linked, placement)))
         if placement.disk_ring and "disk" not in given:
             key = f"disk: {host}, {file.paths[0].resolve()}, {'direct' if direct else 'buffered'}"
-            found |= self._recall(key, ["disk"], lambda: _disk(placement, file, direct))
+            needed.append(_Probe(key, ["disk"], lambda: _disk(placement, file, direct)))
+        found |= self._recall(needed)
+        if groups and "link" in given:
+            found["cpu_share"] = max(0.25, 1 - given["link"] / found["ram"])
         return Rates(**found)
 
     def _cpu(self, placement: Placement, group: Group, gpu: "CudaDevice | None") -> Measured:
+        from ntransformer.engine import probes
+
+        room = min(PROBE_BYTES, placement.budget.ram)
         with (
             closing(CpuDevice(self._threads)) as device,
-            closing(
-                probes.CpuProbe(device, placement.program, group.ops, placement.budget.ram)
-            ) as cpu,
+            closing(probes.CpuProbe(device, placement.program, group.ops, room)) as cpu,
         ):
             found = {"cpu": cpu.rate(1), "cpu_many": cpu.rate(MANY_ROWS), "ram": cpu.read_rate()}
             if gpu is not None:
-                with probes.link_probe(gpu, placement.link_ring) as link:
+                with probes.link_probe(gpu, min(PROBE_BYTES, placement.link_ring)) as link:
                     found["link"] = link.rate()
                     link_rate, cpu_rate = probes.rates_together(link, found["link"], cpu)
                 found["link_share"] = min(1.0, link_rate / found["link"])
                 found["cpu_share"] = min(1.0, cpu_rate / found["cpu"])
         return found
 
-    def _recall(self, key: str, names: list[str], measure: Callable[[], Measured]) -> Measured:
+    def _recall(self, needed: list[_Probe]) -> Measured:
         entries = self._load()
-        if self._afresh or key not in entries or not entries[key][1].keys() >= set(names):
+        missing = [
+            (key, measure)
+            for key, names, measure in needed
+            if self._afresh or key not in entries or not entries[key][1].keys() >= set(names)
+        ]
+        for done, (key, measure) in enumerate(missing):
+            self._progress("measure", done, len(missing))
             entries[key] = (time.time(), measure())
             # The cache only saves time, so a read-only or full disk is no reason to stop.
             with contextlib.suppress(OSError):
-                self._store(entries)
-        return entries[key][1]
+                self._store(self._load() | {key: entries[key]})
+        if missing:
+            self._progress("measure", len(missing), len(missing))
+        return {name: rate for probe in needed for name, rate in entries[probe.key][1].items()}
 
     def _store(self, entries: dict[str, tuple[float, Measured]]) -> None:
         self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -116,7 +146,7 @@ class Machine:
 
 def _scale(room: int) -> str:
     """A small probe times caches and latency, so its rate must not serve a large model."""
-    return f"2^{min(room, probes.PROBE_BYTES).bit_length() - 1} bytes"
+    return f"2^{min(room, PROBE_BYTES).bit_length() - 1} bytes"
 
 
 def _vram_room(gpu: "CudaDevice", placement: Placement) -> int:
@@ -124,14 +154,25 @@ def _vram_room(gpu: "CudaDevice", placement: Placement) -> int:
     return min((budget.vram or 0) - budget.vram_overhead, gpu.memory().free // 2)
 
 
+def _vram(gpu: "CudaDevice", room: int) -> Measured:
+    from ntransformer.engine import probes
+
+    return {"vram": probes.vram_rate(gpu, min(2 * PROBE_BYTES, room))}
+
+
 def _link(gpu: "CudaDevice", placement: Placement) -> Measured:
-    with probes.link_probe(gpu, placement.link_ring) as link:
+    from ntransformer.engine import probes
+
+    with probes.link_probe(gpu, min(PROBE_BYTES, placement.link_ring)) as link:
         return {"link": link.rate()}
 
 
 def _disk(placement: Placement, file: ModelFile, direct: bool) -> Measured:
+    from ntransformer.engine import probes
+
     ops = placement.program.ops
-    tensors = [tensor for op in placement.ops_in(Tier.DISK) for tensor in matrices(ops[op])]
+    streamed = (tensor for op in placement.ops_in(Tier.DISK) for tensor in matrices(ops[op]))
+    tensors = [t.source if isinstance(t, Requantized) else t for t in streamed]
     return {"disk": probes.disk_rate(FileReader(file.paths, direct=direct, quiet=True), tensors)}
 
 

@@ -1,8 +1,9 @@
 """How a model is to be loaded: the keywords of `load`, checked before any slow work."""
 
+import os
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ntransformer.errors import InputError
 from ntransformer.program.memory import KV_TYPES
@@ -10,6 +11,8 @@ from ntransformer.program.memory import KV_TYPES
 DEFAULT_CONTEXT = 4096
 MAX_THREADS = 1024
 MAX_PARALLEL = 2048
+MAX_DRAFT_DEPTH = 256
+MAX_DRAFT_NODES = 2047
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(%|b|[kmgt](?:ib?|b)?)\s*", re.IGNORECASE)
 
 
@@ -25,6 +28,16 @@ class Options:
     io: str = "auto"
     parallel: int = 1
     """The KV pool holds this many whole contexts. Shorter sequences share it, however many."""
+    spec: str = "auto"
+    draft_model: str | os.PathLike[str] | None = None
+    self_spec: bool = False
+    draft_k: int | None = None
+    draft_nodes: int | None = None
+    skip_threshold: float | None = None
+    early_exit: float | None = None
+    requant_q4k: bool = False
+    stand_ins: bool = True
+    """Not a flag. Without them `self_spec` only drops groups, so that the two can be compared."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.device, str) or not re.fullmatch(
@@ -42,6 +55,30 @@ class Options:
         for flag, size in (("--vram", self.vram), ("--ram", self.ram)):
             if size is not None:
                 parse_size(size, flag, whole=1)
+        self._check_speculation()
+        _check_cosine("--skip-threshold", self.skip_threshold)
+        _check_cosine("--early-exit", self.early_exit)
+        _check_switch("--requant-q4k", self.requant_q4k)
+
+    def _check_speculation(self) -> None:
+        _check_choice("--spec", self.spec, ("auto", "off", "lookup"))
+        _check_switch("--self-spec", self.self_spec)
+        if not isinstance(self.draft_model, str | os.PathLike | None):
+            raise InputError(f"--draft-model must be a path or name, not {self.draft_model!r:.40}.")
+        if self.draft_model is not None and self.self_spec:
+            raise InputError("--draft-model and --self-spec are two ways to draft. Pass only one.")
+        if self.draft_k is not None:
+            _check_count("--draft-k", self.draft_k, MAX_DRAFT_DEPTH)
+        if self.draft_nodes is not None:
+            _check_count("--draft-nodes", self.draft_nodes, MAX_DRAFT_NODES)
+
+    @property
+    def is_lossy(self) -> bool:
+        return self.requant_q4k or self.skip_threshold is not None or self.early_exit is not None
+
+    def exact(self) -> "Options":
+        """With every lossy mode off."""
+        return replace(self, skip_threshold=None, early_exit=None, requant_q4k=False)
 
     def context(self, trained: int) -> int:
         """The context that a model trained on `trained` tokens gets."""
@@ -76,6 +113,18 @@ def parse_rate(rate: str | float, flag: str) -> float:
 def _check_choice(flag: str, value: object, choices: Collection[str]) -> None:
     if value not in choices:
         raise InputError(f"{flag} {value!r} is unknown. Use one of: {', '.join(choices)}.")
+
+
+def _check_switch(flag: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise InputError(f"{flag} must be True or False, not {value!r}.")
+
+
+def _check_cosine(flag: str, value: object) -> None:
+    if value is None:
+        return
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= 1:
+        raise InputError(f"{flag} is a cosine above 0 and at most 1, such as 0.98, not {value!r}.")
 
 
 def _check_count(flag: str, value: object, most: int) -> None:

@@ -24,9 +24,6 @@ from ntransformer.storage.reader import Extent, Reader, Reading
 if TYPE_CHECKING:
     from ntransformer.devices.cuda.device import CudaDevice
 
-PROBE_BYTES = 512 << 20
-"""Well past any cache."""
-
 PROBE_SECONDS = 0.15
 DISK_SECONDS = 1.5
 DISK_PIECE = 4 << 20
@@ -44,8 +41,8 @@ def median_seconds(work: Callable[[], object]) -> float:
     return statistics.median(times)
 
 
-def vram_rate(gpu: "CudaDevice", room: int) -> float:
-    nbytes, passes = min(2 * PROBE_BYTES, room), 8
+def vram_rate(gpu: "CudaDevice", nbytes: int) -> float:
+    passes = 8
     with gpu.borrow(nbytes) as address:
         return passes * nbytes / median_seconds(lambda: gpu.read(address, nbytes, passes))
 
@@ -65,8 +62,8 @@ class LinkProbe:
 
 
 @contextmanager
-def link_probe(gpu: "CudaDevice", room: int) -> Iterator[LinkProbe]:
-    source = HostBuffer(min(PROBE_BYTES, room))
+def link_probe(gpu: "CudaDevice", nbytes: int) -> Iterator[LinkProbe]:
+    source = HostBuffer(nbytes)
     source.array.fill(1)
     with ExitStack() as cleanup:
         if gpu.link.pin(source.address, source.nbytes):
@@ -81,7 +78,7 @@ class CpuProbe:
         self._cpu, self._ops = cpu, program.ops[ops.start : ops.stop]
         tensors = [tensor for op in self._ops for tensor in (*matrices(op), *vectors(op))]
         stride = footprint(tensors)
-        copies = max(1, min(MOST_COPIES, min(PROBE_BYTES, room) // stride))
+        copies = max(1, min(MOST_COPIES, room // stride))
         self.nbytes = copies * sum(tensor.nbytes for tensor in tensors)
         self._memory = HostBuffer(copies * stride + READ_PAST_END)
         self._random = np.random.default_rng(0)

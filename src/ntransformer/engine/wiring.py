@@ -1,7 +1,8 @@
 """From a file and options to a plan, and from the plan to a runner."""
 
 import logging
-from contextlib import ExitStack
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -11,29 +12,39 @@ from platformdirs import user_cache_path
 
 from ntransformer.devices.cpu import device as cpu
 from ntransformer.devices.cuda import workspace as cuda
+from ntransformer.engine.losses import describe_losses, redundant_layers
 from ntransformer.engine.machine import Machine
 from ntransformer.engine.options import Options, parse_rate, parse_size
 from ntransformer.errors import BudgetError, DeviceError, InputError
 from ntransformer.formats.gguf import ModelFile
 from ntransformer.models import trace
-from ntransformer.planning.placement import Budget, Placement, place
+from ntransformer.planning.drafts import ModelDraft, SelfDraft
+from ntransformer.planning.layout import Modes, lay_out
+from ntransformer.planning.placement import Budget, Placement
 from ntransformer.planning.plan import Plan, make_plan
 from ntransformer.program.batch import PAGE_SIZE, Capacity
 from ntransformer.program.memory import KV_TYPES
-from ntransformer.program.ops import Program
+from ntransformer.program.ops import Program, matrices
+from ntransformer.program.rewrites import Requantized, without_layers
 from ntransformer.progress import Progress, silent
-from ntransformer.runtime.runner import Runner
+from ntransformer.runtime.early_exit import EarlyExit
+from ntransformer.runtime.requantizer import Requantizer
+from ntransformer.runtime.runner import Runner, Watcher
 from ntransformer.storage import available
 from ntransformer.storage.files import FileReader
 
 if TYPE_CHECKING:
     from ntransformer.devices.cuda.device import CudaDevice
+    from ntransformer.engine.calibration import Calibration, Calibrator
 
 log = logging.getLogger(__name__)
 
 GPU_ROWS, GPU_OUTPUTS = 2048, 256
 CPU_ROWS, CPU_OUTPUTS = 512, 128
 """The largest batch. Beyond these a pass is bound by compute, so more rows only cost memory."""
+
+TREE_NODES = 256
+"""With a draft, one batch holds a tree of this many nodes and its root."""
 
 SEQUENCES = 64
 VRAM_MARGIN = 256 << 20
@@ -59,9 +70,12 @@ class _Setup:
     context: int
     threads: int
     cache: Path
+    draft_file: ModelFile | None = None
+    draft: Program | None = None
+    calibration: "Calibration | None" = None
 
     @classmethod
-    def of(cls, file: ModelFile, options: Options) -> "_Setup":
+    def of(cls, file: ModelFile, options: Options, draft_file: ModelFile | None) -> "_Setup":
         spec, program = trace(file.metadata, file.tensors)
         if (options.ctx_size or 0) > spec.context:
             log.warning("The context is limited to the model's own, %d tokens.", spec.context)
@@ -72,10 +86,41 @@ class _Setup:
             )
         threads = options.threads or available.usable_cores()
         cache = user_cache_path("ntransformer")
-        return cls(file, options, program, options.context(spec.context), threads, cache)
+        setup = cls(file, options, program, options.context(spec.context), threads, cache)
+        if draft_file is not None and options.spec == "auto" and not options.self_spec:
+            draft = trace(draft_file.metadata, draft_file.tensors)[1]
+            setup = replace(setup, draft_file=draft_file, draft=draft)
+        if setup.self_spec or options.requant_q4k or options.skip_threshold is not None:
+            setup = replace(setup, calibration=setup.calibrator().recall())
+        return setup
 
-    def place(self, budget: Budget) -> Placement:
-        on_gpu, parallel = budget.vram is not None, self.options.parallel
+    @property
+    def self_spec(self) -> bool:
+        return self.options.self_spec and self.options.spec == "auto"
+
+    def calibrator(self) -> "Calibrator":
+        from ntransformer.engine.calibration import Calibrator
+
+        return Calibrator(self.file, self.program, self.context, self.cache)
+
+    def calibrated(self, options: Options, progress: Progress) -> "_Setup":
+        """Loads the exact model on the device and within the budgets of `options`, for one pass."""
+        calibrator = self.calibrator()
+        plain = replace(options.exact(), spec="off", cpu_assist="off", parallel=1)
+        exact = _Setup(self.file, plain, self.program, calibrator.context, self.threads, self.cache)
+
+        def load(survey: Watcher) -> Runner:
+            with ExitStack() as cleanup:
+                gpu = _open_gpu(exact, cleanup, quiet=True)
+                plan = exact.plan(_budget(plain, gpu, within_means=True), gpu, {}, progress)
+                return _load(exact, plan, gpu, cleanup, progress, survey)
+
+        log.info("Calibrating, once for this model.")
+        return replace(self, calibration=calibrator.measure(load, progress))
+
+    def place(self, budget: Budget) -> tuple[Placement, ModelDraft | SelfDraft | None]:
+        options, program, known = self.options, self.program, self.calibration
+        on_gpu, parallel = budget.vram is not None, options.parallel
         rows, outputs = (GPU_ROWS, GPU_OUTPUTS) if on_gpu else (CPU_ROWS, CPU_OUTPUTS)
         rows = max(parallel, min(rows, self.context * parallel))
         wanted = Capacity(
@@ -84,25 +129,43 @@ class _Setup:
             sequences=min(rows, max(SEQUENCES, parallel)),
             context=self.context,
             pages=-(-self.context // PAGE_SIZE) * parallel,
-            kv_type=self.options.kv_type,
+            kv_type=options.kv_type,
         )
-        if on_gpu:
-            return place(self.program, budget, wanted, partial(cuda.workspace_bytes, self.program))
-        workspace = partial(cpu.workspace_bytes, self.program, threads=self.threads)
-        return place(self.program, budget, wanted, workspace)
+        if known is not None and options.skip_threshold is not None:
+            dropped = redundant_layers(known.cosines, options.skip_threshold)
+            program = without_layers(program, dropped)
+        nodes = max(options.draft_nodes or 0, TREE_NODES if self.draft or self.self_spec else 0)
+        modes = Modes(
+            tree_rows=nodes + 1 if nodes and options.spec != "off" else 0,
+            draft_model=self.draft,
+            self_spec=(known.importance if known else {}) if self.self_spec else None,
+            stand_ins=options.stand_ins,
+            requantize=options.requant_q4k,
+        )
+        on_cpu = partial(cpu.workspace_bytes, threads=self.threads)
+        return lay_out(program, budget, wanted, cuda.workspace_bytes if on_gpu else on_cpu, modes)
 
     def plan(
-        self, budget: Budget, gpu: "CudaDevice | None", given: dict[str, float], afresh: bool
+        self,
+        budget: Budget,
+        gpu: "CudaDevice | None",
+        given: dict[str, float],
+        progress: Progress,
+        afresh: bool = False,
     ) -> Plan:
-        placement, options = self.place(budget), self.options
-        rates = Machine(gpu, self.threads, self.cache, afresh=afresh).rates(
+        (placement, draft), options = self.place(budget), self.options
+        rates = Machine(gpu, self.threads, self.cache, afresh=afresh, progress=progress).rates(
             placement,
             self.file,
             given,
             assist=options.cpu_assist != "off",
             direct=options.io != "buffered",
         )
-        return make_plan(placement, rates, options.cpu_assist, tuple(given))
+        plan = make_plan(placement, rates, options.cpu_assist, tuple(given))
+        cosines = self.calibration.cosines if self.calibration else {}
+        return replace(
+            plan, draft=draft, losses=tuple(describe_losses(options, placement, cosines))
+        )
 
 
 def plan_model(
@@ -110,11 +173,19 @@ def plan_model(
     options: Options,
     link: str | float | None = None,
     disk: str | float | None = None,
+    *,
+    draft_file: ModelFile | None = None,
+    progress: Progress = silent,
 ) -> Plan:
-    """Loads nothing. Budgets may exceed this machine's, and may describe a GPU that it lacks."""
-    setup = _Setup.of(file, options)
+    """Budgets may exceed this machine's, and may describe a GPU that it lacks.
+
+    Loads nothing, except to calibrate for `skip_threshold` if that has never been done.
+    """
+    setup = _Setup.of(file, options, draft_file)
     asked = (("link", link), ("disk", disk))
     given = {name: parse_rate(rate, f"--{name}") for name, rate in asked if rate is not None}
+    if options.skip_threshold is not None and setup.calibration is None:
+        setup = setup.calibrated(replace(options, vram=None, ram=None), progress)
     imagined = options.device == "auto" and (options.vram is not None or link is not None)
     with ExitStack() as cleanup:
         gpu = _open_gpu(setup, cleanup, quiet=imagined)
@@ -125,31 +196,106 @@ def plan_model(
             )
             budget = Budget(budget.ram, vram, ASSUMED_VRAM_OVERHEAD)
             given = dict(ASSUMED_RATES) | given
-        return setup.plan(budget, gpu, given, afresh=False)
+        return setup.plan(budget, gpu, given, progress)
 
 
 def start(
-    file: ModelFile, options: Options, progress: Progress = silent, *, measure_afresh: bool = False
+    file: ModelFile,
+    options: Options,
+    progress: Progress = silent,
+    *,
+    measure_afresh: bool = False,
+    draft_file: ModelFile | None = None,
 ) -> Runner:
-    """`measure_afresh` times the machine again, so that `plan.rates` are this run's ceilings."""
-    setup = _Setup.of(file, options)
-    with ExitStack() as cleanup:
-        gpu = _open_gpu(setup, cleanup)
-        plan = setup.plan(_budget(options, gpu, within_means=True), gpu, {}, measure_afresh)
-        log.info("%s: %s", "CPU" if gpu is None else gpu.name, plan)
+    """`measure_afresh` times the machine again, so that `plan.rates` are this run's ceilings.
+
+    Only `spec="auto"` loads a draft, be it `draft_file` or the model's own.
+    """
+    setup = _Setup.of(file, options, draft_file)
+    if options.skip_threshold is not None and setup.calibration is None:
+        setup = setup.calibrated(options, progress)
+    while True:
+        with ExitStack() as cleanup:
+            gpu = _open_gpu(setup, cleanup)
+            budget = _budget(options, gpu, within_means=True)
+            plan = setup.plan(budget, gpu, {}, progress, measure_afresh)
+            if setup.calibration is not None or not _needs_calibration(plan):
+                _announce(setup, plan, gpu)
+                threshold = options.early_exit
+                watcher = EarlyExit(plan.placement.program, threshold) if threshold else None
+                return _load(setup, plan, gpu, cleanup, progress, watcher)
+        # A model that fits needs none, so it is only now known. It takes the device for itself.
+        setup = setup.calibrated(options, progress)
+
+
+def _needs_calibration(plan: Plan) -> bool:
+    used = (matrix for op in plan.placement.program.ops for matrix in matrices(op))
+    return isinstance(plan.draft, SelfDraft) or any(isinstance(m, Requantized) for m in used)
+
+
+def _announce(setup: _Setup, plan: Plan, gpu: "CudaDevice | None") -> None:
+    log.info("%s: %s", "CPU" if gpu is None else gpu.name, plan)
+    for loss in plan.losses:
+        log.warning("%s", loss)
+    if isinstance(plan.draft, SelfDraft):
+        log.info("%s", plan.draft)
+    elif setup.self_spec:
+        log.warning("The whole model is resident, so --self-spec has nothing to save and is off.")
+
+
+def _load(
+    setup: _Setup,
+    plan: Plan,
+    gpu: "CudaDevice | None",
+    cleanup: ExitStack,
+    progress: Progress,
+    watcher: Watcher | None,
+) -> Runner:
+    """On success the runner takes over what `cleanup` holds."""
+    io, paths = setup.options.io, setup.file.paths
+    with ExitStack() as loading:
+        requantizer = None
+        if setup.calibration is not None and _needs_calibration(plan):
+            from ntransformer.devices.cpu.quantizer import Quantizer
+            from ntransformer.engine.disk_copy import with_disk_copy
+
+            quantizer = loading.enter_context(closing(Quantizer(setup.threads)))
+            requantizer = Requantizer(quantizer, setup.calibration.columns)
+            loading.callback(requantizer.close)
+            placement, paths = with_disk_copy(
+                plan.placement,
+                setup.file,
+                requantizer,
+                setup.cache,
+                setup.calibration.key,
+                progress,
+            )
+            plan = replace(plan, placement=placement)
+
         # A model that is read only once may stay cached for the next start, if that is free.
-        size = plan.vram_bytes + plan.ram_bytes + plan.disk_bytes
+        size = plan.vram_bytes + plan.ram_bytes + plan.disk_bytes + 2 * plan.draft_bytes
         cached = not plan.placement.disk_ring and size + plan.ram_bytes < 0.8 * available.free_ram()
-        direct = options.io == "direct" or (options.io == "auto" and not cached)
-        reader = FileReader(file.paths, direct=direct, keep_cached=cached)
-        cleanup.callback(reader.close)
-        if gpu is None:
-            runner = Runner(plan, cpu.CpuDevice(setup.threads), reader, None, progress)
-        else:
-            assistant = cpu.CpuDevice(setup.threads) if any(plan.assisted.values()) else None
-            runner = Runner(plan, gpu, reader, assistant, progress)
-        cleanup.pop_all()
-        return runner
+        direct = io == "direct" or (io == "auto" and not cached)
+
+        def open_reader(paths: Sequence[Path]) -> FileReader:
+            reader = FileReader(paths, direct=direct, keep_cached=cached)
+            cleanup.callback(reader.close)
+            return reader
+
+        reader = open_reader(paths)
+        draft_reader = open_reader(setup.draft_file.paths) if setup.draft_file else None
+        runner = Runner(
+            plan,
+            gpu or cpu.CpuDevice(setup.threads),
+            reader,
+            cpu.CpuDevice(setup.threads) if any(plan.assisted.values()) else None,
+            progress,
+            draft_reader=draft_reader,
+            requantizer=requantizer,
+            watcher=watcher,
+        )
+    cleanup.pop_all()
+    return runner
 
 
 def _open_gpu(setup: _Setup, cleanup: ExitStack, quiet: bool = False) -> "CudaDevice | None":

@@ -5,12 +5,17 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from ntransformer.errors import BudgetError
-from ntransformer.planning.packing import footprint
+from ntransformer.planning.packing import BLOCK, footprint
 from ntransformer.program.batch import Capacity
 from ntransformer.program.ops import Group, Program, matrices, vectors
 
 RING_DEPTH = 3
 """A ring holds this many of its largest op: one in use, one arriving, one for slack."""
+
+DRAFT_RING_DEPTH = 8
+DRAFT_RING_SHARE = 1 / 12
+"""Beside a draft model a ring may be deeper, up to this share of the budget. The pipe would idle
+while the draft runs, so bytes that it fetches meanwhile are as good as resident ones."""
 
 EFFICIENT_ROWS = 512
 """Prefill chunks are cut below this only if the model cannot run otherwise."""
@@ -68,6 +73,32 @@ class Placement:
 
 
 @dataclass(frozen=True, slots=True)
+class Extras:
+    """What speculation and requantizing add to a plain run."""
+
+    tree_rows: int = 0
+    """Chunks are cut below this, a whole tree, only if the model cannot run otherwise."""
+    draft_bytes: Callable[[Capacity], int] | None = None
+    """What a draft model takes of the device's memory."""
+    streamed_as: Program | None = None
+    """The program again, with the matrices that an op has if it does not stay on the device."""
+
+
+PLAIN = Extras()
+
+
+@dataclass(frozen=True, slots=True)
+class Home:
+    """How the device's own memory is divided."""
+
+    capacity: Capacity
+    kept: frozenset[int]
+    ring: int
+    room: int
+    """For the kept ops' matrices."""
+
+
+@dataclass(frozen=True, slots=True)
 class _Split:
     kept: frozenset[int]
     ring: int
@@ -77,31 +108,58 @@ def place(
     program: Program, budget: Budget, wanted: Capacity, workspace: Callable[[Capacity], int]
 ) -> Placement:
     """Fills the device's memory, then RAM. `wanted` may come back with fewer rows."""
-    sizes = {i: footprint(matrices(op)) for i, op in enumerate(program.ops) if matrices(op)}
+    home = divide_home(program, budget, wanted, workspace)
+    return settle(program, budget, home, workspace(home.capacity))
+
+
+def op_sizes(program: Program) -> dict[int, int]:
+    return {i: footprint(matrices(op)) for i, op in enumerate(program.ops) if matrices(op)}
+
+
+def divide_home(
+    program: Program,
+    budget: Budget,
+    wanted: Capacity,
+    workspace: Callable[[Capacity], int],
+    extras: Extras = PLAIN,
+) -> Home:
+    sizes = op_sizes(program)
+    passing = op_sizes(extras.streamed_as) if extras.streamed_as else sizes
     on_gpu = budget.vram is not None
     limit = budget.ram if budget.vram is None else budget.vram
     fixed = footprint(program.vectors) + budget.vram_overhead
     # Attention runs where the KV is, so a streamed FFN can go to the CPU and attention cannot.
     first = ("attention",) if on_gpu else ()
+    most_ring = int(limit * DRAFT_RING_SHARE) if extras.draft_bytes else 0
 
-    for capacity, depth in _attempts(wanted, workspace, limit, limit - fixed - sum(sizes.values())):
-        room = limit - fixed - workspace(capacity)
-        if home := _split(program, sizes, room, depth, first):
-            break
-    else:
-        least = fixed + workspace(_with_rows(wanted, FEWEST_ROWS)) + max(sizes.values())
-        raise _too_small("--vram" if on_gpu else "--ram", limit, least, wanted.context)
+    def reserved(capacity: Capacity) -> int:
+        return workspace(capacity) + (extras.draft_bytes(capacity) if extras.draft_bytes else 0)
 
+    beside_weights = limit - fixed - sum(sizes.values())
+    for capacity, depth in _attempts(wanted, extras.tree_rows, reserved, limit, beside_weights):
+        room = limit - fixed - reserved(capacity)
+        if split := _split(program, sizes, passing, room, depth, first, most_ring):
+            return Home(capacity, split.kept, split.ring, room - split.ring)
+    smallest = _with_rows(wanted, FEWEST_ROWS)
+    least = fixed + reserved(smallest) + max(passing.values())
+    draft = reserved(smallest) - workspace(smallest)
+    raise too_small("--vram" if on_gpu else "--ram", limit, least, wanted.context, draft)
+
+
+def settle(program: Program, budget: Budget, home: Home, workspace: int) -> Placement:
+    """Finds a tier for all that does not stay on the device."""
+    sizes, on_gpu = op_sizes(program), budget.vram is not None
     rest = {op: size for op, size in sizes.items() if op not in home.kept}
     if on_gpu:
         # The CPU keeps its own copy of the norms of what it may compute.
         norms = footprint(vector for op in rest for vector in vectors(program.ops[op]))
-        host = _split(program, rest, budget.ram - norms, 1, ())
+        host = _split(program, rest, rest, budget.ram - norms, 1, ())
         if host is None:
-            raise _too_small("--ram", budget.ram, norms + max(rest.values()), None)
+            raise too_small("--ram", budget.ram, norms + max(rest.values()), None)
         spare_ram = budget.ram - norms - sum(rest.values())
     else:
-        host, spare_ram = home, room - sum(sizes.values())
+        host = _Split(home.kept, home.ring)
+        spare_ram = 0 if rest else home.room - sum(sizes.values())
 
     tiers = {op: Tier.RAM if op in host.kept else Tier.DISK for op in sizes}
     if on_gpu:
@@ -112,7 +170,7 @@ def place(
             table_tier = tier
     link_ring = home.ring if on_gpu else 0
     return Placement(
-        program, budget, capacity, workspace(capacity), tiers, table_tier, link_ring, host.ring
+        program, budget, home.capacity, workspace, tiers, table_tier, link_ring, host.ring
     )
 
 
@@ -139,13 +197,18 @@ def _with_rows(wanted: Capacity, rows: int) -> Capacity:
 
 
 def _attempts(
-    wanted: Capacity, workspace: Callable[[Capacity], int], limit: int, beside_weights: int
+    wanted: Capacity,
+    tree_rows: int,
+    workspace: Callable[[Capacity], int],
+    limit: int,
+    beside_weights: int,
 ) -> Iterator[tuple[Capacity, int]]:
     """Capacities, each with the shallowest ring it is worth, from best to least."""
     halvings = [wanted]
     while halvings[-1].rows > FEWEST_ROWS:
-        halvings.append(_with_rows(wanted, max(FEWEST_ROWS, halvings[-1].rows // 2)))
-    efficient = _with_rows(wanted, EFFICIENT_ROWS)
+        floor = tree_rows if halvings[-1].rows > tree_rows else 0
+        halvings.append(_with_rows(wanted, max(FEWEST_ROWS, floor, halvings[-1].rows // 2)))
+    efficient = _with_rows(wanted, max(EFFICIENT_ROWS, tree_rows))
     larger = [capacity for capacity in halvings if capacity.rows > efficient.rows]
     smaller = [capacity for capacity in halvings if capacity.rows < efficient.rows]
     # Larger chunks must not be what pushes a weight off the device.
@@ -157,17 +220,25 @@ def _attempts(
 
 
 def _split(
-    program: Program, sizes: Mapping[int, int], room: int, least_depth: int, first: tuple[str, ...]
+    program: Program,
+    sizes: Mapping[int, int],
+    passing: Mapping[int, int],
+    room: int,
+    least_depth: int,
+    first: tuple[str, ...],
+    most_ring: int = 0,
 ) -> _Split | None:
-    """Divides `room` between ops that stay and a ring for the others."""
+    """Divides `room` between ops that stay and a ring for the others, whose sizes are `passing`."""
     if sum(sizes.values()) <= room:
         return _Split(frozenset(sizes), 0)
     head = {op for g in program.groups if g.kind == "head" for op in g.ops if op in sizes}
-    head_size = sum(sizes[op] for op in head)
-    largest = max((size for op, size in sizes.items() if op not in head), default=0)
+    head_size = sum(passing[op] for op in head)
+    largest = max((size for op, size in passing.items() if op not in head), default=0)
     depths = range(RING_DEPTH, least_depth - 1, -1)
     # The head is by far the largest op, so keeping it costs less than a ring that could hold it.
     choices = [(head, depth * largest) for depth in depths if depth > 1]
+    if most_ring > RING_DEPTH * largest:
+        choices.insert(0, (head, min(most_ring // BLOCK * BLOCK, DRAFT_RING_DEPTH * largest)))
     choices += [(set(), max(head_size, depth * largest)) for depth in depths]
     for kept, ring in choices:
         left = room - ring - sum(sizes[op] for op in kept)
@@ -194,9 +265,12 @@ def _fill(groups: Sequence[Group], sizes: Mapping[int, int], room: int) -> set[i
     return chosen
 
 
-def _too_small(flag: str, given: int, least: int, context: int | None) -> BudgetError:
+def too_small(
+    flag: str, given: int, least: int, context: int | None, draft: int = 0
+) -> BudgetError:
     shorter = f", or a context shorter than {context} (-c)" if context else ""
+    beside = f" and its draft, which takes {draft / 2**20:,.0f} MiB" if draft else ""
     return BudgetError(
-        f"{given / 2**20:,.0f} MiB of {flag[2:].upper()} is too little for this model. "
+        f"{given / 2**20:,.0f} MiB of {flag[2:].upper()} is too little for this model{beside}. "
         f"The smallest budget that works is {flag} {-(-least // 2**20)}MiB{shorter}."
     )

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ntransformer.planning.cost import Cost, Rates, choose_assisted, cost
+from ntransformer.planning.drafts import ModelDraft, SelfDraft
 from ntransformer.planning.placement import Placement, Tier
 from ntransformer.program.memory import kv_bytes
 from ntransformer.program.ops import Group, matrices
@@ -40,6 +41,14 @@ class Plan:
     """Of a pass of one row."""
     assumed: tuple[str, ...] = field(default=(), repr=False)
     """The rates that were given or guessed instead of measured, which makes this a projection."""
+    draft: ModelDraft | SelfDraft | None = field(default=None, repr=False)
+    losses: tuple[str, ...] = field(default=(), repr=False)
+    """What each lossy mode drops, a sentence or two for each."""
+
+    @property
+    def draft_bytes(self) -> int:
+        """Device memory that only drafting uses: a model with its KV and scratch, or stand-ins."""
+        return self.draft.nbytes if self.draft else 0
 
     @property
     def kv_bytes(self) -> int:

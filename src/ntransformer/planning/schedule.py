@@ -35,7 +35,10 @@ class Schedule:
     disk: tuple[Slot, ...]
 
 
-def schedule(placement: Placement, assisted: Collection[Group] = ()) -> Schedule:
+def schedule(
+    placement: Placement, assisted: Collection[Group] = (), cuts: Collection[int] = ()
+) -> Schedule:
+    """A segment starts at each op in `cuts`, unless that lies inside an assisted group."""
     ops = placement.program.ops
     on_cpu = {op: group for group in assisted for op in group.ops}
     streamed = {
@@ -48,7 +51,7 @@ def schedule(placement: Placement, assisted: Collection[Group] = ()) -> Schedule
         if op in on_cpu:
             if op == on_cpu[op].ops.start:
                 segments.append(Segment(on_cpu[op].ops, assisted=True))
-        elif op in streamed or not segments or segments[-1].streamed or segments[-1].assisted:
+        elif op in streamed or op in cuts or op == 0 or op - 1 in streamed or op - 1 in on_cpu:
             segments.append(Segment(range(op, op + 1), streamed=op in streamed))
         else:
             segments[-1] = Segment(range(segments[-1].ops.start, op + 1))

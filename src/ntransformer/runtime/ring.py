@@ -31,6 +31,11 @@ class Ring:
         self._released = 0
         self._last_readers: dict[int, Fence] = {}
 
+    @property
+    def lap(self) -> int:
+        """The pass that the side that fills has got to."""
+        return self._published // len(self._slots)
+
     def claim(self) -> tuple[Slot, Fence | None]:
         """The next slot to fill, and the fence after the last reader of its bytes."""
         count = len(self._slots)

@@ -2,22 +2,37 @@
 
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Protocol
 
-from ntransformer.devices.base import Device, Stretch
-from ntransformer.errors import InputError
+from ntransformer.devices.base import Device, Executor, Stretch
+from ntransformer.planning.drafts import ModelDraft, SelfDraft
 from ntransformer.planning.packing import pack
 from ntransformer.planning.plan import Plan
 from ntransformer.planning.schedule import Schedule, schedule
 from ntransformer.program.batch import Batch, StepResult
 from ntransformer.program.ops import Group, matrices
+from ntransformer.program.rewrites import side_by_side
 from ntransformer.progress import Progress, silent
 from ntransformer.runtime.assist import Assistant
+from ntransformer.runtime.draft import Draft, closed_model
+from ntransformer.runtime.requantizer import Requantizer
 from ntransformer.runtime.stream import Stream
 from ntransformer.runtime.weights import Weights
 from ntransformer.storage.reader import THREAD_PREFIX, Reader
+
+
+class Watcher(Protocol):
+    """Looks at the activations in mid-pass, and may change them or cut the pass short."""
+
+    @property
+    def cuts(self) -> Collection[int]:
+        """The ops that it is called before."""
+
+    def before(self, op: int, executor: Executor) -> Collection[int]:
+        """Once a pass it may return ops to leave out: whole runs from one cut to another."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +46,7 @@ class _Route:
 
 
 class Runner:
-    """Takes over `device`, `reader` and `cpu`, and closes them. One thread at a time may step."""
+    """Takes over the devices and the readers, and closes them. One thread at a time may step."""
 
     def __init__(
         self,
@@ -40,8 +55,15 @@ class Runner:
         reader: Reader,
         cpu: Device | None = None,
         progress: Progress = silent,
+        *,
+        draft_reader: Reader | None = None,
+        requantizer: Requantizer | None = None,
+        watcher: Watcher | None = None,
     ) -> None:
         self.plan = plan
+        self.losses = plan.losses
+        self.watcher = watcher
+        self.draft: Draft | None = None
         self.capacity = plan.placement.capacity
         self.device = device
         self.streamed_bytes = 0
@@ -54,12 +76,26 @@ class Runner:
         self._assistant: Assistant | None = None
 
         with ExitStack() as cleanup:
-            for resource in (device, cpu, reader):
+            for resource in (device, cpu, reader, draft_reader):
                 if resource is not None:
                     cleanup.callback(resource.close)
-            self.executor = device.executor(self._program, self.capacity, progress)
+            # First, while the RAM that it passes through on its way to a GPU is still free.
+            if isinstance(plan.draft, ModelDraft) and draft_reader is not None:
+                self.draft = Draft.load(plan.draft, device, draft_reader, cleanup, progress)
+            own = plan.draft if isinstance(plan.draft, SelfDraft) else None
+            runnable = side_by_side(self._program, own.program) if own else self._program
+            self.executor = device.executor(runnable, self.capacity, progress)
             cleanup.callback(self.executor.close)
-            self._weights = Weights(plan.placement, device, reader, cleanup, progress)
+            stand_ins = own.stand_ins if own else ()
+            self._weights = Weights(
+                plan.placement, device, reader, cleanup, progress, stand_ins, requantizer
+            )
+            if own:
+                self.draft = Draft(
+                    own.program, self.executor, self._weights, self.capacity, shares_kv=True
+                )
+            if self.draft is not None:
+                cleanup.callback(self.draft.close)
             if cpu is not None and (groups := set().union(*plan.assisted.values())):
                 self._assistant = Assistant(cpu, self._program, groups, max(plan.assisted))
                 cleanup.callback(self._assistant.close)
@@ -69,7 +105,7 @@ class Runner:
 
     def step(self, batch: Batch) -> StepResult:
         if not self._close.alive:
-            raise InputError("The model has been closed. Load it again.")
+            raise closed_model()
         tokens = [token for span in batch.spans for token in span.tokens]
         route = self._routes_by_rows.get(len(tokens)) or self._route(len(tokens))
         try:
@@ -77,13 +113,8 @@ class Runner:
             self.executor.begin(batch, self._weights.embeddings(tokens))
             if route.assisted and self._assistant is not None:
                 self._assistant.begin(len(tokens))
-            for segment, stretch in zip(route.schedule.segments, route.stretches, strict=True):
-                if segment.streamed:
-                    with stream.next_slot():
-                        stretch.run()
-                else:
-                    stretch.run()
-            self.streamed_bytes += route.streamed_bytes
+            self._run(route, stream)
+            self.streamed_bytes += route.streamed_bytes - stream.spared_bytes
             return self.executor.finish()
         except BaseException:
             # The rings stand in mid-pass; the next step starts them afresh.
@@ -100,6 +131,22 @@ class Runner:
 
     def close(self) -> None:
         self._close()
+
+    def _run(self, route: _Route, stream: Stream) -> None:
+        watcher = self.watcher
+        left_out: Collection[int] = ()
+        stream.begin_pass()
+        for segment, stretch in zip(route.schedule.segments, route.stretches, strict=True):
+            op = segment.ops.start
+            if watcher and op in watcher.cuts and (unwanted := watcher.before(op, self.executor)):
+                left_out = unwanted
+                stream.leave_out(unwanted)
+            if segment.streamed:
+                with stream.next_slot():
+                    if op not in left_out:
+                        stretch.run()
+            elif op not in left_out:
+                stretch.run()
 
     def _stream(self, route: _Route) -> Stream:
         if self._flowing is not route:
@@ -121,7 +168,8 @@ class Runner:
     def _route(self, rows: int) -> _Route:
         assisted = self.plan.assisted_at(rows) if self._assistant else ()
         if assisted not in self._routes:
-            self._routes[assisted] = self._bind(schedule(self.plan.placement, assisted))
+            cuts = self.watcher.cuts if self.watcher else ()
+            self._routes[assisted] = self._bind(schedule(self.plan.placement, assisted, cuts))
         self._routes_by_rows[rows] = self._routes[assisted]
         return self._routes[assisted]
 

@@ -5,10 +5,11 @@ this one samples.
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
 from ntransformer.devices.base import Executor, Link
+from ntransformer.formats.tensor import Tensor
 from ntransformer.planning.packing import pack
 from ntransformer.planning.schedule import Schedule
 from ntransformer.program.ops import Program, matrices
@@ -32,12 +33,24 @@ class Stream:
         self._disk, self._device = Ring(schedule.disk), Ring(schedule.link)
         self._schedule = schedule
         self._threads: list[threading.Thread] = []
+        self._lap = -1
+        self._left_out: tuple[int, Collection[int]] = (-1, ())
+        self.spared_bytes = 0
+        """Of this pass, what never came into the device's ring because it was left out in time."""
 
     def start(self) -> None:
         if self._schedule.disk:
             self._start("read", self._read_next)
         if (link := self._link) is not None and self._schedule.link:
             self._start("copy", lambda: self._copy_next(link))
+
+    def begin_pass(self) -> None:
+        self._lap += 1
+        self.spared_bytes = 0
+
+    def leave_out(self, ops: Collection[int]) -> None:
+        """This pass will not run these ops. Their slots still go round in order, but empty."""
+        self._left_out = (self._lap, ops)
 
     @contextmanager
     def next_slot(self) -> Iterator[None]:
@@ -79,11 +92,19 @@ class Stream:
         self._disk.fail(error)
         self._device.fail(error)
 
+    def _wanted(self, ring: Ring, op: int) -> tuple[Tensor, ...]:
+        lap, left_out = self._left_out
+        if op not in left_out or ring.lap != lap:
+            return matrices(self._ops[op])
+        if ring is self._device or self._link is None:
+            self.spared_bytes += sum(tensor.nbytes for tensor in matrices(self._ops[op]))
+        return ()
+
     def _read_next(self) -> None:
         slot, emptied = self._disk.claim()
         if emptied is not None:
             emptied.wait()
-        tensors = matrices(self._ops[slot.op])
+        tensors = self._wanted(self._disk, slot.op)
         targets = pack(tensors, self._weights.disk_ring + slot.offset, on_host=True)
         self._disk.publish(self._reader.read(extents(tensors, targets)))
 
@@ -99,7 +120,7 @@ class Stream:
         if emptied is not None:
             link.wait_for(emptied)
         targets = pack(tensors, self._weights.link_ring + slot.offset, on_host=False)
-        for tensor in tensors:
+        for tensor in self._wanted(self._device, slot.op):
             link.copy(targets[tensor.name], sources[tensor.name], tensor.nbytes)
         copied = link.fence()
         if from_disk:

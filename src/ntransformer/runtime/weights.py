@@ -13,7 +13,9 @@ from ntransformer.formats.tensor import Tensor
 from ntransformer.planning.packing import BLOCK, footprint, pack
 from ntransformer.planning.placement import Placement, Tier
 from ntransformer.program.ops import matrices, vectors
+from ntransformer.program.rewrites import Requantized
 from ntransformer.progress import Progress
+from ntransformer.runtime.requantizer import Requantizer
 from ntransformer.storage.memory import HostBuffer, view
 from ntransformer.storage.reader import Extent, Reader, Reading
 
@@ -40,8 +42,11 @@ class Weights:
         reader: Reader,
         cleanup: ExitStack,
         progress: Progress,
+        stand_ins: Sequence[Tensor] = (),
+        requantizer: Requantizer | None = None,
     ) -> None:
         self._link, self._reader, self._cleanup = device.link, reader, cleanup
+        self._requantizer = requantizer
         self._buffers: list[HostBuffer] = []
         cleanup.callback(self._buffers.clear)
         cleanup.callback(reader.cancel)
@@ -55,9 +60,9 @@ class Weights:
         if placement.table_tier == Tier.RAM:
             host.append(self._table)
         if self._link is None:
-            host += program.vectors
+            host += (*program.vectors, *stand_ins)
         else:
-            in_vram += program.vectors
+            in_vram += (*program.vectors, *stand_ins)
             # The CPU needs the norms of what it may compute: a few kilobytes a layer.
             host += [t for op in placement.ops_in(Tier.RAM) for t in vectors(program.ops[op])]
         host = list(dict.fromkeys(host))
@@ -85,7 +90,7 @@ class Weights:
             self._pin(self.disk_ring, placement.disk_ring)
             self.on_host = pack(host, self._host_memory(footprint(host)), on_host=True)
 
-        readings = [(tensor, reader.read(extents([tensor], self.on_host))) for tensor in host]
+        readings = [(t, self._read(t, 0, t.nbytes, self.on_host[t.name])) for t in host]
         # Pinning op by op overlaps the reads, and pins what it can if the system has a limit.
         last_of = {tensors[-1]: tensors for tensors in in_ram}
         for tensor, reading in readings:
@@ -104,6 +109,13 @@ class Weights:
             return np.frombuffer(rows, np.uint8).reshape(-1, size)
         whole = np.frombuffer(view(address, table.nbytes), np.uint8).reshape(-1, size)
         return whole.take(tokens, axis=0)
+
+    def _read(self, tensor: Tensor, skip: int, nbytes: int, address: int) -> Reading:
+        if not isinstance(tensor, Requantized):
+            return self._reader.read([Extent(tensor.shard, tensor.offset + skip, nbytes, address)])
+        if self._requantizer is None:
+            raise ValueError(f"{tensor.name} needs a requantizer")
+        return self._requantizer.read(self._reader, tensor, skip, nbytes, address)
 
     def _host_memory(self, nbytes: int) -> int:
         self._buffers.append(HostBuffer(nbytes + READ_PAST_END))
@@ -150,7 +162,7 @@ class Weights:
                 offset, nbytes = tensor.offset + skip, min(PIECE, tensor.nbytes - skip)
                 extent = Extent(tensor.shard, offset, nbytes, buffer + offset % BLOCK)
                 target = self.on_device[tensor.name] + skip
-                reading.append((self._reader.read([extent]), extent, target))
+                reading.append((self._read(tensor, skip, nbytes, extent.address), extent, target))
             while reading:
                 copy_oldest()
 
