@@ -108,6 +108,10 @@ DEVICE void copy_async_16(void* shared, const void* global, CALLER) {
     emulation::start_copy(shared, data, site);
 }
 
+DEVICE void copy_async_16_if(bool wanted, void* shared, const void* global) {
+    if (wanted) copy_async_16(shared, global);
+}
+
 DEVICE void commit_copies() { emulation::commit_group(); }
 
 template <int PENDING_GROUPS>

@@ -16,6 +16,7 @@ from ntransformer.progress import Progress, silent
 
 OLDEST_ARCH = 80
 DEPENDENT_LAUNCH_ARCH = 90
+GEFORCE_SHARED_BYTES = 99 << 10
 
 STACK_BYTES = 128
 """For each thread. The default of 1 KiB sets aside up to 270 MB that our kernels never use."""
@@ -105,11 +106,9 @@ class _Graph:
 
 
 class Driver(_Queue):
-    """`dependent_launch=False` shows what a card before Hopper would do."""
+    """`portable` uses only what an RTX 3090 has, to show what Hopper's extras are worth."""
 
-    def __init__(
-        self, ordinal: int, cache: Path | None = None, *, dependent_launch: bool = True
-    ) -> None:
+    def __init__(self, ordinal: int, cache: Path | None = None, *, portable: bool = False) -> None:
         self._device = device = _find_device(ordinal)
 
         def attribute(name: str) -> int:
@@ -123,8 +122,10 @@ class Driver(_Queue):
         self.traits = Traits(
             name=name,
             multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
-            shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
-            dependent_launch=dependent_launch and arch >= DEPENDENT_LAUNCH_ARCH,
+            shared_bytes=GEFORCE_SHARED_BYTES
+            if portable
+            else attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+            dependent_launch=not portable and arch >= DEPENDENT_LAUNCH_ARCH,
         )
         self._compiler = Compiler(arch, f"CUDA {cu.CUDA_VERSION // 1000}", cache)
         self._functions: dict[Kernel, Any] = {}

@@ -16,15 +16,9 @@ from ntransformer.program.memory import align
 from ntransformer.program.ops import Linear
 
 MATVEC_TOKENS = 8
-MATVEC_WARPS = (16, 12, 8)
-MATVEC_STAGES = (2, 3, 4)
-MATVEC_UP_TO = 8
-ALONE = True
-MATVEC_DEFINES: tuple[tuple[str, int], ...] = (
-    ("EARLY_NEXT", 0),
-    ("L2_AHEAD", 0),
-    ("MIN_BLOCKS", 1),
-)
+MATVEC_PIPELINES = ((16, 4), (16, 2), (12, 2), (8, 2))
+"""Warps and stages, from the deepest to the smallest."""
+
 FLOAT_MATVEC_PAIRS = 4
 FLOAT_MATMUL_ROWS, FLOAT_MATMUL_TOKENS = 128, 64
 
@@ -65,13 +59,21 @@ class Tiling:
     def tokens(self) -> int:
         return 16 * self.token_warps * self.token_tiles
 
+    @property
+    def warps(self) -> int:
+        return self.row_warps * self.token_warps * self.teams
+
 
 TILINGS = (
-    Tiling(4, 2, 2, 4, stages=2, blocks_per_sm=1),
-    Tiling(4, 2, 1, 2, stages=3, blocks_per_sm=2),
+    Tiling(4, 1, 1, 8, stages=2, blocks_per_sm=3),
+    Tiling(4, 1, 1, 4, stages=2, blocks_per_sm=4),
+    Tiling(2, 1, 1, 2, stages=2, blocks_per_sm=2, teams=4),
     Tiling(2, 1, 1, 1, stages=3, blocks_per_sm=2, teams=4),
 )
-"""From the most efficient to the one that makes the most blocks."""
+"""From the most efficient to the one that makes the most warps."""
+
+BUSY_WARPS = 7
+"""On each SM. With fewer, a less efficient tiling is the quicker."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -142,7 +144,10 @@ def launches(
             yield Launch(STAGE, (tokens, 1, 1), 256, 32, arguments)
         blocks = sum(choice.blocks)
         grid = (blocks, 1, 1) if choice.token_blocks is None else (choice.token_blocks, blocks, 1)
-        yield Launch(choice.kernel, grid, choice.threads, choice.shared_bytes, arguments)
+        shared = choice.shared_bytes and max(
+            choice.shared_bytes, _spreading(math.prod(grid), traits)
+        )
+        yield Launch(choice.kernel, grid, choice.threads, shared, arguments)
 
 
 def kernels(op: Linear, most_tokens: int, traits: Traits) -> set[Kernel]:
@@ -178,34 +183,28 @@ def _choose(job: _Job, tokens: int, traits: Traits) -> _Choice:
             return _Choice(job.kernel("matvec_float", unrolled), blocks, 32 * FLOAT_MATVEC_PAIRS)
         blocks, token_blocks = _blocks(job, FLOAT_MATMUL_ROWS), -(-tokens // FLOAT_MATMUL_TOKENS)
         return _Choice(job.kernel("matmul_float"), blocks, 128, 0, token_blocks)
-    matvec = _matvec(job, tokens, traits) if tokens <= MATVEC_UP_TO else None
+    matvec = _matvec(job, tokens, traits) if tokens <= MATVEC_TOKENS else None
     return matvec or _matmul(job, tokens, traits)
 
 
 def _matvec(job: _Job, tokens: int, traits: Traits) -> _Choice | None:
     """None if the input leaves too little shared memory."""
-    for warps in MATVEC_WARPS:
-        fitting = [
-            (stages, shared)
-            for stages in MATVEC_STAGES
-            if (
-                shared := max(
-                    _matvec_shared(t, job.columns, tokens, warps, stages) for t in job.types
-                )
-            )
-            <= traits.shared_bytes
-        ]
-        if fitting:
-            # Two blocks that fit on one SM may be put there, and leave another SM idle.
-            over_half = traits.shared_bytes // 2 + 1024
-            stages, shared = next((each for each in fitting if each[1] >= over_half), fitting[-1])
+    for warps, stages in MATVEC_PIPELINES:
+        shared = max(_matvec_shared(t, job.columns, tokens, warps, stages) for t in job.types)
+        if shared <= traits.shared_bytes:
             sizes = (("COLUMNS", job.columns), ("WARPS", warps), ("STAGES", stages))
-            kernel = job.kernel(
-                "matvec", ("TOKENS", 1 if tokens == 1 else MATVEC_TOKENS), *sizes, *MATVEC_DEFINES
-            )
-            blocks = _share_out(job, traits.multiprocessors)
-            return _Choice(kernel, blocks, 32 * warps, max(shared, over_half) if ALONE else shared)
+            kernel = job.kernel("matvec", ("TOKENS", 1 if tokens == 1 else MATVEC_TOKENS), *sizes)
+            return _Choice(kernel, _share_out(job, traits.multiprocessors), 32 * warps, shared)
     return None
+
+
+def _spreading(blocks: int, traits: Traits) -> int:
+    """Shared memory that keeps an SM from taking more than its share of the blocks.
+
+    A kernel that starts early would crowd onto the SMs that fall free first.
+    """
+    share = -(-blocks // traits.multiprocessors)
+    return traits.shared_bytes // (share + 1) + 1024 if traits.dependent_launch else 0
 
 
 def _blocks(job: _Job, rows_per_block: int) -> list[int]:
@@ -234,7 +233,7 @@ def _matmul(job: _Job, tokens: int, traits: Traits) -> _Choice:
     for tiling in TILINGS:
         blocks, token_blocks = _blocks(job, tiling.rows), -(-tokens // tiling.tokens)
         shared = max(_matmul_shared(type, tiling, word_aligned) for type in job.types)
-        busy = sum(blocks) * token_blocks >= 0.7 * traits.multiprocessors
+        busy = sum(blocks) * token_blocks * tiling.warps >= BUSY_WARPS * traits.multiprocessors
         if busy and 2 * tokens > tiling.tokens and shared <= traits.shared_bytes:
             break
     kernel = job.kernel(
@@ -245,7 +244,7 @@ def _matmul(job: _Job, tokens: int, traits: Traits) -> _Choice:
     return _Choice(
         kernel,
         blocks,
-        32 * tiling.row_warps * tiling.token_warps * tiling.teams,
+        32 * tiling.warps,
         shared,
         token_blocks,
     )

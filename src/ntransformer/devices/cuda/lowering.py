@@ -21,7 +21,6 @@ LEAST_RANGE = 256
 """Keys are not split more finely: merging ranges costs as much as attending to this many."""
 
 MOST_RANGES = 32
-NARROW_STAGES, NARROW_KEYS, WAVES = 2, 64, 2
 SAMPLE_THREADS = 1024
 SAMPLE_SHARED_BYTES = 8 * 32 + 16 + 8 * 4096
 
@@ -163,7 +162,7 @@ class Lowering:
         if shape.narrow and jobs <= SPLIT_COUNTERS:
             ranges = min(
                 MOST_RANGES,
-                WAVES * self._traits.multiprocessors // jobs,
+                2 * self._traits.multiprocessors // jobs,
                 SPLIT_QUERY_ROWS // (jobs * NARROW_ROWS),
                 -(-self._capacity.context // LEAST_RANGE),
             )
@@ -194,13 +193,11 @@ def _store_kernel(op: Attention, capacity: Capacity) -> Kernel:
 
 def _attention_kernel(op: Attention, capacity: Capacity, narrow: bool) -> Kernel:
     # Two stages of keys and values must fit in a GeForce card's shared memory.
-    keys = (
-        NARROW_KEYS if narrow and op.kv.head_size <= 128 else 64 if op.kv.head_size <= 128 else 32
-    )
+    keys = 64 if op.kv.head_size <= 128 else 32
     store = _store_kernel(op, capacity)
     defines = (
         ("GROUP", op.heads // op.kv.heads),
-        ("STAGES", NARROW_STAGES if narrow else 2),
+        ("STAGES", 2),
         ("KEYS", keys),
         ("QUERY_WARPS", (NARROW_ROWS if narrow else WIDE_ROWS) // 16),
         ("KEY_WARPS", keys // 16 if narrow else 1),

@@ -31,12 +31,19 @@ struct Tile {
     static constexpr int TEAM_BYTES = SLICES * ROWS * STRIDE + STAGES * INPUT_BYTES;
 };
 
+// A step's copies are issued in this many phases, between the sums. In one burst they would fill
+// the load queue and stall every warp at once.
+constexpr int PHASES = 3;
+
 template <int BYTES>
-DEVICE void copy_run(u8* target, const u8* source, int thread) {
+DEVICE void copy_run(u8* target, const u8* source, int thread, int phase) {
 #pragma unroll
-    for (int at = 0; at < BYTES; at += 16 * THREADS)
-        if (at + 16 * THREADS <= BYTES || at + 16 * thread < BYTES)
-            copy_async_16(target + at + 16 * thread, source + at + 16 * thread);
+    for (int i = 0; i < divide_up(BYTES, 16 * THREADS); i++) {
+        const int at = 16 * THREADS * i;
+        if (PHASES - 1 - i % PHASES == phase)
+            copy_async_16_if(at + 16 * THREADS <= BYTES || at + 16 * thread < BYTES, target + 16 * thread + at,
+                             source + 16 * thread + at);
+    }
 }
 
 template <class T>
@@ -60,7 +67,8 @@ DEVICE void multiply(const Linear& op, const Part& part) {
     };
 
     // A row's pieces go to neighbouring threads, and each thread keeps to one row in a round.
-    constexpr int SHARERS = least(4, most(1, 2 * THREADS / ROWS)), ROUNDS = divide_up(ROWS * SHARERS, THREADS);
+    constexpr int SHARERS = least(4, most(1, 2 * THREADS / ROWS)), ROUNDS = ROWS * SHARERS / THREADS;
+    static_assert(ROUNDS * THREADS == ROWS * SHARERS);
     const u8* copied_rows[ROUNDS];
 #pragma unroll
     for (int round = 0; round < ROUNDS; round++)
@@ -68,33 +76,31 @@ DEVICE void multiply(const Linear& op, const Part& part) {
 
     // A team's own slices and steps are numbered from zero.
     const auto slice_in_row = [&](int slice) { return slice * TEAMS + team; };
-    const auto fetch = [&](u32 step) {
-        const int slice = step / S::SLICE_STEPS, step_in_row = slice_in_row(slice) * S::SLICE_STEPS + step % S::SLICE_STEPS;
-        if (step_in_row < steps) {
-            if (step % S::SLICE_STEPS == 0) {
-                const int share = thread % SHARERS;
+    // Past the end the last slice comes again and counts for nothing, which spares the loop a branch.
+    const auto fetched = [&](int slice) { return least(slice_in_row(slice), steps / S::SLICE_STEPS - 1); };
+    const auto fetch = [&](u32 step, int phase) {
+        const int slice = step / S::SLICE_STEPS, share = thread % SHARERS;
 #pragma unroll
-                for (int round = 0; round < ROUNDS; round++) {
-                    const int row = (round * THREADS + thread) / SHARERS;
-                    if (ROWS * SHARERS % THREADS && row >= ROWS) break;
-                    const u8* source = copied_rows[round] + slice_in_row(slice) * S::SLICE_BYTES;
-                    source += 16 * share - (int)((u64)source & S::LEAD_MASK);
-                    u8* target = slices + (slice % S::SLICES * ROWS + row) * S::STRIDE + 16 * share;
+        for (int round = 0; round < ROUNDS; round++) {
+            if (step % S::SLICE_STEPS) break;
+            const int row = (round * THREADS + thread) / SHARERS;
+            const u8* source = copied_rows[round] + fetched(slice) * S::SLICE_BYTES;
+            source += 16 * share - (int)((u64)source & S::LEAD_MASK);
+            u8* target = slices + (slice % S::SLICES * ROWS + row) * S::STRIDE + 16 * share;
 #pragma unroll
-                    for (int piece = 0; piece < S::PIECES; piece += SHARERS)
-                        if (piece + SHARERS <= S::PIECES || piece + share < S::PIECES)
-                            copy_async_16(target + 16 * piece, source + 16 * piece);
-                }
-            }
-            const u8* source = staged_step(op, step_in_row);
-            u8* target = inputs + step % STAGES * S::INPUT_BYTES;
-            copy_run<TOKENS * QUANT_BYTES>(target, source + first_token * QUANT_BYTES, thread);
-#pragma unroll
-            for (int plane = SCALE_PLANE; plane <= SCALE_PLANE + T::OFFSETS * PLANE_BYTES; plane += PLANE_BYTES)
-                copy_run<TOKENS * PLANE_BYTES>(target + plane * TOKENS,
-                                               source + plane * op.padded_tokens + first_token * PLANE_BYTES, thread);
+            for (int piece = 0; piece < S::PIECES; piece += SHARERS)
+                if (round % PHASES == phase)
+                    copy_async_16_if(piece + SHARERS <= S::PIECES || piece + share < S::PIECES, target + 16 * piece,
+                                     source + 16 * piece);
         }
-        commit_copies();
+        const u8* source = staged_step(op, fetched(slice) * S::SLICE_STEPS + step % S::SLICE_STEPS);
+        u8* target = inputs + step % STAGES * S::INPUT_BYTES;
+        copy_run<TOKENS * QUANT_BYTES>(target, source + first_token * QUANT_BYTES, thread, phase);
+#pragma unroll
+        for (int plane = SCALE_PLANE; plane <= SCALE_PLANE + T::OFFSETS * PLANE_BYTES; plane += PLANE_BYTES)
+            copy_run<TOKENS * PLANE_BYTES>(target + plane * TOKENS,
+                                           source + plane * op.padded_tokens + first_token * PLANE_BYTES, thread, phase);
+        if (phase == PHASES - 1) commit_copies();
     };
 
     u32 row_leads[ROW_TILES][2];
@@ -105,13 +111,14 @@ DEVICE void multiply(const Linear& op, const Part& part) {
 
     fill_table<T>(table);
     await_previous_kernel();
-    for (int step = 0; step < STAGES - 1; step++) fetch(step);
+#pragma unroll
+    for (int i = 0; i < (STAGES - 1) * PHASES; i++) fetch(i / PHASES, i % PHASES);
 
     float sums[ROW_TILES][2 * TOKEN_TILES][4] = {};
     for (u32 slice = 0; (int)slice * TEAMS * S::SLICE_STEPS < steps; slice++) {
         const u8* rows = slices + (slice % S::SLICES * ROWS + warp_row + g) * S::STRIDE;
         const auto block_of = [&](int m, int h, int unit) {
-            const int lead = (row_leads[m][h] + slice_in_row(slice) * S::SLICE_BYTES) & S::LEAD_MASK;
+            const int lead = (row_leads[m][h] + fetched(slice) * S::SLICE_BYTES) & S::LEAD_MASK;
             const int at = unit / T::UNITS * T::BYTES;
             // Whole words go to the base, which often leaves the shift a constant.
             return typename T::Block{rows + (16 * m + 8 * h) * S::STRIDE + (lead & ~3) + (at & ~3), (lead & 3) + (at & 3)};
@@ -121,8 +128,6 @@ DEVICE void multiply(const Linear& op, const Part& part) {
             const u32 step = slice * S::SLICE_STEPS + half;
             wait_for_copies<STAGES - 2>();
             sync_block();
-            fetch(step + STAGES - 1);
-            if (TEAMS > 1 && slice_in_row(slice) * S::SLICE_STEPS >= steps) continue;
             const u8* input = inputs + step % STAGES * S::INPUT_BYTES;
 
             // Each of a row's four lanes decodes the scales of one unit, and hands them round.
@@ -132,7 +137,8 @@ DEVICE void multiply(const Linear& op, const Part& part) {
 #pragma unroll
                 for (int h = 0; h < 2; h++) {
                     scales[m][h] = T::scales(block_of(m, h, 4 * half + t), (4 * half + t) % T::UNITS);
-                    if (T::UNITS == 1 && 4 * slice_in_row(slice) + t >= units) scales[m][h] = one_scale(0);
+                    if ((T::UNITS == 1 || TEAMS > 1) && 4 * S::SLICE_STEPS * slice_in_row(slice) + t >= units)
+                        scales[m][h] = one_scale(0);
                 }
 
 #pragma unroll
@@ -150,6 +156,7 @@ DEVICE void multiply(const Linear& op, const Part& part) {
                         for (int s = 0; s < T::SCALES; s++)
                             scale[m][h][s] = as_float(shuffle(as_bits(scales[m][h].scale[s]), 4 * g + u));
                     }
+                if (u < PHASES) fetch(step + STAGES - 1, u);
 #pragma unroll
                 for (int n = 0; n < TOKEN_TILES; n++) {
                     const int tile_token = warp_token + 16 * n;
@@ -200,6 +207,7 @@ DEVICE void multiply(const Linear& op, const Part& part) {
     }
 
     allow_next_kernel();
+    wait_for_copies<0>();
     if (TEAMS > 1) {
         constexpr int SUMS = ROW_TILES * 2 * TOKEN_TILES * 4;
         float* handed_in = (float*)all_teams + thread;

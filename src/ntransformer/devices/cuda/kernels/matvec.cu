@@ -126,14 +126,7 @@ DEVICE void multiply(const Linear& op, const Part& part) {
     if (op.norm)
         for (int at = 32 * threadIdx.x; at < COLUMNS; at += 32 * THREADS) prefetch_to_l2(op.norm + at);
     await_previous_kernel();
-#if EARLY_NEXT == 1
     allow_next_kernel();
-#endif
-#if L2_AHEAD
-    // VRAM would stand idle while x is quantized, with the stages already full.
-    if (fetch_pair < end_pair && 128 * (lane / 2) < least(L2_AHEAD, C::ROW_BYTES - fetch_chunk * C::BYTES))
-        prefetch_to_l2((lane & 1 ? sources[1] : sources[0]) - 16 * lane + 128 * (lane / 2));
-#endif
     for (int token = 0; token < tokens; token++) {
         float own = quantize_input<(T::OFFSETS > 0)>(op, token, warp, inputs[token]);
         if (op.norm) own = sum_lanes(own);
@@ -150,9 +143,6 @@ DEVICE void multiply(const Linear& op, const Part& part) {
         float sums[TOKENS][2] = {};
 #pragma unroll 1
         for (int chunk = 0; chunk < C::COUNT; chunk++) {
-#if EARLY_NEXT == 0
-            if (fetch_pair >= end_pair) allow_next_kernel();
-#endif
             wait_for_copies<STAGES - 1>();
             sync_warp();
 #pragma unroll
@@ -206,7 +196,7 @@ DEVICE void multiply(const Linear& op, const Part& part) {
     }
 }
 
-KERNEL(THREADS, MIN_BLOCKS) matvec(BY_VALUE Linear op) {
+KERNEL(THREADS, 1) matvec(BY_VALUE Linear op) {
     const Part& part = part_of(op, blockIdx.x);
 #ifdef SECOND_TYPE
     if (part.is_second_type) return multiply<SECOND_TYPE>(op, part);

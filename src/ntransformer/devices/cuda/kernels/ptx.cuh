@@ -116,6 +116,12 @@ DEVICE void copy_async_16(void* shared, const void* global) {
                  :: "r"((u32)__cvta_generic_to_shared(shared)), "l"(global) : "memory");
 }
 
+// A predicate where `if` might give a branch, which would end the compiler's scheduling there.
+DEVICE void copy_async_16_if(bool wanted, void* shared, const void* global) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }"
+                 :: "r"((u32)__cvta_generic_to_shared(shared)), "l"(global), "r"((int)wanted) : "memory");
+}
+
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int PENDING_GROUPS>
