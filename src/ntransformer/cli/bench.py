@@ -12,6 +12,8 @@ from ntransformer.cli.plan import PIPES, describe, rates_line
 if TYPE_CHECKING:
     from ntransformer.engine.bench import Report
 
+_ASKING_FOR_SPECULATION = ("spec", "draft_model", "self_spec", "draft_k", "draft_nodes")
+
 
 def _counts(_context: click.Context, _flag: click.Parameter, value: str) -> tuple[int, ...]:
     parts = [part.strip() for part in value.split(",")]
@@ -62,6 +64,7 @@ def bench(**given: Any) -> None:
         new_tokens=given["n_tokens"],
         depths=given["depth"],
         repeat=given["repeat"],
+        speculate=any(given[flag] for flag in _ASKING_FOR_SPECULATION),
     )
     with Bars(given["quiet"]) as bars:
         source = Source(given["model"], bars)
@@ -85,6 +88,7 @@ def _as_json(report: "Report", parallel: int) -> dict[str, object]:
         "peak_vram_bytes": report.peak_vram_bytes,
         "peak_rss_bytes": report.peak_rss_bytes,
         "streamed_bytes_per_token": decode.get("streamed_bytes_per_token"),
+        "seconds_per_round": (decode.get("rounds") or {}).get("seconds"),
         "limit_decode_tok_s": report.limit_tok_s,
         **describe(report.plan),
         "predicted_decode_tok_s": report.predicted_tok_s,
@@ -117,4 +121,10 @@ def _as_text(report: "Report", parallel: int) -> str:
             f"{f'{timing.kind} {timing.tokens}':<14}{timing.depth:>7}"
             f"{console.rate(timing.tok_s):>10}{spread:>20}{share}"
         )
+        if rounds := timing.rounds:
+            lines.append(
+                f"  a round: {rounds.seconds * 1000:.1f} ms, {rounds.draft_seconds * 1000:.1f} of "
+                f"them drafting; {rounds.drafted_tokens:.1f} guesses verified, "
+                f"{rounds.tokens:.2f} tokens drawn, {console.size(rounds.streamed_bytes)} streamed"
+            )
     return "\n".join(lines) + "\n"

@@ -55,6 +55,44 @@ verbosity = _together(
 )
 
 
+_speculation = _together(
+    click.option(
+        "--draft-model",
+        metavar="MODEL",
+        help="A small model with the same vocabulary, which guesses ahead. The text is the same.",
+    ),
+    click.option("--self-spec", is_flag=True, help="The model's resident part guesses ahead."),
+    click.option(
+        "--spec",
+        metavar="MODE",
+        help="auto (default), off, or lookup, which guesses from the context alone.",
+    ),
+    click.option("--draft-k", type=int, metavar="N", help="Guess at most N tokens ahead."),
+    click.option(
+        "--draft-nodes",
+        type=int,
+        metavar="N",
+        help="Verify N guesses in every pass. Default: as many as pay.",
+    ),
+)
+
+_lossy = _together(
+    click.option(
+        "--skip-threshold",
+        type=float,
+        metavar="X",
+        help="Lossy: drop layers whose input and output have a cosine of X or more.",
+    ),
+    click.option(
+        "--early-exit",
+        type=float,
+        metavar="X",
+        help="Lossy: a token passes over later layers once a layer's cosine reaches X.",
+    ),
+    click.option("--requant-q4k", is_flag=True, help="Lossy: streamed weights become Q4_K."),
+)
+
+
 def machine(context_help: str) -> Callable[[Command], Command]:
     """The flags that `read_options` takes."""
     return _together(
@@ -80,6 +118,8 @@ def machine(context_help: str) -> Callable[[Command], Command]:
         ),
         click.option("--kv-type", metavar="TYPE", help="f16 (default) or q8_0."),
         click.option("--io", metavar="READER", help="auto (default), direct or buffered."),
+        _speculation,
+        _lossy,
     )
 
 

@@ -44,7 +44,8 @@ _LABEL_WIDTH = 11
 def plan(**given: Any) -> None:
     """Show where the weights would lie, and predict the speed.
 
-    No weight is loaded. --vram, --ram, --link and --disk may describe another machine.
+    No weight is loaded, except once to calibrate --skip-threshold. --vram, --ram, --link and
+    --disk may describe another machine.
     """
     from ntransformer.engine.loading import Source
     from ntransformer.engine.wiring import plan_model
@@ -52,7 +53,8 @@ def plan(**given: Any) -> None:
     options = flags.read_options(given)
     with Bars(given["quiet"]) as bars:
         source = Source(given["model"], bars)
-    planned = plan_model(source.file, options, given["link"], given["disk"])
+        link, disk, draft = given["link"], given["disk"], source.draft(options)
+        planned = plan_model(source.file, options, link, disk, draft_file=draft, progress=bars)
     if given["as_json"]:
         console.write_json(describe(planned))
         return
@@ -72,6 +74,8 @@ def describe(plan: "Plan") -> dict[str, object]:
         "bottleneck": plan.bottleneck,
         "ctx_size": plan.placement.capacity.context,
         "kv_bytes": plan.kv_bytes,
+        "draft_bytes": plan.draft_bytes,
+        "losses": list(plan.losses),
         "bytes_per_pass": _traffic(plan),
         "ceilings": _rates(plan),
         "assumed": list(plan.assumed),
@@ -145,6 +149,7 @@ def _speed(plan: "Plan") -> str:
         (plan.kv_bytes, f"KV for {placement.capacity.context} tokens"),
         (placement.workspace - plan.kv_bytes, "scratch"),
         (placement.link_ring + placement.disk_ring, "rings"),
+        (plan.draft_bytes, "draft"),
     )
     rows = {
         "Also held": ", ".join(f"{console.size(n)} of {what}" for n, what in beside if n),
@@ -152,6 +157,8 @@ def _speed(plan: "Plan") -> str:
         "Bottleneck": PIPES[plan.bottleneck],
         "Projected" if plan.assumed else "Predicted": (
             f"{console.rate(plan.predicted_decode_tok_s)} tok/s, decoding one sequence"
+            + " without the draft" * (plan.draft is not None)
         ),
     }
-    return "\n".join(f"{name:<{_LABEL_WIDTH}}{text}" for name, text in rows.items())
+    lines = (*rows.items(), *(("Lossy", loss) for loss in plan.losses))
+    return "\n".join(f"{name:<{_LABEL_WIDTH}}{text}" for name, text in lines)

@@ -1,5 +1,6 @@
 """Prints one generation: its text on stdout, then its statistics on stderr."""
 
+import logging
 import sys
 from contextlib import closing
 from dataclasses import asdict
@@ -12,6 +13,8 @@ if TYPE_CHECKING:
     from ntransformer.engine.generation import Result, Settings
     from ntransformer.engine.model import Model
     from ntransformer.engine.prompts import Prompt
+
+log = logging.getLogger(__name__)
 
 
 class Printer:
@@ -50,6 +53,14 @@ class Printer:
         limit = token_limit(prompt, self._settings)
         if result.finish_reason == "length" and len(result.tokens) != limit:
             console.tell("Warning: The context is full, so the text stops here. Raise --ctx-size.")
+        if (stats := result.stats).drafted_tokens:
+            log.info(
+                "Speculation: %d of %d guesses accepted, %.2f tokens a pass, %.1f ms of drafting",
+                stats.accepted_tokens,
+                stats.drafted_tokens,
+                stats.decode_tokens / stats.decode_passes,
+                stats.draft_seconds * 1000,
+            )
         if not self.quiet:
             console.tell(console.dim(_statistics(result)))
 

@@ -31,12 +31,18 @@ def perplexity(**given: Any) -> None:
                 source, options, text, most_chunks=most, tokenizer_pre=pre, progress=bars
             )
     if given["as_json"]:
-        console.write_json(asdict(score))
+        console.write_json({key: n for key, n in asdict(score).items() if n is not None})
     else:
         console.write(
             f"Perplexity: {score.perplexity:.4f} +/- {score.standard_error:.4f} "
             f"({score.scored_tokens} tokens scored in {score.chunks} chunks)\n"
         )
+        if score.kl_divergence is not None:
+            console.write(
+                f"Against the exact model, whose perplexity is {score.exact_perplexity:.4f}: "
+                f"KL divergence {score.kl_divergence:.4f}, "
+                f"top-1 agreement {score.top1_agreement:.1%}\n"
+            )
 
 
 @click.command()

@@ -11,12 +11,15 @@ from pathlib import Path
 from statistics import median
 from time import perf_counter
 
+from ntransformer.decoding.drafter import WIDTH
 from ntransformer.decoding.loop import Loop, Stepper
 from ntransformer.decoding.sampling import Sampling
 from ntransformer.decoding.sequence import Request, Sequence
+from ntransformer.decoding.speculation import DEPTH, MOST_ROWS, Speculation
 from ntransformer.engine.loading import Source
 from ntransformer.engine.machine import process_vram
 from ntransformer.engine.options import Options
+from ntransformer.engine.speculation import speculation_for
 from ntransformer.engine.wiring import start
 from ntransformer.errors import BudgetError, ContextError, InputError
 from ntransformer.planning.cost import cost
@@ -39,6 +42,19 @@ class Workload:
     new_tokens: int = 128
     depths: tuple[int, ...] = (0,)
     repeat: int = 3
+    speculate: bool = False
+    """As the options say. With both a depth and a size of tree, every round has them in full."""
+
+
+@dataclass(frozen=True, slots=True)
+class Rounds:
+    """Means for a round, which is a pass and the drafting before it. Counts are of one sequence."""
+
+    seconds: float
+    draft_seconds: float
+    tokens: float
+    drafted_tokens: float
+    streamed_bytes: float
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -54,6 +70,8 @@ class Timing:
     runs: list[float]
     streamed_bytes_per_token: float
     share_of_limit: float | None
+    rounds: Rounds | None = None
+    """Of a decode test with speculation."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -86,6 +104,7 @@ class _Run:
     tokens: int
     seconds: float
     streamed_bytes: int
+    rounds: Rounds | None = None
 
 
 def bench(
@@ -93,9 +112,11 @@ def bench(
 ) -> Report:
     parallel = options.parallel
     tests = list(_tests(workload, parallel))
+    options = options if workload.speculate else replace(options, spec="off")
     options = replace(options, ctx_size=_context(tests, options, source.spec.context))
-    began = perf_counter()
-    with closing(start(source.file, options, progress, measure_afresh=True)) as runner:
+    draft, began = source.draft(options), perf_counter()
+    runner = start(source.file, options, progress, measure_afresh=True, draft_file=draft)
+    with closing(runner):
         load_seconds, plan = perf_counter() - began, runner.plan
         if runner.capacity.sequences < parallel:
             raise BudgetError(
@@ -104,7 +125,11 @@ def bench(
             )
         step = cost(plan.placement, plan.rates, plan.assisted_at(parallel), parallel)
         limit = parallel / step.floor_seconds
-        timer = _Timer(runner, source.vocabulary, parallel, max(test.depth for test in tests))
+        speculation = speculation_for(runner, options)
+        if speculation and options.draft_k and options.draft_nodes:
+            speculation = replace(speculation, exhaustive=True)
+        depth = max(test.depth for test in tests)
+        timer = _Timer(runner, speculation, source.vocabulary, parallel, depth)
         total, finished = len(tests) * (1 + workload.repeat), 0
 
         def tick() -> None:
@@ -147,6 +172,10 @@ def _context(tests: list[_Test], options: Options, trained: int) -> int:
             f"The tests need a context of {needed} tokens, and the model's holds {trained}. "
             "Lower --prompt-tokens, -n or --depth."
         )
+    if options.spec != "off":
+        depth = options.draft_k or DEPTH
+        tree = max(options.draft_nodes or MOST_ROWS, WIDTH * depth)
+        needed = min(trained, needed + LEAD_IN * depth + tree)
     if (options.ctx_size or math.inf) < needed:
         log.warning("The context is raised to %d tokens, which the tests need.", needed)
     return max(needed, options.ctx_size or 0)
@@ -154,6 +183,7 @@ def _context(tests: list[_Test], options: Options, trained: int) -> int:
 
 def _timing(test: _Test, runs: list[_Run], limit: float) -> Timing:
     rates = [run.tokens / run.seconds for run in runs]
+    rounds = sorted((run.rounds for run in runs if run.rounds), key=lambda each: each.seconds)
     return Timing(
         kind=test.kind,
         tokens=test.tokens,
@@ -162,14 +192,24 @@ def _timing(test: _Test, runs: list[_Run], limit: float) -> Timing:
         runs=rates,
         streamed_bytes_per_token=median(run.streamed_bytes / run.tokens for run in runs),
         share_of_limit=median(rates) / limit if test.kind == "decode" else None,
+        rounds=rounds[len(rounds) // 2] if rounds else None,
     )
 
 
 class _Timer:
     """Every timed token is fresh. Only the untimed depth before it is kept from run to run."""
 
-    def __init__(self, stepper: Stepper, vocabulary: int, parallel: int, depth: int) -> None:
-        self._stepper, self._loop = stepper, Loop(stepper)
+    def __init__(
+        self,
+        stepper: Stepper,
+        speculation: Speculation | None,
+        vocabulary: int,
+        parallel: int,
+        depth: int,
+    ) -> None:
+        self._stepper, self._loop = stepper, Loop(stepper, speculation)
+        self._speculates = speculation is not None
+        self._lead_in_tokens = LEAD_IN * (1 + (speculation.depth or DEPTH) if speculation else 1)
         self._random, self._ids = random.Random(0), range(vocabulary)
         self._histories = [self._random.choices(self._ids, k=depth) for _ in range(parallel)]
 
@@ -179,7 +219,7 @@ class _Timer:
             time, fresh, lengths = self._prefill, test.tokens, [1] * (1 + repeat)
         else:
             counts = [min(test.tokens, WARM_UP_TOKENS)] + [test.tokens] * repeat
-            time, fresh, lengths = self._decode, 1, [1 + LEAD_IN + count for count in counts]
+            time, fresh, lengths = self._decode, 1, [1 + self._lead_in_tokens + n for n in counts]
         runs = []
         for sequences in [self._sequences(test.depth, fresh, length) for length in lengths]:
             runs.append(time(sequences))
@@ -215,10 +255,28 @@ class _Timer:
         for sequence in sequences:
             sequence.resume()
         for _ in range(LEAD_IN):
-            next(steps)
-        before = sum(len(sequence.tokens) for sequence in sequences)
+            next(steps, None)
+        for sequence in sequences:
+            # What the lead-in might have drawn, and did not, is not to lengthen the test.
+            timed = (sequence.request.max_tokens or 0) - 1 - self._lead_in_tokens
+            sequence.max_length = min(sequence.max_length, len(sequence.tokens) + timed)
+        before = [replace(sequence.stats) for sequence in sequences]
         seconds, streamed = self._finish(steps)
-        return _Run(sum(len(sequence.tokens) for sequence in sequences) - before, seconds, streamed)
+        pairs = [(sequence.stats, old) for sequence, old in zip(sequences, before, strict=True)]
+        tokens = sum(new.decode_tokens - old.decode_tokens for new, old in pairs)
+        passes = max(new.decode_passes - old.decode_passes for new, old in pairs)
+        if not passes:
+            raise ContextError("The model's context leaves no room to time a draft. Lower --depth.")
+        rounds = Rounds(
+            seconds / passes,
+            max(new.draft_seconds - old.draft_seconds for new, old in pairs) / passes,
+            tokens / passes / len(pairs),
+            sum(new.drafted_tokens - old.drafted_tokens for new, old in pairs)
+            / passes
+            / len(pairs),
+            streamed / passes,
+        )
+        return _Run(tokens, seconds, streamed, rounds if self._speculates else None)
 
     def _finish(self, steps: Iterator[object]) -> tuple[float, int]:
         streamed, began = self._stepper.streamed_bytes, perf_counter()

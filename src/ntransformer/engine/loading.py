@@ -8,8 +8,9 @@ from ntransformer.decoding.loop import Loop
 from ntransformer.engine.model import Model
 from ntransformer.engine.options import Options
 from ntransformer.engine.prompts import Prompter
+from ntransformer.engine.speculation import open_draft, speculation_for
 from ntransformer.errors import InputError, ModelError
-from ntransformer.formats.gguf import open_model
+from ntransformer.formats.gguf import ModelFile, open_model
 from ntransformer.formats.sources import resolve
 from ntransformer.models import trace
 from ntransformer.progress import Progress, silent
@@ -25,6 +26,10 @@ class Source:
         self.spec, program = trace(self.file.metadata, self.file.tensors)
         self.vocabulary = program.table.rows
         self._progress = progress
+
+    def draft(self, options: Options) -> ModelFile | None:
+        """The draft model that the options name, found and checked against this one."""
+        return open_draft(self.file, options, self._progress)
 
     def load(
         self,
@@ -47,13 +52,15 @@ class Source:
                 prepared.result()
             self._progress(stage, done, total)
 
+        draft = self.draft(options)
         # The tokenizer is built while the driver makes its context, which takes as long.
         with ThreadPoolExecutor(1, "tokenizer") as background:
             prepared = background.submit(prepare)
             from ntransformer.engine.wiring import start
 
-            runner = start(self.file, options, report)
-        return Model(Loop(runner), prepared.result(), runner.plan, self._progress)
+            runner = start(self.file, options, report, draft_file=draft)
+        loop = Loop(runner, speculation_for(runner, options))
+        return Model(loop, prepared.result(), runner.plan, self._progress)
 
     def prompter(self, *, pre: str | None, chat_template: str | None = None) -> Prompter:
         prompter = Prompter(self.file.metadata, pre=pre, chat_template=chat_template)
@@ -78,6 +85,14 @@ def load(
     kv_type: str = "f16",
     io: str = "auto",
     streaming: bool = False,
+    spec: str = "auto",
+    draft_model: str | os.PathLike[str] | None = None,
+    self_spec: bool = False,
+    draft_k: int | None = None,
+    draft_nodes: int | None = None,
+    skip_threshold: float | None = None,
+    early_exit: float | None = None,
+    requant_q4k: bool = False,
     chat_template: str | None = None,
     tokenizer_pre: str | None = None,
     progress: Progress | None = None,
@@ -97,6 +112,14 @@ def load(
         cpu_assist=cpu_assist,
         kv_type=kv_type,
         io=io,
+        spec=spec,
+        draft_model=draft_model,
+        self_spec=self_spec,
+        draft_k=draft_k,
+        draft_nodes=draft_nodes,
+        skip_threshold=skip_threshold,
+        early_exit=early_exit,
+        requant_q4k=requant_q4k,
     )
     source = Source(model, progress or silent)
     return source.load(options, chat_template=chat_template, tokenizer_pre=tokenizer_pre)

@@ -1,14 +1,18 @@
 """Perplexity, scored by llama-perplexity's rules so that the two figures can be compared."""
 
 import math
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
+from itertools import starmap
 
 import numpy as np
 from numpy.typing import NDArray
+from platformdirs import user_cache_path
 
 from ntransformer.decoding.loop import Loop
 from ntransformer.decoding.sequence import Request, Sequence
+from ntransformer.engine.divergence import Divergence
 from ntransformer.engine.loading import Source
 from ntransformer.engine.options import Options
 from ntransformer.engine.wiring import start
@@ -17,6 +21,8 @@ from ntransformer.progress import Progress, silent
 
 DEFAULT_CHUNK = 512
 SHORTEST_CHUNK = 4
+KEPT_LOGIT_BYTES = 4 << 30
+"""On disk. For a longer text the exact and the lossy model take turns."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +31,10 @@ class Score:
     standard_error: float
     chunks: int
     scored_tokens: int
+    kl_divergence: float | None = None
+    """This and the rest are given with a lossy mode: the mean of KL(exact || lossy), in nats."""
+    top1_agreement: float | None = None
+    exact_perplexity: float | None = None
 
 
 def measure(
@@ -37,13 +47,40 @@ def measure(
     progress: Progress = silent,
 ) -> Score:
     """The context is the size of a chunk. Control tokens in the text are read as plain text."""
-    options = replace(options, ctx_size=options.ctx_size or min(DEFAULT_CHUNK, source.spec.context))
+    size = options.ctx_size or min(DEFAULT_CHUNK, source.spec.context)
+    options = replace(options, ctx_size=size, spec="off")
     tokenizer = source.prompter(pre=tokenizer_pre).tokenizer
     tokens = tokenizer.encode(text.removesuffix("\n"))
     bos = tokenizer.bos if tokenizer.adds_bos else None
     chunks = split(tokens, options.context(source.spec.context), most_chunks, bos)
-    with closing(Loop(start(source.file, options, progress))) as loop:
-        return score(loop, chunks, progress)
+    if options.is_lossy:
+        return _compare(source, options, chunks, progress)
+    rows = _predictions(source, options, chunks, progress)
+    return _summary([_loss(logits, target) for _, logits, target in rows], len(chunks))
+
+
+def _compare(
+    source: Source, options: Options, chunks: list[list[int]], progress: Progress
+) -> Score:
+    """One model is loaded at a time, so the budget holds."""
+    exact: list[float] = []
+    lossy: list[float] = []
+    with closing(Divergence(user_cache_path("ntransformer"), source.vocabulary)) as divergence:
+        turn = max(1, KEPT_LOGIT_BYTES // (divergence.row_bytes * _scored(chunks[0])))
+        for first in range(0, len(chunks), turn):
+            some = chunks[first : first + turn]
+            for index, logits, target in _predictions(source, options.exact(), some, progress):
+                exact.append(_loss(logits, target))
+                divergence.keep(index, logits)
+            for index, logits, target in _predictions(source, options, some, progress):
+                lossy.append(_loss(logits, target))
+                divergence.compare(index, logits)
+    return replace(
+        _summary(lossy, len(chunks)),
+        kl_divergence=divergence.mean_kl,
+        top1_agreement=divergence.top1_agreement,
+        exact_perplexity=_summary(exact, len(chunks)).perplexity,
+    )
 
 
 def split(tokens: list[int], size: int, most: int | None, bos: int | None) -> list[list[int]]:
@@ -59,33 +96,45 @@ def split(tokens: list[int], size: int, most: int | None, bos: int | None) -> li
     return [[tokens[i] if bos is None else bos, *tokens[i + 1 : i + size]] for i in starts]
 
 
-def score(loop: Loop, chunks: list[list[int]], progress: Progress = silent) -> Score:
-    """Only the second half of a chunk is scored, so that every prediction has some context."""
-    size = len(chunks[0])
-    first = size // 2
-    total = len(chunks) * (size - 1 - first)
-    targets: dict[Sequence, list[int]] = {}
+def _predictions(
+    source: Source, options: Options, chunks: list[list[int]], progress: Progress
+) -> Iterator[tuple[int, NDArray[np.float32], int]]:
+    """Loads the model, and yields each scored row's number, its logits and the true token.
 
-    def begin(chunk: list[int]) -> Sequence:
+    Only the second half of a chunk is scored, so that every prediction has some context.
+    """
+    first, each = len(chunks[0]) // 2, _scored(chunks[0])
+    rows: dict[Sequence, Iterator[tuple[int, int]]] = {}
+
+    def begin(number: int, chunk: list[int]) -> Sequence:
         request = Request(prompt=chunk[:-1], max_tokens=0, logits_from=first, reuse_prefix=False)
         sequence = Sequence(request, loop.context)
-        targets[sequence] = chunk[first + 1 :]
+        rows[sequence] = enumerate(chunk[first + 1 :], number * each)
         return sequence
 
-    losses: list[float] = []
-    progress("score", 0, total)
-    for updates in loop.run(map(begin, chunks)):
-        for sequence, _, logits, finish_reason in updates:
-            if logits is not None:
-                losses += map(_loss, logits, targets[sequence])
-                del targets[sequence][: len(logits)]
-            if finish_reason:
-                del targets[sequence]
-        progress("score", len(losses), total)
+    with closing(Loop(start(source.file, options, progress))) as loop:
+        done, total = 0, each * len(chunks)
+        progress("score", 0, total)
+        for updates in loop.run(starmap(begin, enumerate(chunks))):
+            for sequence, _, logits, finish_reason in updates:
+                for row in () if logits is None else logits:
+                    index, target = next(rows[sequence])
+                    yield index, row, target
+                    done += 1
+                if finish_reason:
+                    del rows[sequence]
+            progress("score", done, total)
 
+
+def _scored(chunk: list[int]) -> int:
+    return len(chunk) - 1 - len(chunk) // 2
+
+
+def _summary(losses: list[float], chunks: int) -> Score:
+    total = len(losses)
     perplexity = math.exp(min(math.fsum(losses) / total, 700))
     spread = float(np.std(losses)) / math.sqrt(max(1, total - 1))
-    return Score(perplexity, perplexity * spread, len(chunks), total)
+    return Score(perplexity, perplexity * spread, chunks, total)
 
 
 def _loss(logits: NDArray[np.float32], target: int) -> float:

@@ -1,0 +1,106 @@
+"""Finds a draft model, and tells the generation loop what it may speculate with."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+from ntransformer.decoding.drafter import Draft
+from ntransformer.decoding.speculation import Speculation
+from ntransformer.engine.options import Options
+from ntransformer.errors import ModelError
+from ntransformer.formats.gguf import ModelFile, open_model
+from ntransformer.formats.sources import resolve
+from ntransformer.planning.cost import cost
+from ntransformer.planning.drafts import ModelDraft
+from ntransformer.planning.plan import Plan
+from ntransformer.program.batch import Batch, StepResult
+from ntransformer.progress import Progress
+from ntransformer.text.vocabulary import Kind, read_numbers, read_strings
+
+if TYPE_CHECKING:
+    from ntransformer.runtime.runner import Runner
+
+MOST_PADDING = 0.1
+"""Sizes of one family pad their vocabularies differently, by up to this share."""
+
+
+def open_draft(target: ModelFile, options: Options, progress: Progress) -> ModelFile | None:
+    if options.draft_model is None or options.spec != "auto":
+        return None
+    draft = open_model(resolve(options.draft_model, progress))
+    if fault := _difference(target, draft):
+        raise ModelError(
+            f"{draft.paths[0].name} cannot draft for {target.paths[0].name}: {fault}. "
+            "Choose a draft with the same vocabulary, or use --self-spec."
+        )
+    return draft
+
+
+def _difference(target: ModelFile, draft: ModelFile) -> str | None:
+    """Control and padding tokens may differ: releases rename them, and a draft only guesses."""
+    ours, theirs = (read_strings(file.metadata, "tokens") for file in (target, draft))
+    if abs(len(ours) - len(theirs)) > MOST_PADDING * max(len(ours), len(theirs)):
+        return f"its vocabulary has {len(theirs):,} tokens, and the model's {len(ours):,}"
+    kinds = [
+        read_numbers(file.metadata, "token_type", len(texts))
+        for file, texts in ((target, ours), (draft, theirs))
+    ]
+    for token, (one, other) in enumerate(zip(ours, theirs, strict=False)):
+        if one != other and all(each is None or each[token] == Kind.NORMAL for each in kinds):
+            return f"its token {token} is {other!r:.30}, and the model's is {one!r:.30}"
+    return None
+
+
+def speculation_for(runner: "Runner", options: Options) -> Speculation | None:
+    if options.spec == "off":
+        return None
+    plan = runner.plan
+    draft: Draft | None = runner.draft
+    if draft is not None and isinstance(plan.draft, ModelDraft):
+        sizes = {each.placement.program.table.rows for each in (plan, plan.draft)}
+        if len(sizes) > 1:
+            draft = _WithinVocabulary(draft, min(sizes))
+    return Speculation(
+        predict=partial(_pass_seconds, plan),
+        draft=draft,
+        depth=options.draft_k,
+        nodes=options.draft_nodes,
+    )
+
+
+def _pass_seconds(plan: Plan, rows: int) -> float:
+    """The planner counts a GPU's bytes only, so its arithmetic is added here, roughly."""
+    step = cost(plan.placement, plan.rates, plan.assisted_at(rows), rows)
+    if not plan.placement.on_gpu:
+        return step.seconds
+    reading = (plan.vram_bytes + step.link_bytes) / plan.rates.vram
+    arithmetic = reading * (0.2 * (rows - 1) if rows <= 8 else 3 + rows / 40)
+    return max(step.seconds, min(step.seconds, 2 * reading) + arithmetic)
+
+
+class _WithinVocabulary:
+    """Keeps from each model the ids that only the other has."""
+
+    def __init__(self, draft: Draft, size: int) -> None:
+        self._draft, self._size = draft, size
+        self.capacity, self.shares_kv = draft.capacity, draft.shares_kv
+
+    def step(self, batch: Batch) -> StepResult:
+        size = self._size
+        spans = tuple(
+            replace(span, tokens=tuple(min(token, size - 1) for token in span.tokens))
+            for span in batch.spans
+        )
+        draws = tuple(
+            replace(draw, penalized=tuple(token for token in draw.penalized if token < size))
+            if max(draw.penalized, default=0) >= size
+            else draw
+            for draw in batch.draws
+        )
+        result = self._draft.step(replace(batch, spans=spans, draws=draws))
+        ranked = [[each for each in best if each[0] < size] for best in result.ranked or ()]
+        return replace(result, ranked=ranked)
+
+    def move_cells(self, moves: Sequence[tuple[int, int]]) -> None:
+        self._draft.move_cells(moves)
