@@ -62,7 +62,7 @@ def profile(runner: Runner, rows: int, depth: int) -> Iterator[Row]:
     runner.drain()
     for kind, ops in kinds.items():
         repeated = ops * -(-LEAST_OPS // len(ops))
-        stretch = executor.bind(repeated, runner._weights.on_device)
+        stretch = executor.bind(repeated, runner.weights.on_device)
 
         def run(stretch=stretch) -> None:
             stretch.run()

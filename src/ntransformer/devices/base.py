@@ -15,7 +15,7 @@ from ntransformer.program.ops import Op, Program, Value
 from ntransformer.progress import Progress, silent
 
 WEIGHT_ALIGNMENT = 16
-"""On a device behind a link, every weight starts at a multiple of this. The CPU takes any address."""
+"""Behind a link, every weight starts at a multiple of this. The CPU takes any address."""
 
 READ_PAST_END = 256
 """Kernels may read, but not use, this many bytes beyond a weight, so they must be mapped."""
@@ -75,6 +75,12 @@ class Executor(Queue, Protocol):
 
     def move_cells(self, moves: Sequence[tuple[int, int]]) -> None:
         """Copies KV from slot to slot in every layer, one (source, target) after the other."""
+
+    def read_page(self, page: int) -> bytes:
+        """The page's KV in every layer. The layout is this kind of device's own."""
+
+    def write_page(self, page: int, data: bytes) -> None:
+        """Takes what `read_page` gave, for the same program and KV type."""
 
     def read(self, value: Value) -> NDArray[np.float32]:
         """A copy of the value's rows for the batch that has begun, once its writer is done."""

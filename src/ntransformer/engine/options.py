@@ -28,6 +28,8 @@ class Options:
     io: str = "auto"
     parallel: int = 1
     """The KV pool holds this many whole contexts. Shorter sequences share it, however many."""
+    kv_tokens: int | None = None
+    """Not a flag. Sizes the pool in tokens instead, for `parallel` sequences of known lengths."""
     spec: str = "auto"
     draft_model: str | os.PathLike[str] | None = None
     self_spec: bool = False

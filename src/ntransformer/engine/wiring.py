@@ -123,12 +123,15 @@ class _Setup:
         on_gpu, parallel = budget.vram is not None, options.parallel
         rows, outputs = (GPU_ROWS, GPU_OUTPUTS) if on_gpu else (CPU_ROWS, CPU_OUTPUTS)
         rows = max(parallel, min(rows, self.context * parallel))
+        pages = -(-self.context // PAGE_SIZE)
         wanted = Capacity(
             rows=rows,
             outputs=min(rows, max(outputs, parallel)),
             sequences=min(rows, max(SEQUENCES, parallel)),
             context=self.context,
-            pages=-(-self.context // PAGE_SIZE) * parallel,
+            pages=max(pages, -(-options.kv_tokens // PAGE_SIZE))
+            if options.kv_tokens
+            else pages * parallel,
             kv_type=options.kv_type,
         )
         if known is not None and options.skip_threshold is not None:

@@ -87,12 +87,12 @@ class Runner:
             self.executor = device.executor(runnable, self.capacity, progress)
             cleanup.callback(self.executor.close)
             stand_ins = own.stand_ins if own else ()
-            self._weights = Weights(
+            self.weights = Weights(
                 plan.placement, device, reader, cleanup, progress, stand_ins, requantizer
             )
             if own:
                 self.draft = Draft(
-                    own.program, self.executor, self._weights, self.capacity, shares_kv=True
+                    own.program, self.executor, self.weights, self.capacity, shares_kv=True
                 )
             if self.draft is not None:
                 cleanup.callback(self.draft.close)
@@ -110,7 +110,7 @@ class Runner:
         route = self._routes_by_rows.get(len(tokens)) or self._route(len(tokens))
         try:
             stream = self._stream(route)
-            self.executor.begin(batch, self._weights.embeddings(tokens))
+            self.executor.begin(batch, self.weights.embeddings(tokens))
             if route.assisted and self._assistant is not None:
                 self._assistant.begin(len(tokens))
             self._run(route, stream)
@@ -123,6 +123,12 @@ class Runner:
 
     def move_cells(self, moves: Sequence[tuple[int, int]]) -> None:
         self.executor.move_cells(moves)
+
+    def read_page(self, page: int) -> bytes:
+        return self.executor.read_page(page)
+
+    def write_page(self, page: int, data: bytes) -> None:
+        self.executor.write_page(page, data)
 
     def drain(self) -> None:
         """Stops streaming and forgets what was fetched ahead."""
@@ -154,7 +160,7 @@ class Runner:
             stream = Stream(
                 self._program,
                 route.schedule,
-                self._weights,
+                self.weights,
                 self._reader,
                 self.device.link,
                 self.executor,
@@ -174,7 +180,7 @@ class Runner:
         return self._routes[assisted]
 
     def _bind(self, order: Schedule) -> _Route:
-        weights, ops = self._weights, self._program.ops
+        weights, ops = self.weights, self._program.ops
         on_host = self.device.link is None
         ring, slots = (
             (weights.disk_ring, order.disk) if on_host else (weights.link_ring, order.link)

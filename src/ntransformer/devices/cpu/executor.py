@@ -2,7 +2,7 @@
 
 import ctypes
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,12 +11,13 @@ from numpy.typing import NDArray
 from ntransformer.devices.base import Fence, non_finite_logits
 from ntransformer.devices.cpu import library
 from ntransformer.devices.cpu.pool import Calls, Pool
-from ntransformer.devices.cpu.sampling import draw_token
 from ntransformer.devices.cpu.workspace import lay_out_workspace
 from ntransformer.errors import DeviceError, ModelError
 from ntransformer.formats.quant import SUPPORTED
 from ntransformer.formats.tensor import Tensor
 from ntransformer.program.batch import PAGE_SIZE, Batch, Capacity, StepResult
+from ntransformer.program.draws import draw_token, rank_tokens
+from ntransformer.program.memory import cell_bytes
 from ntransformer.program.ops import (
     Angles,
     Attention,
@@ -111,10 +112,13 @@ class CpuExecutor:
         logits = self._rows(self._program.logits)[: len(self._batch.outputs)]
         if not np.isfinite(logits).all():
             raise non_finite_logits()
-        tokens = [
-            draw_token(row, draw) for row, draw in zip(logits, self._batch.draws, strict=True)
-        ]
-        return StepResult(tokens, logits.copy() if self._batch.keep_logits else None)
+        batch = self._batch
+        rows = zip(logits, batch.draws, strict=True)
+        kept = logits.copy() if batch.keep_logits else None
+        if not batch.ranked:
+            return StepResult([draw_token(row, draw) for row, draw in rows], kept)
+        ranked = [rank_tokens(row, draw, batch.ranked) for row, draw in rows]
+        return StepResult([best[0][0] for best in ranked], kept, ranked)
 
     def move_cells(self, moves: Sequence[tuple[int, int]]) -> None:
         if not moves:
@@ -127,6 +131,14 @@ class CpuExecutor:
             ctypes.addressof(states), slots.buffer_info()[0], len(states), len(moves)
         )
         self.run(self._pool.prepare([("move_cells", job)]))
+
+    def read_page(self, page: int) -> bytes:
+        return b"".join(part.tobytes() for part in self._parts_of(page))
+
+    def write_page(self, page: int, data: bytes) -> None:
+        left = np.frombuffer(data, np.uint8)
+        for part in self._parts_of(page):
+            part[:], left = left[: len(part)], left[len(part) :]
 
     def read(self, value: Value) -> NDArray[np.float32]:
         return self._rows(value).copy()
@@ -147,6 +159,11 @@ class CpuExecutor:
         if self._memory is None:
             raise DeviceError("The CPU executor has been closed. Load the model again.")
         return self._memory
+
+    def _parts_of(self, page: int) -> Iterator[NDArray[np.uint8]]:
+        for state, start in zip(self._program.states, self._layout.states, strict=True):
+            size = PAGE_SIZE * cell_bytes(state, self._capacity.kv_type)
+            yield self._open_memory()[start + page * size :][:size]
 
     def _rows(self, value: Value) -> NDArray[np.float32]:
         shape = (self._step.outputs if value.per_output else self._step.rows, value.width)

@@ -51,7 +51,7 @@ def compile_kernel(kernel: Kernel, arch: int) -> bytes:
             log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
             nvrtc.nvrtcGetProgramLog(program, log)
             raise DeviceError(
-                f"Compiling {KERNEL_FOLDER / name} for sm_{arch} failed; a newer NVRTC may be needed."
+                f"Compiling {KERNEL_FOLDER / name} for sm_{arch} failed. Try a newer NVRTC."
                 f"\n{log.decode(errors='replace').rstrip(chr(0)).strip()}"
             )
         cubin = b" " * int(nvrtc.nvrtcGetCUBINSize(program)[1])

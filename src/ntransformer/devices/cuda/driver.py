@@ -255,8 +255,9 @@ def _find_device(ordinal: int) -> Any:
         raise DeviceError(f"The NVIDIA driver did not start ({status.name}). Does nvidia-smi work?")
     if _call(cu.cuDriverGetVersion) // 1000 < cu.CUDA_VERSION // 1000:
         raise DeviceError(
-            f"The NVIDIA driver is too old for CUDA {cu.CUDA_VERSION // 1000} (13 needs driver 580). "
-            "Update it, or run: pip install 'cuda-bindings==12.*' nvidia-cuda-nvrtc-cu12"
+            f"The NVIDIA driver is too old for CUDA {cu.CUDA_VERSION // 1000} (13 needs 580). "
+            "Update it, or run: pip install 'cuda-bindings==12.*' nvidia-cuda-nvrtc-cu12 "
+            "&& pip uninstall nvidia-cuda-nvrtc"
         )
     count = _call(cu.cuDeviceGetCount)
     if ordinal >= count:

@@ -14,7 +14,7 @@ from ntransformer.devices.cuda.gpu import Gpu, Graph, Launch
 from ntransformer.devices.cuda.step import WIDE_ROWS, Shape, StepWriter
 from ntransformer.devices.cuda.workspace import lay_out
 from ntransformer.errors import ModelError
-from ntransformer.program.batch import MAX_RANKED, Batch, Capacity, StepResult
+from ntransformer.program.batch import MAX_RANKED, PAGE_SIZE, Batch, Capacity, StepResult
 from ntransformer.program.ops import Attention, Embed, Op, Program, Value
 from ntransformer.progress import Progress
 from ntransformer.storage.memory import view
@@ -138,11 +138,7 @@ class CudaExecutor:
         )
 
     def move_cells(self, moves: Sequence[tuple[int, int]]) -> None:
-        planes = [
-            plane
-            for state in range(len(self._program.states))
-            for plane in self._lowering.planes(state)
-        ]
+        planes = self._planes()
         table = b"".join(struct.pack("<2Q", address, nbytes // 4) for address, nbytes in planes)
         most = (EXCHANGE_BYTES - len(table)) // 8
         for first in range(0, len(moves) if planes else 0, most):
@@ -150,6 +146,20 @@ class CudaExecutor:
             self._put(np.frombuffer(table + some.tobytes(), np.uint8))
             arguments = struct.pack("<3Q", self._exchange, self._exchange + len(table), len(some))
             self._gpu.launch([Launch(lowering.MOVE_CELLS, (len(planes), 1, 1), 256, 0, arguments)])
+
+    def read_page(self, page: int) -> bytes:
+        parts = []
+        for address, cell in self._planes():
+            parts.append(part := np.empty(PAGE_SIZE * cell, np.uint8))
+            self._gpu.download(part.ctypes.data, address + page * len(part), len(part))
+        return b"".join(part.tobytes() for part in parts)
+
+    def write_page(self, page: int, data: bytes) -> None:
+        left = np.frombuffer(data, np.uint8)
+        for address, cell in self._planes():
+            size = PAGE_SIZE * cell
+            self._upload(address + page * size, left[:size])
+            left = left[size:]
 
     def read(self, value: Value) -> NDArray[np.float32]:
         count = self.shape.outputs if value.per_output else self.shape.rows
@@ -160,10 +170,7 @@ class CudaExecutor:
 
     def write(self, value: Value, rows: NDArray[np.float32]) -> None:
         data = np.ascontiguousarray(rows, np.float32).reshape(-1).view(np.uint8)
-        for skip in range(0, len(data), EXCHANGE_BYTES):
-            piece, target = data[skip : skip + EXCHANGE_BYTES], self._lowering.address(value) + skip
-            self._put(piece)
-            self._gpu.launch([lowering.copy(target, self._exchange, len(piece))])
+        self._upload(self._lowering.address(value), data)
 
     def close(self) -> None:
         if self._base:
@@ -172,6 +179,16 @@ class CudaExecutor:
             self._gpu.free(self._base)
             self._gpu.free(self._step)
             self._base = 0
+
+    def _planes(self) -> list[tuple[int, int]]:
+        states = range(len(self._program.states))
+        return [plane for state in states for plane in self._lowering.planes(state)]
+
+    def _upload(self, target: int, data: NDArray[np.uint8]) -> None:
+        for skip in range(0, len(data), EXCHANGE_BYTES):
+            piece = data[skip : skip + EXCHANGE_BYTES]
+            self._put(piece)
+            self._gpu.launch([lowering.copy(target + skip, self._exchange, len(piece))])
 
     def _put(self, data: NDArray[np.uint8]) -> None:
         # A queued kernel may still be reading what was there.

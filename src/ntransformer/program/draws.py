@@ -25,8 +25,32 @@ def draw_token(logits: NDArray[np.float32], draw: Draw) -> int:
         return int(logits.argmax())
     if not 0 < draw.top_k < len(logits):
         return _sample(logits, None, draw)
-    tokens = np.flatnonzero(logits >= np.partition(logits, -draw.top_k)[-draw.top_k])
+    tokens = _largest(logits, draw.top_k)
     return _sample(logits[tokens], tokens, draw)
+
+
+def rank_tokens(logits: NDArray[np.float32], draw: Draw, count: int) -> list[tuple[int, float]]:
+    """The draw's best tokens with their scores, as in `StepResult.ranked`."""
+    logits = _penalized(logits, draw)
+    greedy = draw.temperature <= 0
+    tokens = _largest(logits, count if greedy else draw.top_k)
+    if greedy:
+        scores = logits[tokens].astype(np.float64) - logits.max()
+    else:
+        z = _scaled(logits[tokens], draw)
+        kept = np.flatnonzero(z >= _floor(z, draw))
+        tokens = tokens[kept]
+        scores = draw.temperature * (z[kept] + _noise(_hashes(draw.key, tokens)))
+    best = _largest(scores, count)
+    best = best[np.argsort(-scores[best], kind="stable")[:count]]
+    return list(zip(tokens[best].tolist(), scores[best].tolist(), strict=True))
+
+
+def _largest(values: NDArray[np.floating], count: int) -> NDArray[np.intp]:
+    """Where the `count` largest are, and any equal to the last of them. 0 takes all."""
+    if not 0 < count < len(values):
+        return np.arange(len(values))
+    return np.flatnonzero(values >= np.partition(values, -count)[-count])
 
 
 def _penalized(logits: NDArray[np.float32], draw: Draw) -> NDArray[np.float32]:
@@ -40,19 +64,31 @@ def _penalized(logits: NDArray[np.float32], draw: Draw) -> NDArray[np.float32]:
 
 def _sample(logits: NDArray[np.float32], tokens: NDArray[np.intp] | None, draw: Draw) -> int:
     """`tokens` says whose logits these are, if not the whole vocabulary's."""
+    z = _scaled(logits, draw)
+    kept = np.flatnonzero(z >= max(-_NOISE_SPAN, _floor(z, draw)))
+    z, tokens = z[kept], kept if tokens is None else tokens[kept]
+    hashes = _hashes(draw.key, tokens)
+    rivals = np.flatnonzero((z > -_SPAN_WITHOUT_LUCK) | (hashes >= _LUCKY))
+    return int(tokens[rivals[(z[rivals] + _noise(hashes[rivals])).argmax()]])
+
+
+def _scaled(logits: NDArray[np.float32], draw: Draw) -> NDArray[np.float64]:
     z = logits.astype(np.float64)
     z -= z.max()
     with np.errstate(over="ignore"):
         z /= draw.temperature
-    floor = max(-_NOISE_SPAN, _top_p_floor(z, draw.top_p))
-    if draw.min_p > 0:
-        floor = max(floor, math.log(min(draw.min_p, 1.0)))
-    kept = np.flatnonzero(z >= floor)
-    z, tokens = z[kept], kept if tokens is None else tokens[kept]
-    hashes = _hashes(draw.key, tokens)
-    rivals = np.flatnonzero((z > -_SPAN_WITHOUT_LUCK) | (hashes >= _LUCKY))
-    uniform = ((hashes[rivals] >> 41).astype(np.float64) + 0.5) / 2**23
-    return int(tokens[rivals[(z[rivals] - np.log(-np.log(uniform))).argmax()]])
+    return z
+
+
+def _floor(z: NDArray[np.float64], draw: Draw) -> float:
+    """The least z that `top_p` and `min_p` keep."""
+    least_share = math.log(min(draw.min_p, 1.0)) if draw.min_p > 0 else -math.inf
+    return max(least_share, _top_p_floor(z, draw.top_p))
+
+
+def _noise(hashes: NDArray[np.uint64]) -> NDArray[np.float64]:
+    noise: NDArray[np.float64] = -np.log(-np.log(((hashes >> 41).astype(np.float64) + 0.5) / 2**23))
+    return noise
 
 
 def _top_p_floor(z: NDArray[np.float64], p: float) -> float:
