@@ -42,6 +42,9 @@ class Span:
     start: int
     pages: tuple[int, ...]
     parents: tuple[int, ...] | None = None
+    recurrent: int = 0
+    """Which of `Capacity.sequences` sets of recurrent states is this sequence's. A span that starts
+    at cell 0 finds it zeroed; any other must follow the last one, and be a chain."""
 
     @property
     def end(self) -> int:
@@ -110,6 +113,16 @@ class Draw:
     """Distinct ids."""
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Routing:
+    """Stands in for the routers of a model with random weights. Both are [layers, rows, used]."""
+
+    chosen: NDArray[np.int32]
+    """Replaces the experts that `Route` would choose. Their weights are still the router's."""
+    foreseen: NDArray[np.int32]
+    """Replaces what running a router early would predict."""
+
+
 @dataclass(frozen=True, slots=True)
 class Batch:
     """Prefill, decoding and verification are all this. Rows are the spans' tokens, in order."""
@@ -122,6 +135,7 @@ class Batch:
     keep_logits: bool = False
     ranked: int = 0
     """How many of each draw's best tokens to report, at most `MAX_RANKED`. Drafts use them."""
+    routing: Routing | None = None
 
     @property
     def rows(self) -> int:

@@ -50,6 +50,11 @@ def cell_bytes(state: KvState, kv_type: str) -> int:
     return 2 * state.heads * KV_TYPES[kv_type].row_bytes(state.head_size)
 
 
+def recurrent_bytes(program: Program, capacity: Capacity) -> list[int]:
+    """Of each recurrent state, for all sequences."""
+    return [align(4 * values * capacity.sequences) for values in program.recurrents]
+
+
 def kv_bytes(program: Program, capacity: Capacity) -> int:
     cells = capacity.pages * PAGE_SIZE
     return sum(align(cells * cell_bytes(state, capacity.kv_type)) for state in program.states)

@@ -4,7 +4,7 @@ Ops are coarse on purpose: each is about one kernel at one row, so there is no f
 device to discover.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ntransformer.formats.tensor import Tensor
 
@@ -31,13 +31,17 @@ class Norm:
 class Rope:
     """Rotates the first `dims` values of each head, in adjacent pairs.
 
-    Pair i turns by position · scale · base^(-2i / dims) / factors[i].
+    Pair i turns by position · scale · base^(-2i / dims) / factors[i], and grows by `magnitude`.
     """
 
     dims: int
     base: float
     scale: float = 1.0
     factors: Tensor | None = None
+    ramp: tuple[float, float] | None = None
+    """YaRN: pairs up to the first number have a scale of 1, pairs from the second on have `scale`,
+    and between them it changes linearly."""
+    magnitude: float = 1.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +50,8 @@ class KvState:
 
     heads: int
     head_size: int
+    window: int | None = None
+    """A token sees only itself and the window - 1 positions before it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +60,7 @@ class Embed:
 
     table: Tensor
     dst: Value
+    scale: float = 1.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,8 +75,8 @@ class Angles:
 class Linear:
     """Multiplies `src`, normed first if there is a `norm`, by each of `weights`.
 
-    The products stand side by side in `dst`. If `gated`, there are two and `dst` is
-    silu(first) · second. A `residual` is added last; it never goes with `gated`.
+    The products stand side by side in `dst`, which is (product + bias) · scale + residual.
+    If `gated` there are two and `dst` is silu(first) · second, with no bias, scale or residual.
     """
 
     src: Value
@@ -78,6 +85,29 @@ class Linear:
     norm: Norm | None = None
     gated: bool = False
     residual: Value | None = None
+    biases: tuple[Tensor | None, ...] = ()
+    """Empty, or one for each of `weights`."""
+    scale: float = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class Heads:
+    """Brings queries, keys and values into the form that `Attention` takes.
+
+    Each query and key is normed by itself. Then its first `halves` values are interleaved, value
+    i + halves / 2 coming after value i, so that rotating adjacent pairs rotates halves. Queries and
+    keys move alike, so their products stay the same. If `gated`, each query in `src` is followed by
+    as many values for `Gate`, which `dst` leaves out.
+    """
+
+    src: Value
+    dst: Value
+    heads: int
+    kv: KvState
+    halves: int = 0
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+    gated: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,6 +125,157 @@ class Attention:
     kv: KvState
     state: int
     scale: float
+    sinks: Tensor | None = None
+    """For each head, a score that joins the softmax but has no value."""
+
+
+@dataclass(frozen=True, slots=True)
+class Gate:
+    """Multiplies each head of `src` by the sigmoid of what follows its query in `gates`."""
+
+    src: Value
+    gates: Value
+    dst: Value
+    head_size: int
+
+
+@dataclass(frozen=True, slots=True)
+class Convolve:
+    """silu of a causal convolution along the tokens, of each of the first `dst.width` values.
+
+    `weight` is [channels, taps], the last tap for the newest token. The inputs that later tokens
+    need are kept in `Program.recurrents[state]`, taps - 1 for each channel.
+    """
+
+    src: Value
+    weight: Tensor
+    dst: Value
+    state: int
+
+
+@dataclass(frozen=True, slots=True)
+class DeltaRule:
+    """Gated DeltaNet. Each head keeps a square matrix S in `Program.recurrents[state]`.
+
+    `qkv` holds `key_heads` queries, as many keys, then `heads` values. Head h reads query and key
+    h % key_heads, each divided by sqrt(sum of squares + norm.epsilon). `gates` ends with z (as
+    wide as `dst`), b and a (one for each head). For each token in turn:
+
+        S = S · exp(decay[h] · softplus(a + decay_bias[h]))
+        S = S + outer(k, sigmoid(b) · (v - k @ S))
+        dst = norm(q @ S / sqrt(head_size)) · silu(z)
+    """
+
+    qkv: Value
+    gates: Value
+    dst: Value
+    key_heads: int
+    heads: int
+    decay: Tensor
+    decay_bias: Tensor
+    norm: Norm
+    state: int
+
+    @property
+    def head_size(self) -> int:
+        return self.dst.width // self.heads
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """Chooses experts. `dst` holds their numbers, best first, and then their weights.
+
+    The scores are the softmax of `logits`, or each one's sigmoid. The largest of score + bias win,
+    the lowest number among equals. A weight is the score without the bias, divided by the sum of
+    the chosen ones if `normalized`, times `scale`. `src` is what the experts will read.
+    """
+
+    logits: Value
+    src: Value
+    dst: Value
+    layer: int
+    """Counts the program's routes from 0."""
+    sigmoid: bool = False
+    bias: Tensor | None = None
+    normalized: bool = True
+    scale: float = 1.0
+
+    @property
+    def used(self) -> int:
+        return self.dst.width // 2
+
+
+@dataclass(frozen=True, slots=True)
+class Stack:
+    """One matrix of every expert: `rows` rows from `first_row` on, of [experts, rows, columns]."""
+
+    tensor: Tensor
+    rows: int
+    first_row: int = 0
+    bias: Tensor | None = None
+    """[experts, rows]."""
+
+    def matrix(self, expert: int) -> Tensor:
+        whole = self.tensor
+        skipped = (expert * whole.shape[1] + self.first_row) * whole.row_bytes
+        return replace(
+            whole,
+            name=f"{whole.name}[{expert}, {self.first_row}]",
+            shape=(self.rows, whole.columns),
+            offset=whole.offset + skipped,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Experts:
+    """Runs a gated FFN for each of a token's `choices`. The results stand side by side in `dst`.
+
+    The matrices are found through a table, at the address named `directory(layer)`: for each
+    expert three 64-bit addresses, of gate, up and down. Where they are 0, that part of `dst` is
+    left alone, so the op may be run several times over with different experts at hand.
+
+    The hidden value is silu(gate) · up. With a `limit` it is g · sigmoid(1.702 g) · (u + 1), where
+    g is gate held below the limit and u is up held within ± the limit.
+    """
+
+    src: Value
+    choices: Value
+    dst: Value
+    gate: Stack
+    up: Stack
+    down: Stack
+    layer: int
+    norm: Norm | None = None
+    limit: float | None = None
+
+    @property
+    def count(self) -> int:
+        return self.gate.tensor.shape[0]
+
+    @property
+    def used(self) -> int:
+        return self.choices.width // 2
+
+    @property
+    def stacks(self) -> tuple[Stack, Stack, Stack]:
+        return self.gate, self.up, self.down
+
+
+@dataclass(frozen=True, slots=True)
+class Mix:
+    """(sum of weight · result, in the order chosen, + shared · sigmoid(gate)) · scale + residual.
+
+    `shared_gate` is one value wide. Without it the shared expert counts in full.
+    """
+
+    results: Value
+    choices: Value
+    dst: Value
+    layer: int
+    shared: Value | None = None
+    shared_gate: Value | None = None
+    scale: float = 1.0
+    residual: Value | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,12 +286,28 @@ class Pick:
     dst: Value
 
 
-Op = Embed | Angles | Linear | Attention | Pick
+Op = (
+    Embed
+    | Angles
+    | Linear
+    | Heads
+    | Attention
+    | Gate
+    | Convolve
+    | DeltaRule
+    | Route
+    | Experts
+    | Mix
+    | Pick
+)
 
 
 @dataclass(frozen=True, slots=True)
 class Group:
-    """Consecutive ops whose matrices the planner treats as one: "attention", "ffn" or "head"."""
+    """Consecutive ops whose matrices the planner treats as one.
+
+    The kinds are "attention" (recurrent layers too), "ffn", "experts" and "head".
+    """
 
     kind: str
     layer: int | None
@@ -123,6 +320,12 @@ class Program:
     groups: tuple[Group, ...]
     states: tuple[KvState, ...]
     logits: Value
+    recurrents: tuple[int, ...] = ()
+    """States that a sequence carries from token to token, each as a count of F32 values."""
+
+    @property
+    def experts(self) -> list[Experts]:
+        return [op for op in self.ops if isinstance(op, Experts)]
 
     @property
     def table(self) -> Tensor:
@@ -133,27 +336,42 @@ class Program:
         return list(dict.fromkeys(vector for op in self.ops for vector in vectors(op)))
 
 
+def directory(layer: int) -> str:
+    """The name under which `Executor.bind` is given the table of an `Experts` op."""
+    return f"experts of {layer}"
+
+
+def operands(op: Op) -> dict[str, object]:
+    return {name: getattr(op, name) for name in op.__slots__}
+
+
 def inputs(op: Op) -> tuple[Value, ...]:
-    match op:
-        case Linear():
-            return (op.src,) if op.residual is None else (op.src, op.residual)
-        case Attention():
-            return (op.qkv, op.angles)
-        case Pick():
-            return (op.src,)
-        case _:
-            return ()
+    return tuple(v for name, v in operands(op).items() if isinstance(v, Value) and name != "dst")
 
 
 def matrices(op: Op) -> tuple[Tensor, ...]:
-    """The op's large weights, which may live in any tier."""
+    """The op's large weights, which may live in any tier. Experts have a cache of their own."""
     return op.weights if isinstance(op, Linear) else ()
 
 
 def vectors(op: Op) -> tuple[Tensor, ...]:
     """The op's small F32 weights, which are always resident."""
-    if isinstance(op, Linear) and op.norm is not None:
-        return (op.norm.weight,)
-    if isinstance(op, Angles) and op.rope.factors is not None:
-        return (op.rope.factors,)
-    return ()
+    held: tuple[Tensor | Norm | None, ...] = ()
+    match op:
+        case Linear():
+            held = (op.norm, *op.biases)
+        case Angles():
+            held = (op.rope.factors,)
+        case Heads():
+            held = (op.query_norm, op.key_norm)
+        case Attention():
+            held = (op.sinks,)
+        case Convolve():
+            held = (op.weight,)
+        case DeltaRule():
+            held = (op.decay, op.decay_bias, op.norm)
+        case Route():
+            held = (op.bias,)
+        case Experts():
+            held = (op.norm, *(stack.bias for stack in op.stacks))
+    return tuple(each.weight if isinstance(each, Norm) else each for each in held if each)
