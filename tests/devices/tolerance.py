@@ -57,7 +57,7 @@ def product(target, type, x, w, exact=False):
 def combined(op, products, tolerances, result):
     """For `reference.combine`, from the tolerances of the products."""
     if not op.gated:
-        return np.hstack(tolerances) + 2 * F32_ROUNDING * np.abs(result)
+        return np.hstack(tolerances) * op.scale + 2 * F32_ROUNDING * np.abs(result)
     (gate, up), (gate_error, up_error) = products, tolerances
     steepest_silu = 1.1
     return (
@@ -67,9 +67,9 @@ def combined(op, products, tolerances, result):
     )
 
 
-def attention(kv_type, queries, keys, values, seen, scale):
+def attention(kv_type, queries, keys, values, seen, scale, sinks=-np.inf):
     """For `reference.attend`. Q, K, V and the weights may be F16, and with q8_0 Q, K and V int8."""
-    weights = reference.softmax(np.where(seen, queries @ keys.T * scale, -np.inf))
+    weights = reference.attention_weights(queries, keys, seen, scale, sinks)
     out = weights @ values
     q_variance, k_variance = ((F16_ROUNDING * x) ** 2 / 3 for x in (queries, keys))
     variance = np.zeros_like(out)

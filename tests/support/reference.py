@@ -1,9 +1,11 @@
 """Every op, and a whole program, in NumPy's float64. Weights are decoded by `gguf`."""
 
+from itertools import zip_longest
+
 import gguf
 import numpy as np
 
-from ntransformer.program.ops import Angles, Attention, Embed, Linear, Pick
+from ntransformer.program import ops
 
 
 def decode(type, data):
@@ -16,26 +18,34 @@ def rms_norm(x, weight, epsilon):
     return x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + epsilon) * weight
 
 
+def sigmoid(x):
+    return np.exp(-np.logaddexp(0, -x))
+
+
 def silu(x):
-    return x * np.exp(-np.logaddexp(0, -x))
+    return x * sigmoid(x)
 
 
 def combine(op, products, residual=None):
-    """A Linear's result from its products."""
+    """A Linear's result from its products, biases included."""
     if op.gated:
         return silu(products[0]) * products[1]
-    return np.hstack(products) + (0 if residual is None else residual)
+    return np.hstack(products) * op.scale + (0 if residual is None else residual)
 
 
 def turns(rope, positions, factors=None):
     """In radians, as [positions, pairs]."""
-    frequencies = rope.scale * rope.base ** (-np.arange(0, rope.dims, 2) / rope.dims)
+    scale = rope.scale
+    if rope.ramp:
+        scale = np.interp(np.arange(rope.dims // 2), rope.ramp, (1, rope.scale))
+    frequencies = scale * rope.base ** (-np.arange(0, rope.dims, 2) / rope.dims)
     return np.outer(positions, frequencies if factors is None else frequencies / factors)
 
 
 def angles(rope, positions, factors=None):
     radians = turns(rope, positions, factors)
-    return np.stack([np.cos(radians), np.sin(radians)], axis=-1).reshape(len(radians), -1)
+    pairs = rope.magnitude * np.stack([np.cos(radians), np.sin(radians)], axis=-1)
+    return pairs.reshape(len(radians), -1)
 
 
 def positions(batch):
@@ -48,7 +58,7 @@ def positions(batch):
     )
 
 
-def visible(span):
+def visible(span, window=None):
     """Whether each new token sees each cell."""
     seen = np.arange(span.end) <= np.arange(span.start, span.end)[:, None]
     if span.parents is not None:
@@ -59,7 +69,100 @@ def visible(span):
             while node >= 0:
                 seen[row, root + node] = True
                 node = span.parents[node]
+    if window:
+        seen &= seen[:, ::-1].cumsum(1)[:, ::-1] <= window
     return seen
+
+
+def arrange_heads(op, src, query_norm=None, key_norm=None):
+    """For `Heads`. The norms are its weights."""
+    heads = src.reshape(len(src), -1, op.kv.head_size)
+    step = 2 if op.gated else 1
+    queries, (keys, values) = (
+        heads[:, : step * op.heads : step],
+        np.split(heads[:, step * op.heads :], 2, axis=1),
+    )
+    if op.query_norm:
+        queries = rms_norm(queries, query_norm, op.query_norm.epsilon)
+    if op.key_norm:
+        keys = rms_norm(keys, key_norm, op.key_norm.epsilon)
+    order = np.arange(op.kv.head_size)
+    order[: op.halves] = np.arange(op.halves).reshape(2, -1).T.ravel() if op.halves else []
+    return np.hstack([queries[..., order], keys[..., order], values]).reshape(len(src), -1)
+
+
+def gate(op, src, gates):
+    paired = gates[:, : 2 * src.shape[1]].reshape(len(src), -1, 2, op.head_size)
+    return src * sigmoid(paired[:, :, 1].reshape(src.shape))
+
+
+def convolve(x, weight, earlier=None):
+    """One sequence. Returns the result and what `earlier` is for the tokens that follow."""
+    taps = weight.shape[1]
+    padded = np.vstack([np.zeros((taps - 1, x.shape[1])) if earlier is None else earlier, x])
+    sums = sum(padded[tap : tap + len(x)] * weight[:, tap] for tap in range(taps))
+    return silu(sums), padded[len(x) :]
+
+
+def delta_rule(op, qkv, gates, decay, decay_bias, norm, state=None):
+    """One sequence. Returns the result and the state."""
+    size, heads, read = op.head_size, op.heads, np.arange(op.heads) % op.key_heads
+    parts = np.split(qkv.reshape(len(qkv), -1, size), [op.key_heads, 2 * op.key_heads], axis=1)
+    queries, keys = (
+        (x / np.sqrt((x * x).sum(-1, keepdims=True) + op.norm.epsilon))[:, read] for x in parts[:2]
+    )
+    z, b, a = np.split(gates[:, -heads * (size + 2) :], [heads * size, heads * (size + 1)], axis=1)
+    kept, rate = np.exp(decay * np.logaddexp(0, a + decay_bias)), sigmoid(b)
+    state = np.zeros((heads, size, size)) if state is None else state
+    out = np.empty_like(parts[2])
+    for token, (query, key, value) in enumerate(zip(queries, keys, parts[2], strict=True)):
+        state = state * kept[token, :, None, None]
+        change = rate[token, :, None] * (value - np.einsum("hk,hkv->hv", key, state))
+        state = state + key[:, :, None] * change[:, None, :]
+        out[token] = np.einsum("hk,hkv->hv", query, state) / np.sqrt(size)
+    return rms_norm(out, norm, op.norm.epsilon).reshape(z.shape) * silu(z), state
+
+
+def route(op, logits, bias=None, imposed=None):
+    scores = sigmoid(logits) if op.sigmoid else softmax(logits)
+    ranked = np.argsort(-(scores + (0 if bias is None else bias)), axis=1, kind="stable")
+    chosen = ranked[:, : op.used] if imposed is None else imposed
+    weights = np.take_along_axis(scores, chosen, axis=1)
+    if op.normalized:
+        weights = weights / weights.sum(1, keepdims=True)
+    return np.hstack([chosen, weights * op.scale])
+
+
+def activate(op, gate, up):
+    """The hidden value of an expert."""
+    if op.limit is None:
+        return silu(gate) * up
+    gate = np.minimum(gate, op.limit)
+    return gate * sigmoid(1.702 * gate) * (np.clip(up, -op.limit, op.limit) + 1)
+
+
+def experts(op, x, choices, weight):
+    """`x` is normed already, and `weight` decodes a tensor."""
+    out = np.empty((len(x), op.used, x.shape[1]))
+    wholes = {stack: weight(stack.tensor) for stack in op.stacks}
+
+    def multiply(stack, expert, rows):
+        matrix = wholes[stack][expert, stack.first_row : stack.first_row + stack.rows]
+        return rows @ matrix.T + (weight(stack.bias)[expert] if stack.bias else 0)
+
+    for expert in np.unique(choices[:, : op.used]).astype(int):
+        where = np.nonzero(choices[:, : op.used] == expert)
+        hidden = activate(op, *(multiply(s, expert, x[where[0]]) for s in (op.gate, op.up)))
+        out[where] = multiply(op.down, expert, hidden)
+    return out.reshape(len(x), -1)
+
+
+def mix(op, results, choices, shared=None, shared_gate=None, residual=None):
+    weights = choices[:, choices.shape[1] // 2 :, None]
+    total = (results.reshape(*weights.shape[:2], -1) * weights).sum(1)
+    if shared is not None:
+        total = total + shared * (1 if shared_gate is None else sigmoid(shared_gate))
+    return total * op.scale + (0 if residual is None else residual)
 
 
 def rotate(heads, rotation):
@@ -78,9 +181,14 @@ def softmax(scores):
     return weights / weights.sum(-1, keepdims=True)
 
 
-def attend(queries, keys, values, seen, scale):
+def attention_weights(queries, keys, seen, scale, sinks=-np.inf):
+    scores = np.where(seen, queries @ keys.T * scale, -np.inf)
+    return softmax(np.column_stack([scores, np.broadcast_to(sinks, len(scores))]))[:, :-1]
+
+
+def attend(queries, keys, values, seen, scale, sinks=-np.inf):
     """One KV head of one sequence."""
-    return softmax(np.where(seen, queries @ keys.T * scale, -np.inf)) @ values
+    return attention_weights(queries, keys, seen, scale, sinks) @ values
 
 
 class KvCache:
@@ -101,16 +209,18 @@ class KvCache:
         for source, target in moves:
             self._cells[target] = self._cells[source]
 
-    def each_head(self, op, batch, queries, function=attend):
+    def each_head(self, op, batch, queries, function=attend, sinks=None):
         """Applies `function` as Attention applies `attend`."""
         out, first, group = np.empty_like(queries), 0, op.heads // op.kv.heads
         for span in batch.spans:
-            rows, seen = slice(first, first + len(span.tokens)), visible(span).repeat(group, axis=0)
+            rows = slice(first, first + len(span.tokens))
+            seen = visible(span, op.kv.window).repeat(group, axis=0)
             cells = np.array([self._cells[span.slot(cell)] for cell in range(span.end)])
             for head, (keys, values) in enumerate(cells.transpose(2, 1, 0, 3).copy()):
                 readers = (rows, slice(head * group, (head + 1) * group))
                 stacked = queries[readers].reshape(len(seen), -1)
-                mixed = function(stacked, keys, values, seen, op.scale)
+                own = -np.inf if sinks is None else np.tile(sinks[readers[1]], len(span.tokens))
+                mixed = function(stacked, keys, values, seen, op.scale, own)
                 out[readers] = mixed.reshape(-1, group, op.kv.head_size)
             first = rows.stop
         return out.reshape(len(out), -1)
@@ -151,6 +261,7 @@ class Model:
         self._program = program
         self._stored = stored
         self._caches = [KvCache() for _ in program.states]
+        self._recurrents = {}
 
     def step(self, batch):
         """Returns the logits of the batch's outputs."""
@@ -167,22 +278,64 @@ class Model:
         data = np.frombuffer(self._stored[tensor.name], np.uint8).reshape(tensor.rows, -1)
         return decode(tensor.type, data).reshape(tensor.shape)
 
+    def _recur(self, op, batch, step):
+        """`step` takes a span's rows and its state, and gives the result and the next state."""
+        results, first = [], 0
+        for span in batch.spans:
+            key, rows = (op.state, span.recurrent), slice(first, first + len(span.tokens))
+            result, self._recurrents[key] = step(
+                rows, self._recurrents[key] if span.start else None
+            )
+            results.append(result)
+            first = rows.stop
+        return np.vstack(results)
+
+    def _normed(self, op, values):
+        x = values[op.src]
+        return rms_norm(x, self._weight(op.norm.weight), op.norm.epsilon) if op.norm else x
+
     def _run(self, op, batch, values):
+        def weight(tensor):
+            return tensor and self._weight(tensor)
+
         match op:
-            case Embed():
-                return self._weight(op.table)[[t for span in batch.spans for t in span.tokens]]
-            case Angles():
-                factors = op.rope.factors and self._weight(op.rope.factors)
-                return angles(op.rope, positions(batch), factors)
-            case Linear():
-                x = values[op.src]
-                if op.norm:
-                    x = rms_norm(x, self._weight(op.norm.weight), op.norm.epsilon)
-                products = [x @ self._weight(weight).T for weight in op.weights]
+            case ops.Embed():
+                tokens = [token for span in batch.spans for token in span.tokens]
+                return weight(op.table)[tokens] * op.scale
+            case ops.Angles():
+                return angles(op.rope, positions(batch), weight(op.rope.factors))
+            case ops.Linear():
+                x = self._normed(op, values)
+                products = [
+                    x @ weight(matrix).T + (weight(bias) if bias else 0)
+                    for matrix, bias in zip_longest(op.weights, op.biases)
+                ]
                 return combine(op, products, values.get(op.residual))
-            case Attention():
+            case ops.Heads():
+                norms = (norm and weight(norm.weight) for norm in (op.query_norm, op.key_norm))
+                return arrange_heads(op, values[op.src], *norms)
+            case ops.Attention():
                 cache = self._caches[op.state]
                 queries = cache.store(op, batch, values[op.qkv], values[op.angles])
-                return cache.each_head(op, batch, queries)
-            case Pick():
+                return cache.each_head(op, batch, queries, sinks=weight(op.sinks))
+            case ops.Gate():
+                return gate(op, values[op.src], values[op.gates])
+            case ops.Convolve():
+                x, taps = values[op.src][:, : op.dst.width], weight(op.weight)
+                return self._recur(op, batch, lambda rows, state: convolve(x[rows], taps, state))
+            case ops.DeltaRule():
+                qkv, gates = values[op.qkv], values[op.gates]
+                held = [weight(each) for each in (op.decay, op.decay_bias, op.norm.weight)]
+                return self._recur(
+                    op, batch, lambda rows, s: delta_rule(op, qkv[rows], gates[rows], *held, s)
+                )
+            case ops.Route():
+                imposed = batch.routing and batch.routing.chosen[op.layer]
+                return route(op, values[op.logits], weight(op.bias), imposed)
+            case ops.Experts():
+                return experts(op, self._normed(op, values), values[op.choices], weight)
+            case ops.Mix():
+                given = (op.results, op.choices, op.shared, op.shared_gate, op.residual)
+                return mix(op, *map(values.get, given))
+            case ops.Pick():
                 return values[op.src][list(batch.outputs)]
