@@ -3,8 +3,10 @@
 import ctypes
 import gc
 import mmap
+import signal
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -100,6 +102,29 @@ time.sleep(0.2)
 print(time.process_time() - before)
 """
     assert float(run_python(script)) < 0.02
+
+
+def test_ctrl_c_ends_a_long_op_and_leaves_the_pool_usable(rng):
+    """The op has 69 billion products, which take the plain kernels many seconds."""
+    device, rows, size = CpuDevice(2, "plain"), 1024, 8192
+    op = Linear(Value(0, size), (Tensor("w", F16, (size, size)),), Value(1, size))
+    executor = device.executor(Program((op,), (), (), op.dst), Capacity(rows, 1, 1, rows, pages=0))
+    stretch = executor.bind([op], {"w": device.allocate(2 * size * size)})
+    executor.begin(Batch((Span((0,) * rows, 0, ()),)), NO_EMBEDDINGS)
+    executor.write(op.dst, np.float32(1))
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    key = threading.Timer(0.1, signal.pthread_kill, (threading.get_ident(), signal.SIGINT))
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            key.start()
+            stretch.run()
+    finally:
+        key.join()
+        signal.signal(signal.SIGINT, previous)
+    assert executor.read(op.dst).mean() > 0.5, "most of the op was still to do"
+    w, x = whole_numbers(rng, 50, 64), whole_numbers(rng, 2, 64)
+    np.testing.assert_array_equal(Matmul(device, F32, w.view(np.uint8))(x), x @ w.T)
+    device.close()
 
 
 def run_python(script):

@@ -6,6 +6,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
+from ntransformer.devices.cpu import pool
 from ntransformer.devices.cpu.device import CpuDevice, supported_isas
 from ntransformer.formats.quant import F16, Q4_K, Q8_0, SUPPORTED
 from ntransformer.formats.random_blocks import random_rows
@@ -163,3 +164,22 @@ def test_logits_of_a_prompt_equal_those_of_single_steps(open_device, rng, type):
 
     stepwise = np.concatenate([*logits(1, 1, (0, 1, 2))])
     assert_same_bits(np.concatenate([*logits(4, len(tokens), (2, 0, 1))]), stepwise)
+
+
+def test_pausing_at_every_chance_changes_nothing(open_device, rng, monkeypatch):
+    program, stored = transformer(rng, Q4_K)
+    tokens = rng.integers(0, VOCABULARY, 150).tolist()
+    span = Span(tuple(tokens), 0, tuple(range(pages_for(len(tokens)))))
+    batch = Batch((span,), tuple(range(len(tokens))), (Draw(),) * len(tokens), keep_logits=True)
+
+    def logits(threads):
+        device = open_device(threads)
+        executor = device.executor(program, capacity_for(len(tokens), len(tokens)))
+        executor.begin(batch, stored["table"][tokens])
+        executor.bind(program.ops, place(device, stored)).run()
+        return executor.finish().logits
+
+    expected = logits(2)
+    monkeypatch.setattr(pool, "TURN_NANOSECONDS", 0)
+    for threads in (1, 2):
+        assert_same_bits(logits(threads), expected)

@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-from ctypes import c_double, c_float, c_int, c_int32, c_int64, c_size_t, c_void_p
+from ctypes import c_bool, c_double, c_float, c_int, c_int32, c_int64, c_size_t, c_void_p
 from pathlib import Path
 
 from ntransformer.errors import DeviceError
@@ -27,6 +27,10 @@ class Step(ctypes.Structure):
 
 class Call(ctypes.Structure):
     _fields_ = _fields(c_void_p, "kernel op")
+
+
+class Cursor(ctypes.Structure):
+    _fields_ = _fields(c_int32, "call loop task")
 
 
 class Matrix(ctypes.Structure):
@@ -92,8 +96,9 @@ def load(path: Path = PATH) -> ctypes.CDLL:
     library.nt_pool_open.restype = c_void_p
     library.nt_pool_close.argtypes = (c_void_p,)
     library.nt_pool_close.restype = None
-    library.nt_run.argtypes = (ctypes.POINTER(Step), ctypes.POINTER(Call), c_int)
-    library.nt_run.restype = None
+    pointer = ctypes.POINTER
+    library.nt_run.argtypes = (pointer(Step), pointer(Call), c_int, pointer(Cursor), c_int64)
+    library.nt_run.restype = c_bool
     return library
 
 

@@ -10,6 +10,9 @@ from ntransformer.devices.cpu import library
 from ntransformer.devices.cpu.workspace import STACK_BYTES
 from ntransformer.errors import DeviceError
 
+TURN_NANOSECONDS = 200_000_000
+"""After this long the kernels pause, since Python sees Ctrl-C only between two native calls."""
+
 
 class Calls:
     """Kernels with their arguments, ready to run. It keeps the arguments alive."""
@@ -44,7 +47,9 @@ class Pool:
         with self._lock:
             if not self._stop.alive:
                 raise DeviceError("The CPU device has been closed. Load the model again.")
-            self._library.nt_run(step, calls.array, len(calls.array))
+            cursor, count = library.Cursor(), len(calls.array)
+            while not self._library.nt_run(step, calls.array, count, cursor, TURN_NANOSECONDS):
+                pass
 
     def close(self) -> None:
         with self._lock:

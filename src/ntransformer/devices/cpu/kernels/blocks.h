@@ -43,7 +43,7 @@ typedef struct {
 
 // SLAB columns of LANES rows of weights.
 typedef struct {
-    vu codes[2][SLAB / 4]; // by plane; four to a lane
+    vu codes[SLAB / 4];    // four to a lane, as flip_top_bits leaves them
     vu factors[PIECES];    // each group's scale, for dot_total
     vu mins[PIECES / 2];   // two groups' to a lane; the scales again if there is an offset
     vf d[SLAB / 32], dmin[SLAB / 32];
@@ -52,34 +52,43 @@ typedef struct {
 typedef struct {
     Format format;
     const uint8_t *const *rows;
-    size_t at;            // of the block, in each row
-    int block;            // within the slab
-    const uint8_t *ahead; // LANES blocks' worth of later rows
+    size_t at;    // of the block, in each row
+    int block;    // within the slab
+    size_t ahead; // how far past the slab to prefetch
     Panel *panel;
     bool multiplies;
     const Slab *x;
     vi dot;
+    int fetched; // bytes of the block
 } Sink;
 
 INLINE bool is_small(Format format) { return format.size < SLAB; }
 
-// Codes of 8 bits would overflow a 16-bit sum at once, so they are then taken as two nibbles.
-INLINE int planes(Format format) { return NARROW_RUNS && format.top > 128 ? 2 : 1; }
+// Unsigned codes of 8 bits would overflow a 16-bit sum at once. Less their offset of 128, they fit.
+INLINE bool is_signed(Format format) { return NARROW_RUNS && format.top > 128; }
 
-// How many times dot_add may add to one run.
+// From codes to what is multiplied, and back.
+INLINE vu flip_top_bits(Format format, vu codes) {
+    return is_signed(format) ? codes ^ 0x80808080 : codes;
+}
+
+// How many times extend_run may add to one run.
 INLINE int run_length(Format format) {
-    int top = planes(format) == 2 ? 15 : format.top;
-    int fit = NARROW_RUNS ? INT16_MAX / (2 * 127 * top) : 8;
+    int fit = NARROW_RUNS ? INT16_MAX / (2 * 127 * format.top) : 8;
     return MIN(format.group / 4, fit >= 8 ? 8 : fit >= 4 ? 4 : fit >= 2 ? 2 : 1);
 }
 
-INLINE vu plane_of(Format format, vu codes, int plane) {
-    return planes(format) == 1 ? codes : codes >> 4 * plane & NIBBLES;
+INLINE Run extend_run(Format format, Run run, vu w, vu x) {
+#if NARROW_RUNS
+    if (is_signed(format)) return run + dot_signed(w, x);
+#endif
+    return dot_add(run, w, x);
 }
 
-INLINE vi plane_total(Format format, const Panel *panel, int group, int plane, Run run) {
+// Pinned, or the compiler regroups the sums, keeps every term alive and spills them.
+INLINE vi add_run(Format format, const Panel *panel, int group, Run run, vi dot) {
     vu factor = is_small(format) ? splat(NARROW_RUNS ? 0x10001 : 1) : panel->factors[group];
-    return dot_total(run, (vu)((vu16)factor << 4 * plane));
+    return (vi)held((vu)(dot + dot_total(run, factor)));
 }
 
 // Adds a block's product to `sum`, given the sum of scale * code * activation.
@@ -94,27 +103,33 @@ INLINE vf add_block(Format format, const Panel *panel, int block, const Slab *x,
             low += dot_pairs(panel->mins[pair], splat_word(sums + 2 * pair));
         if (format.offset) low *= -format.offset;
     }
-    vf product = panel->d[block] * to_float(format.offset ? dot + low : dot);
+    vf product = panel->d[block] * to_float(format.offset && !is_signed(format) ? dot + low : dot);
     if (!format.offset) product = fmadd(-panel->dmin[block], to_float(low), product);
     return fmadd(product, splat_float(x->scales[block]), sum);
 }
 
-// Rows are read side by side, which the hardware cannot foresee, so later rows are prefetched in
-// address order and in step with the reads. In one burst the requests would stall the arithmetic.
-INLINE void look_ahead(const Sink *sink, int at, int bytes) {
-    if (__builtin_constant_p(at)) bytes = MIN(bytes, sink->format.bytes - at);
-    prefetch(sink->ahead + at * LANES, bytes * LANES);
+// Prefetches a slab's worth of each row in turn, in step with the reads. In one burst the requests
+// would stall the arithmetic.
+INLINE void look_ahead(Sink *sink, int bytes) {
+    int blocks = SLAB / sink->format.size, block_bytes = sink->format.bytes;
+    int before = MIN(sink->fetched, block_bytes), lanes = CEIL_DIV(LANES, blocks);
+    sink->fetched += bytes;
+    int after = MIN(sink->fetched, block_bytes);
+    size_t at = sink->at - (size_t)sink->block * block_bytes + sink->ahead;
+    UNROLL for (int i = before * lanes / block_bytes; i < after * lanes / block_bytes; i++)
+        prefetch(sink->rows[(unsigned)(sink->block * lanes + i) % LANES] + at,
+                 blocks * block_bytes);
 }
 
 // Four words of the block, from byte `at` on.
-INLINE void fetch(const Sink *sink, int at, vu words[4]) {
-    look_ahead(sink, at, 16);
+INLINE void fetch(Sink *sink, int at, vu words[4]) {
+    look_ahead(sink, 16);
     load_rows(sink->rows, sink->at + at, words);
 }
 
-INLINE vu fetch_word(const Sink *sink, int at) {
+INLINE vu fetch_word(Sink *sink, int at) {
     vu words[4];
-    look_ahead(sink, at, 4);
+    look_ahead(sink, 4);
     load_rows(sink->rows, sink->at + at, words);
     return words[0];
 }
@@ -139,6 +154,12 @@ INLINE void put_scale_pair(Sink *sink, int first, vu pair) {
 
 // The scales of four groups from `first` on, one in each signed byte.
 INLINE void put_scales(Sink *sink, int first, vu bytes) {
+    if (!sink->format.offset) { // The types with mins have no negative scale.
+        UNROLL for (int i = 0; i < 4; i++)
+            sink->panel->factors[first + i] =
+                pick_bytes(bytes, i, NONE, NARROW_RUNS ? i : NONE, NONE);
+        return;
+    }
     put_scale_pair(sink, first, (vu)((vi16)pick_bytes(bytes, NONE, 0, NONE, 1) >> 8));
     put_scale_pair(sink, first + 2, (vu)((vi16)pick_bytes(bytes, NONE, 2, NONE, 3) >> 8));
 }
@@ -147,19 +168,17 @@ INLINE void put_scales(Sink *sink, int first, vu bytes) {
 INLINE void put_codes(Sink *sink, int piece, const vu codes[4]) {
     Format format = sink->format;
     int first = (2 * sink->block + piece) * 4, length = MIN(run_length(format), 4);
-    UNROLL for (int plane = 0; plane < planes(format); plane++) {
-        Run run = {0};
-        UNROLL for (int i = 0; i < 4; i++) {
-            vu w = plane_of(format, codes[i], plane);
-            if (!sink->multiplies) {
-                sink->panel->codes[plane][first + i] = w;
-                continue;
-            }
-            run = dot_add(run, w, splat_word(sink->x->values + 4 * (first + i)));
-            if ((i + 1) % length) continue;
-            sink->dot += plane_total(format, sink->panel, piece * PIECE / format.group, plane, run);
-            run = (Run){0};
+    Run run = {0};
+    UNROLL for (int i = 0; i < 4; i++) {
+        vu w = flip_top_bits(format, codes[i]);
+        if (!sink->multiplies) {
+            sink->panel->codes[first + i] = w;
+            continue;
         }
+        run = extend_run(format, run, w, splat_word(sink->x->values + 4 * (first + i)));
+        if ((i + 1) % length) continue;
+        sink->dot = add_run(format, sink->panel, piece * PIECE / format.group, run, sink->dot);
+        run = (Run){0};
     }
 }
 

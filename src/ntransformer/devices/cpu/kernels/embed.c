@@ -13,9 +13,7 @@ typedef struct {
 static vi signed_half(vu pair, int which) { return (vi)(which ? pair : pair << 16) >> 16; }
 
 static vf weights_at(Format format, const Panel *panel, int column) {
-    vi code = {0};
-    for (int plane = 0; plane < planes(format); plane++)
-        code += (vi)(panel->codes[plane][column / 4] >> column % 4 * 8 & 0xff) << 4 * plane;
+    vi code = (vi)(flip_top_bits(format, panel->codes[column / 4]) >> column % 4 * 8 & 0xff);
     int block = column / format.size, group = column / format.group;
     vf scale = panel->d[block];
     if (!is_small(format)) scale *= to_float(signed_half(panel->factors[group], 0));

@@ -12,6 +12,11 @@
 
 typedef enum { FLOATS, SMALL_BLOCKS, LARGE_BLOCKS, FORMS } Form;
 
+enum {
+    FEW_TOKENS = 16,  // up to which reading the weights shows in the time
+    BAND_AHEAD = 384, // bytes that each band is prefetched by
+};
+
 typedef struct {
     const Linear *op;
     int tokens, tokens_per_task, tiles;
@@ -69,11 +74,34 @@ static void stage_token(const void *context, int token) {
     }
 }
 
-static void multiply(const Job *job, const Matrix *matrix, int row, int token, int tokens,
-                     vf products[][2]) {
-    Tile tile = {.row_bytes = matrix->row_bytes, .columns = job->op->columns, .tokens = tokens};
+static int tiles_of(const Matrix *matrix) { return CEIL_DIV(matrix->rows, TILE_ROWS); }
+
+// As many as the matmul reads side by side.
+static int bands_of(const Job *job, const Matrix *matrix) {
+    if (job->tokens > FEW_TOKENS) return 1;
+    if (is_float(matrix->type)) return FLOAT_ROWS_AT_ONCE;
+    return job->tokens == 1 ? LANES : TILE_ROWS;
+}
+
+// Neighbouring rows, read side by side, defeat the hardware's prefetcher. So a tile takes its rows
+// from bands of the matrix, each of which is then one long stream. Each band starts a tile further
+// in than the last, or they would all fall into the same sets of the caches.
+static void choose_rows(const Matrix *matrix, int bands, int tile, int rows[TILE_ROWS]) {
+    int tiles = tiles_of(matrix), each = TILE_ROWS / bands;
+    for (int band = 0; band < bands; band++) {
+        for (int i = 0; i < each; i++) rows[i * bands + band] = (band * tiles + tile) * each + i;
+        if (++tile == tiles) tile = 0;
+    }
+}
+
+static void multiply(const Job *job, const Matrix *matrix, const int rows[TILE_ROWS], int token,
+                     int tokens, vf products[][2]) {
+    Tile tile; // Not zeroed, which would show in the time of a short row.
+    tile.columns = job->op->columns;
+    tile.tokens = tokens;
+    tile.ahead = job->tokens <= FEW_TOKENS ? BAND_AHEAD : TILE_ROWS * matrix->row_bytes;
     for (int i = 0; i < TILE_ROWS; i++)
-        tile.rows[i] = matrix->data + MIN(row + i, matrix->rows - 1) * matrix->row_bytes;
+        tile.rows[i] = matrix->data + MIN(rows[i], matrix->rows - 1) * matrix->row_bytes;
     Form form = form_for(matrix);
     if (form == FLOATS) {
         tile.floats = (const float *)job->staged[form] + (size_t)token * tile.columns;
@@ -90,12 +118,10 @@ static void multiply(const Job *job, const Matrix *matrix, int row, int token, i
     }
 }
 
-static int tiles_of(const Matrix *matrix) { return CEIL_DIV(matrix->rows, TILE_ROWS); }
-
-INLINE void write_row(float *restrict dst, const float *products, const float *residual,
-                      int count) {
-    if (residual)
-        for (int i = 0; i < count; i++) dst[i] = products[i] + residual[i];
+INLINE void write_outputs(const Linear *op, size_t at, const float *restrict products, int count) {
+    float *restrict dst = op->dst + at;
+    if (op->residual)
+        for (int i = 0; i < count; i++) dst[i] = products[i] + op->residual[at + i];
     else memcpy(dst, products, count * sizeof *dst);
 }
 
@@ -109,24 +135,27 @@ static void run_tile(const void *context, int index) {
         tile -= tiles_of(matrix);
         column += matrix->rows;
     }
-    int row = tile * TILE_ROWS, count = MIN(TILE_ROWS, matrix->rows - row);
+    int bands = bands_of(job, matrix), rows[TILE_ROWS];
+    choose_rows(matrix, bands, tile, rows);
 
     vf products[TILE_TOKENS][2];
-    multiply(job, matrix, row, token, tokens, products);
+    multiply(job, matrix, rows, token, tokens, products);
     if (op->gated) {
         vf second[TILE_TOKENS][2];
-        multiply(job, matrix + 1, row, token, tokens, second);
+        multiply(job, matrix + 1, rows, token, tokens, second);
         for (int t = 0; t < tokens; t++)
             for (int half = 0; half < 2; half++)
                 products[t][half] =
                     products[t][half] / (1 + exponential(-products[t][half])) * second[t][half];
     }
+    bool adjacent = bands == 1 && rows[TILE_ROWS - 1] < matrix->rows;
     for (int t = 0; t < tokens; t++) {
-        size_t at = (size_t)(token + t) * op->width + column + row;
-        const float *residual = op->residual ? op->residual + at : NULL;
-        // The constant lets the compiler use whole vectors.
-        if (count == TILE_ROWS) write_row(op->dst + at, (float *)products[t], residual, TILE_ROWS);
-        else write_row(op->dst + at, (float *)products[t], residual, count);
+        size_t at = (size_t)(token + t) * op->width + column;
+        const float *values = (float *)products[t];
+        if (adjacent) write_outputs(op, at + rows[0], values, TILE_ROWS);
+        else
+            for (int i = 0; i < TILE_ROWS; i++)
+                if (rows[i] < matrix->rows) write_outputs(op, at + rows[i], values + i, 1);
     }
 }
 

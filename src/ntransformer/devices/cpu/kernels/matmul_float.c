@@ -6,17 +6,14 @@
 // Limit:  memory bandwidth for one token, the FMA units for many.
 #include "types.h"
 
-enum { ROWS_AT_ONCE = 4, TOKENS_AT_ONCE = LANES == 16 ? 6 : 3 };
+enum { ROWS_AT_ONCE = FLOAT_ROWS_AT_ONCE, TOKENS_AT_ONCE = LANES == 16 ? 6 : 3 };
 
 INLINE void multiply_rows(int type, const Tile *tile, int row, int token, int tokens,
                           vf products[][2]) {
     const float *x = tile->floats + (size_t)token * tile->columns;
-    const uint8_t *ahead = tile->rows[row] + ROWS_AT_ONCE * tile->row_bytes;
-    int stride = ROWS_AT_ONCE * (type == F32 ? 4 : 2);
     vf sums[TOKENS_AT_ONCE][ROWS_AT_ONCE] = {0};
     for (size_t column = 0; column < (size_t)tile->columns; column += LANES) {
         vf values[TOKENS_AT_ONCE];
-        if (tokens == 1) prefetch(ahead + column * stride, LANES * stride);
         UNROLL for (int t = 0; t < tokens; t++)
             values[t] = load(x + (size_t)t * tile->columns + column);
         UNROLL for (int r = 0; r < ROWS_AT_ONCE; r++) {

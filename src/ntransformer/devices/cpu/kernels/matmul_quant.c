@@ -19,11 +19,10 @@ INLINE int blocks_in(Format format, int slab, int columns) {
     return is_small(format) ? MIN(SLAB, columns - slab * SLAB) / format.size : 1;
 }
 
-// `ahead` is how many bytes after the first row the rows to prefetch start.
 INLINE Sink sink_for(Format format, const uint8_t *const *rows, size_t ahead, int slab, int block,
                      Panel *panel) {
     size_t at = ((size_t)slab * (SLAB / format.size) + block) * format.bytes;
-    return (Sink){format, rows, at, block, rows[0] + ahead + at * LANES, .panel = panel};
+    return (Sink){format, rows, at, block, ahead, .panel = panel};
 }
 
 INLINE void unpack(Format format, Decoder *decode, const uint8_t *const *rows, size_t ahead,
@@ -39,8 +38,8 @@ INLINE vf multiply_one(Format format, Decoder *decode, const Tile *tile, int hal
     for (int slab = 0; slab * SLAB < tile->columns; slab++) {
         for (int block = 0; block < blocks_in(format, slab, tile->columns); block++) {
             Panel scales;
-            Sink sink = sink_for(format, tile->rows + half * LANES, LANES * tile->row_bytes, slab,
-                                 block, &scales);
+            Sink sink =
+                sink_for(format, tile->rows + half * LANES, tile->ahead, slab, block, &scales);
             sink.multiplies = true;
             sink.x = tile->slabs + slab;
             decode(&sink);
@@ -54,25 +53,18 @@ INLINE vf multiply_one(Format format, Decoder *decode, const Tile *tile, int hal
 INLINE void multiply_group(Format format, const Panel panels[2], int group, const Slab *x,
                            int tokens, vi dots[][2]) {
     int words = format.group / 4, length = run_length(format);
-    UNROLL for (int plane = 0; plane < planes(format); plane++) {
-        // Or else the compiler keeps the first plane's activations for the second, on the stack.
-        if (plane) __asm__("" : "+r"(x));
-        UNROLL for (int first = 0; first < words; first += length) {
-            Run runs[TOKENS_AT_ONCE][2] = {0};
-            UNROLL for (int i = first; i < first + length; i++) {
-                int word = group * words + i;
-                vu codes[2] = {held(panels[0].codes[plane][word]),
-                               held(panels[1].codes[plane][word])};
-                UNROLL for (int t = 0; t < tokens; t++) {
-                    vu values = splat_word(x[t].values + 4 * word);
-                    UNROLL for (int half = 0; half < 2; half++)
-                        runs[t][half] = dot_add(runs[t][half], codes[half], values);
-                }
-            }
+    UNROLL for (int first = 0; first < words; first += length) {
+        Run runs[TOKENS_AT_ONCE][2] = {0};
+        UNROLL for (int i = first; i < first + length; i++) {
+            int word = group * words + i;
+            vu codes[2] = {held(panels[0].codes[word]), held(panels[1].codes[word])};
             UNROLL for (int t = 0; t < tokens; t++) {
-                UNROLL for (int half = 0; half < 2; half++)
-                    dots[t][half] +=
-                        plane_total(format, &panels[half], group, plane, runs[t][half]);
+                vu values = splat_word(x[t].values + 4 * word);
+                UNROLL for (int half = 0; half < 2; half++) {
+                    Run run = extend_run(format, runs[t][half], codes[half], values);
+                    if (i + 1 < first + length) runs[t][half] = run;
+                    else dots[t][half] = add_run(format, &panels[half], group, run, dots[t][half]);
+                }
             }
         }
     }
@@ -95,14 +87,13 @@ INLINE void multiply_panels(Format format, const Panel panels[2], int blocks, co
 
 INLINE void multiply_many(Format format, Unpacker *unpack_slab, const Tile *tile,
                           vf products[][2]) {
-    size_t ahead = TILE_ROWS * tile->row_bytes;
     memset(products, 0, tile->tokens * sizeof *products);
     for (int slab = 0; slab * SLAB < tile->columns; slab++) {
         const Slab *x = tile->slabs + slab * tile->slab_stride;
         int blocks = blocks_in(format, slab, tile->columns), t = 0;
         Panel panels[2];
         for (int half = 0; half < 2; half++)
-            unpack_slab(tile->rows + half * LANES, ahead, slab, tile->columns, &panels[half]);
+            unpack_slab(tile->rows + half * LANES, tile->ahead, slab, tile->columns, &panels[half]);
         for (; t + TOKENS_AT_ONCE <= tile->tokens; t += TOKENS_AT_ONCE)
             multiply_panels(format, panels, blocks, x + t, TOKENS_AT_ONCE, products + t);
         for (; t < tile->tokens; t++)

@@ -20,6 +20,10 @@ enum {
     SPIN_NANOSECONDS = 200000,
     // Two cache lines, because they are prefetched in pairs.
     APART = 128,
+    // From this many rows on, one op of a large model can take seconds. Its tasks then go in waves,
+    // between which it can be paused.
+    MANY_ROWS = 32,
+    WAVE_TASKS_PER_THREAD = 64,
 };
 
 // A number that threads wait on.
@@ -36,12 +40,21 @@ typedef struct {
     pthread_t thread;
 } Worker;
 
+// What only the calling thread knows of the run in progress.
+typedef struct {
+    Cursor *cursor;
+    int64_t deadline;
+    int wave, loops; // tasks at a time; loops that the kernel has begun
+    bool paused;
+} Turn;
+
 struct Pool {
     Counter posted, unfinished;
     _Alignas(APART) Task *task;
     const void *job;
     int threads;
     atomic_bool closing;
+    _Alignas(APART) Turn turn;
     Worker workers[];
 };
 
@@ -124,9 +137,9 @@ static void *serve(void *argument) {
     }
 }
 
-void pool_for(Pool *pool, Task *task, const void *job, int count) {
-    if (count <= 1 || pool->threads == 1) {
-        for (int index = 0; index < count; index++) task(job, index);
+static void run_wave(Pool *pool, Task *task, const void *job, int first, int count) {
+    if (count == 1 || pool->threads == 1) {
+        for (int index = first; index < first + count; index++) task(job, index);
         return;
     }
     pool->task = task;
@@ -134,13 +147,28 @@ void pool_for(Pool *pool, Task *task, const void *job, int count) {
     atomic_store(&pool->unfinished.value, (unsigned)count);
     uint64_t threads = (uint64_t)pool->threads;
     for (uint64_t i = 0; i < threads; i++) {
-        uint64_t next = CEIL_DIV(i * count, threads), end = CEIL_DIV((i + 1) * count, threads);
+        uint64_t next = first + CEIL_DIV(i * count, threads),
+                 end = first + CEIL_DIV((i + 1) * count, threads);
         atomic_store_explicit(&pool->workers[i].share, end << 32 | next, memory_order_release);
     }
     add_and_wake(&pool->posted, 1);
     work(pool, 0);
     for (unsigned left = atomic_load(&pool->unfinished.value); left;)
         left = await_change(&pool->unfinished, left, false);
+}
+
+void pool_for(Pool *pool, Task *task, const void *job, int count) {
+    Turn *turn = &pool->turn;
+    Cursor *cursor = turn->cursor;
+    if (turn->paused || turn->loops++ < cursor->loop) return;
+    while (cursor->task < count) {
+        int tasks = MIN(turn->wave, count - cursor->task);
+        run_wave(pool, task, job, cursor->task, tasks);
+        cursor->task += tasks;
+        if ((turn->paused = cursor->task < count && now() > turn->deadline)) return;
+    }
+    cursor->loop++;
+    cursor->task = 0;
 }
 
 int pool_threads(const Pool *pool) { return pool->threads; }
@@ -192,7 +220,19 @@ EXPORT Pool *nt_pool_open(int threads, size_t stack_bytes) {
     return NULL;
 }
 
-// One call at a time for each pool.
-EXPORT void nt_run(const Step *step, const Call *calls, int count) {
-    for (int i = 0; i < count; i++) calls[i].kernel(step, calls[i].op);
+// Goes on from `cursor`, and returns whether all calls are done. It returns early once
+// `nanoseconds` have passed, so that Python can see a signal. One run at a time for each pool.
+EXPORT bool nt_run(const Step *step, const Call *calls, int count, Cursor *cursor,
+                   int64_t nanoseconds) {
+    Pool *pool = step->pool;
+    int wave = step->rows < MANY_ROWS ? INT32_MAX : WAVE_TASKS_PER_THREAD * pool->threads;
+    int64_t deadline = now() + nanoseconds;
+    while (cursor->call < count) {
+        pool->turn = (Turn){.cursor = cursor, .deadline = deadline, .wave = wave};
+        calls[cursor->call].kernel(step, calls[cursor->call].op);
+        if (pool->turn.paused) break;
+        *cursor = (Cursor){.call = cursor->call + 1};
+        if (now() > deadline) break;
+    }
+    return cursor->call == count;
 }

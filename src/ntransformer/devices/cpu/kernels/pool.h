@@ -7,6 +7,10 @@ typedef void Task(const void *job, int index);
 
 // Runs task(job, 0) ... task(job, count - 1) and returns when all are done. A thread mostly gets
 // consecutive indices, so a task may prefetch for the next one.
+//
+// A long call is paused by skipping its remaining loops, and resumed by calling the kernel again
+// and skipping those that are done. So a kernel changes memory, and reads what it has computed,
+// only in its tasks.
 void pool_for(Pool *pool, Task *task, const void *job, int count);
 
 int pool_threads(const Pool *pool);

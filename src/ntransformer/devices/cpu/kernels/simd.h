@@ -14,6 +14,7 @@
 //   held(v)                    v, from a register: few as they are, the compiler would reload it
 //   dot_pairs(a, b)            each lane's two signed 16-bit products, summed
 //   dot_add(run, w, x)         adds each lane's four products of unsigned w and signed x to a run
+//   dot_signed(w, x)           a run of one such step for signed w; only if NARROW_RUNS
 //   dot_total(run, factor)     a run's sum times a factor, which is laid out like the run
 //
 // A Run holds two 16-bit sums in each lane if NARROW_RUNS, and else one 32-bit sum.

@@ -3,7 +3,7 @@
 
 #include <immintrin.h>
 
-enum { NARROW_RUNS = 1 };
+#define NARROW_RUNS 1
 typedef vi16 Run;
 
 INLINE __m128i load_16_bytes(const void *at) { return _mm_loadu_si128((const __m128i *)at); }
@@ -71,6 +71,11 @@ INLINE Run dot_add(Run run, vu w, vu x) {
     // Left free to regroup the sums, the compiler keeps every product alive and spills them.
     __asm__("" : "+x"(run));
     return run;
+}
+
+INLINE Run dot_signed(vu w, vu x) {
+    __m256i signs = (__m256i)w;
+    return (Run)_mm256_maddubs_epi16(_mm256_abs_epi8(signs), _mm256_sign_epi8((__m256i)x, signs));
 }
 
 INLINE vi dot_total(Run run, vu factor) { return dot_pairs((vu)run, factor); }

@@ -3,7 +3,7 @@
 
 #include <immintrin.h>
 
-enum { NARROW_RUNS = 0 };
+#define NARROW_RUNS 0
 typedef vi Run;
 
 INLINE __m128i load_16_bytes(const void *at) { return _mm_loadu_si128((const __m128i *)at); }

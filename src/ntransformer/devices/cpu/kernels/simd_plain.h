@@ -1,7 +1,7 @@
 // simd.h's primitives for any little-endian processor. The compiler maps them to SSE2 or NEON.
 #pragma once
 
-enum { NARROW_RUNS = 1 };
+#define NARROW_RUNS 1
 typedef vi16 Run;
 
 typedef uint16_t PackedHalves __attribute__((vector_size(2 * LANES)));
@@ -94,6 +94,11 @@ INLINE vi dot_pairs(vu a, vu b) {
 INLINE Run dot_add(Run run, vu w, vu x) {
     vi16 even = (vi16)((vu16)w & 0xff) * ((vi16)((vu16)x << 8) >> 8);
     return run + even + (vi16)((vu16)w >> 8) * ((vi16)x >> 8);
+}
+
+INLINE Run dot_signed(vu w, vu x) {
+    vi16 even = ((vi16)((vu16)w << 8) >> 8) * ((vi16)((vu16)x << 8) >> 8);
+    return even + ((vi16)w >> 8) * ((vi16)x >> 8);
 }
 
 INLINE vi dot_total(Run run, vu factor) { return dot_pairs((vu)run, factor); }

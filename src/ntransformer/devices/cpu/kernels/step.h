@@ -36,6 +36,11 @@ typedef struct {
     const void *op;
 } Call;
 
+// How far a list of calls has come: to a call, one of its kernel's pool_for loops, and a task.
+typedef struct {
+    int32_t call, loop, task;
+} Cursor;
+
 typedef struct {
     const uint8_t *data;
     int64_t row_bytes;

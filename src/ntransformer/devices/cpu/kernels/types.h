@@ -32,12 +32,13 @@ enum { F32 = 0, F16 = 1, BF16 = 30, TYPE_CODES = 40 };
 enum {
     TILE_ROWS = 2 * LANES, // of a matrix, multiplied at a time
     TILE_TOKENS = 256,     // the most rows of activations that a tile is multiplied by
+    FLOAT_ROWS_AT_ONCE = 4,
 };
 
 // TILE_ROWS rows of a matrix and some rows of activations. Those are called tokens here.
 typedef struct {
     const uint8_t *rows[TILE_ROWS]; // past the end of the matrix, its last row again
-    size_t row_bytes;
+    size_t ahead;                   // how far past each read to prefetch
     int columns, tokens;
     const Slab *slabs; // [slab][token] for a quantized type
     size_t slab_stride;
