@@ -1,17 +1,20 @@
 """The one generation loop, for any number of requests and callers."""
 
 import threading
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from collections.abc import Sequence as Listing
+from functools import partial
 from itertools import islice
 from time import perf_counter
-from typing import Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 from ntransformer.decoding.scheduler import Scheduler
 from ntransformer.decoding.sequence import Sequence, Update
 from ntransformer.decoding.speculation import Speculation, Speculator
 from ntransformer.errors import InputError
 from ntransformer.program.batch import PAGE_SIZE, Batch, Capacity, StepResult
+
+T = TypeVar("T")
 
 
 class Stepper(Protocol):
@@ -31,6 +34,15 @@ class Stepper(Protocol):
     def close(self) -> None: ...
 
 
+class Census(NamedTuple):
+    running: int
+    """Sequences that hold pages."""
+    held_pages: int
+    passes: int
+    streamed_bytes: int
+    preemptions: int
+
+
 class Loop:
     """Has no thread of its own: a caller who wants news takes a step for everyone."""
 
@@ -40,6 +52,7 @@ class Loop:
         self.scheduler = Scheduler(self.capacity)
         self._stepper = stepper
         self._closed = False
+        self._passes = 0
         self._speculator = speculation and Speculator(
             speculation, self.scheduler, stepper.move_cells
         )
@@ -62,8 +75,9 @@ class Loop:
         """Yields the updates of these sequences, a step's worth at a time, until all are over.
 
         The list is empty after a step that served only other callers.
-        Sequences are drawn from the iterable only as a batch has room for them. Closing the
-        generator, or an exception in it, cancels those that are left.
+        Sequences are drawn from the iterable only as a batch has room for them, and it is asked
+        again after it has run dry. Closing the generator, or an exception in it, cancels those
+        that are left.
         """
         waiting = iter(sequences)
         active: list[Sequence] = []
@@ -74,7 +88,7 @@ class Loop:
                 active += arrivals
                 if not active:
                     return
-                updates = self._fetch(arrivals, inbox)
+                updates = self._alone(partial(self._fetch, arrivals, inbox))
                 for update in updates:
                     update.sequence.resume()
                     if update.finish_reason:
@@ -85,24 +99,55 @@ class Loop:
             for sequence in active:
                 sequence.cancel()
 
-    def _fetch(self, arrivals: list[Sequence], inbox: list[Update]) -> list[Update]:
+    def census(self) -> Census:
+        """First takes back the pages of sequences that are over."""
+
+        def count() -> Census:
+            scheduler = self.scheduler
+            scheduler.books_open = True
+            scheduler.reap()
+            scheduler.books_open = False
+            return Census(
+                sum(bool(sequence.pages) for sequence in scheduler.sequences),
+                self.capacity.pages - scheduler.pool.available,
+                self._passes,
+                self._stepper.streamed_bytes,
+                scheduler.preemptions,
+            )
+
+        return self._alone(count)
+
+    def restore(self, sequence: Sequence, pages: int, fill: Callable[[int, int], bool]) -> None:
+        """`Scheduler.restore`, between two steps."""
+        self._alone(partial(self.scheduler.restore, sequence, pages, fill))
+
+    def export(self, tokens: list[int], read: Callable[[list[int]], T]) -> T:
+        """Gives `read` the pages that hold the start of the tokens, and keeps them still for it."""
+        return self._alone(lambda: read(self.scheduler.cached(tokens)))
+
+    def _alone(self, action: Callable[[], T]) -> T:
         try:
             with self._turnstile:
                 self._lock.acquire()
             self.check_open()
-            for sequence in arrivals:
-                self._admit(sequence, inbox)
-            if not inbox:
-                self._step()
-            updates = [update for update in inbox if not update.sequence.cancelled]
-            inbox.clear()
-            return updates
+            if self.scheduler.books_open:
+                self.scheduler.reset()
+            return action()
         finally:
             # Ctrl-C can land on either side of `acquire`; only the lock knows who owns it.
             try:  # noqa: SIM105 - `suppress` is Python code, which Ctrl-C could interrupt
                 self._lock.release()
             except RuntimeError:
                 pass
+
+    def _fetch(self, arrivals: list[Sequence], inbox: list[Update]) -> list[Update]:
+        for sequence in arrivals:
+            self._admit(sequence, inbox)
+        if not inbox:
+            self._step()
+        updates = [update for update in inbox if not update.sequence.cancelled]
+        inbox.clear()
+        return updates
 
     def _admit(self, sequence: Sequence, inbox: list[Update]) -> None:
         sequence.inbox = inbox
@@ -112,15 +157,15 @@ class Loop:
             self.scheduler.sequences.append(sequence)
 
     def _step(self) -> None:
-        scheduler, speculator = self.scheduler, self._speculator
-        if scheduler.books_open:
-            scheduler.reset()
+        scheduler = self.scheduler
         scheduler.books_open = True
         chosen, batch = scheduler.schedule()
         scheduler.books_open = False
         if not chosen:
             return
 
+        # A tree's rows are drawn on the device, where nothing steers them.
+        speculator = None if batch.keep_logits else self._speculator
         began, streamed = perf_counter(), self._stepper.streamed_bytes
         if speculator:
             batch = speculator.propose(chosen, batch)
@@ -128,6 +173,7 @@ class Loop:
         now, streamed = perf_counter(), self._stepper.streamed_bytes - streamed
 
         scheduler.books_open = True
+        self._passes += 1
         for sequence in chosen:
             sequence.count_pass(began, now, streamed)
         if speculator and speculator.forest:

@@ -1,10 +1,15 @@
 """Chooses the rows of each step, and keeps the pages and the prefix index in line with them."""
 
+from collections.abc import Callable
+
 from ntransformer.decoding.pool import PagePool
 from ntransformer.decoding.prefixes import ROOT, PrefixIndex
 from ntransformer.decoding.sampling import GREEDY
 from ntransformer.decoding.sequence import Sequence, Update
 from ntransformer.program.batch import PAGE_SIZE, Batch, Capacity, Draw, Span, StepResult
+
+TWIN_TOKENS = 4 * PAGE_SIZE
+"""A prompt sits out a pass if another is about to compute at least this much of it."""
 
 
 class Scheduler:
@@ -20,6 +25,7 @@ class Scheduler:
         self._index = PrefixIndex()
         self.drafted = [0] * capacity.pages
         """How many of each page's first cells a draft model has written in its own KV."""
+        self.preemptions = 0
         self.books_open = False
         """Set during bookkeeping. If Ctrl-C leaves it set, nothing here can be trusted."""
 
@@ -28,6 +34,7 @@ class Scheduler:
         self.pool, self._index = PagePool(self.capacity.pages), PrefixIndex()
         for sequence in self.sequences:
             sequence.pages, sequence.filled = (), 0
+        self.books_open = False
 
     def reap(self) -> None:
         """Takes back the pages of sequences that have finished or been cancelled."""
@@ -43,23 +50,33 @@ class Scheduler:
         spans: list[Span] = []
         outputs: list[int] = []
         draws: list[Draw] = []
+        underway: set[tuple[int, ...]] = set()
         rows, keep_logits = 0, False
         for sequence in self.sequences:
             if sequence.allowance <= 0:
                 continue
             tokens, wanted = sequence.tokens, sequence.wanted
-            if len(sequence.pages) * PAGE_SIZE < len(tokens) and not self._seat(sequence, chosen):
+            if arriving := not sequence.pages:
+                self._claim_prefix(sequence)
+                if _next_stretch(sequence) in underway:
+                    self._evict(sequence)
+                    continue
+            short = len(sequence.pages) * PAGE_SIZE < len(tokens)
+            if short and not self._seat(sequence, chosen, arriving):
                 break
             start = sequence.filled
             end = min(
                 len(tokens), start + capacity.rows - rows, wanted + capacity.outputs - len(outputs)
             )
+            if end - start >= TWIN_TOKENS and (stretch := _next_stretch(sequence)):
+                underway.add(stretch)
             chosen.append(sequence)
             spans.append(Span(tuple(tokens[start:end]), start, sequence.pages))
             for cell in range(wanted, end):
                 outputs.append(rows + cell - start)
                 draws.append(sequence.sampler.draw(tokens) if cell == len(tokens) - 1 else GREEDY)
                 keep_logits |= sequence.request.logits_from is not None
+                keep_logits |= bool(sequence.request.steers)
             rows += end - start
             if (
                 rows == capacity.rows
@@ -84,11 +101,35 @@ class Scheduler:
                 sequence.wanted = end
                 if result.logits is not None and sequence.request.logits_from is not None:
                     logits = result.logits[first:last]
-            if end == len(sequence.tokens):
-                updates.append(sequence.accept(result.tokens[last - 1], logits))
-            else:
+            if end < len(sequence.tokens):
                 updates.append(Update(sequence, (), logits))
+            elif sequence.request.steers and result.logits is not None:
+                row, draw = result.logits[last - 1], batch.draws[last - 1]
+                updates.append(sequence.accept_steered(row, draw, logits))
+            else:
+                updates.append(sequence.accept(result.tokens[last - 1], logits))
         return updates
+
+    def cached(self, tokens: list[int]) -> list[int]:
+        """The pages that hold the start of these tokens."""
+        return self._index.match(tokens, len(tokens))
+
+    def restore(self, sequence: Sequence, pages: int, fill: Callable[[int, int], bool]) -> None:
+        """Caches the first pages of a sequence yet to come, as far as no other must give way.
+
+        `fill` is given the number of each page that is missing and its place in the pool.
+        """
+        self.books_open = True
+        self._claim_prefix(sequence)
+        for number in range(len(sequence.pages), min(pages, sequence.wanted // PAGE_SIZE)):
+            if not self.pool.available:
+                break
+            self._extend(sequence, 1)
+            if not fill(number, sequence.pages[-1]):
+                break
+            self._publish(sequence, number)
+        self._evict(sequence)
+        self.books_open = False
 
     def lend(self, sequence: Sequence, cells: int) -> int:
         """Finds up to that many cells in all, for a tree. No other sequence gives up a page."""
@@ -112,22 +153,26 @@ class Scheduler:
             self.pool.release(page, keep=False)
         sequence.pages = sequence.pages[:needed]
 
-    def _seat(self, sequence: Sequence, chosen: list[Sequence]) -> bool:
-        """Finds pages for all of the sequence's tokens, so that no prefill stalls halfway."""
-        arriving = not sequence.pages
-        if arriving and sequence.request.reuse_prefix:
+    def _claim_prefix(self, sequence: Sequence) -> None:
+        if sequence.request.reuse_prefix:
             sequence.pages = tuple(self._index.match(sequence.tokens, sequence.wanted))
             sequence.filled = len(sequence.pages) * PAGE_SIZE
             for page in sequence.pages:
                 self.pool.share(page)
+
+    def _seat(self, sequence: Sequence, chosen: list[Sequence], arriving: bool) -> bool:
+        """Finds pages for all of the sequence's tokens, so that no prefill stalls halfway."""
         missing = -(-len(sequence.tokens) // PAGE_SIZE) - len(sequence.pages)
-        while self.pool.available < missing:
+        # Without a page to spare for each that still grows, a newcomer would be evicted at once.
+        spare = sum(map(_will_grow, chosen)) if arriving else 0
+        while self.pool.available < missing + spare:
             victim = self._victim({sequence, *chosen})
             if victim is None:
                 if arriving:
                     self._evict(sequence)
                 return False
             self._evict(victim)
+            self.preemptions += 1
         self._extend(sequence, missing)
         return True
 
@@ -157,3 +202,17 @@ class Scheduler:
             self.pool.share(known)
             self.pool.release(pages[number], keep=False)
             sequence.pages = (*pages[:number], known, *pages[number + 1 :])
+
+
+def _will_grow(sequence: Sequence) -> bool:
+    """The last token gets no cell."""
+    return len(sequence.pages) * PAGE_SIZE < sequence.max_length - 1
+
+
+def _next_stretch(sequence: Sequence) -> tuple[int, ...] | None:
+    """Names what it computes next, if that could as well come from the cache."""
+    page = sequence.filled // PAGE_SIZE
+    start, end = page * PAGE_SIZE, page * PAGE_SIZE + TWIN_TOKENS
+    if not sequence.request.reuse_prefix or end > sequence.wanted:
+        return None
+    return (sequence.pages[page - 1] if page else ROOT, *sequence.tokens[start:end])

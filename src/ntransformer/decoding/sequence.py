@@ -9,7 +9,10 @@ from numpy.typing import NDArray
 
 from ntransformer.decoding.repeats import Repeats
 from ntransformer.decoding.sampling import Sampler, Sampling
-from ntransformer.errors import ContextError, InputError
+from ntransformer.decoding.steering import Steer
+from ntransformer.errors import ContextError, Error, InputError
+from ntransformer.program.batch import Draw
+from ntransformer.program.draws import draw_token
 
 FinishReason = Literal["stop", "length"]
 
@@ -29,6 +32,7 @@ class Request:
     logits_from: int | None = None
     """Asks for the logits that follow each token from this index on."""
     reuse_prefix: bool = True
+    steers: tuple[Steer, ...] = ()
 
     def check(self, context: int) -> None:
         limit, length = self.max_tokens, len(self.prompt)
@@ -100,6 +104,9 @@ class Sequence:
         self.allowance = READ_AHEAD
         self.finished = False
         self.cancelled = False
+        self.end_token: int | None = None
+        self.error: Error | None = None
+        """What ended this sequence alone."""
         self.inbox: list[Update] = []
         self.stats = Stats(length)
         self._clock = 0.0
@@ -120,10 +127,24 @@ class Sequence:
             return Update(self, (), logits, "length")
         self.stats.decode_tokens = len(self.tokens) - self.stats.prompt_tokens
         if token in self.request.end_tokens:
+            self.end_token = token
             return Update(self, (), logits, "stop")
         self.tokens.append(token)
         full = len(self.tokens) == self.max_length
         return Update(self, (token,), logits, "length" if full else None)
+
+    def accept_steered(
+        self, row: NDArray[np.float32], draw: Draw, logits: NDArray[np.float32] | None
+    ) -> Update:
+        """Draws again from the last token's logits, once the request's steers have changed them."""
+        row, drawn = row.copy(), self.tokens[self.stats.prompt_tokens :]
+        try:
+            for steer in self.request.steers:
+                steer(row, drawn)
+        except Error as error:
+            self.error = error
+            return Update(self, (), logits, "stop")
+        return self.accept(draw_token(row, draw), logits)
 
     def accept_all(self, tokens: list[int]) -> Update:
         """Takes tokens drawn one after the other, up to the first that ends the sequence."""

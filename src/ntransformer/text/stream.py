@@ -1,7 +1,7 @@
 """Text from tokens as they arrive, in whole characters, up to a stop string."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from ntransformer.errors import InputError
 from ntransformer.text.tokenizer import Tokenizer
@@ -12,7 +12,8 @@ class TextStream:
     same keywords, cut before the first stop string.
 
     By default the tokens continue a prompt, so a leading space is kept. A chat reply passes
-    `strip_space=True` to drop the space that SentencePiece puts before a text.
+    `strip_space=True` to drop the space that SentencePiece puts before a text. The control tokens in
+    `visible` are spelt out, as `special` would all of them.
     """
 
     def __init__(
@@ -22,23 +23,26 @@ class TextStream:
         *,
         strip_space: bool = False,
         special: bool = False,
+        visible: Collection[int] = (),
     ) -> None:
         stops = [stop] if isinstance(stop, str) else stop
         if not isinstance(stops, Sequence) or not all(isinstance(text, str) for text in stops):
             raise InputError("stop must be a string or a list of strings.")
         self._tokenizer = tokenizer
         self._stops = [text for text in stops if text]
-        self._special = special
+        self._special, self._visible = special, visible
         self._strip_space = strip_space and tokenizer.space_prefix
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
         self.stopped = False
+        self.length = 0
+        """Of all the text decoded so far, be it settled or not."""
 
     def push(self, token: int) -> str:
         """The text that this token settles, which may be none."""
         if self.stopped:
             return ""
-        data = self._tokenizer.piece(token, special=self._special)
+        data = self._tokenizer.piece(token, special=self._special or token in self._visible)
         if not data and self._is_stop_token(token):
             text = self.flush()
             self.stopped = True
@@ -59,6 +63,7 @@ class TextStream:
 
     def _release(self, new: str, *, final: bool) -> str:
         text = self._held + new
+        self.length += len(new)
         found = [at for stop in self._stops if (at := text.find(stop)) >= 0]
         if found:
             self.stopped = True
