@@ -48,7 +48,10 @@ def speed_up(machine, right, request=REQUEST):
     stepper = timed(FakeStepper(CAPACITY), pass_seconds)
     draft = None if right is None else timed(FakeDraft(CAPACITY, right), step_seconds)
     speculation = Speculation(
-        predict=lambda n: pass_seconds(1) + pass_seconds(n), draft=draft, clock=lambda: now
+        predict=lambda n: (pass_seconds(1) + pass_seconds(n)) / 2,
+        draft=draft,
+        predict_draft=step_seconds,
+        clock=lambda: now,
     )
     finish(Loop(stepper, speculation), request)
     prefill = pass_seconds(len(request.prompt)) + set_up
@@ -73,6 +76,12 @@ def test_bad_guesses_cost_under_five_per_cent(machine, right, vocabulary, monkey
 @pytest.mark.parametrize(("machine", "least"), [("streamed GPU", 2.5), ("CPU", 1.6)])
 def test_a_good_draft_pays(machine, least, large_vocabulary):
     assert speed_up(machine, 0.9) > least
+
+
+@pytest.mark.parametrize("right", [0, 0.9])
+def test_a_long_prompt_is_not_read_for_a_short_reply(right, large_vocabulary):
+    request = Request(prompt=list(range(500)), max_tokens=20)
+    assert speed_up("CPU", right, request) > 0.95
 
 
 def test_lookup_follows_a_text_that_repeats(monkeypatch):

@@ -53,14 +53,10 @@ class Printer:
         limit = token_limit(prompt, self._settings)
         if result.finish_reason == "length" and len(result.tokens) != limit:
             console.tell("Warning: The context is full, so the text stops here. Raise --ctx-size.")
-        if (stats := result.stats).drafted_tokens:
-            log.info(
-                "Speculation: %d of %d guesses accepted, %.2f tokens a pass, %.1f ms of drafting",
-                stats.accepted_tokens,
-                stats.drafted_tokens,
-                stats.decode_tokens / stats.decode_passes,
-                stats.draft_seconds * 1000,
-            )
+        if self._model.plan.draft is not None and not self.quiet:
+            console.tell(console.dim(_speculation(result)))
+        elif result.stats.drafted_tokens:
+            log.info("%s", _speculation(result))
         if not self.quiet:
             console.tell(console.dim(_statistics(result)))
 
@@ -70,6 +66,15 @@ class Printer:
                 console.tell(console.dim(before), end="")
             console.write(piece)
         self.pieces.append(piece)
+
+
+def _speculation(result: "Result") -> str:
+    stats = result.stats
+    return (
+        f"Speculation: {stats.accepted_tokens} of {stats.drafted_tokens} guesses accepted, "
+        f"{stats.decode_tokens / max(1, stats.decode_passes):.2f} tokens a pass, "
+        f"{stats.draft_seconds * 1000:.1f} ms of drafting"
+    )
 
 
 def _statistics(result: "Result") -> str:

@@ -1,6 +1,7 @@
 """Grows trees with a draft model, best first, and keeps that model's KV in step."""
 
 import math
+from bisect import bisect
 from collections.abc import Callable
 from collections.abc import Sequence as Listing
 from itertools import accumulate, islice
@@ -16,12 +17,13 @@ from ntransformer.program.batch import MAX_RANKED, PAGE_SIZE, Batch, Capacity, S
 WIDTH = 16
 """The most nodes of one sequence that a step of the draft runs."""
 
+SHORT_LAG = 2
+"""Tokens that a draft lacks after a round: the one drawn, and a leaf that it never ran."""
+
 _TEMPERATURE = 0.6
 """Softens the draft's scores into confidences."""
 _KEPT = 0.8
 """About how much of a node's chance passes to its likeliest children."""
-_SHORT_LAG = 2
-"""Tokens that a draft lacks after a round: the one drawn, and a leaf that it never ran."""
 
 
 class Draft(Protocol):
@@ -61,7 +63,7 @@ class Drafter:
     def catch_up(self, sequences: list[Sequence]) -> None:
         """Reads what was decoded without the draft. One at a time, as they may share pages."""
         rows = self._draft.capacity.rows
-        short = _SHORT_LAG if len(sequences) == 1 and rows >= _SHORT_LAG else 1
+        short = SHORT_LAG if len(sequences) == 1 and rows >= SHORT_LAG else 1
         for sequence in sequences:
             if (lag := self.lag(sequence)) <= short:
                 continue
@@ -90,12 +92,12 @@ class Drafter:
         costs = self._costs[count]
         parents = [[-1] for _ in forest.roots]
         spans = [self._unread(sequence) for sequence in forest.sequences]
-        nodes, floor = forest.roots, 0.0
+        nodes, least = forest.roots, 0.0
         for root in nodes:
             root.cell = 0
         for step in range(steps):
             began = self._clock()
-            self._run(forest, spans, nodes, floor)
+            self._run(forest, spans, nodes, least)
             ended = self._clock()
             costs.record(sum(len(span.tokens) for span in spans), ended - began)
             if not step:
@@ -104,7 +106,7 @@ class Drafter:
             if step + 1 == steps or ended > deadline:
                 return
             ranking = forest.ranking()
-            floor = _floor(ranking, prices)
+            floor, least = _floor(ranking, prices)
             unrun = (n for n in ranking if n.cell < 0 and n.depth < forest.depths[n.owner])
             frontier = list(islice(unrun, costs.sizes[-1]))
             if rate is not None:
@@ -151,7 +153,7 @@ class Drafter:
                 seated += nodes
         return spans, seated
 
-    def _run(self, forest: Forest, spans: list[Span], nodes: list[Node], floor: float) -> None:
+    def _run(self, forest: Forest, spans: list[Span], nodes: list[Node], least: float) -> None:
         if nodes is forest.roots:
             outputs = tuple(end - 1 for end in accumulate(len(span.tokens) for span in spans))
         else:
@@ -160,8 +162,6 @@ class Drafter:
         ranked = self._draft.step(Batch(tuple(spans), outputs, draws, ranked=MAX_RANKED)).ranked
         assert ranked is not None
         chance_of = self._calibration.chance
-        # Nodes a little under the floor are kept, to fill a size of tree that is paid for anyway.
-        least = floor / 2
         for node, best in zip(nodes, ranked, strict=True):
             node.guesses = _confidences(best)
             if not forest.depths[node.owner]:
@@ -189,12 +189,16 @@ def _confidences(best: list[tuple[int, float]]) -> list[tuple[int, float]]:
     return [(token, weight / total) for (token, _), weight in zip(best, weights, strict=True)]
 
 
-def _floor(ranking: list[Node], prices: list[float]) -> float:
-    """The chance that a new node must beat to enter the final tree."""
-    for node, price in zip(ranking, prices, strict=False):
-        if node.chance < price:
-            return price
-    return prices[len(ranking)] if len(ranking) < len(prices) else ranking[len(prices) - 1].chance
+def _floor(ranking: list[Node], prices: list[float]) -> tuple[float, float]:
+    """The chance that a new node must beat to enter the final tree, and to be kept at all.
+
+    Nodes a little under their price are kept, to fill a size of tree that is paid for anyway.
+    """
+    ranks = range(min(len(ranking), len(prices)))
+    paying = bisect(ranks, False, key=lambda rank: ranking[rank].chance < prices[rank])
+    if paying < len(prices):
+        return prices[paying], prices[paying] / 2
+    return ranking[paying - 1].chance, ranking[paying - 1].chance
 
 
 def _best_width(frontier: list[Node], floor: float, costs: Costs, rate: float) -> int:

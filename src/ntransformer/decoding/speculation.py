@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from time import perf_counter
 
 from ntransformer.decoding.controller import HORIZON, Account, Pace
-from ntransformer.decoding.costs import Prices
-from ntransformer.decoding.drafter import WIDTH, Draft, Drafter
+from ntransformer.decoding.drafter import SHORT_LAG, WIDTH, Draft, Drafter
 from ntransformer.decoding.lookup import Lookup
 from ntransformer.decoding.scheduler import Scheduler
 from ntransformer.decoding.sequence import Sequence, Update
@@ -25,8 +24,8 @@ _DRAFT_SHARE, _LOOKUP_SHARE = 0.0225, 0.01
 """Of plain decoding's time, what each may lose."""
 _MARGIN = 0.05
 """Tokens that a tree must be expected to gain for each sequence."""
-_CATCH_UP_SHARE = 0.25
-"""What a draft is taken to need for reading a token, as a share of what the model needs."""
+_HOPED_SAVING = 1 / 3
+"""Of decoding time, what a draft is trusted to save, less its step's share of a pass."""
 
 Moves = Callable[[Listing[tuple[int, int]]], None]
 
@@ -36,6 +35,8 @@ class Speculation:
     predict: Callable[[int], float]
     """Seconds for a pass of so many rows. Only the ratios matter, and only until it is timed."""
     draft: Draft | None = None
+    predict_draft: Callable[[int], float] | None = None
+    """The same for a step of a draft that has to read the text for itself."""
     lookup: bool = True
     depth: int | None = None
     nodes: int | None = None
@@ -136,7 +137,7 @@ class Speculator:
         if self._drafter and self._can_draft(sequences):
             self._drafter.catch_up(sequences)
             if self._settings.exhaustive:
-                ranks = size + WIDTH * len(sequences) * self._depth
+                ranks = max(size, WIDTH * len(sequences) * self._depth)
                 self._drafter.grow(forest, self._depth, [0.0] * ranks, None)
             else:
                 self._drafter.grow(forest, self._depth, [0.0] * size, 0.0)
@@ -156,7 +157,7 @@ class Speculator:
         left = max(each.max_length - len(each.tokens) for each in sequences)
         expected = min(left, HORIZON) * prices.plain_seconds
 
-        if self._drafter and self._draft_pays(self._drafter, sequences, prices, expected):
+        if self._drafter and self._draft_pays(self._drafter, sequences, expected):
             self._payer = self._draft_account
             self._drafter.catch_up(sequences)
             began, self._began = self._began, self._clock()
@@ -188,16 +189,17 @@ class Speculator:
             and any(map(self._deepest, sequences))
         )
 
-    def _draft_pays(
-        self, drafter: Drafter, sequences: list[Sequence], prices: Prices, expected: float
-    ) -> bool:
-        """Not if reading the text so far would take it longer than the rest takes without it."""
+    def _draft_pays(self, drafter: Drafter, sequences: list[Sequence], expected: float) -> bool:
+        """Not if reading the text so far would take it longer than it can hope to save."""
         if not (self._draft_account.solvent(expected) and self._can_draft(sequences)):
             return False
-        nodes, price = prices.trees[-1]
-        reading = sum(map(drafter.lag, sequences)) * _CATCH_UP_SHARE * price / nodes / prices.rate
+        unread = sum(drafter.lag(sequence) - SHORT_LAG for sequence in sequences)
+        if (predict := self._settings.predict_draft) is None or unread <= 0:
+            return True
+        plain = self._settings.predict(len(sequences))
+        saving = _DRAFT_SHARE + max(0.0, _HOPED_SAVING - predict(len(sequences)) / plain)
         left = max(each.max_length - len(each.tokens) for each in sequences)
-        return reading < left * prices.plain_seconds
+        return predict(unread) < saving * min(left, 2 * HORIZON) * plain
 
     def _deepest(self, sequence: Sequence) -> int:
         if self._settings.exhaustive:

@@ -1,8 +1,8 @@
 """Finds a draft model, and tells the generation loop what it may speculate with."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
 from ntransformer.decoding.drafter import Draft
@@ -11,10 +11,11 @@ from ntransformer.engine.options import Options
 from ntransformer.errors import ModelError
 from ntransformer.formats.gguf import ModelFile, open_model
 from ntransformer.formats.sources import resolve
-from ntransformer.planning.cost import cost
-from ntransformer.planning.drafts import ModelDraft
-from ntransformer.planning.plan import Plan
+from ntransformer.planning.cost import Rates, cost
+from ntransformer.planning.drafts import DRAFT_ROWS, ModelDraft
+from ntransformer.planning.placement import Placement
 from ntransformer.program.batch import Batch, StepResult
+from ntransformer.program.ops import Group
 from ntransformer.progress import Progress
 from ntransformer.text.vocabulary import Kind, read_numbers, read_strings
 
@@ -57,26 +58,39 @@ def speculation_for(runner: "Runner", options: Options) -> Speculation | None:
         return None
     plan = runner.plan
     draft: Draft | None = runner.draft
+    predict_draft = None
     if draft is not None and isinstance(plan.draft, ModelDraft):
+        predict_draft = _affine(partial(_pass_seconds, plan.draft.placement, plan.rates))
         sizes = {each.placement.program.table.rows for each in (plan, plan.draft)}
         if len(sizes) > 1:
             draft = _WithinVocabulary(draft, min(sizes))
     return Speculation(
-        predict=partial(_pass_seconds, plan),
+        predict=cache(
+            lambda rows: _pass_seconds(plan.placement, plan.rates, rows, plan.assisted_at(rows))
+        ),
         draft=draft,
+        predict_draft=predict_draft,
         depth=options.draft_k,
         nodes=options.draft_nodes,
     )
 
 
-def _pass_seconds(plan: Plan, rows: int) -> float:
+def _pass_seconds(
+    placement: Placement, rates: Rates, rows: int, assisted: Collection[Group] = ()
+) -> float:
     """The planner counts a GPU's bytes only, so its arithmetic is added here, roughly."""
-    step = cost(plan.placement, plan.rates, plan.assisted_at(rows), rows)
-    if not plan.placement.on_gpu:
+    step = cost(placement, rates, assisted, rows)
+    if not placement.on_gpu:
         return step.seconds
-    reading = (plan.vram_bytes + step.link_bytes) / plan.rates.vram
+    reading = (placement.matrix_bytes(list(placement.tiers)) - step.cpu_bytes) / rates.vram
     arithmetic = reading * (0.2 * (rows - 1) if rows <= 8 else 3 + rows / 40)
     return max(step.seconds, min(step.seconds, 2 * reading) + arithmetic)
+
+
+def _affine(seconds: Callable[[int], float]) -> Callable[[int], float]:
+    """A line through one row and a whole chunk, which is cheap enough to ask for every token."""
+    one, chunk = seconds(1), seconds(DRAFT_ROWS)
+    return lambda rows: one + (chunk - one) * (rows - 1) / (DRAFT_ROWS - 1)
 
 
 class _WithinVocabulary:
