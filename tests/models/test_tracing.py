@@ -43,8 +43,8 @@ def test_integer_keys_of_other_widths_give_the_same_spec(tmp_path, parts):
 
 def test_an_unused_tensor_is_refused(parts):
     metadata, tensors = parts
-    tensors["blk.0.attn_q.bias"] = Tensor("blk.0.attn_q.bias", F32, (256,))
-    with pytest.raises(ModelError, match=r"does not use.*blk\.0\.attn_q\.bias"):
+    tensors["blk.0.ffn_up.bias"] = Tensor("blk.0.ffn_up.bias", F32, (512,))
+    with pytest.raises(ModelError, match=r"does not use.*blk\.0\.ffn_up\.bias"):
         trace(metadata, tensors)
 
 
@@ -83,8 +83,8 @@ def test_a_tensor_of_the_wrong_form_is_named(parts, name, change, message):
         ("llama.attention.head_count", np.array([4, 4]), "head_count is array"),
         ("llama.attention.head_count_kv", 3, "4 heads over 3 KV heads"),
         ("llama.attention.layer_norm_rms_epsilon", float("nan"), "epsilon is nan"),
-        ("llama.rope.scaling.type", "yarn", "'yarn' is not supported"),
-        ("llama.expert_count", 8, "mixture-of-experts"),
+        ("llama.rope.scaling.type", "longrope", "'longrope' is not supported"),
+        ("llama.expert_count", 8, "expert_used_count is missing"),
     ],
 )
 def test_bad_settings_are_named(parts, key, value, message):

@@ -1,16 +1,43 @@
-"""Tiny Llama GGUF files with random weights."""
+"""Tiny GGUF files of any family, with random weights."""
 
 from pathlib import Path
 
-from ntransformer.formats.llama_shape import Llama3Scaling, Shape
+import numpy as np
+
+from ntransformer.formats.layouts import LAYOUTS
 from ntransformer.formats.quant import Q8_0
 from ntransformer.formats.random_model import random_model, write_random
+from ntransformer.formats.shape import DeltaNet, Llama3Scaling, Mixture, Shape
 from ntransformer.formats.synth_vocabulary import CHATML
+
+WITH_EXPERTS = ("qwen3moe", "qwen35moe", "granitemoe", "glm4moe", "gpt-oss")
+
+_GRANITE = {
+    "attention.scale": 0.1,
+    "embedding_scale": 1.5,
+    "residual_scale": 0.7,
+    "logit_scale": 1.25,
+}
+_QWEN35 = {"rope.dimension_sections": np.array([6, 5, 5, 0], np.int32)}
+_SETTINGS = {
+    "granite": _GRANITE,
+    "granitemoe": _GRANITE,
+    "qwen35": _QWEN35,
+    "qwen35moe": _QWEN35,
+    "glm4moe": {"expert_shared_count": 1, "expert_weights_norm": True, "expert_weights_scale": 1.5},
+    "gpt-oss": {
+        "attention.sliding_window": 12,
+        "rope.scaling.type": "yarn",
+        "rope.scaling.factor": 4.0,
+        "rope.scaling.original_context_length": 64,
+    },
+}
 
 
 def write_tiny(
     path,
     *,
+    family="llama",
     type=Q8_0,
     layers=2,
     width=256,
@@ -18,6 +45,10 @@ def write_tiny(
     heads=4,
     kv_heads=2,
     head_size=None,
+    experts=None,
+    used=2,
+    expert_ffn=256,
+    shared_ffn=None,
     vocabulary=300,
     context=256,
     tied=False,
@@ -33,19 +64,35 @@ def write_tiny(
     `metadata` sets keys, or with None removes them. Token n is byte n below 256; merges follow, and
     <|endoftext|>, <|im_start|> and <|im_end|> (the end token) are last. No BOS is added. Logits
     have a spread of about 2, and control tokens are never the likeliest.
+
+    `family` is an architecture. Those `WITH_EXPERTS` get 8 unless `experts` says otherwise, and
+    "llama" with `experts` is Mixtral. glm4moe has a dense first layer, and it and qwen35moe a
+    shared expert. The even layers of gpt-oss have a window of 12; those of qwen35 are recurrent.
     """
+    if experts is None and family in WITH_EXPERTS:
+        experts = 8
+    if shared_ffn is None:
+        shared_ffn = expert_ffn if family in ("glm4moe", "qwen35moe") else 0
+    mixture = Mixture(experts, used, expert_ffn, shared_ffn, dense_layers=int(family == "glm4moe"))
+    head_size = head_size or width // heads
+    recurrent = family.startswith("qwen35")
     shape = Shape(
         layers=layers,
         width=width,
         ffn=ffn,
         heads=heads,
         kv_heads=kv_heads,
-        head_size=head_size or width // heads,
+        head_size=head_size,
         vocabulary=vocabulary,
         context=context,
         tied=tied,
         # A short original context makes the factors matter within a few tokens.
         rope_scaling=Llama3Scaling(original_context=64) if rope_factors else None,
+        rope_dims=head_size // 2 if recurrent or family == "glm4moe" else None,
+        layout=LAYOUTS[family],
+        experts=mixture if experts else None,
+        delta_net=DeltaNet(2, 4, 64, attention_every=2) if recurrent else None,
+        settings=_SETTINGS.get(family, {}),
     )
     extra = {"general.name": "Tiny (random weights)", "general.alignment": alignment}
     type_of = type if callable(type) else lambda name: type

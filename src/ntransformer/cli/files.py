@@ -40,14 +40,14 @@ def convert(source: str, output: str, type_name: str, force: bool, quiet: bool) 
     "--shape",
     required=True,
     metavar="NAME",
-    help="llama-70b, llama-8b, llama-3b, llama-1b or smollm2-135m.",
+    help="llama-70b, llama-8b, llama-3b, llama-1b, smollm2-135m, qwen3-30b-a3b or gpt-oss-120b.",
 )
 @click.option(
     "--type",
     "type_name",
     default="q4_k_m",
     metavar="TYPE",
-    help="One of llama.cpp's mixes, such as q4_k_m (default), q6_k or q8_0.",
+    help="One of llama.cpp's mixes, such as q4_k_m (default), q6_k, q8_0 or mxfp4.",
 )
 @_output
 @click.option("--layers", type=int, metavar="N", help="Fewer layers, for a smaller file.")

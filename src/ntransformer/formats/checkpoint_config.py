@@ -8,7 +8,7 @@ from typing import Any
 from ntransformer.errors import ModelError
 from ntransformer.formats import diagnosis
 from ntransformer.formats.checkpoint import CONFIG, read_json
-from ntransformer.formats.llama_shape import Llama3Scaling, Shape
+from ntransformer.formats.shape import Llama3Scaling, Shape
 
 MODEL_TYPES = ("llama", "mistral")
 

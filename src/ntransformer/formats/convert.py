@@ -15,10 +15,10 @@ from ntransformer.formats.checkpoint import SMALL_FILES, Stored, read_tensors, w
 from ntransformer.formats.checkpoint_config import read_config
 from ntransformer.formats.checkpoint_vocabulary import read_vocabulary
 from ntransformer.formats.gguf import user_path
-from ntransformer.formats.llama_shape import EMBEDDING, HEAD, ROPE_FACTORS, Shape, role
 from ntransformer.formats.mixes import MIXES
 from ntransformer.formats.parallel_write import write_pieces
 from ntransformer.formats.quant import QuantType
+from ntransformer.formats.shape import EMBEDDING, HEAD, ROPE_FACTORS, Shape, role
 from ntransformer.formats.tensor import Tensor
 from ntransformer.progress import Progress, silent
 

@@ -1,7 +1,8 @@
 """Which type each matrix has in a file called Q4_K_M and the like.
 
-The table records what `llama-quantize` gives dense Llama models. The IQ mixes are those made with
-an importance matrix, as published files are. It keeps MXFP4 for experts, so that mix is our own.
+The table records what `llama-quantize` gives the shapes of `synth`. The IQ mixes are those made
+with an importance matrix, as published files are. It keeps MXFP4 for experts, so for a dense model
+that mix is our own.
 """
 
 from collections.abc import Callable, Mapping
@@ -9,8 +10,9 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 
 from ntransformer.formats import quant as q
-from ntransformer.formats.llama_shape import EMBEDDING, HEAD, Shape, role
+from ntransformer.formats.layouts import STACKS
 from ntransformer.formats.quant import QuantType
+from ntransformer.formats.shape import EMBEDDING, HEAD, Shape, layer_of, role, stays_f32
 
 Layers = Callable[[int], range | set[int]]
 """Picks layers, given how many there are."""
@@ -130,7 +132,7 @@ def matrix_types(mix: Mix, shape: Shape, layers: int | None = None) -> dict[str,
     layers = layers or shape.layers
     types = {}
     for name, sizes in shape.with_layers(layers).tensor_shapes().items():
-        if len(sizes) == 1:
+        if stays_f32(name, sizes):
             continue
         if name == (EMBEDDING if shape.tied else HEAD):
             type, stand_in = mix.head, q.Q8_0
@@ -142,11 +144,16 @@ def matrix_types(mix: Mix, shape: Shape, layers: int | None = None) -> dict[str,
 
 
 def _wanted(mix: Mix, shape: Shape, name: str, layers: int) -> QuantType:
-    kind = role(name)
+    if shape.experts:
+        if role(name) in STACKS and shape.experts.type:
+            return shape.experts.type
+        if role(name) not in STACKS and mix.base == q.MXFP4:
+            return q.Q8_0
+    kind = role(name).removesuffix("_exps")
     type = mix.roles.get(kind, mix.base)
     if kind in mix.favoured:
         pick, better = mix.favoured[kind]
-        if int(name.split(".")[1]) in pick(layers):
+        if layer_of(name) in pick(layers):
             type = better
     if kind == "attn_v":
         if mix.shared_values and shape.heads >= 4 * shape.kv_heads:

@@ -1,4 +1,4 @@
-"""Llama models with random weights that keep activations near 1 at any depth."""
+"""Models with random weights that keep activations near 1 at any depth."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -9,19 +9,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ntransformer.formats import writer
-from ntransformer.formats.llama_shape import EMBEDDING, HEAD, Shape, role
 from ntransformer.formats.parallel_write import write_pieces
 from ntransformer.formats.quant import F32, QuantType
 from ntransformer.formats.random_blocks import random_rows
+from ntransformer.formats.shape import EMBEDDING, HEAD, ROPE_FACTORS, Shape, role, stays_f32
 from ntransformer.formats.synth_vocabulary import Dialect, vocabulary_metadata
 from ntransformer.formats.tensor import Tensor
 from ntransformer.progress import Progress, silent
 
 _PIECE_BYTES = 4 << 20
 
-_GAINS = MappingProxyType({"attn_q": 1.3, "attn_k": 1.3, "attn_output": 0.5, "ffn_down": 0.5})
+_GAINS = MappingProxyType(
+    dict.fromkeys(("attn_q", "attn_k"), 1.3)
+    | dict.fromkeys(("attn_output", "ssm_out", "ffn_down", "ffn_down_exps", "ffn_down_shexp"), 0.5)
+)
 """The size of a matrix's output for an input of size 1, where that is not 1."""
 _HEAD_GAIN = 2.0
+_BIAS = 0.02
+"""Small, since a bias is the same for every token and so draws them to the same experts."""
 _CONTROL_DAMPING = 0.25
 """Keeps control tokens off the top of the logits, so that greedy runs do not end by chance."""
 
@@ -47,7 +52,7 @@ def random_model(
     merged = {**shape.metadata(), **vocabulary_metadata(shape.vocabulary, dialect), **extra}
     metadata = {key: value for key, value in merged.items() if value is not None}
     tensors = (
-        Tensor(name, type_of(name) if len(sizes) > 1 else F32, sizes)
+        Tensor(name, F32 if stays_f32(name, sizes) else type_of(name), sizes)
         for name, sizes in shape.tensor_shapes().items()
     )
     return RandomModel(shape, dialect, metadata, writer.lay_out(metadata, tensors))
@@ -103,9 +108,11 @@ class _Weights:
     def make(self, piece: _Piece) -> np.ndarray:
         tensor, shape = piece.tensor, self._model.shape
         rng = np.random.default_rng((self._seed, 0, *piece.key))
-        if role(tensor.name) == "rope_freqs" and shape.rope_scaling:
-            return shape.rope_scaling.factors(shape.head_size, shape.rope_base)
-        if len(tensor.shape) == 1:
+        if tensor.name == ROPE_FACTORS:
+            return shape.rope_factors()
+        if role(tensor.name) == "ssm_a":
+            return rng.uniform(-0.5, -0.01, tensor.columns).astype(np.float32)
+        if tensor.name.endswith(("norm.weight", "sinks.weight")):
             return rng.uniform(0.5, 1.5, tensor.columns).astype(np.float32)
         if not self._is_pooled(piece):
             return random_rows(tensor.type, len(piece.rows), tensor.columns, rng, piece.std)
@@ -133,4 +140,11 @@ class _Weights:
             return [(rows[:-controls], std), (rows[-controls:], std * _CONTROL_DAMPING)]
         if tensor.name == EMBEDDING:
             return [(rows, 1.0)]
-        return [(rows, _GAINS.get(role(tensor.name), 1.0) * unit)]
+        if tensor.name.endswith(".bias"):
+            return [(rows, _BIAS)]
+        gain = _GAINS.get(role(tensor.name), 1.0)
+        if role(tensor.name) == "attn_output" and self._model.shape.experts:
+            # Attention averages, so each layer amplifies what all tokens have in common. Unless
+            # that is held down, deep layers send every token to the same few experts.
+            gain = min(gain, self._model.shape.layers**-0.5)
+        return [(rows, gain * unit)]

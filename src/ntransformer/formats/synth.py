@@ -8,9 +8,11 @@ from typing import TypeVar
 
 from ntransformer.errors import InputError
 from ntransformer.formats.gguf import user_path
-from ntransformer.formats.llama_shape import Llama3Scaling, Shape
+from ntransformer.formats.layouts import LAYOUTS
 from ntransformer.formats.mixes import MIXES, matrix_types
+from ntransformer.formats.quant import MXFP4
 from ntransformer.formats.random_model import RandomModel, random_model, write_random
+from ntransformer.formats.shape import Llama3Scaling, Mixture, Shape
 from ntransformer.formats.synth_vocabulary import CHATML, LLAMA3
 from ntransformer.progress import Progress, silent
 
@@ -54,6 +56,39 @@ SHAPES: Mapping[str, Shape] = MappingProxyType(
         "llama-3b": _llama3(layers=28, width=3072, ffn=8192, heads=24, small=True),
         "llama-8b": _llama3(layers=32, width=4096, ffn=14_336, heads=32),
         "llama-70b": _llama3(layers=80, width=8192, ffn=28_672, heads=64),
+        "qwen3-30b-a3b": Shape(
+            layers=48,
+            width=2048,
+            ffn=6144,
+            heads=32,
+            kv_heads=4,
+            head_size=128,
+            vocabulary=151_936,
+            context=40_960,
+            rope_base=1_000_000.0,
+            norm_epsilon=1e-6,
+            layout=LAYOUTS["qwen3moe"],
+            experts=Mixture(count=128, used=8, ffn=768),
+        ),
+        "gpt-oss-120b": Shape(
+            layers=36,
+            width=2880,
+            ffn=2880,
+            heads=64,
+            kv_heads=8,
+            head_size=64,
+            vocabulary=201_088,
+            context=131_072,
+            rope_base=150_000.0,
+            layout=LAYOUTS["gpt-oss"],
+            experts=Mixture(count=128, used=4, ffn=2880, type=MXFP4),
+            settings={
+                "attention.sliding_window": 128,
+                "rope.scaling.type": "yarn",
+                "rope.scaling.factor": 32.0,
+                "rope.scaling.original_context_length": 4096,
+            },
+        ),
     }
 )
 

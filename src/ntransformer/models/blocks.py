@@ -1,90 +1,118 @@
-"""The parts that families share, under the tensor names that GGUF gives them."""
+"""The parts that families share. Each ends a group, the unit that the planner places."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ntransformer.errors import ModelError
 from ntransformer.formats.tensor import Tensor
-from ntransformer.models.spec import Spec
-from ntransformer.program.ops import KvState, Norm, Rope
-from ntransformer.program.tracer import Node, Tracer
-
-COLUMN_MULTIPLE = 32
-"""The kernels take a matrix row 32 values at a time, whatever its type."""
-
-
-class _Scope:
-    def __init__(self, tracer: Tracer, spec: Spec, prefix: str = "") -> None:
-        self._tracer = tracer
-        self._spec = spec
-        self._prefix = prefix
-
-    def norm(self, x: Node, name: str) -> Node:
-        weight = self._tracer.vector(f"{self._prefix}{name}.weight", x.width)
-        return replace(x, norm=Norm(weight, self._spec.norm_epsilon))
-
-    def _matrix(self, name: str, rows: int | None, columns: int) -> Tensor:
-        matrix = self._tracer.tensor(f"{self._prefix}{name}.weight", rows, columns)
-        if columns % COLUMN_MULTIPLE:
-            raise ModelError(
-                f"Tensor {matrix.name} has {columns} columns; only multiples of "
-                f"{COLUMN_MULTIPLE} are supported."
-            )
-        return matrix
+from ntransformer.models.delta_net import gated_delta_net
+from ntransformer.models.experts import mixture
+from ntransformer.models.rope import read_rope
+from ntransformer.models.scope import Scope
+from ntransformer.program.ops import KvState, Rope
+from ntransformer.program.tracer import Node
 
 
-class Block(_Scope):
+class Block(Scope):
     """One layer."""
 
-    def __init__(self, tracer: Tracer, spec: Spec, layer: int) -> None:
-        super().__init__(tracer, spec, f"blk.{layer}.")
-        self._layer = layer
+    def __init__(self, net: "Net", layer: int) -> None:
+        super().__init__(net.tracer, net.settings, net.spec, layer)
+        self.layer = layer
 
-    def attention(self, x: Node, rope: Rope) -> Node:
-        spec, tracer = self._spec, self._tracer
-        qkv = tracer.linear(
-            x,
-            self._matrix("attn_q", spec.heads * spec.head_size, x.width),
-            self._matrix("attn_k", spec.kv_heads * spec.head_size, x.width),
-            self._matrix("attn_v", spec.kv_heads * spec.head_size, x.width),
-        )
-        kv = KvState(spec.kv_heads, spec.head_size)
-        mixed = tracer.attend(qkv, spec.heads, kv, rope, spec.head_size**-0.5)
-        out = tracer.linear(mixed, self._matrix("attn_output", x.width, mixed.width))
-        tracer.end_group("attention", self._layer)
+    def attention(
+        self,
+        x: Node,
+        rope: Rope,
+        *,
+        halves: bool = False,
+        normed: bool = False,
+        gated: bool = False,
+        sinks: bool = False,
+        scale: float | None = None,
+        full_every: int = 0,
+    ) -> Node:
+        """Biases and a sliding window are used where the file has them.
+
+        halves: RoPE pairs a value with the one half the rotated width away, not with its neighbour.
+        normed: each query and key has an RMSNorm.
+        gated: each query comes with a gate for its head's output.
+        full_every: every such layer has no window, unless the file gives a pattern of its own.
+        """
+        tracer, heads, size = self.tracer, self.spec.heads, self.spec.head_size
+        kv = KvState(self.spec.kv_heads, size, self._window(full_every))
+        queries, keys = heads * size * (2 if gated else 1), kv.heads * size
+        if self.has("attn_qkv"):
+            projected = self.project(x, attn_qkv=queries + 2 * keys)
+        else:
+            projected = self.project(x, attn_q=queries, attn_k=keys, attn_v=keys)
+        query_norm, key_norm = (self.rms(f"attn_{n}_norm", size) if normed else None for n in "qk")
+        moved = rope.dims if halves else 0
+        qkv = tracer.heads(projected, heads, kv, moved, (query_norm, key_norm), gated)
+        scores = self.vector("attn_sinks.weight", heads) if sinks else None
+        mixed = tracer.attend(qkv, heads, kv, rope, scale or size**-0.5, scores)
+        if gated:
+            mixed = tracer.gate(mixed, projected, size)
+        return self._end("attention", self.project(mixed, attn_output=x.width))
+
+    def delta_net(self, x: Node) -> Node:
+        return self._end("attention", gated_delta_net(self, x))
+
+    def ffn(
+        self, x: Node, *, sigmoid: bool = False, normalized: bool = True, limit: float | None = None
+    ) -> Node:
+        """A mixture of experts in the layers where the file has one, else a gated FFN.
+
+        `sigmoid` and `normalized` are `Route`'s, for a file that does not say. `limit` is that of
+        `Experts`.
+        """
+        first = self.settings.count("leading_dense_block_count", 0)
+        if self.settings.has("expert_count") and self.layer >= first:
+            return self._end("experts", mixture(self, x, sigmoid, normalized, limit))
+        return self._end("ffn", self.swiglu(x))
+
+    def _window(self, full_every: int) -> int | None:
+        window = self.settings.count("attention.sliding_window", 0)
+        pattern = "attention.sliding_window_pattern"
+        if 0 < window < self.spec.context and self.settings.holds_for(
+            self.layer, pattern, full_every
+        ):
+            return window
+        return None
+
+    def _end(self, kind: str, out: Node) -> Node:
+        self.tracer.end_group(kind, self.layer)
         return out
 
-    def gated_ffn(self, x: Node) -> Node:
-        gate = self._matrix("ffn_gate", None, x.width)
-        up = self._matrix("ffn_up", gate.rows, x.width)
-        hidden = self._tracer.linear(x, gate, up, gated=True)
-        out = self._tracer.linear(hidden, self._matrix("ffn_down", x.width, hidden.width))
-        self._tracer.end_group("ffn", self._layer)
-        return out
 
-
-class Net(_Scope):
+class Net(Scope):
     """The model around its layers."""
 
     def embed(self) -> Node:
-        return self._tracer.embed(self._table())
+        return self.tracer.embed(self._table())
 
-    def rope(self) -> Rope:
-        spec, name = self._spec, "rope_freqs.weight"
-        factors = self._tracer.vector(name, spec.rope_dims // 2) if self._tracer.has(name) else None
-        return Rope(spec.rope_dims, spec.rope_base, spec.rope_scale, factors)
+    def rope(self, whole_pairs: bool = True) -> Rope:
+        rope = read_rope(self.settings, self.spec.head_size, whole_pairs)
+        if self.has("rope_freqs"):
+            return replace(rope, factors=self.vector("rope_freqs.weight", rope.dims // 2))
+        return rope
 
     def blocks(self) -> Iterator[Block]:
-        return (Block(self._tracer, self._spec, layer) for layer in range(self._spec.layers))
+        return (Block(self, layer) for layer in range(self.spec.layers))
+
+    def ignore_prediction_layers(self) -> None:
+        """NextN, or MTP: layers after the last, which guess at the tokens beyond the next one."""
+        for layer in range(self.spec.layers, self.settings.count("block_count")):
+            self.tracer.ignore(Block(self, layer).prefix)
 
     def head(self, x: Node) -> Node:
         """With no `output` tensor, the embedding table is the head."""
-        weight = self._table()
-        if self._tracer.has("output.weight"):
-            weight = self._matrix("output", weight.rows, x.width)
-        logits = self._tracer.linear(self._tracer.pick(x), weight)
-        self._tracer.end_group("head", None)
+        table, picked = self._table(), self.tracer.pick(x)
+        if self.has("output"):
+            logits = self.project(picked, output=table.rows)
+        else:
+            logits = self.tracer.linear(picked, table)
+        self.tracer.end_group("head", None)
         return logits
 
     def _table(self) -> Tensor:
-        return self._matrix("token_embd", None, self._spec.width)
+        return self.matrix("token_embd", None, self.spec.width)

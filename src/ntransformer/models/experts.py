@@ -1,0 +1,64 @@
+"""A mixture of experts: the router, the routed experts, and a shared one if the file has it."""
+
+from ntransformer.errors import ModelError
+from ntransformer.models.scope import Scope
+from ntransformer.models.settings import require
+from ntransformer.program.ops import Stack
+from ntransformer.program.tracer import Node
+
+MAX_EXPERTS = 512
+MAX_USED = 16
+
+_SOFTMAX, _SIGMOID, _SOFTMAX_OF_CHOSEN = 1, 2, 3
+
+
+def mixture(block: Scope, x: Node, sigmoid: bool, normalized: bool, limit: float | None) -> Node:
+    tracer, count = block.tracer, block.settings.count("expert_count")
+    choices = _route(block, x, count, sigmoid, normalized)
+    # The shared expert comes first, so that the GPU runs it while the CPU runs routed ones.
+    shared = gate = None
+    if block.has("ffn_gate_shexp"):
+        shared = block.swiglu(x, "_shexp")
+        if block.has("ffn_gate_inp_shexp"):
+            gate = tracer.linear(x, tracer.row(f"{block.prefix}ffn_gate_inp_shexp.weight", x.width))
+    results = tracer.experts(x, choices, *_stacks(block, count, x.width), limit)
+    return tracer.mix(results, choices, shared, gate)
+
+
+def _route(block: Scope, x: Node, count: int, sigmoid: bool, normalized: bool) -> Node:
+    settings = block.settings
+    used, groups = settings.count("expert_used_count"), settings.count("expert_group_count", 1)
+    gating = settings.count("expert_gating_func", _SIGMOID if sigmoid else _SOFTMAX)
+    require(count <= MAX_EXPERTS, f"{count} experts (the limit is {MAX_EXPERTS})")
+    require(used <= MAX_USED, f"{used} experts for each token (the limit is {MAX_USED})")
+    require(used <= count, f"{used} experts for each token, out of {count}")
+    require(groups == 1, f"experts that are chosen by group ({groups} groups)")
+    require(gating <= _SOFTMAX_OF_CHOSEN, f"gating function {gating}, not softmax or sigmoid")
+    return block.tracer.route(
+        block.project(x, ffn_gate_inp=count),
+        x,
+        used,
+        sigmoid=gating == _SIGMOID,
+        bias=block.bias("exp_probs_b", count),
+        normalized=gating == _SOFTMAX_OF_CHOSEN or settings.flag("expert_weights_norm", normalized),
+        scale=settings.number("expert_weights_scale", 1.0),
+    )
+
+
+def _stacks(block: Scope, count: int, width: int) -> tuple[Stack, Stack, Stack]:
+    if block.has("ffn_down.0"):
+        raise ModelError(
+            "The model stores each expert as tensors of its own, as files from before April 2024 "
+            "do. Download a newer file, or convert the checkpoint again."
+        )
+
+    def stack(name: str, rows: int, columns: int | None) -> Stack:
+        matrices = block.matrix(name, count, rows, columns)
+        return Stack(matrices, rows, bias=block.bias(name, count, rows))
+
+    down = stack("ffn_down_exps", width, None)
+    hidden = down.tensor.columns
+    if block.has("ffn_gate_up_exps"):
+        merged = block.matrix("ffn_gate_up_exps", count, 2 * hidden, width)
+        return Stack(merged, hidden), Stack(merged, hidden, first_row=hidden), down
+    return stack("ffn_gate_exps", hidden, width), stack("ffn_up_exps", hidden, width), down

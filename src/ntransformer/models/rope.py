@@ -1,0 +1,50 @@
+"""A model's rotary embedding, from its settings."""
+
+import math
+
+from ntransformer.errors import ModelError
+from ntransformer.models.settings import Settings, require
+from ntransformer.program.ops import Rope
+
+
+def read_rope(settings: Settings, head_size: int, whole_pairs: bool) -> Rope:
+    """With `whole_pairs`, YaRN's ramp is widened to begin and end at a pair."""
+    dims = settings.count("rope.dimension_count", head_size)
+    require(dims % 2 == 0 and dims <= head_size, f"RoPE over {dims} of a head's {head_size} values")
+    base = settings.number("rope.freq_base", 10_000.0)
+    kind = settings.text("rope.scaling.type", "linear")
+    if kind not in ("none", "linear", "yarn"):
+        raise ModelError(
+            f"RoPE scaling {kind!r:.40} is not supported; linear, YaRN and Llama 3.1's are."
+        )
+    # Older files spell the factor differently.
+    factor = settings.number("rope.scaling.factor", settings.number("rope.scale_linear", 1.0))
+    if kind == "none" or factor == 1:
+        return Rope(dims, base)
+    if kind == "linear":
+        return Rope(dims, base, 1 / factor)
+    require(base > 1, f"YaRN with a base of {base}")
+    ramp = _ramp(settings, dims, base, whole_pairs)
+    return Rope(dims, base, 1 / factor, ramp=ramp, magnitude=_magnitude(settings, factor))
+
+
+def _ramp(settings: Settings, dims: int, base: float, whole_pairs: bool) -> tuple[float, float]:
+    context = settings.count("context_length")
+    original = settings.count("rope.scaling.original_context_length", context)
+
+    def pair_that_turns(times: float) -> float:
+        return dims / 2 * math.log(original / (2 * math.pi * times), base)
+
+    first = pair_that_turns(settings.number("rope.scaling.yarn_beta_fast", 32.0))
+    last = pair_that_turns(settings.number("rope.scaling.yarn_beta_slow", 1.0))
+    if whole_pairs:
+        first, last = math.floor(first), math.ceil(last)
+    first = max(first, 0.0)
+    return first, max(min(last, dims - 1.0), first + 0.001)
+
+
+def _magnitude(settings: Settings, factor: float) -> float:
+    growth = 0.1 * math.log(max(factor, 1.0))
+    usual = (1 + growth) / (1 + growth * settings.number("rope.scaling.yarn_log_multiplier", 0.0))
+    stated = settings.number("rope.scaling.yarn_attn_factor", usual)
+    return stated * settings.number("rope.scaling.attn_factor", 1.0)
