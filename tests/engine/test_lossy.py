@@ -148,8 +148,12 @@ def test_requantizing_streams_fewer_bytes_from_a_copy_in_the_cache(file, tmp_pat
     os.truncate(copy, 100)
     with closing(start(file, options)) as runner:
         assert_same_bits(step(runner, 0, 20), found[0])
+    killed, busy = (copy.with_suffix(f".{pid}.part") for pid in (0, 1))
+    killed.touch()
+    busy.touch()
+    os.utime(killed, (0, 0))
     assert "write" in stages_of(file, streaming(file, 0.7, requant_q4k=True))
-    assert len(list(folder.iterdir())) == 1 and not copy.exists()
+    assert len(list(folder.iterdir())) == 2 and busy.exists() and not copy.exists()
 
 
 @pytest.mark.parametrize(

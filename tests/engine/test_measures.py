@@ -43,6 +43,29 @@ def test_perplexity_scores_the_second_half_of_whole_chunks(path):
     assert score.perplexity == pytest.approx(math.exp(np.mean(losses)), rel=1e-6)
 
 
+@pytest.mark.parametrize("kept_bytes", [1, 1 << 30])
+def test_a_lossy_mode_is_scored_against_the_exact_model(
+    tmp_path, monkeypatch, kept_bytes, cache_home
+):
+    """With no room for the exact logits, the two models take turns for every chunk."""
+    monkeypatch.setattr(perplexity, "KEPT_LOGIT_BYTES", kept_bytes)
+    path, text = write_tiny(tmp_path / "m.gguf", layers=6), "".join(map(str, range(70)))
+    found = []
+    for threshold in (None, 0.1):
+        with ntransformer.load(path, device="cpu", threads=1, early_exit=threshold) as model:
+            tokens = model.tokenize(text)
+            rows = np.concatenate([model.logits(tokens[i : i + 39])[20:] for i in (0, 40)])
+            found.append(rows - np.logaddexp.reduce(rows.astype(np.float64), 1, keepdims=True))
+    exact, lossy = found
+    options = Options(device="cpu", threads=1, ctx_size=40, early_exit=0.1)
+    score = perplexity.measure(Source(path), options, text, most_chunks=2)
+    divergence = (np.exp(exact) * (exact - lossy)).sum(axis=1).mean()
+    assert score.kl_divergence == pytest.approx(divergence, rel=0.01) and divergence > 0.01
+    assert score.top1_agreement == (exact.argmax(axis=1) == lossy.argmax(axis=1)).mean() < 1
+    unchanged = perplexity.measure(Source(path), options.exact(), text, most_chunks=2)
+    assert score.exact_perplexity == unchanged.perplexity != score.perplexity
+
+
 def test_a_text_shorter_than_a_chunk_is_refused(path):
     with pytest.raises(ntransformer.InputError, match=r"3 tokens.* 512"):
         perplexity.measure(Source(path), Options(device="cpu"), "?!")
@@ -67,3 +90,12 @@ def test_every_timed_pass_of_a_parallel_decode_is_full(path, batches):
     for batch in batches[-6 - bench.LEAD_IN :]:
         assert batch.rows == len(batch.spans) == 4
         assert len({span.start for span in batch.spans}) == 1
+
+
+def test_bench_times_rounds_of_the_full_depth_and_size(path, batches):
+    options = Options(device="cpu", threads=1, draft_model=path, draft_k=3, draft_nodes=20)
+    workload = bench.Workload(prompt_tokens=(0,), new_tokens=6, repeat=1, speculate=True)
+    (timing,) = bench.bench(Source(path), options, workload).timings
+    assert timing.rounds.drafted_tokens == 20 and 1 < timing.rounds.tokens <= 4
+    assert 0 < timing.rounds.draft_seconds < timing.rounds.seconds
+    assert {batch.rows for batch in batches} == {1, 21}

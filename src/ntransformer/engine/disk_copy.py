@@ -4,8 +4,9 @@ import hashlib
 import logging
 import os
 import shutil
+import time
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,6 +25,8 @@ log = logging.getLogger(__name__)
 
 FOLDER = "requantized-v1"
 """The version covers the quantizer too. A file is bare blocks; its name says which."""
+
+ABANDONED_SECONDS = 600
 
 
 def with_disk_copy(
@@ -51,8 +54,7 @@ def with_disk_copy(
     try:
         if not path.is_file() or path.stat().st_size != footprint(made):
             path.parent.mkdir(parents=True, exist_ok=True)
-            for stale in path.parent.glob(f"{model}-*.blocks"):
-                stale.unlink(missing_ok=True)
+            _remove_stale(path, model)
             _write(path, made, offsets, file, requantizer, progress)
     except OSError as error:
         raise _no_copy(path, footprint(made), str(error.strerror)) from error
@@ -66,6 +68,15 @@ def with_disk_copy(
         for op in program.ops
     )
     return replace(placement, program=replace(program, ops=tuple(ops))), (*file.paths, path)
+
+
+def _remove_stale(wanted: Path, model: str) -> None:
+    """The model's other copies, and what killed runs left. Another run may be writing right now."""
+    for path in wanted.parent.glob(f"{model}-*"):
+        with suppress(FileNotFoundError):
+            abandoned = time.time() - path.stat().st_mtime > ABANDONED_SECONDS
+            if path != wanted and (path.suffix == wanted.suffix or abandoned):
+                path.unlink()
 
 
 def _write(

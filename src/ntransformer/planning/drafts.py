@@ -42,6 +42,9 @@ class ModelDraft:
     placement: Placement
     nbytes: int
 
+    def __str__(self) -> str:
+        return f"The draft model is resident, with its own KV ({self.nbytes / 2**20:,.0f} MiB)."
+
 
 @dataclass(frozen=True, slots=True)
 class SelfDraft:
