@@ -85,11 +85,13 @@ INLINE Run extend_run(Format format, Run run, vu w, vu x) {
     return dot_add(run, w, x);
 }
 
-// Pinned, or the compiler regroups the sums, keeps every term alive and spills them.
-INLINE vi add_run(Format format, const Panel *panel, int group, Run run, vi dot) {
+INLINE vi run_total(Format format, const Panel *panel, int group, Run run) {
     vu factor = is_small(format) ? splat(NARROW_RUNS ? 0x10001 : 1) : panel->factors[group];
-    return (vi)held((vu)(dot + dot_total(run, factor)));
+    return dot_total(run, factor);
 }
+
+// Left free to regroup a long sum, the compiler keeps every term alive and spills them.
+INLINE vi add_in_order(vi sum, vi term) { return (vi)held((vu)(sum + term)); }
 
 // Adds a block's product to `sum`, given the sum of scale * code * activation.
 INLINE vf add_block(Format format, const Panel *panel, int block, const Slab *x, vi dot, vf sum) {
@@ -177,7 +179,8 @@ INLINE void put_codes(Sink *sink, int piece, const vu codes[4]) {
         }
         run = extend_run(format, run, w, splat_word(sink->x->values + 4 * (first + i)));
         if ((i + 1) % length) continue;
-        sink->dot = add_run(format, sink->panel, piece * PIECE / format.group, run, sink->dot);
+        int group = piece * PIECE / format.group;
+        sink->dot = add_in_order(sink->dot, run_total(format, sink->panel, group, run));
         run = (Run){0};
     }
 }

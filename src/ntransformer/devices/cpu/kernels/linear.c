@@ -2,7 +2,7 @@
 // Layout: src is staged once in each form that the matrices need: F32, or int8 with an F32 scale
 //         for each 32 or 256 values.
 // Split:  a task for each token to stage, then one for each tile of TILE_ROWS outputs and up to
-//         TILE_TOKENS tokens. No sum is shared between tasks.
+//         TILE_TOKENS tokens; see choose_rows. No sum is shared between tasks.
 // Needs:  columns a multiple of 32.   Limit: see matmul_quant.c and matmul_float.c.
 #include <math.h>
 

@@ -62,8 +62,12 @@ INLINE void multiply_group(Format format, const Panel panels[2], int group, cons
                 vu values = splat_word(x[t].values + 4 * word);
                 UNROLL for (int half = 0; half < 2; half++) {
                     Run run = extend_run(format, runs[t][half], codes[half], values);
-                    if (i + 1 < first + length) runs[t][half] = run;
-                    else dots[t][half] = add_run(format, &panels[half], group, run, dots[t][half]);
+                    runs[t][half] = run;
+                    if (i + 1 < first + length) continue;
+                    vi total = run_total(format, &panels[half], group, run);
+                    // Beside longer runs, the dots are better off on the stack.
+                    dots[t][half] =
+                        length <= 2 ? add_in_order(dots[t][half], total) : dots[t][half] + total;
                 }
             }
         }
