@@ -1,6 +1,6 @@
 """Perplexity beside llama.cpp's, on the same files and text.
 
-    python bench/accuracy.py MODEL... [--chunks 8] [--device cpu] [--llama DIR]
+    python bench/accuracy.py MODEL... [--chunks 8] [--device cpu] [--threads N] [--llama DIR]
 
 The text is the language reference that ships with Python, unless --text names another.
 """
@@ -24,40 +24,43 @@ def output_of(*command: object) -> str:
     return done.stdout + done.stderr
 
 
+def default_text() -> str:
+    parts = (topics[name] for name in ("execmodel", "objects", "specialnames"))
+    return " ".join("".join(parts).split())[:60_000]
+
+
+def compare(given: argparse.Namespace, model: Path, text: Path) -> tuple[float, float]:
+    """Our perplexity and llama.cpp's."""
+    common: list[object] = ["-m", model, "-f", text, "-c", CONTEXT, "--chunks", given.chunks]
+    if given.threads:
+        common += ["--threads", given.threads]
+    command = (sys.executable, "-m", "ntransformer", "perplexity", "--json", "-q")
+    ours = output_of(*command, *common, "--device", given.device)
+    theirs = output_of(given.llama / "llama-perplexity", *common, "-b", CONTEXT, "--no-warmup")
+    return (
+        json.loads(ours.splitlines()[0])["perplexity"],
+        float(re.findall(r"Final estimate: PPL = ([\d.]+)", theirs)[-1]),
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("models", nargs="+", type=Path)
     parser.add_argument("--text", type=Path)
     parser.add_argument("--chunks", type=int, default=8)
     parser.add_argument("--device", default="auto")
+    parser.add_argument("--threads", type=int, help="for both programs")
     parser.add_argument("--llama", type=Path, default=Path(), help="folder of llama-perplexity")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         text = given.text or Path(folder) / "text.txt"
         if not given.text:
-            text.write_text(
-                " ".join(
-                    (topics["execmodel"] + topics["objects"] + topics["specialnames"]).split()
-                )[:60_000]
-            )
+            text.write_text(default_text(), encoding="utf-8")
         print(f"{'file':<28}{'ours':>10}{'llama.cpp':>11}{'difference':>12}")
         for model in given.models:
-            common = ("-m", model, "-f", text, "-c", CONTEXT, "--chunks", given.chunks)
-            ours = output_of(
-                sys.executable,
-                "-m",
-                "ntransformer",
-                "perplexity",
-                *common,
-                "--device",
-                given.device,
-                "--json",
-                "-q",
-            )
-            theirs = output_of(given.llama / "llama-perplexity", *common, "-b", CONTEXT)
-            a = json.loads(ours.splitlines()[0])["perplexity"]
-            b = float(re.findall(r"Final estimate: PPL = ([\d.]+)", theirs)[-1])
-            print(f"{model.name:<28}{a:>10.3f}{b:>11.3f}{a / b - 1:>+12.2%}", flush=True)
+            ours, theirs = compare(given, model, text)
+            line = f"{model.name:<28}{ours:>10.3f}{theirs:>11.3f}{ours / theirs - 1:>+12.2%}"
+            print(line, flush=True)
 
 
 if __name__ == "__main__":
