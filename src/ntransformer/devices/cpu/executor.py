@@ -207,6 +207,7 @@ class CpuExecutor:
                 )
             case Pick():
                 return "pick", library.Pick(dst, self._address(op.src), op.src.width)
+        raise ModelError(f"The CPU has no kernel for this model's {type(op).__name__} op.")
 
     def _linear(self, op: Linear, addresses: Mapping[str, int]) -> library.Linear:
         for weight in op.weights:
