@@ -11,13 +11,19 @@ CONTEXT = 131072
 
 
 @pytest.mark.parametrize(
-    ("dims", "base", "scale", "has_factors"),
-    [(64, 1e4, 1.0, False), (128, 5e5, 1.0, True), (20, 1e6, 0.25, False), (256, 1e4, 0.3, True)],
+    ("dims", "base", "scale", "has_factors", "yarn"),
+    [
+        (64, 1e4, 1.0, False, ()),
+        (128, 5e5, 1.0, True, ()),
+        (20, 1e6, 0.25, False, ()),
+        (256, 1e4, 0.3, True, ()),
+        (64, 1.5e5, 1 / 32, False, ((8.1, 17.4), 1.35)),
+    ],
 )
-def test_angles(rig, rng, dims, base, scale, has_factors):
+def test_angles(rig, rng, dims, base, scale, has_factors, yarn):
     sketch = Sketch(32)
     factors = rng.uniform(1, 8, dims // 2).astype(np.float32) if has_factors else None
-    rope = Rope(dims, base, scale, sketch.vector(factors) if has_factors else None)
+    rope = Rope(dims, base, scale, sketch.vector(factors) if has_factors else None, *yarn)
     op = sketch.add(Angles(rope, sketch.value(dims)))
     program, pages = sketch.program(), pages_for(CONTEXT)
     executor = rig.executor(program, Capacity(64, 1, 4, CONTEXT, 4 * pages))
@@ -38,6 +44,6 @@ def test_angles(rig, rng, dims, base, scale, has_factors):
         positions = reference.positions(batch)
         # The angle may be formed in F32: a power, a quotient and two products. Then its sine.
         radians = reference.turns(rope, positions, factors).repeat(2, axis=1)
-        allowed = 4 * F32_ROUNDING * (radians + 1)
+        allowed = 4 * F32_ROUNDING * (radians + 1) * rope.magnitude
         assert_within(executor.read(op.dst), reference.angles(rope, positions, factors), allowed)
         executor.finish()

@@ -17,21 +17,25 @@ class Layers:
 
     def __init__(
         self, rig, rng, kv_type="f16", *, heads=4, kv_heads=2, head_size=64,
-        rotated=None, layers=1, sequences=1, context=160, rows=130,
+        rotated=None, layers=1, sequences=1, context=160, rows=130, window=None, sinks=False,
     ):  # fmt: skip
         sketch, self._rng, self._kv_type = Sketch(32), rng, kv_type
         self._rope = Rope(rotated or head_size, 1e4)
         angles = sketch.add(Angles(self._rope, sketch.value(self._rope.dims))).dst
-        kv, ops = KvState(kv_heads, head_size), []
+        kv, ops = KvState(kv_heads, head_size, window), []
+        self._sinks = rng.normal(3, 2, heads).astype(np.float32) if sinks else None
+        held = (head_size**-0.5, sketch.vector(self._sinks) if sinks else None)
         for state in range(layers):
             qkv = sketch.input((heads + 2 * kv_heads) * head_size)
             dst = sketch.value(heads * head_size)
-            ops.append(sketch.add(Attention(qkv, angles, dst, heads, kv, state, head_size**-0.5)))
+            ops.append(sketch.add(Attention(qkv, angles, dst, heads, kv, state, *held)))
         self._program = sketch.program()
         self.pages = rng.permutation(sequences * pages_for(context)).reshape(sequences, -1)
         capacity = Capacity(rows, 1, sequences, context, self.pages.size, kv_type)
         self._executor = rig.executor(self._program, capacity)
-        self._layers = [(op, self._executor.bind([op], {}), reference.KvCache()) for op in ops]
+        self._layers = [
+            (op, rig.bind(self._executor, [op], sketch.stored), reference.KvCache()) for op in ops
+        ]
 
     def span(self, start, count, sequence=0, parents=None):
         pages = self.pages[sequence, : pages_for(start + count)]
@@ -61,8 +65,8 @@ class Layers:
                 error = functools.partial(tolerance.attention, self._kv_type)
                 tolerance.assert_within(
                     executor.read(op.dst),
-                    cache.each_head(op, batch, queries),
-                    cache.each_head(op, batch, queries, error),
+                    cache.each_head(op, batch, queries, sinks=self._sinks),
+                    cache.each_head(op, batch, queries, error, self._sinks),
                     f"layer {op.state}, cells {[(span.start, span.end) for span in spans]}",
                 )
         executor.finish()
@@ -154,6 +158,16 @@ def test_trees(rig, rng, chain, nodes):
         layers.extend(0, chain)
     for census in (False, True):
         layers.step(layers.span(chain, nodes, parents=random_tree(rng, nodes)), census=census)
+
+
+@pytest.mark.parametrize("census", [False, True], ids=["random", "census"])
+@pytest.mark.parametrize("window", [5, 300])
+def test_a_window_with_sinks(rig, rng, window, census):
+    layers = Layers(rig, rng, heads=2, kv_heads=1, context=640, rows=512, window=window, sinks=True)
+    layers.extend(0, 1, 3, 1, 1, 70, 1, 500, 1, 4, census=census)
+    tree = random_tree(rng, 40)
+    layers.step(layers.span(582, 37, parents=tree[:37]), census=census)
+    layers.step(layers.span(619, 3, parents=tree), census=census)
 
 
 @both_kv_types

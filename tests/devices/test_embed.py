@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -22,6 +24,16 @@ def test_rows_decode_as_gguf_does(rig, rng, type):
         tolerance = 0 if type.is_float else 4 * F32_ROUNDING * block_peaks(expected, 32)
         assert_within(executor.read(sketch.embedded), expected, tolerance, f"{rows} rows")
         executor.finish()
+
+
+def test_a_scale(rig, rng):
+    sketch, x = Sketch(64), rng.standard_normal((3, 64), np.float32)
+    sketch.ops[0] = replace(sketch.ops[0], scale=12.0)
+    executor = rig.executor(sketch.program(), capacity_for(3))
+    executor.begin(chain(3), x.view(np.uint8))
+    executor.bind(sketch.ops[:1], {}).run()
+    np.testing.assert_array_equal(executor.read(sketch.embedded), 12 * x)
+    executor.finish()
 
 
 def test_every_finite_half_decodes_exactly(rig):

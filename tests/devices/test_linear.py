@@ -57,7 +57,7 @@ def beyond_f16(rng, rows, columns, block):
 
 def check(
     rig, rng, types, outputs, columns, row_counts, inputs=exact,
-    *, norm=False, gated=False, residual=False, per_output=False,
+    *, norm=False, gated=False, residual=False, per_output=False, biased=(), scale=1.0,
 ):  # fmt: skip
     sketch, decoded, weights = Sketch(columns), [], []
     for type, count in zip(types, outputs, strict=True):
@@ -77,7 +77,11 @@ def check(
     added = sketch.input(width, src) if residual else None
     normed = Norm(sketch.vector(gains), EPSILON) if norm else None
     dst = sketch.value(width, per_output)
-    op = sketch.add(Linear(src, tuple(weights), dst, normed, gated, added))
+    biases = [
+        rng.standard_normal(n, np.float32) * (i in biased) for i, n in enumerate(outputs) if biased
+    ]
+    held = tuple(sketch.vector(bias) if bias.any() else None for bias in biases)
+    op = sketch.add(Linear(src, tuple(weights), dst, normed, gated, added, held, scale))
     program, most = sketch.program(), max(row_counts)
     capacity = capacity_for(most + 3, most) if per_output else capacity_for(most)
     executor = rig.executor(program, capacity)
@@ -101,6 +105,9 @@ def check(
             tolerance.product(rig.target, type, x, w, inputs is exact)[:, order]
             for type, w, order in decoded
         ]
+        for product, error, bias in zip(products, errors, biases, strict=False):
+            product += bias
+            error += 2 * tolerance.F32_ROUNDING * np.abs(product)
         expected = reference.combine(op, products, base)
         allowed = tolerance.combined(op, products, errors, expected)
         tolerance.assert_within(actual, expected, allowed, f"{rows} rows")
@@ -112,6 +119,12 @@ def test_every_type(rig, rng, type):
     columns = 768 if type.block_size == 256 else 608
     check(rig, rng, (type,), (75,), columns, (1, 3, 33))
     check(rig, rng, (type,), (75,), columns, (1, 33), gaussian)
+
+
+@pytest.mark.parametrize("type", [F16, Q8_0], ids=names)
+def test_biases_and_a_scale(rig, rng, type):
+    settings = {"norm": True, "residual": True, "biased": (0, 2, 3), "scale": 0.22}
+    check(rig, rng, (type,) * 4, (37, 16, 21, 1), 512, SOME_ROWS, **settings)
 
 
 @pytest.mark.parametrize("type", [F16, Q8_0, Q4_K, Q6_K], ids=names)

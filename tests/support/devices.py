@@ -124,10 +124,10 @@ class Rig:
         self._executors.append(self.device.executor(program, capacity))
         return self._executors[-1]
 
-    def place(self, data):
+    def place(self, data, aligned=False):
         """Puts a weight at the least aligned address that the device must take."""
         data, link = np.ascontiguousarray(data), self.device.link
-        skew = WEIGHT_ALIGNMENT if link else 1
+        skew = WEIGHT_ALIGNMENT if link or aligned else 1
         address = self.device.allocate(skew + data.nbytes) + skew
         if link:
             link.copy(address, data.ctypes.data, data.nbytes)
@@ -158,6 +158,19 @@ def chain(rows, outputs=(), draws=None, keep_logits=False):
     """A batch of one new sequence."""
     span = Span((0,) * rows, 0, tuple(range(pages_for(rows))))
     return Batch((span,), tuple(outputs), tuple(draws or [Draw()] * len(outputs)), keep_logits)
+
+
+def run_alone(rig, sketch, op, given, batch=None):
+    """One op's result, from the rows that are `given` for each of its inputs."""
+    program, rows = sketch.program(), len(next(iter(given.values())))
+    executor = rig.executor(program, capacity_for(rows))
+    begin(executor, program, batch or chain(rows))
+    for value, x in given.items():
+        executor.write(value, x)
+    rig.bind(executor, [op], sketch.stored).run()
+    result = executor.read(op.dst)
+    executor.finish()
+    return result
 
 
 def begin(executor, program, batch):

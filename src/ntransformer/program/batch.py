@@ -62,10 +62,14 @@ class Span:
         if self.parents is None:
             return list(range(self.start, self.end))
         root = self.chain_length
-        positions: list[int] = []
-        for parent in self.parents:
-            positions.append(root if parent < 0 else positions[parent] + 1)
-        return positions[-len(self.tokens) :]
+        return [root + depth for depth in self.depths()[-len(self.tokens) :]]
+
+    def depths(self) -> list[int]:
+        """Of each tree node, from 0."""
+        depths: list[int] = []
+        for parent in self.parents or ():
+            depths.append(0 if parent < 0 else depths[parent] + 1)
+        return depths
 
     def intervals(self) -> list[tuple[int, int]]:
         """Each tree node's (enter, leave) in a depth-first walk.

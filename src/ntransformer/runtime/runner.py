@@ -9,11 +9,10 @@ from typing import Protocol
 
 from ntransformer.devices.base import Device, Executor, Stretch
 from ntransformer.planning.drafts import ModelDraft, SelfDraft
-from ntransformer.planning.packing import pack
 from ntransformer.planning.plan import Plan
 from ntransformer.planning.schedule import Schedule, schedule
 from ntransformer.program.batch import Batch, StepResult
-from ntransformer.program.ops import Group, matrices
+from ntransformer.program.ops import Group
 from ntransformer.program.rewrites import side_by_side
 from ntransformer.progress import Progress, silent
 from ntransformer.runtime.assist import Assistant
@@ -181,13 +180,10 @@ class Runner:
 
     def _bind(self, order: Schedule) -> _Route:
         weights, ops = self.weights, self._program.ops
-        on_host = self.device.link is None
-        ring, slots = (
-            (weights.disk_ring, order.disk) if on_host else (weights.link_ring, order.link)
-        )
+        slots = order.disk if self.device.link is None else order.link
         addresses = dict(weights.on_device)
         for slot in slots:
-            addresses |= pack(matrices(ops[slot.op]), ring + slot.offset, on_host=on_host)
+            addresses |= weights.in_slot(slot)
         stretches = []
         for segment in order.segments:
             run = ops[segment.ops.start : segment.ops.stop]

@@ -15,6 +15,7 @@ from ntransformer.devices.cuda.step import WIDE_ROWS, Shape, StepWriter
 from ntransformer.devices.cuda.workspace import lay_out
 from ntransformer.errors import ModelError
 from ntransformer.program.batch import MAX_RANKED, PAGE_SIZE, Batch, Capacity, StepResult
+from ntransformer.program.mailbox import MAILBOX
 from ntransformer.program.ops import Attention, Embed, Op, Program, Value
 from ntransformer.progress import Progress
 from ntransformer.storage.memory import view
@@ -41,6 +42,8 @@ class _Stretch:
     ) -> None:
         self._executor, self._gpu, self._ops, self._addresses = executor, gpu, ops, addresses
         self._by_shape: dict[Shape, _Lowered] = {}
+        # After a hand-off to the CPU nothing is queued, so the GPU waits for every launch.
+        self._fewest_for_graph = 2 if MAILBOX in addresses else FEWEST_FOR_GRAPH
 
     def run(self) -> None:
         shape = self._executor.shape
@@ -49,7 +52,7 @@ class _Stretch:
             if len(self._by_shape) == SHAPES_KEPT:
                 self._by_shape.pop(next(iter(self._by_shape))).close()
             lowered = _Lowered(self._executor.lower(self._ops, self._addresses))
-        elif lowered.graph is None and len(lowered.launches) >= FEWEST_FOR_GRAPH:
+        elif lowered.graph is None and len(lowered.launches) >= self._fewest_for_graph:
             # Recording costs more than launching, and most prompt lengths never come again.
             lowered.graph = self._gpu.record(lowered.launches)
         self._by_shape[shape] = lowered

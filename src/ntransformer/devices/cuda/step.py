@@ -29,6 +29,8 @@ class Shape(NamedTuple):
     tiles: int
     narrow: bool
     """Every sequence fits in one narrow tile."""
+    imposed: int = 0
+    """The numbers in the batch's `Routing.chosen`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +41,7 @@ class Sections:
     positions: int
     outputs: int
     draws: int
+    routing: int
     embeddings: int
     tables: int
 
@@ -47,9 +50,10 @@ class Sections:
         positions = 4 * TILE_WORDS * shape.tiles
         outputs = positions + 4 * shape.rows
         draws = align(outputs + 4 * shape.outputs, 16)
-        embeddings = draws + 4 * DRAW_WORDS * shape.outputs
+        routing = draws + 4 * DRAW_WORDS * shape.outputs
+        embeddings = align(routing + 4 * shape.imposed, 16)
         tables = align(embeddings + shape.rows * embedding_bytes, 16)
-        return cls(0, positions, outputs, draws, embeddings, tables)
+        return cls(0, positions, outputs, draws, routing, embeddings, tables)
 
 
 class StepWriter:
@@ -72,16 +76,21 @@ class StepWriter:
         for span in batch.spans:
             pages_at, count = len(tables), len(span.tokens)
             tables += span.pages[: -(-span.end // PAGE_SIZE)]
-            shared = (span.chain_length, pages_at, len(tables), 0, 0)
+            shared = (span.chain_length, pages_at, len(tables))
             if span.parents is not None:
-                tables += (bound for interval in span.intervals() for bound in interval)
+                for interval, depth in zip(span.intervals(), span.depths(), strict=True):
+                    tables += (*interval, depth)
             for skip in range(0, count, tile_tokens):
                 tokens = min(tile_tokens, count - skip)
                 tiles += (len(positions) + skip, tokens, span.start + skip, *shared)
+                tiles += (0 if skip else count, span.recurrent)
             positions += span.positions()
 
-        shape = Shape(len(positions), len(batch.outputs), len(tiles) // TILE_WORDS, narrow)
+        imposed = batch.routing.chosen.tobytes() if batch.routing else b""
+        counts = (len(positions), len(batch.outputs), len(tiles) // TILE_WORDS)
+        shape = Shape(*counts, narrow, len(imposed) // 4)
         at, buffer = self.sections(shape), self._buffer
+        buffer[at.routing : at.routing + len(imposed)] = imposed
         _write_ints(buffer, at.tiles, [*tiles, *positions, *batch.outputs])
         for index, draw in enumerate(batch.draws):
             offset = at.draws + 4 * DRAW_WORDS * index

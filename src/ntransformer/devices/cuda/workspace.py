@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from itertools import accumulate
 
+from ntransformer.devices.cuda.tilings import EXPERT_TILINGS
 from ntransformer.program.batch import MAX_PENALIZED, PAGE_SIZE, Capacity
-from ntransformer.program.memory import align, kv_bytes, lay_out_scratch
-from ntransformer.program.ops import Attention, Embed, Linear, Program
+from ntransformer.program.memory import align, kv_bytes, lay_out_scratch, recurrent_bytes
+from ntransformer.program.ops import Attention, Embed, Experts, Linear, Op, Program
 
 DRIVER_RESERVE = 96 << 20
 """For what the driver allocates after planning: kernel code, graphs and rounding."""
@@ -32,6 +33,10 @@ class Workspace:
 
     scratch: int
     staged: int
+    hidden: int
+    """Of experts, as are the `sorted` choices."""
+    sorted: int
+    recurrents: int
     partials: int
     counters: int
     step: int
@@ -43,8 +48,9 @@ def step_bytes(program: Program, capacity: Capacity) -> int:
     """The most that describing one batch takes: see step.py."""
     embedding = max((op.table.row_bytes for op in program.ops if isinstance(op, Embed)), default=0)
     # Sequences may share pages, so each is allowed a whole context's table and tree.
-    sequence = -(-capacity.context // PAGE_SIZE) + 2 * capacity.context
+    sequence = -(-capacity.context // PAGE_SIZE) + 3 * capacity.context
     words = (1 + TILE_WORDS) * capacity.rows + (1 + DRAW_WORDS) * capacity.outputs
+    words += capacity.rows * sum(op.used for op in program.experts)
     return align(4 * (words + capacity.sequences * sequence) + capacity.rows * embedding + 256)
 
 
@@ -52,9 +58,10 @@ def lay_out(program: Program, capacity: Capacity) -> Workspace:
     head_sizes = [op.kv.head_size for op in program.ops if isinstance(op, Attention)]
     sizes = (
         lay_out_scratch(program, capacity).nbytes,
-        max(
-            (_staged_bytes(op, capacity) for op in program.ops if isinstance(op, Linear)), default=0
-        ),
+        max(_staged_bytes(op, capacity) for op in program.ops),
+        max((4 * capacity.rows * op.used * op.gate.rows for op in program.experts), default=0),
+        max((3 * 4 * _most_places(op, capacity) for op in program.experts), default=0),
+        sum(recurrent_bytes(program, capacity)),
         4 * SPLIT_QUERY_ROWS * (max(head_sizes) + 4) if head_sizes else 0,
         4 * SPLIT_COUNTERS,
         step_bytes(program, capacity),
@@ -67,6 +74,23 @@ def workspace_bytes(program: Program, capacity: Capacity) -> int:
     return lay_out(program, capacity).nbytes
 
 
-def _staged_bytes(op: Linear, capacity: Capacity) -> int:
-    rows = capacity.outputs if op.src.per_output else capacity.rows
-    return align(rows, TOKEN_TILE) * -(-op.src.width // STEP_COLUMNS) * STEP_BYTES
+def expert_tiles(op: Experts, rows: int, tile_tokens: int) -> int:
+    """The most that the rows' choices can fill, when no two experts share one."""
+    choices = rows * op.used
+    return choices // tile_tokens + min(choices, op.count)
+
+
+def _most_places(op: Experts, capacity: Capacity) -> int:
+    return max(expert_tiles(op, capacity.rows, t.tokens) * t.tokens for t in EXPERT_TILINGS)
+
+
+def _staged_bytes(op: Op, capacity: Capacity) -> int:
+    match op:
+        case Linear():
+            rows = align(capacity.outputs if op.src.per_output else capacity.rows, TOKEN_TILE)
+            columns = op.src.width
+        case Experts():
+            rows, columns = _most_places(op, capacity), max(op.src.width, op.gate.rows)
+        case _:
+            return 0
+    return rows * -(-columns // STEP_COLUMNS) * STEP_BYTES

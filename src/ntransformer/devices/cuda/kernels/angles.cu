@@ -7,15 +7,20 @@ struct Angles {
     const int* positions;
     const float* factors;
     Float2* dst;
-    double turns;      // Of the first pair, for each position.
+    double scale;
     double log2_step;  // From one pair to the next.
+    double ramp_start;
+    double ramp_length;
+    float magnitude;
+    int padding;
     int pairs;
     int tokens;
 };
 
 KERNEL(128, 1) angles(BY_VALUE Angles op) {
     const int at = blockIdx.x * blockDim.x + threadIdx.x, pair = at % op.pairs;
-    double turns = op.turns * exp2(op.log2_step * pair);
+    const double along = least(1.0, most(0.0, (pair - op.ramp_start) / op.ramp_length));
+    double turns = (1 - along + along * op.scale) * exp2(op.log2_step * pair) / 6.283185307179586;
     if (op.factors) turns /= op.factors[pair];
     await_previous_kernel();
     allow_next_kernel();
@@ -23,5 +28,5 @@ KERNEL(128, 1) angles(BY_VALUE Angles op) {
     turns *= op.positions[at / op.pairs];
     float sine, cosine;
     sincosf((float)((turns - rint(turns)) * 6.283185307179586), &sine, &cosine);
-    op.dst[at] = {cosine, sine};
+    op.dst[at] = {cosine * op.magnitude, sine * op.magnitude};
 }

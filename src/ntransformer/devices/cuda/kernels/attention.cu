@@ -4,6 +4,7 @@
 // Split:  a block per tile, KV head and range of keys; in it, QUERY_WARPS x KEY_WARPS warps with 16
 //         rows and a share of every KEYS keys. The last block of a tile to finish merges the ranges.
 //         With STORES, every sequence is a single tile, so a block stores its own new cells.
+//         With a WINDOW, the keys that no row of the tile sees are never read.
 // Needs:  HEAD_SIZE a multiple of 16.   Limit: latency, then VRAM; for prompts, shared memory.
 #include "attention.cuh"
 
@@ -65,8 +66,9 @@ KERNEL(THREADS, 2) attention(BY_VALUE Attention op) {
     const Tile tile = op.tiles[tile_index];
     const int lane = threadIdx.x % 32, warp = warp_index(), g = lane / 4, t = lane % 4;
     const int rows = tile.tokens * GROUP, cells = tile.first_cell + tile.tokens;
-    const int range = most(LEAST_RANGE, round_up(divide_up(cells, gridDim.z), KEYS)), ranges = divide_up(cells, range);
-    const int first = blockIdx.z * range, end = least(first + range, cells);
+    const int oldest = WINDOW ? most(0, least(tile.first_cell, tile.chain_length) + 1 - WINDOW) / KEYS * KEYS : 0;
+    const int range = most(LEAST_RANGE, round_up(divide_up(cells - oldest, gridDim.z), KEYS));
+    const int ranges = divide_up(cells - oldest, range), first = oldest + blockIdx.z * range, end = least(first + range, cells);
     const int warp_row = warp / KEY_WARPS * 16, warp_key = warp % KEY_WARPS * WARP_KEYS;
     if (first >= cells) return;
 
@@ -113,6 +115,12 @@ KERNEL(THREADS, 2) attention(BY_VALUE Attention op) {
         load_matrices(q[k], queries + (warp_row + lane % 16) * KEY_STRIDE + 32 * k + lane / 16 * 16);
     const int own_cell[2] = {tile.first_cell + least(warp_row + g, rows - 1) / GROUP,
                              tile.first_cell + least(warp_row + 8 + g, rows - 1) / GROUP};
+    const auto node = [&](int cell) {
+        return op.tables + tile.tree_at + 3 * most(least(cell, cells - 1) - tile.chain_length, 0);
+    };
+    const auto position_of = [&](int cell) {
+        return least(cell, cells - 1) < tile.chain_length ? cell : tile.chain_length + node(cell)[2];
+    };
 
     float out[HEAD_SIZE / 8][4] = {}, largest[2] = {NO_SCORE, NO_SCORE}, weights[2] = {};
     for (int start = first, done = 0; start < end; start += KEYS, done++) {
@@ -139,10 +147,13 @@ KERNEL(THREADS, 2) attention(BY_VALUE Attention op) {
                 for (int i = 0; i < WARP_KEYS / 2; i++)
                     if (cell_of(i) > own_cell[i / 2 % 2]) scores[i / 4][i % 4] = minus_infinity();
             }
+            if (WINDOW) {
+                const int own_position[2] = {position_of(own_cell[0]), position_of(own_cell[1])};
+#pragma unroll
+                for (int i = 0; i < WARP_KEYS / 2; i++)
+                    if (own_position[i / 2 % 2] - position_of(cell_of(i)) >= WINDOW) scores[i / 4][i % 4] = minus_infinity();
+            }
             if (least(start + KEYS, end) > tile.chain_length) {
-                const auto node = [&](int cell) {
-                    return op.tables + tile.tree_at + 2 * most(least(cell, cells - 1) - tile.chain_length, 0);
-                };
                 const int entered[2] = {*node(own_cell[0]), *node(own_cell[1])};
 #pragma unroll
                 for (int i = 0; i < WARP_KEYS / 2; i++) {
@@ -211,6 +222,7 @@ KERNEL(THREADS, 2) attention(BY_VALUE Attention op) {
             for (int i = 0; i < count; i++) all.add(sources + (i * ROWS + row) * RESULT_FLOATS, column);
             if (final) {
                 const u64 dst_head = (u64)(tile.first_token + row / GROUP) * op.heads + head * GROUP + row % GROUP;
+                if (op.sinks) all.weights += fast_exp2(op.sinks[head * GROUP + row % GROUP] * 1.44269504f - all.largest);
                 const float by = 1 / all.weights;
                 *(Float4*)(op.dst + dst_head * HEAD_SIZE + column) = {all.values.x * by, all.values.y * by,
                                                                       all.values.z * by, all.values.w * by};

@@ -15,6 +15,7 @@ struct Attention {
     const int* tables;
     float* partials;
     u32* counters;
+    const float* sinks;
     int heads;
     int kv_heads;
     float scale;

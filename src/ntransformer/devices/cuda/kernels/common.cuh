@@ -17,6 +17,10 @@ DEVICE int warp_index() { return shuffle(threadIdx.x / 32, 0); }
 
 DEVICE float minus_infinity() { return as_float(0xff800000u); }
 
+DEVICE float times_sigmoid(float value, float x) { return fast_divide(value, 1 + fast_exp2(-1.44269504f * x)); }
+DEVICE float sigmoid(float x) { return times_sigmoid(1, x); }
+DEVICE float silu(float x) { return times_sigmoid(x, x); }
+
 // Over each aligned run of LANES lanes; every lane gets the result.
 
 template <int LANES = 32>

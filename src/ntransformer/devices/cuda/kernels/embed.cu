@@ -11,7 +11,7 @@ struct Embed {
     const u8* rows;
     float* dst;
     int eighths;
-    int padding;
+    float scale;
 };
 
 KERNEL(256, 1) embed(BY_VALUE Embed op) {
@@ -37,6 +37,8 @@ KERNEL(256, 1) embed(BY_VALUE Embed op) {
     for (int i = 0; i < 8; i++)
         v[i] = fmaf((i8)(TYPE::word(block, unit, at % 4 * 2 + i / 4, table) >> i % 4 * 8), scale, offset);
 #endif
+#pragma unroll
+    for (int i = 0; i < 8; i++) v[i] *= op.scale;
     Float4* dst = (Float4*)op.dst + 2 * (u64)at;
     dst[0] = {v[0], v[1], v[2], v[3]};
     dst[1] = {v[4], v[5], v[6], v[7]};

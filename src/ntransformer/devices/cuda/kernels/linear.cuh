@@ -2,10 +2,16 @@
 #pragma once
 #include "common.cuh"
 
+#ifndef EXPERTS
+#define EXPERTS 0
+#endif
+
 // One matrix, or a gate with its `up`, and the blocks of the grid that work on it.
 struct Part {
     const u8* weights;
     const u8* up;
+    const float* bias;
+    const float* up_bias;
     int rows;
     int dst_column;
     int first_block;
@@ -27,7 +33,45 @@ struct Linear {
     int dst_holds_gate;  // For a gate and an `up` of different types, which take two launches.
     float epsilon;
     int padded_tokens;
+    float scale;
+    float limit;  // Of a gate; 0 is none.
+
+    // For experts. `tokens` then counts choices, each with its row of `dst`.
+    const u64* directory;
+    const float* choices;
+    int* sorted;
+    int matrix;  // Gate, up or down.
+    int used;
+    int choices_per_row;  // Of `src`.
+    int tiles;
 };
+
+// The choices in order of expert. Each expert's fill whole tiles of places, and -1 stands for none.
+struct Sorted {
+    int *expert_of_tile, *choice_at, *place_of;
+    DEVICE Sorted(const Linear& op)
+        : expert_of_tile(op.sorted), choice_at(op.sorted + op.tiles), place_of(choice_at + op.padded_tokens) {}
+};
+
+DEVICE int expert_of(const Linear& op, int choice) { return op.choices[choice + choice / op.used * op.used]; }
+
+// Its `weights` are null if the expert is not at hand.
+DEVICE Part part_of_expert(const Linear& op, int expert) {
+    Part part = op.parts[0];
+    part.weights = (const u8*)op.directory[3 * expert + op.matrix];
+    if (part.up) part.up = (const u8*)op.directory[3 * expert + 1];
+    if (part.bias) part.bias += expert * part.rows;
+    if (part.up_bias) part.up_bias += expert * part.rows;
+    return part;
+}
+
+// One choice as an op of one token.
+DEVICE Linear narrowed_to(Linear op, int choice) {
+    op.src += (u64)(choice / op.choices_per_row) * op.columns;
+    op.dst += (u64)choice * op.dst_width;
+    op.tokens = 1;
+    return op;
+}
 
 DEVICE const Part& part_of(const Linear& op, int block) {
     return op.parts[(block >= op.parts[1].first_block) + (block >= op.parts[2].first_block)];
@@ -56,7 +100,11 @@ DEVICE Pair fragment_pair(const Part& part, int fragment, int g) {
 
 DEVICE int pair_count(const Part& part) { return part.up ? part.rows : (part.rows + 1) / 2; }
 
-DEVICE float silu(float x) { return fast_divide(x, 1 + fast_exp2(-1.44269504f * x)); }
+DEVICE float activate(const Linear& op, float gate, float up) {
+    if (!EXPERTS || !op.limit) return silu(gate) * up;
+    gate = -max_or_nan(-gate, -op.limit);
+    return times_sigmoid(gate, 1.702f * gate) * (max_or_nan(-max_or_nan(-up, -op.limit), -op.limit) + 1);
+}
 
 DEVICE float norm_factor(const Linear& op, float squares) {
     // Squares that overflow would give a factor of zero, and hide the fault.
@@ -68,27 +116,36 @@ DEVICE float norm_factor(const Linear& op, float squares) {
 // `dst` and `residual` are apart and would wait for each in turn.
 template <int APART, int COUNT>
 DEVICE void store_pairs(const Linear& op, const Part& part, int token, Pair rows, float (&values)[COUNT][2]) {
-    const int tokens[2] = {rows.first < part.rows ? op.tokens - token : 0,
-                           !part.up && rows.second < part.rows ? op.tokens - token : 0};
-    const u64 start = (u64)token * op.dst_width + (part.dst_column + rows.first);
+    constexpr bool SORTED = EXPERTS && COUNT > 1;
+    const int left = (SORTED ? op.padded_tokens : op.tokens) - token;
+    const int tokens[2] = {rows.first < part.rows ? left : 0, !part.up && rows.second < part.rows ? left : 0};
+    const u64 start = (SORTED ? 0 : (u64)token * op.dst_width) + (part.dst_column + rows.first);
+    int dst_rows[COUNT];
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) dst_rows[i] = SORTED ? Sorted(op).choice_at[token + i / 2 * 8 + i % 2] : i / 2 * 8 + i % 2;
     const auto for_each = [&](auto* matrix, auto visit) {
         matrix += start;
 #pragma unroll
         for (int i = 0; i < COUNT; i++) {
-            const int ahead = i / 2 * 8 + i % 2;
-            auto* row = matrix + (u32)(ahead * op.dst_width);
+            auto* row = matrix + (u32)(dst_rows[i] * op.dst_width);
 #pragma unroll
             for (int r = 0; r < 2; r++)
-                if (ahead < tokens[r]) visit(values[i][r], row[r * APART]);
+                if (SORTED ? tokens[r] && dst_rows[i] >= 0 : dst_rows[i] < tokens[r]) visit(values[i][r], row[r * APART]);
         }
     };
+    if (part.bias || part.up_bias || op.scale != 1) {
+        const auto bias = [&](const float* biases, int row) { return biases ? biases[least(row, part.rows - 1)] : 0; };
+        const float both[2] = {bias(part.bias, rows.first), bias(part.up ? part.up_bias : part.bias, rows.second)};
+#pragma unroll
+        for (int i = 0; i < 2 * COUNT; i++) values[i / 2][i % 2] = (values[i / 2][i % 2] + both[i % 2]) * op.scale;
+    }
     if (part.up) {
 #pragma unroll
-        for (int i = 0; i < COUNT; i++) values[i][0] = silu(values[i][0]) * values[i][1];
+        for (int i = 0; i < COUNT; i++) values[i][0] = activate(op, values[i][0], values[i][1]);
     } else if (op.residual) {
         for_each(op.residual, [](float& value, const float& residual) { value += residual; });
     } else if (op.dst_holds_gate) {
-        for_each(op.dst, [](float& value, float& gate) { value *= silu(gate); });
+        for_each(op.dst, [&](float& value, float& gate) { value = activate(op, gate, value); });
     }
     for_each(op.dst, [](float& value, float& dst) { dst = value; });
 }

@@ -4,6 +4,7 @@
 // Split:  ROW_WARPS x TOKEN_WARPS warps, each with ROW_TILES x 16 rows and TOKEN_TILES x 16 tokens.
 //         With few tokens that leaves the card idle, so TEAMS such sets take turns along K.
 //         Nothing else about the split changes the order of a sum.
+//         With EXPERTS, the tokens are sorted choices and each tile of them has its own W.
 // Needs:  K a multiple of the block size.
 // Limit:  instruction issue: two FMAs for each output of each unit, to apply both scales.
 //         On GeForce cards int8 runs at four times the rate of F16 with F32 sums.
@@ -229,9 +230,15 @@ DEVICE void multiply(const Linear& op, const Part& part) {
 }
 
 KERNEL(TEAMS * THREADS, BLOCKS_PER_SM) matmul(BY_VALUE Linear op) {
+#if EXPERTS
+    await_previous_kernel();
+    const int expert = Sorted(op).expert_of_tile[blockIdx.x];
+    if (expert >= 0) multiply<TYPE>(op, part_of_expert(op, expert));
+#else
     const Part& part = part_of(op, blockIdx.y);
 #ifdef SECOND_TYPE
     if (part.is_second_type) return multiply<SECOND_TYPE>(op, part);
 #endif
     multiply<TYPE>(op, part);
+#endif
 }

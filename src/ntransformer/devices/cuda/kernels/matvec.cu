@@ -4,6 +4,7 @@
 // Split:  a block per SM, a warp per pair of rows, lanes across units, one shuffle reduction. Each
 //         warp streams its rows through STAGES buffers of its own, in aligned 16-byte copies: blocks
 //         of 34 or 210 bytes cannot be read from global memory at full speed in any other way.
+//         With EXPERTS, each row of the grid does that for one choice.
 // Needs:  K a multiple of the block size.   Limit: VRAM bandwidth.
 #include "formats.cuh"
 #include "linear.cuh"
@@ -197,9 +198,15 @@ DEVICE void multiply(const Linear& op, const Part& part) {
 }
 
 KERNEL(THREADS, 1) matvec(BY_VALUE Linear op) {
+#if EXPERTS
+    await_previous_kernel();
+    const Part part = part_of_expert(op, expert_of(op, blockIdx.y));
+    if (part.weights) multiply<TYPE>(narrowed_to(op, blockIdx.y), part);
+#else
     const Part& part = part_of(op, blockIdx.x);
 #ifdef SECOND_TYPE
     if (part.is_second_type) return multiply<SECOND_TYPE>(op, part);
 #endif
     multiply<TYPE>(op, part);
+#endif
 }

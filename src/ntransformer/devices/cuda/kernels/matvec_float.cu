@@ -7,9 +7,7 @@
 
 constexpr int WARPS = 4;
 
-KERNEL(32 * WARPS, 4) matvec_float(BY_VALUE Linear op) {
-    await_previous_kernel();
-    const Part& part = part_of(op, blockIdx.x);
+DEVICE void multiply(const Linear& op, const Part& part) {
     const int lane = threadIdx.x % 32, row_bytes = op.columns * TYPE::BYTES;
     const int tokens = TOKENS == 1 ? 1 : op.tokens;
     const Pair pair = adjacent_pair(part, (blockIdx.x - part.first_block) * WARPS + threadIdx.x / 32);
@@ -41,4 +39,11 @@ KERNEL(32 * WARPS, 4) matvec_float(BY_VALUE Linear op) {
         const float first = sum_lanes(sums[token][0]), second = sum_lanes(sums[token][1]);
         if (lane == 0) store_pair(op, part, token, pair, first * factor, second * factor);
     }
+}
+
+KERNEL(32 * WARPS, 4) matvec_float(BY_VALUE Linear op) {
+    await_previous_kernel();
+    if (!EXPERTS) return multiply(op, part_of(op, blockIdx.x));
+    const Part part = part_of_expert(op, expert_of(op, blockIdx.y));
+    if (part.weights) multiply(narrowed_to(op, blockIdx.y), part);
 }

@@ -1,6 +1,6 @@
 // Norms and quantizes the input of a many-row matmul.
 // Layout: see staged.cuh. Columns past the last are zero; tokens past the last are left alone.
-// Split:  a block per token, four lanes per unit.   Limit: VRAM bandwidth.
+// Split:  a block per token or choice, four lanes per unit.   Limit: VRAM bandwidth.
 #include "staged.cuh"
 
 constexpr int THREADS = 256;
@@ -8,8 +8,9 @@ constexpr int THREADS = 256;
 KERNEL(THREADS, 4) stage(BY_VALUE Linear op) {
     await_previous_kernel();
     allow_next_kernel();
-    const int token = blockIdx.x, eighths = op.columns / 8;
-    const float* src = op.src + (u64)token * op.columns;
+    const int token = op.sorted ? Sorted(op).place_of[blockIdx.x] : blockIdx.x, eighths = op.columns / 8;
+    if (token < 0) return;
+    const float* src = op.src + (u64)(op.sorted ? blockIdx.x / op.choices_per_row : blockIdx.x) * op.columns;
 
     float squares = 0;
     if (op.norm) {

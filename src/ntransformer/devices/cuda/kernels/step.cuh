@@ -12,8 +12,9 @@ struct alignas(16) Tile {
     int first_cell;
     int chain_length;  // Cells from here on form a tree.
     int pages_at;      // In the step's tables: the sequence's pages...
-    int tree_at;       // ...and (enter, leave) for each node of its tree.
-    int padding[2];
+    int tree_at;       // ...and (enter, leave, depth) for each node of its tree.
+    int sequence_tokens;  // All of the sequence's new tokens in its first tile, and 0 in the others.
+    int recurrent;
 };
 
 struct Draw {

@@ -1,0 +1,46 @@
+// Norms and reorders the queries and keys of a token, and copies its values.
+// Split:  a warp per head.   Limit: launch latency.
+#include "common.cuh"
+
+struct Heads {
+    const float* src;
+    float* dst;
+    const float* query_norm;
+    const float* key_norm;
+    int heads;
+    int kv_heads;
+    int head_size;
+    int halves;
+    int gated;
+    float query_epsilon;
+    float key_epsilon;
+    int padding;
+};
+
+constexpr int WARPS = 4, MOST_PER_LANE = 8;
+
+KERNEL(32 * WARPS, 1) heads(BY_VALUE Heads op) {
+    await_previous_kernel();
+    allow_next_kernel();
+    const int lane = threadIdx.x % 32, head = blockIdx.x * WARPS + warp_index(), all = op.heads + 2 * op.kv_heads;
+    if (head >= all) return;
+    const bool is_query = head < op.heads, is_value = head >= op.heads + op.kv_heads;
+    const float* norm = is_query ? op.query_norm : is_value ? nullptr : op.key_norm;
+    const u64 src_head = (u64)blockIdx.y * (all + op.gated * op.heads) + head + op.gated * least(head, op.heads);
+    const int halves = is_value ? 0 : op.halves;
+
+    float values[MOST_PER_LANE], squares = 0;
+#pragma unroll
+    for (int i = 0; i < MOST_PER_LANE; i++) {
+        const int to = 32 * i + lane, from = to < halves ? to / 2 + to % 2 * (halves / 2) : to;
+        if (to >= op.head_size) break;
+        values[i] = op.src[src_head * op.head_size + from];
+        squares = fmaf(values[i], values[i], squares);
+        if (norm) values[i] *= norm[from];
+    }
+    squares = sum_lanes(squares);
+    const float factor = norm ? inverse_sqrt(squares / op.head_size + (is_query ? op.query_epsilon : op.key_epsilon)) : 1;
+#pragma unroll
+    for (int i = 0; i < MOST_PER_LANE; i++)
+        if (32 * i + lane < op.head_size) op.dst[((u64)blockIdx.y * all + head) * op.head_size + 32 * i + lane] = values[i] * factor;
+}

@@ -1,0 +1,72 @@
+// Chooses each token's experts, and posts the token to the mailbox if there is one.
+// Split:  a block per token, a thread per expert. An expert's place is the number that beat it.
+// Needs:  at most 512 experts, and 32 in use.   Limit: latency.
+#include "common.cuh"
+
+struct Route {
+    const float* logits;
+    const float* bias;
+    const int* imposed;
+    float* dst;
+    const float* src;
+    u32* posted_flags;
+    float* posted_choices;
+    float* posted_inputs;
+    int experts;
+    int used;
+    int width;
+    int sigmoid;
+    int normalized;
+    float scale;
+};
+
+constexpr int THREADS = 512;
+
+KERNEL(THREADS, 1) route(BY_VALUE Route op) {
+    await_previous_kernel();
+    allow_next_kernel();
+    const int token = blockIdx.x, expert = threadIdx.x, lane = threadIdx.x % 32;
+    float* keys = (float*)shared_memory();
+    float* scores = keys + THREADS;
+    int* chosen = (int*)(scores + THREADS);
+    if (op.posted_flags)
+        for (int at = threadIdx.x; at < op.width / 4; at += THREADS)
+            ((Float4*)op.posted_inputs)[token * (op.width / 4) + at] = ((const Float4*)op.src)[token * (op.width / 4) + at];
+
+    const float* logits = op.logits + (u64)token * op.experts;
+    const float logit = logits[least(expert, op.experts - 1)];
+    float score = sigmoid(logit);
+    if (!op.sigmoid) {
+        float top = minus_infinity(), sum = 0;
+        for (int at = lane; at < op.experts; at += 32) top = max_or_nan(top, logits[at]);
+        top = max_lanes(top);
+        for (int at = lane; at < op.experts; at += 32) sum += expf(logits[at] - top);
+        score = expf(logit - top) / sum_lanes(sum);
+    }
+    // A NaN must not upset the order, which makes addresses. It reaches the weights instead.
+    const float key = fmaxf(op.bias && expert < op.experts ? score + op.bias[expert] : op.bias ? 0 : logit, minus_infinity());
+    keys[expert] = key, scores[expert] = score;
+    sync_block();
+
+    if (op.imposed) {
+        if (expert < op.used) chosen[expert] = op.imposed[token * op.used + expert];
+    } else if (expert < op.experts) {
+        int place = 0;
+#pragma unroll 8
+        for (int other = 0; other < op.experts; other++) place += other < expert ? keys[other] >= key : keys[other] > key;
+        if (place < op.used) chosen[place] = expert;
+    }
+    sync_block();
+
+    if (warp_index() == 0) {
+        float weight = lane < op.used ? scores[chosen[lane]] : 0;
+        const float sum = sum_lanes(weight);
+        weight = (op.normalized ? weight / most(1e-30f, sum) : weight) * op.scale;
+        const int at = 2 * token * op.used + lane;
+        if (lane < op.used) op.dst[at] = chosen[lane], op.dst[at + op.used] = weight;
+        if (lane < op.used && op.posted_flags) op.posted_choices[at] = chosen[lane], op.posted_choices[at + op.used] = weight;
+    }
+    if (!op.posted_flags) return;
+    sync_block();
+    if (threadIdx.x == 0) raise_flag_for_host(op.posted_flags + token);
+}

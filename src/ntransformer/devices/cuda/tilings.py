@@ -1,0 +1,92 @@
+"""Ways to split a matmul, and the shared memory of each, as in matvec.cu and matmul.cu."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+
+from ntransformer.formats import quant
+from ntransformer.formats.quant import QuantType
+from ntransformer.program.memory import align
+
+MATVEC_TOKENS = 8
+MATVEC_PIPELINES = ((16, 4), (16, 2), (12, 2), (8, 2))
+"""Warps and stages, from the deepest to the smallest."""
+
+FLOAT_MATVEC_PAIRS = 4
+FLOAT_MATMUL_ROWS, FLOAT_MATMUL_TOKENS = 128, 64
+
+TABLE_WORDS: Mapping[QuantType, int] = MappingProxyType(
+    {
+        quant.IQ1_S: 2048,
+        quant.IQ1_M: 2048,
+        quant.IQ2_XXS: 256 + 128,
+        quant.IQ2_XS: 512 + 128,
+        quant.IQ2_S: 1024 + 256,
+        quant.IQ3_XXS: 256,
+        quant.IQ3_S: 512,
+    }
+)
+OFFSETS: Mapping[QuantType, int] = MappingProxyType(
+    {quant.Q4_1: 1, quant.Q5_1: 1, quant.Q4_K: 1, quant.Q5_K: 1, quant.Q2_K: 2}
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Tiling:
+    row_warps: int
+    token_warps: int
+    row_tiles: int
+    token_tiles: int
+    stages: int
+    blocks_per_sm: int
+    teams: int = 1
+
+    @property
+    def rows(self) -> int:
+        return 16 * self.row_warps * self.row_tiles
+
+    @property
+    def tokens(self) -> int:
+        return 16 * self.token_warps * self.token_tiles
+
+    @property
+    def warps(self) -> int:
+        return self.row_warps * self.token_warps * self.teams
+
+
+TILINGS = (
+    Tiling(4, 1, 1, 8, stages=2, blocks_per_sm=3),
+    Tiling(4, 1, 1, 4, stages=2, blocks_per_sm=4),
+    Tiling(2, 1, 1, 2, stages=2, blocks_per_sm=2, teams=4),
+    Tiling(2, 1, 1, 1, stages=3, blocks_per_sm=2, teams=4),
+)
+"""From the most efficient to the one that makes the most warps."""
+
+EXPERT_TILINGS = (TILINGS[1], Tiling(4, 1, 1, 2, stages=2, blocks_per_sm=4))
+"""Each expert's tokens fill whole tiles, so a small one wastes the least."""
+
+BUSY_WARPS = 7
+"""On each SM. With fewer, a less efficient tiling is the quicker."""
+
+
+def matvec_shared(type: QuantType, columns: int, tokens: int, warps: int, stages: int) -> int:
+    warp_bytes = type.row_bytes(32 * 32)
+    chunk = min(4, max(1, 1280 // warp_bytes)) * warp_bytes
+    room = align(chunk + 16 - math.gcd(chunk, type.row_bytes(columns), 16), 16)
+    squares = 4 * 32 * (1 if tokens == 1 else MATVEC_TOKENS)
+    inputs = tokens * align(40 * columns // 32, 16)
+    return 4 * TABLE_WORDS.get(type, 0) + squares + warps * stages * 2 * room + inputs
+
+
+def matmul_shared(type: QuantType, tiling: Tiling, word_aligned: bool) -> int:
+    slice_bytes = type.row_bytes(max(128, type.block_size))
+    slices = tiling.stages if type.block_size == 32 else tiling.stages // 2 + 1
+    alignment = max(
+        4 if word_aligned and slice_bytes % 4 == 0 else 1, math.gcd(type.block_bytes, 16)
+    )
+    stride = 16 * (-(-(slice_bytes + 16 - alignment) // 16) | 1)
+    inputs = tiling.stages * tiling.tokens * (144 + 16 * OFFSETS.get(type, 0))
+    return (
+        4 * TABLE_WORDS.get(type, 0) + 128 + tiling.teams * (slices * tiling.rows * stride + inputs)
+    )
