@@ -17,6 +17,7 @@ from ntransformer.progress import silent
 from ntransformer.text.tokenizer import Tokenizer
 from tests.models.checkpoints import LLAMA31, copy_checkpoint, edit_json
 from tests.models.forward import tensor_bytes, tensor_values
+from tests.models.seeded import save
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\n"
 
@@ -40,17 +41,6 @@ def weights():
         name: stored.read(range(np.prod(stored.shape[:-1], dtype=int))).reshape(stored.shape)
         for name, stored in read_tensors(LLAMA31).items()
     }
-
-
-def save(path, tensors):
-    table, data = {"__metadata__": {"format": "pt"}}, b""
-    for name, values in tensors.items():
-        dtype = f"{values.dtype.kind.upper()}{8 * values.itemsize}"
-        span = [len(data), len(data) + values.nbytes]
-        table[name] = {"dtype": dtype, "shape": values.shape, "data_offsets": span}
-        data += values.tobytes()
-    header = json.dumps(table).encode()
-    path.write_bytes(struct.pack("<Q", len(header)) + header + data)
 
 
 @pytest.mark.parametrize(
@@ -103,11 +93,6 @@ def test_the_rope_settings_of_transformers_5(folder, exact):
     factors = tensor_values(model, "rope_freqs.weight")
     assert np.array_equal(factors, tensor_values(exact, "rope_freqs.weight"))
     assert (factors[0], factors[-1]) == (1, 8)
-
-
-def test_a_sliding_window_bounds_the_context(folder):
-    edit_json(folder / "config.json", model_type="mistral", sliding_window=4096)
-    assert converted(folder).metadata["llama.context_length"] == 4096
 
 
 def test_the_byte_level_vocabulary(folder):
@@ -173,9 +158,9 @@ def test_sentencepiece_vocabularies(folder, write):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"model_type": "gpt2"}, "architecture is 'gpt2'; supported: llama"),
-        ({"rope_scaling": {"type": "yarn"}}, "RoPE scaling is 'yarn'"),
-        ({"hidden_act": "gelu"}, "activation is 'gelu'"),
+        ({"model_type": "gpt2"}, "model_type is 'gpt2'; supported: llama"),
+        ({"rope_scaling": {"type": "dynamic"}}, "rope_type is 'dynamic'"),
+        ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
         ({"quantization_config": {"quant_method": "awq"}}, "already quantized"),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"num_hidden_layers": 3}, r"no tensor model\.layers\.2\."),

@@ -30,7 +30,10 @@ SMALL_FILES = (
 
 MAX_HEADER_BYTES = 16 << 20
 
-_STORAGE = MappingProxyType({"F32": "<f4", "F16": "<f2", "BF16": "<u2"})
+PACKED = "U8"
+"""The type of MXFP4's codes and scales."""
+
+_STORAGE = MappingProxyType({"F32": "<f4", "F16": "<f2", "BF16": "<u2", PACKED: "u1"})
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +47,12 @@ class Stored:
 
     def read(self, rows: range) -> NDArray[np.float32]:
         """A vector counts as one row."""
+        raw = self.read_raw(rows)
+        if self.dtype == "BF16":
+            return np.left_shift(raw, 16, dtype=np.uint32).view(np.float32)
+        return raw.astype(np.float32, copy=False)
+
+    def read_raw(self, rows: range) -> np.ndarray:
         raw = np.empty((len(rows), self.shape[-1]), _STORAGE[self.dtype])
         start = self.offset + rows.start * raw.strides[0]
         try:
@@ -53,9 +62,7 @@ class Stored:
                     raise ModelError(f"{self.path} shrank while it was being read. Try again.")
         except OSError as error:
             raise diagnosis.unreadable(self.path, error) from error
-        if self.dtype == "BF16":
-            return np.left_shift(raw, 16, dtype=np.uint32).view(np.float32)
-        return raw.astype(np.float32, copy=False)
+        return raw
 
 
 def read_bytes(path: Path) -> bytes:
@@ -113,7 +120,7 @@ def _table(path: Path) -> dict[str, Stored]:
                 if dtype not in _STORAGE:
                     raise ModelError(
                         f"{path} stores {name!r:.80} as {dtype:.20}. Get the model's unquantized "
-                        f"weights, in {', '.join(_STORAGE)}."
+                        "weights, in F32, F16 or BF16."
                     )
                 counted = all(isinstance(size, int) and size >= 0 for size in (at, *shape))
                 if counted and math.prod(shape) * np.dtype(_STORAGE[dtype]).itemsize == end - at:

@@ -18,23 +18,45 @@ Json = Mapping[str, Any]
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
 _NEVER_MERGED = -1e9
 
-_CONTRACTIONS_AND_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_MARKS = r" ?[^\s\p{L}\p{N}]+[\r\n]*"
-_CASED_WORDS = (
-    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|"
-    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
-)
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+
+
+def _by_letters(digits: str, marks: str = "") -> tuple[str]:
+    word = rf"[\p{{L}}{marks}]" if marks else r"\p{L}"
+    symbols = rf"[^\s\p{{L}}{marks}\p{{N}}]"
+    return (rf"{_CONTRACTION}|{_LEAD}{word}+|{digits}| ?{symbols}+[\r\n]*|{_SPACES}",)
+
+
+def _by_case(digits: str, ending: str = "") -> tuple[str]:
+    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
+    return (rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}",)
+
+
 _PRE_TOKENIZERS: Mapping[tuple[str, ...], str] = MappingProxyType(
     {
         ("ByteLevel",): "gpt-2",
         ("Digits", "ByteLevel"): "smollm",
-        ("|".join((_CONTRACTIONS_AND_WORDS, r"\p{N}{1,3}", _MARKS, _SPACES)),): "llama-bpe",
-        ("|".join((_CONTRACTIONS_AND_WORDS, r"\p{N}", _MARKS, _SPACES)),): "qwen2",
-        ("|".join((_CASED_WORDS, r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES)),): "tekken",
+        _by_letters(r"\p{N}{1,3}"): "llama-bpe",
+        _by_letters(r"\p{N}"): "qwen2",
+        _by_letters(r"\p{N}", marks=r"\p{M}"): "qwen35",
+        _by_case(r"\p{N}"): "tekken",
+        _by_case(r"\p{N}{1,3}", f"{_CONTRACTION}?"): "gpt-4o",
     }
 )
 """GGUF's name for each way to split text, by the steps that `tokenizer.json` takes."""
+
+_OWN_NAMES: Mapping[tuple[str, str], str] = MappingProxyType(
+    {
+        ("glm4moe", "llama-bpe"): "glm4",
+        ("granite", "smollm"): "refact",
+        ("granitemoe", "smollm"): "refact",
+    }
+)
+"""Some architectures go by another name for the same split."""
 
 
 class _Tokens:
@@ -63,16 +85,16 @@ class _Tokens:
             self.set(id, text, _CONTROL if special or looks_special else _USER_DEFINED)
 
 
-def read_vocabulary(folder: Path, size: int) -> dict[str, object]:
+def read_vocabulary(folder: Path, size: int, architecture: str) -> dict[str, object]:
     try:
-        return _read(folder, size)
+        return _read(folder, size, architecture)
     except Error:
         raise
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise diagnosis.damaged(folder, f"its tokenizer is malformed ({error!r:.80})") from error
 
 
-def _read(folder: Path, size: int) -> dict[str, object]:
+def _read(folder: Path, size: int, architecture: str) -> dict[str, object]:
     tokenizer = read_json(folder / "tokenizer.json")
     settings = read_json(folder / "special_tokens_map.json")
     settings |= read_json(folder / "tokenizer_config.json")
@@ -81,6 +103,7 @@ def _read(folder: Path, size: int) -> dict[str, object]:
 
     if "merges" in model and any(step["type"] == "ByteLevel" for step in steps):
         keys = _byte_level(folder, model, steps, tokens)
+        keys["pre"] = _OWN_NAMES.get((architecture, str(keys["pre"])), keys["pre"])
     elif (folder / "tokenizer.model").exists():
         keys = _sentencepiece(folder / "tokenizer.model", tokens)
     elif "merges" in model and model.get("byte_fallback"):
@@ -191,6 +214,7 @@ def _add_tokens(folder: Path, tokenizer: Json, settings: Json, tokens: _Tokens) 
 
 def _special_ids(folder: Path, settings: Json, tokens: _Tokens) -> dict[str, object]:
     config, generation = read_json(folder / CONFIG), read_json(folder / "generation_config.json")
+    config = (config.get("text_config") or {}) | config
     id_of, size = {text: id for id, text in enumerate(tokens.texts)}, len(tokens.texts)
 
     def candidates(name: str) -> list[int]:

@@ -1,0 +1,218 @@
+"""Writes the logits that transformers gives a tiny random model of each family.
+
+Run `python -m scripts.make_family_logits` by hand from the repository's root, in an environment
+with torch and transformers. The tests need neither: they make the same weights from seeds.
+"""
+
+import copy
+import json
+import string
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+from tests.models.checkpoints import LLAMA31
+from tests.models.seeded import LOGITS, RECIPES, write_checkpoint
+
+LENGTH = 32
+MARGIN = 0.12
+"""The least lead of a chosen expert over the others, in spreads of the router's scores."""
+
+BASE = {
+    "hidden_size": 128,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "vocab_size": 264,
+    "max_position_embeddings": 2048,
+    "rms_norm_eps": 1e-5,
+    "bos_token_id": 260,
+    "eos_token_id": 261,
+    "pad_token_id": None,
+    "tie_word_embeddings": False,
+}
+NARROW = {"hidden_size": 64, "head_dim": 32}
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 10_000.0,
+    "factor": 4.0,
+    "original_max_position_embeddings": 512,
+}
+EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 3}
+QWEN_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+GRANITE = {
+    "attention_multiplier": 0.11,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.25,
+}
+GPT_OSS = NARROW | EXPERTS | {"sliding_window": 8, "rope_parameters": YARN | {"truncate": False}}
+GLM = NARROW | {
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "routed_scaling_factor": 1.7,
+    "attention_bias": True,
+    "num_nextn_predict_layers": 1,
+}
+QWEN35 = NARROW | {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "linear_attention", "full_attention"],
+    "full_attention_interval": 3,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "mtp_num_hidden_layers": 1,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 10_000.0,
+        "partial_rotary_factor": 0.5,
+        "mrope_section": [3, 3, 2],
+        "mrope_interleaved": True,
+    },
+}
+MINISTRAL3 = YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}
+
+MODELS = {
+    "mistral": ("mistral", NARROW | {"sliding_window": 8}),
+    "mixtral": ("mixtral", NARROW | EXPERTS),
+    "mistral3": ("ministral3", NARROW | {"rope_parameters": MINISTRAL3}),
+    "qwen2": ("qwen2", {"rope_parameters": YARN, "tie_word_embeddings": True}),
+    "qwen3": ("qwen3", NARROW),
+    "qwen3-windowed": (
+        "qwen3",
+        NARROW | {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1},
+    ),
+    "qwen3moe": ("qwen3_moe", NARROW | QWEN_EXPERTS | {"norm_topk_prob": True}),
+    "granite": ("granite", GRANITE | {"attention_bias": True}),
+    "granitemoe": ("granitemoe", GRANITE | EXPERTS | {"tie_word_embeddings": True}),
+    "granitemoe-shared": ("granitemoeshared", GRANITE | EXPERTS | {"shared_intermediate_size": 64}),
+    "glm4moe": ("glm4_moe", GLM | {"use_qk_norm": True}),
+    "glm4moe-air": ("glm4_moe", GLM | {"norm_topk_prob": False, "n_shared_experts": 2}),
+    "gpt-oss": ("gpt_oss", GPT_OSS),
+    "gpt-oss-mxfp4": ("gpt_oss", GPT_OSS),
+    "qwen35": ("qwen3_5_text", QWEN35),
+    "qwen35moe": (
+        "qwen3_5_moe_text",
+        QWEN35 | QWEN_EXPERTS | {"shared_expert_intermediate_size": 64},
+    ),
+}
+VISION = {"hidden_size": 16, "intermediate_size": 16, "patch_size": 2}
+MULTIMODAL = {
+    "mistral3": ("mistral3", VISION | {"num_hidden_layers": 1, "num_attention_heads": 1}),
+    "qwen35moe": (
+        "qwen3_5_moe",
+        VISION | {"depth": 1, "num_heads": 1, "out_hidden_size": 64, "num_position_embeddings": 4},
+    ),
+}
+
+
+def loader(name):
+    if name in MULTIMODAL:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def describe(name, folder):
+    """The configuration and the tensors, as transformers saves them."""
+    kind, settings = MODELS[name]
+    config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(BASE | settings))
+    if name in MULTIMODAL:
+        kind, vision = MULTIMODAL[name]
+        config = transformers.AutoConfig.for_model(
+            kind, text_config=config.to_dict(), vision_config=vision, tie_word_embeddings=False
+        )
+    loader(name).from_config(config).save_pretrained(folder)
+    tensors = {n: list(t.shape) for n, t in load_file(folder / "model.safetensors").items()}
+    recipe = {"config": json.loads((folder / "config.json").read_text()), "tensors": tensors}
+    if name.endswith("mxfp4"):
+        recipe["config"]["quantization_config"] = {"quant_method": "mxfp4"}
+        for stack in [n for n in tensors if n.endswith("_proj")]:
+            count, columns, rows = tensors.pop(stack)
+            tensors[f"{stack}_blocks"] = [count, rows, columns // 32, 16]
+            tensors[f"{stack}_scales"] = [count, rows, columns // 32]
+    return recipe
+
+
+def add_prediction_layer(recipe):
+    """Published checkpoints have one, which transformers neither saves nor runs."""
+    config, tensors = recipe["config"], recipe["tensors"]
+    text = config.get("text_config", config)
+    layers, width = text["num_hidden_layers"], text["hidden_size"]
+    if config["model_type"] == "glm4_moe":
+        outer = layer = f"model.layers.{layers}."
+        names = ("eh_proj", "enorm", "hnorm", "shared_head.norm")
+    elif config["model_type"].startswith("qwen3_5"):
+        outer, layer = "mtp.", "mtp.layers.0."
+        names = ("fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
+    else:
+        return
+    last = f".layers.{layers - 1}."
+    tensors |= {layer + n.split(last)[1]: shape for n, shape in tensors.items() if last in n}
+    tensors[f"{outer}{names[0]}.weight"] = [width, 2 * width]
+    tensors |= {f"{outer}{name}.weight": [width] for name in names[1:]}
+
+
+def unpack_mxfp4(folder):
+    tensors = load_file(folder / "model.safetensors")
+    for stack in [n.removesuffix("_blocks") for n in tensors if n.endswith("_blocks")]:
+        packed = tensors.pop(f"{stack}_blocks"), tensors.pop(f"{stack}_scales")
+        tensors[stack] = convert_moe_packed_tensors(*packed).float().contiguous()
+    save_file({n: t.clone() for n, t in tensors.items()}, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    del config["quantization_config"]
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def run(model, tokens):
+    """The logits, and the positions at which rounding could change a router's choice."""
+    topk, close = torch.topk, np.zeros(len(tokens), bool)
+
+    def watched(scores, k, *arguments, **options):
+        if scores.shape == (len(tokens), 8):
+            ranked = scores.sort(descending=True).values
+            close[:] |= (ranked[:, k - 1] - ranked[:, k] < MARGIN * scores.std(1)).numpy()
+        return topk(scores, k, *arguments, **options)
+
+    with torch.no_grad(), mock.patch("torch.topk", watched):
+        return model(torch.tensor([tokens])).logits[0].numpy(), np.flatnonzero(close)
+
+
+def main():
+    vocabulary = json.loads((LLAMA31 / "tokenizer.json").read_text())["model"]["vocab"]
+    # None of these merge, so the tokens can be given to llama.cpp as text.
+    letters = [vocabulary[letter] for letter in string.ascii_uppercase + string.digits]
+    recipes, results = {}, {}
+    for name in MODELS:
+        with tempfile.TemporaryDirectory() as scratch:
+            recipe = recipes[name] = describe(name, Path(scratch) / "saved")
+            add_prediction_layer(recipe)
+            folder = write_checkpoint(Path(scratch) / "seeded", recipe)
+            if name.endswith("mxfp4"):
+                unpack_mxfp4(folder)
+            model, report = loader(name).from_pretrained(
+                folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+            )
+            assert not report["missing_keys"], report
+            rng = np.random.default_rng(0)
+            tokens = rng.choice(letters, LENGTH)
+            logits, close = run(model, tokens.tolist())
+            while len(close):
+                tokens[close] = rng.choice(letters, len(close))
+                logits, close = run(model, tokens.tolist())
+        results |= {name: logits, f"{name}.tokens": tokens.astype(np.uint16)}
+    lines = (f"{json.dumps(name)}: {json.dumps(recipe)}" for name, recipe in recipes.items())
+    RECIPES.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    np.savez_compressed(LOGITS, **results)
+
+
+if __name__ == "__main__":
+    main()

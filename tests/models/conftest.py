@@ -1,0 +1,59 @@
+import functools
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from ntransformer.devices.cuda import presence
+from ntransformer.devices.cuda.gpu import Memory
+from ntransformer.formats.convert import convert
+from ntransformer.formats.gguf import open_model
+from tests.emulation import EmulatedGpu, find_compiler
+from tests.models.programs import merge_tensors
+from tests.models.seeded import LOGITS, MERGED, recipes, write_checkpoint
+
+
+@pytest.fixture(scope="session")
+def converted(tmp_path_factory):
+    """Gives a family's GGUF, its tokens and the logits that transformers gave them."""
+    root, stored, known = tmp_path_factory.mktemp("families"), dict(np.load(LOGITS)), recipes()
+
+    @functools.cache
+    def make(name):
+        path = root / f"{name}.gguf"
+        if name in MERGED:
+            name, *merge = MERGED[name]
+            merge_tensors(make(name).file, path, *merge)
+        else:
+            convert(write_checkpoint(root / name, known[name]), path, "f32")
+        tokens = stored[f"{name}.tokens"].tolist()
+        return SimpleNamespace(path=path, file=open_model(path), tokens=tokens, logits=stored[name])
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def emulated_card():
+    if not find_compiler():
+        pytest.skip("the emulated GPU needs g++")
+
+    class Card(EmulatedGpu):
+        def memory(self):
+            return Memory(free=1 << 30, total=2 << 30, context=0)
+
+    return Card
+
+
+@pytest.fixture(params=["cpu", "emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
+def any_device(request, monkeypatch):
+    """What to pass as `device`."""
+    if request.param == "emulated":
+        card = request.getfixturevalue("emulated_card")
+        monkeypatch.setattr(presence, "check_driver", lambda: None)
+        monkeypatch.setattr("ntransformer.devices.cuda.driver.Driver", lambda *_: card())
+    elif request.param == "gpu":
+        try:
+            presence.check_driver()
+        except presence.NoGpuError:
+            pytest.skip("needs an NVIDIA GPU")
+    return "cpu" if request.param == "cpu" else "cuda"

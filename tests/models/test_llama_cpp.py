@@ -1,0 +1,59 @@
+"""llama.cpp loads each converted family and agrees, so the files have GGUF's real layout."""
+
+import math
+import subprocess
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from ntransformer.program.ops import Angles, Attention
+from tests.models.programs import exact_logits, program_of
+from tests.models.seeded import MERGED, recipes
+
+pytestmark = pytest.mark.oracle
+
+SAVED_RANGE = 16
+"""llama-perplexity cuts off log-probabilities this far below the largest."""
+
+
+def their_log_probabilities(tool, model, folder):
+    """For the second half of the tokens, less the last."""
+    spelling, size = model.file.metadata["tokenizer.ggml.tokens"], len(model.tokens)
+    # It insists on two chunks of text, even to score one.
+    (folder / "text").write_text("".join(spelling[token] for token in model.tokens) * 2)
+    options = f"-c {size} -b {size} --chunks 1 -t 1 -ctk f32 -ctv f32 -fa off --no-warmup -fit off"
+    files = ["-m", model.path, "-f", folder / "text", "--save-all-logits", folder / "logits"]
+    done = subprocess.run([tool, *files, *options.split()], capture_output=True, check=False)
+    assert done.returncode == 0, done.stderr[-2000:]
+    saved = (folder / "logits").read_bytes()
+    assert np.frombuffer(saved, "<i4", size, offset=20).tolist() == model.tokens
+    row = np.dtype([("step", "<f4"), ("least", "<f4"), ("steps", "<u2", len(spelling))])
+    rows = np.frombuffer(saved, row, offset=20 + 4 * size)
+    return rows["least"][:, None] + rows["step"][:, None] * rows["steps"]
+
+
+def as_llama_cpp_runs(program, architecture):
+    """It rounds gpt-oss's YaRN ramp to whole pairs, and ignores any other family's window."""
+
+    def change(op):
+        if isinstance(op, Angles) and op.rope.ramp:
+            first, last = op.rope.ramp
+            return replace(op, rope=replace(op.rope, ramp=(math.floor(first), math.ceil(last))))
+        if isinstance(op, Attention) and architecture != "gpt-oss":
+            return replace(op, kv=replace(op.kv, window=None))
+        return op
+
+    return replace(program, ops=tuple(map(change, program.ops)))
+
+
+@pytest.mark.parametrize("name", [*recipes(), *MERGED])
+def test_llama_cpp_agrees(converted, name, llama_tool, tmp_path):
+    model = converted(name)
+    theirs = their_log_probabilities(llama_tool("llama-perplexity"), model, tmp_path)
+    program = as_llama_cpp_runs(program_of(model.file), model.file.metadata["general.architecture"])
+    ours = exact_logits(model.file, model.tokens, program)[len(model.tokens) // 2 : -1]
+    ours -= np.logaddexp.reduce(ours, axis=1, keepdims=True)
+    ours = np.maximum(ours, ours.max(axis=1, keepdims=True) - SAVED_RANGE)
+    # For MXFP4 it rounds the experts' inputs to 8 bits.
+    np.testing.assert_allclose(theirs, ours, rtol=0, atol=0.1 if name.endswith("mxfp4") else 0.002)
