@@ -20,6 +20,7 @@ MACHINES = {
     "streamed GPU": (lambda n: min(0.19 + 0.007 * (n - 1), 0.41), lambda n: 0.004, 0.02),
     "resident GPU": (lambda n: 0.0017 + 0.0003 * n if n <= 8 else 0.009, lambda n: 0.0007, 0.001),
     "CPU": (lambda n: max(0.05, 0.012 * n), lambda n: 0.004 + 0.001 * n, 0),
+    "disk": (lambda n: 0.55 + 0.015 * n, lambda n: 0.005 + 0.002 * n, 0),
 }
 
 
@@ -76,6 +77,12 @@ def test_bad_guesses_cost_under_five_per_cent(machine, right, vocabulary, monkey
 @pytest.mark.parametrize(("machine", "least"), [("streamed GPU", 2.5), ("CPU", 1.6)])
 def test_a_good_draft_pays(machine, least, large_vocabulary):
     assert speed_up(machine, 0.9) > least
+
+
+@pytest.mark.parametrize("machine", ["streamed GPU", "CPU"])
+def test_early_misses_do_not_silence_a_good_draft(machine, large_vocabulary):
+    requests = (Request(prompt=[first, 2, 3] * 5, max_tokens=48) for first in range(8))
+    assert min(speed_up(machine, 0.75, request) for request in requests) > 1.3
 
 
 @pytest.mark.parametrize("right", [0, 0.9])

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 
-from ntransformer.decoding.costs import Costs, Prices
+from ntransformer.decoding.costs import Costs, Prices, Stake
 
 HORIZON = 128
 """An account opens with the allowance for this many tokens, or as many as were asked for."""
 
-_MOST_SAVED = 12
+_MOST_SAVED = 24
 """Plain passes' worth of past gains that may pay for later losses."""
+_BET = 1 / 3
+"""Of the balance, what a round may expect to lose if all its guesses are wrong. Even a good draft
+misses twice running, and must then still be solvent."""
 _OVERDRAFT = 1.1
 """Plain passes that a round may risk beyond the balance: enough to time the smallest tree."""
 _REPRICE_EVERY = 16
@@ -34,9 +37,9 @@ class Account:
             self._balance = self._advanced = self._share * expected_seconds
         return self._balance > 0
 
-    def stake(self, plain_seconds: float) -> float:
-        """The most that the next round may lose."""
-        return self._balance + _OVERDRAFT * plain_seconds
+    def stake(self, plain_seconds: float, spent: float = 0.0) -> Stake:
+        """For the next round's pass, once that many seconds have gone on drafting."""
+        return Stake(_BET * self._balance, self._balance + _OVERDRAFT * plain_seconds - spent)
 
     def earn(self, seconds: float, plain_seconds: float) -> None:
         self._advanced -= self._share * seconds

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from itertools import accumulate, pairwise
 from math import inf
+from typing import NamedTuple
 
 SET_UP_SECONDS = 0.006
 """What a device may spend, once, on a shape of batch that is new to it."""
@@ -67,6 +68,13 @@ class Costs:
         return worst
 
 
+class Stake(NamedTuple):
+    """The seconds that a pass may lose against a plain one, if every guess is wrong."""
+
+    likely: float
+    at_worst: float
+
+
 class Prices:
     """Costs in tokens: a second is worth as many as decoding has lately been giving in one."""
 
@@ -74,32 +82,42 @@ class Prices:
         seconds, least = costs.seconds(), costs.sizes[0]
         self.plain_seconds = seconds[0]
         self.rate = max(tokens_per_second, least / seconds[0])
-        self.trees = [
-            (rows - least, (time - seconds[0]) * self.rate)
-            for rows, time in zip(costs.sizes, seconds, strict=True)
-        ]
-        """(nodes, what verifying them costs beyond a plain pass), from the empty tree up."""
-        self.cheapest = min((price for _, price in self.trees[1:]), default=inf)
-        self._risks = [worst - seconds[0] for worst in costs.at_worst(seconds)]
+        self._trees = [
+            (
+                rows - least,
+                (time - seconds[0]) * self.rate,
+                Stake(time - seconds[0], worst - seconds[0]),
+            )
+            for rows, time, worst in zip(costs.sizes, seconds, costs.at_worst(seconds), strict=True)
+        ][1:]
+        self.cheapest = min((price for _, price, _ in self._trees), default=inf)
 
-    def by_rank(self) -> list[float]:
+    def within(self, stake: Stake) -> list[tuple[int, float]]:
+        """(nodes, what verifying them costs beyond a plain pass), from the smallest tree up.
+
+        The smallest is held only to the worst case, or a small balance could never grow.
+        """
+        return [
+            (nodes, price)
+            for index, (nodes, price, loss) in enumerate(self._trees)
+            if loss.at_worst <= stake.at_worst and (loss.likely <= stake.likely or not index)
+        ]
+
+    def by_rank(self, stake: Stake) -> list[float]:
         """The least that a row can cost for the likeliest node, for the next, and so on."""
         prices: list[float] = []
         slope = inf
-        for (more, dearer), (fewer, cheaper) in pairwise(reversed(self.trees)):
+        for (more, dearer), (fewer, cheaper) in pairwise(reversed([(0, 0.0), *self.within(stake)])):
             slope = min(slope, max(0.0, dearer - cheaper) / (more - fewer))
             prices += [slope] * (more - fewer)
         return prices[::-1]
 
-    def best_size(self, chances: list[float], margin: float, stake: float) -> int:
-        """The number of nodes that gains most, or 0 if none gains `margin` tokens.
-
-        If every guess is wrong, no more than `stake` seconds are lost.
-        """
+    def best_size(self, chances: list[float], margin: float, stake: Stake) -> int:
+        """The number of nodes that gains most, or 0 if none gains `margin` tokens."""
         gains = [0.0, *accumulate(chances)]
         best, most = 0, margin
-        for (nodes, price), risk in zip(self.trees[1:], self._risks[1:], strict=True):
-            if risk <= stake and (gain := gains[min(nodes, len(chances))] - price) > most:
+        for nodes, price in self.within(stake):
+            if (gain := gains[min(nodes, len(chances))] - price) > most:
                 best, most = nodes, gain
             if nodes >= len(chances):
                 break

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from time import perf_counter
 
 from ntransformer.decoding.controller import HORIZON, Account, Pace
+from ntransformer.decoding.costs import Prices
 from ntransformer.decoding.drafter import SHORT_LAG, WIDTH, Draft, Drafter
 from ntransformer.decoding.lookup import Lookup
 from ntransformer.decoding.scheduler import Scheduler
@@ -157,7 +158,9 @@ class Speculator:
         left = max(each.max_length - len(each.tokens) for each in sequences)
         expected = min(left, HORIZON) * prices.plain_seconds
 
-        if self._drafter and self._draft_pays(self._drafter, sequences, expected):
+        if self._drafter and (
+            ranks := self._draft_ranks(self._drafter, sequences, prices, expected)
+        ):
             self._payer = self._draft_account
             self._drafter.catch_up(sequences)
             began, self._began = self._began, self._clock()
@@ -165,8 +168,8 @@ class Speculator:
             for sequence in sequences:
                 sequence.stats.draft_seconds += self._began - began
             forest = self._plant(sequences)
-            deadline = self._began + self._payer.stake(prices.plain_seconds) / 2
-            self._drafter.grow(forest, self._depth, prices.by_rank(), prices.rate, deadline)
+            deadline = self._began + self._payer.stake(prices.plain_seconds).likely
+            self._drafter.grow(forest, self._depth, ranks, prices.rate, deadline)
             self._graft(forest)
         elif self._lookup and self._lookup_account.solvent(expected):
             self._payer = self._lookup_account
@@ -179,7 +182,7 @@ class Speculator:
         else:
             return None, 0
         chances = [node.chance for node in forest.ranking()]
-        stake = self._payer.stake(prices.plain_seconds) - (self._clock() - self._began)
+        stake = self._payer.stake(prices.plain_seconds, self._clock() - self._began)
         return forest, prices.best_size(chances, _MARGIN * count, stake)
 
     def _can_draft(self, sequences: list[Sequence]) -> bool:
@@ -189,10 +192,21 @@ class Speculator:
             and any(map(self._deepest, sequences))
         )
 
-    def _draft_pays(self, drafter: Drafter, sequences: list[Sequence], expected: float) -> bool:
-        """Not if reading the text so far would take it longer than it can hope to save."""
-        if not (self._draft_account.solvent(expected) and self._can_draft(sequences)):
-            return False
+    def _draft_ranks(
+        self, drafter: Drafter, sequences: list[Sequence], prices: Prices, expected: float
+    ) -> list[float]:
+        """The price of each rank of the largest tree that the draft may try, if it may try any."""
+        account = self._draft_account
+        if (
+            account.solvent(expected)
+            and self._can_draft(sequences)
+            and self._worth_reading(drafter, sequences)
+        ):
+            return prices.by_rank(account.stake(prices.plain_seconds))
+        return []
+
+    def _worth_reading(self, drafter: Drafter, sequences: list[Sequence]) -> bool:
+        """Not if the text so far would take the draft longer than it can hope to save."""
         unread = sum(drafter.lag(sequence) - SHORT_LAG for sequence in sequences)
         if (predict := self._settings.predict_draft) is None or unread <= 0:
             return True

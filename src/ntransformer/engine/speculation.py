@@ -81,7 +81,9 @@ def _pass_seconds(
     """The planner counts a GPU's bytes only, so its arithmetic is added here, roughly."""
     step = cost(placement, rates, assisted, rows)
     if not placement.on_gpu:
-        return step.seconds
+        # The cores serve the reads too, so only about half of the shorter job hides in the longer.
+        jobs = step.disk_bytes / rates.disk, step.cpu_bytes / rates.cpu_at(rows)
+        return step.seconds + min(jobs) / 2
     reading = (placement.matrix_bytes(list(placement.tiers)) - step.cpu_bytes) / rates.vram
     arithmetic = reading * (0.2 * (rows - 1) if rows <= 8 else 3 + rows / 40)
     return max(step.seconds, min(step.seconds, 2 * reading) + arithmetic)
