@@ -141,6 +141,22 @@ class EmulatedLink(_Queue):
         self._check_range(dst, nbytes)
         self.submit(ctypes.memmove, dst, src, nbytes)
 
+    def copy_back(self, dst, src, nbytes):
+        self._check_range(src, nbytes)
+        self.submit(ctypes.memmove, dst, src, nbytes)
+
+
+class EmulatedSideQueue(_Queue):
+    def __init__(self, gpu):
+        super().__init__(gpu._lock)
+        self._gpu = gpu
+
+    def launch(self, launches):
+        self._gpu.launch(launches, self)
+
+    def close(self):
+        self.fence().wait()
+
 
 class EmulatedGraph:
     def __init__(self, gpu, launches):
@@ -159,6 +175,8 @@ class EmulatedGraph:
 
 class EmulatedGpu(_Queue):
     """`seed` sets the order of blocks, warps and lanes. `folders` hold the kernels' sources."""
+
+    pci_address = "0000:0a:00.0"
 
     def __init__(self, traits=SMALL_CARD, seed=0, folders=INCLUDE_FOLDERS):
         super().__init__(threading.RLock())
@@ -198,6 +216,21 @@ class EmulatedGpu(_Queue):
             self.mapped.discard(address)
             self._runtime.emulated_free(address, self.allocations.pop(address))
 
+    def enter(self):
+        pass
+
+    def map_host(self, address, nbytes, *, mmio):
+        if address % 4096 or nbytes % 4096:
+            raise KernelFault(f"{nbytes} bytes at {address:#x} are not whole pages")
+        self.link.pin(address, nbytes)
+        return address
+
+    def unmap_host(self, address):
+        self.link.unpin(address)
+
+    def side_queue(self):
+        return EmulatedSideQueue(self)
+
     def zero(self, address, nbytes):
         self._check_range(address, nbytes)
         self.submit(ctypes.memset, address, 0, nbytes)
@@ -217,11 +250,11 @@ class EmulatedGpu(_Queue):
         count = len(set(kernels))
         progress("compile", count, count)
 
-    def launch(self, launches):
+    def launch(self, launches, queue=None):
         launches = tuple(launches)
         self._check(launches)
         self.launched.update(launch.kernel for launch in launches)
-        self.submit(self._run, launches)
+        (queue or self).submit(self._run, launches)
 
     def record(self, launches):
         self._check(launches)

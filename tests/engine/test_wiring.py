@@ -6,7 +6,7 @@ import pytest
 from ntransformer.devices.cuda import presence
 from ntransformer.devices.cuda.device import CudaDevice
 from ntransformer.devices.cuda.gpu import Memory
-from ntransformer.engine import machine, probes, wiring
+from ntransformer.engine import machine, probes, readers, wiring
 from ntransformer.engine.options import Options
 from ntransformer.engine.wiring import plan_model, start
 from ntransformer.errors import BudgetError, DeviceError, InputError
@@ -152,7 +152,7 @@ def test_a_run_allocates_no_more_vram_than_its_budget_and_frees_it(file, card):
 def test_only_a_model_that_is_read_once_may_stay_cached(
     file, monkeypatch, io, streams, direct, keep_cached
 ):
-    asked, real = [], wiring.FileReader
+    asked, real = [], readers.FileReader
     monkeypatch.setattr(
         wiring, "FileReader", lambda paths, **how: asked.append(how) or real(paths, **how)
     )

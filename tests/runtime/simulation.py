@@ -140,6 +140,11 @@ class Link(Queue):
             if src in self.world.staged:
                 self._consumed.append((src, nbytes))
 
+    def copy_back(self, dst, src, nbytes):
+        with self.world.lock:
+            self.submit(partial(poison, dst, nbytes))
+            self.submit(partial(ctypes.memmove, dst, src, nbytes))
+
 
 class Stretch:
     def __init__(self, run):
@@ -278,3 +283,29 @@ class Reader:
 
     def close(self):
         self.closed = True
+
+
+class RingReader(Reader):
+    """Takes the ring on the device if it `lands`."""
+
+    def __init__(self, world, lands):
+        super().__init__(world)
+        self._lands = lands
+        self.ring = range(0)
+        self.ring_reads = 0
+
+    def attach_device(self, address, nbytes):
+        if self._lands:
+            self.attach_host(address, nbytes)
+        return self._lands
+
+    def attach_host(self, address, nbytes):
+        assert not self.ring and address % BLOCK == 0
+        self.ring = range(address, address + nbytes)
+
+    def detach(self):
+        self.ring = range(0)
+
+    def read(self, extents):
+        self.ring_reads += any(extent.address in self.ring for extent in extents)
+        return super().read(extents)

@@ -33,13 +33,17 @@ STREAMED = [(True, "R"), (True, "D"), (True, "VRD"), (False, "D")]
 
 
 class Rig:
-    def __init__(self, on_gpu, mix, *, depth=2, seed=0, assist=False, most_pins=1000, **more):
+    def __init__(
+        self, on_gpu, mix, *, depth=2, seed=0, assist=False, most_pins=1000, lands=None, **more
+    ):
         self.program = llama(layers=4, width=64, ffn=160, vocabulary=300, tied=seed % 2 == 1)
         placement = by_hand(self.program, CAPACITY, mix, on_gpu=on_gpu, depth=depth)
         self.plan = make_plan(placement, Rates(1e9, 1e9, 1e9, 1e9, 1e9, 1e9), "off")
         self.world = world = simulation.World(placement, seed)
         self.device = simulation.Device(world, linked=on_gpu, most_pins=most_pins)
         self.reader, self.cpu = simulation.Reader(world), None
+        if lands is not None:
+            self.reader = simulation.RingReader(world, lands)
         if assist:
             groups = tuple(assistable(placement))
             self.plan = replace(self.plan, assisted={1: groups, 4: groups[::2], 8: ()})
@@ -96,6 +100,36 @@ def test_the_cpu_takes_a_share_that_changes_with_the_rows(mix, depth):
                 rig.step(rows)
                 assert rig.cpu.made.computed - before == 2 * len(rig.plan.assisted_at(rows))
         assert rig.cpu.made.computed and rig.world.faults == []
+
+
+@pytest.mark.parametrize("depth", [1, 3])
+@pytest.mark.parametrize(
+    ("on_gpu", "mix", "lands"),
+    [(True, "D", True), (True, "VDRRD", True), (True, "VRD", False), (False, "RD", True)],
+)
+def test_a_reader_with_its_own_path_fills_the_ring_it_took(on_gpu, mix, lands, depth):
+    for seed in range(3):
+        rig = Rig(on_gpu, mix, depth=depth, seed=seed, lands=lands, assist=on_gpu and "R" in mix)
+        with closing(rig):
+            for rows in (1, 1, 40, 1):
+                rig.step(rows)
+            held, landed = rig.runner.weights, on_gpu and lands
+            assert rig.reader.ring.start == (held.link_ring if landed else held.disk_ring)
+            assert bool(held.landing) == landed
+        on_disk = list(rig.plan.placement.tiers.values()).count("disk")
+        assert rig.reader.ring_reads >= 4 * on_disk
+        assert rig.world.faults == [] and not rig.reader.ring
+
+
+def test_an_error_on_the_way_into_vram_ends_the_step_and_not_the_runner():
+    with closing(Rig(True, "RD", lands=True)) as rig:
+        rig.reader.error = StorageError("The drive failed.")
+        with pytest.raises(StorageError, match="drive failed"):
+            rig.step()
+        rig.reader.error = None
+        rig.world.faults.clear()
+        rig.step()
+    assert rig.world.faults == []
 
 
 class Reached:

@@ -11,6 +11,7 @@ from ntransformer.cli.plan import PIPES, describe, rates_line
 
 if TYPE_CHECKING:
     from ntransformer.engine.bench import Report
+    from ntransformer.engine.options import Options
 
 _ASKING_FOR_SPECULATION = ("spec", "draft_model", "self_spec", "draft_k", "draft_nodes")
 
@@ -50,6 +51,7 @@ def _counts(_context: click.Context, _flag: click.Parameter, value: str) -> tupl
 @click.option(
     "--repeat", type=click.IntRange(1), default=3, metavar="N", help="Timed runs. Default 3."
 )
+@click.option("--readers", is_flag=True, help="Time each way to read the model, and nothing else.")
 @flags.machine("Tokens of context. Default: what the tests need.")
 @flags.as_json
 @flags.verbosity
@@ -59,6 +61,9 @@ def bench(**given: Any) -> None:
     from ntransformer.engine.loading import Source
 
     options = flags.read_options(given)
+    if given["readers"]:
+        _bench_readers(given, options)
+        return
     workload = engine.Workload(
         prompt_tokens=given["prompt_tokens"],
         new_tokens=given["n_tokens"],
@@ -74,6 +79,23 @@ def bench(**given: Any) -> None:
         console.write_json(_as_json(report, options.parallel))
     else:
         console.write(_as_text(report, options.parallel))
+
+
+def _bench_readers(given: dict[str, Any], options: "Options") -> None:
+    from ntransformer.engine.loading import Source
+    from ntransformer.engine.reader_bench import time_readers
+
+    with Bars(given["quiet"]) as bars:
+        timings = time_readers(Source(given["model"], bars).file, options, bars)
+    if given["as_json"]:
+        return console.write_json({"readers": [asdict(timing) for timing in timings]})
+    lines = [f"{'Reader':<10}{'Into':<6}{'GB/s':>8}{'CPU s/GB':>10}"]
+    for t in timings:
+        if t.gb_s is None:
+            lines.append(f"{t.reader:<10}not timed: {t.reason}")
+        else:
+            lines.append(f"{t.reader:<10}{t.into:<6}{t.gb_s:>8.2f}{t.cpu_seconds_per_gb:>10.3f}")
+    return console.write("\n".join(lines) + "\n")
 
 
 def _as_json(report: "Report", parallel: int) -> dict[str, object]:

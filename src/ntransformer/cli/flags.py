@@ -1,5 +1,6 @@
 """The flags that several commands share. The engine, not the parser, judges their values."""
 
+import os
 from collections.abc import Callable
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -117,7 +118,11 @@ def machine(context_help: str) -> Callable[[Command], Command]:
             help="auto (default), on or off: the CPU multiplies part of the RAM tier.",
         ),
         click.option("--kv-type", metavar="TYPE", help="f16 (default) or q8_0."),
-        click.option("--io", metavar="READER", help="auto (default), direct or buffered."),
+        click.option(
+            "--io",
+            metavar="READER",
+            help="auto (default), direct, buffered, cufile, or for a raw drive vfio or gpu-nvme.",
+        ),
         _speculation,
         _lossy,
     )
@@ -127,11 +132,12 @@ CONTEXT_HELP = "Tokens of context. Default: 4096, at most the model's."
 
 
 def read_options(flags: dict[str, Any]) -> "Options":
+    from ntransformer.engine.gpunvme_variables import with_gpunvme
     from ntransformer.engine.options import Options
 
     given = {field.name: flags.get(field.name) for field in fields(Options)}
     chosen: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
-    return Options(**chosen)
+    return Options(**with_gpunvme(chosen, os.environ))
 
 
 def read_prompt(prompt: str | None, file: str | None) -> str | None:

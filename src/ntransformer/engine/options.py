@@ -4,16 +4,27 @@ import os
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from ntransformer.errors import InputError
 from ntransformer.program.memory import KV_TYPES
+from ntransformer.storage.nvme.address import parse_address
 
 DEFAULT_CONTEXT = 4096
 MAX_THREADS = 1024
 MAX_PARALLEL = 2048
 MAX_DRAFT_DEPTH = 256
 MAX_DRAFT_NODES = 2047
+RAW_READERS = ("vfio", "gpu-nvme")
+READERS = ("auto", "direct", "buffered", "cufile", *RAW_READERS)
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(%|b|[kmgt](?:ib?|b)?)\s*", re.IGNORECASE)
+
+
+class ReaderChoice(NamedTuple):
+    name: str
+    address: str = ""
+    """Of a raw drive."""
+    lba: int = 0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -26,6 +37,12 @@ class Options:
     cpu_assist: str = "auto"
     kv_type: str = "f16"
     io: str = "auto"
+    """A raw reader names its drive and the model's first block, as in vfio:0000:01:00.0@2048."""
+    bar1_gpu: str | None = None
+    """Not a flag. The GPU's PCI address, which asks that a raw drive write straight into VRAM."""
+    max_vram_layers: int | None = None
+    max_ram_layers: int | None = None
+    """Not flags. A tier holds at most so many layers' worth of weights."""
     parallel: int = 1
     """The KV pool holds this many whole contexts. Shorter sequences share it, however many."""
     kv_tokens: int | None = None
@@ -48,7 +65,7 @@ class Options:
             raise InputError(f"--device {self.device!r} is unknown. Use auto, cpu, cuda or cuda:N.")
         _check_choice("--cpu-assist", self.cpu_assist, ("auto", "on", "off"))
         _check_choice("--kv-type", self.kv_type, tuple(KV_TYPES))
-        _check_choice("--io", self.io, ("auto", "direct", "buffered"))
+        self._check_storage()
         if self.ctx_size is not None:
             _check_count("--ctx-size", self.ctx_size, 1 << 30)
         if self.threads is not None:
@@ -62,6 +79,18 @@ class Options:
         _check_cosine("--early-exit", self.early_exit)
         _check_switch("--requant-q4k", self.requant_q4k)
 
+    def _check_storage(self) -> None:
+        if self.reader.address and self.requant_q4k is True:
+            raise InputError(
+                f"--io {self.reader.name} streams the drive's copy of the file, which "
+                "--requant-q4k cannot change. Pass only one."
+            )
+        if self.self_spec is True and (self.max_vram_layers, self.max_ram_layers) != (None, None):
+            raise InputError(
+                "--self-spec chooses what stays resident. Unset GPUNVME_MAX_VRAM_LAYERS and "
+                "GPUNVME_MAX_RAM_LAYERS, and use --vram and --ram."
+            )
+
     def _check_speculation(self) -> None:
         _check_choice("--spec", self.spec, ("auto", "off", "lookup"))
         _check_switch("--self-spec", self.self_spec)
@@ -73,6 +102,21 @@ class Options:
             _check_count("--draft-k", self.draft_k, MAX_DRAFT_DEPTH)
         if self.draft_nodes is not None:
             _check_count("--draft-nodes", self.draft_nodes, MAX_DRAFT_NODES)
+
+    @property
+    def reader(self) -> ReaderChoice:
+        name, _, drive = self.io.partition(":") if isinstance(self.io, str) else (self.io, "", "")
+        if name not in RAW_READERS:
+            _check_choice("--io", self.io, READERS)
+            return ReaderChoice(name)
+        address, at, lba = drive.partition("@")
+        if not address:
+            raise InputError(
+                f"--io {name} needs a drive, and none is assumed. Set GPUNVME_PCI_BDF, or write "
+                f"{name}:0000:01:00.0. 'ntransformer nvme check' lists the drives."
+            )
+        first = parse_whole(lba, "The block after the @ of --io") if at else 0
+        return ReaderChoice(name, parse_address(address, "--io"), first)
 
     @property
     def is_lossy(self) -> bool:
@@ -99,6 +143,12 @@ def parse_size(size: str | int, flag: str, whole: int | None = None) -> int:
         if whole is not None and number <= 100:
             return int(whole * number / 100)
     raise InputError(f"{flag} {size!r} is not a size. Write it like 23GiB, 500MB or 80%.")
+
+
+def parse_whole(text: str, name: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,18}", text):
+        raise InputError(f"{name} must be a whole number, 0 or more, not {text!r:.40}.")
+    return int(text)
 
 
 def parse_rate(rate: str | float, flag: str) -> float:

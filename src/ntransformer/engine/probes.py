@@ -4,7 +4,7 @@ import statistics
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from typing import TYPE_CHECKING
 
@@ -147,22 +147,32 @@ def rates_together(link: LinkProbe, link_rate: float, cpu: CpuProbe) -> tuple[fl
 
 def disk_rate(reader: Reader, tensors: Sequence[Tensor]) -> float:
     """Reads the very tensors that will stream. Closes the reader."""
-    buffer = HostBuffer(DISK_PIECES_IN_FLIGHT * (DISK_PIECE + BLOCK))
+    buffer = HostBuffer(disk_room())
     buffer.array.fill(1)
+    with closing(reader):
+        nbytes, seconds = read_for_a_while(reader, tensors, buffer.address)
+    return nbytes / seconds
+
+
+def disk_room() -> int:
+    return DISK_PIECES_IN_FLIGHT * (DISK_PIECE + BLOCK)
+
+
+def read_for_a_while(reader: Reader, tensors: Iterable[Tensor], ring: int) -> tuple[int, float]:
+    """The bytes and the seconds. The ring has `disk_room` bytes."""
     pieces = ((t, skip) for t in tensors for skip in range(0, t.nbytes, DISK_PIECE))
     in_flight: deque[Reading] = deque()
     started, total = time.perf_counter(), 0
-    with closing(reader):
-        for index, (tensor, skip) in enumerate(pieces):
-            if len(in_flight) == DISK_PIECES_IN_FLIGHT:
-                in_flight.popleft().wait()
-            if time.perf_counter() - started > DISK_SECONDS:
-                break
-            offset, nbytes = tensor.offset + skip, min(DISK_PIECE, tensor.nbytes - skip)
-            base = buffer.address + index % DISK_PIECES_IN_FLIGHT * (DISK_PIECE + BLOCK)
-            extent = Extent(tensor.shard, offset, nbytes, base + offset % BLOCK)
-            in_flight.append(reader.read([extent]))
-            total += nbytes
-        for reading in in_flight:
-            reading.wait()
-        return total / (time.perf_counter() - started)
+    for index, (tensor, skip) in enumerate(pieces):
+        if len(in_flight) == DISK_PIECES_IN_FLIGHT:
+            in_flight.popleft().wait()
+        if time.perf_counter() - started > DISK_SECONDS:
+            break
+        offset, nbytes = tensor.offset + skip, min(DISK_PIECE, tensor.nbytes - skip)
+        base = ring + index % DISK_PIECES_IN_FLIGHT * (DISK_PIECE + BLOCK)
+        extent = Extent(tensor.shard, offset, nbytes, base + offset % BLOCK)
+        in_flight.append(reader.read([extent]))
+        total += nbytes
+    for reading in in_flight:
+        reading.wait()
+    return total, time.perf_counter() - started

@@ -1,7 +1,6 @@
 """From a file and options to a plan, and from the plan to a runner."""
 
 import logging
-from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,6 +11,8 @@ from platformdirs import user_cache_path
 
 from ntransformer.devices.cpu import device as cpu
 from ntransformer.devices.cuda import workspace as cuda
+from ntransformer.engine import readers
+from ntransformer.engine.layer_caps import cap_layers
 from ntransformer.engine.losses import describe_losses, redundant_layers
 from ntransformer.engine.machine import Machine
 from ntransformer.engine.options import Options, parse_rate, parse_size
@@ -31,7 +32,6 @@ from ntransformer.runtime.early_exit import EarlyExit
 from ntransformer.runtime.requantizer import Requantizer
 from ntransformer.runtime.runner import Runner, Watcher
 from ntransformer.storage import available
-from ntransformer.storage.files import FileReader
 
 if TYPE_CHECKING:
     from ntransformer.devices.cuda.device import CudaDevice
@@ -157,6 +157,8 @@ class _Setup:
         afresh: bool = False,
     ) -> Plan:
         (placement, draft), options = self.place(budget), self.options
+        placement = cap_layers(placement, options.max_vram_layers, options.max_ram_layers)
+        given = readers.assumed_rates(options) | given
         rates = Machine(gpu, self.threads, self.cache, afresh=afresh, progress=progress).rates(
             placement,
             self.file,
@@ -255,7 +257,7 @@ def _load(
     watcher: Watcher | None,
 ) -> Runner:
     """On success the runner takes over what `cleanup` holds."""
-    io, paths = setup.options.io, setup.file.paths
+    options, paths = setup.options, setup.file.paths
     with ExitStack() as loading:
         requantizer = None
         if setup.calibration is not None and _needs_calibration(plan):
@@ -275,18 +277,12 @@ def _load(
             )
             plan = replace(plan, placement=placement)
 
-        # A model that is read only once may stay cached for the next start, if that is free.
-        size = plan.vram_bytes + plan.ram_bytes + plan.disk_bytes + 2 * plan.draft_bytes
-        cached = not plan.placement.disk_ring and size + plan.ram_bytes < 0.8 * available.free_ram()
-        direct = io == "direct" or (io == "auto" and not cached)
-
-        def open_reader(paths: Sequence[Path]) -> FileReader:
-            reader = FileReader(paths, direct=direct, keep_cached=cached)
-            cleanup.callback(reader.close)
-            return reader
-
-        reader = open_reader(paths)
-        draft_reader = open_reader(setup.draft_file.paths) if setup.draft_file else None
+        reader = readers.open_reader(paths, options, plan, gpu, setup.cache, progress)
+        cleanup.callback(reader.close)
+        draft_reader = None
+        if setup.draft_file is not None:
+            draft_reader = readers.open_file_reader(setup.draft_file.paths, options, plan)
+            cleanup.callback(draft_reader.close)
         runner = Runner(
             plan,
             gpu or cpu.CpuDevice(setup.threads),

@@ -1,4 +1,4 @@
-"""The threads that keep the rings full: disk to RAM, and RAM to VRAM.
+"""The threads that keep the rings full: disk to RAM, and RAM or the disk to VRAM.
 
 They follow the schedule round and round and know nothing of steps, so the next pass loads while
 this one samples.
@@ -39,7 +39,7 @@ class Stream:
         """Of this pass, what never came into the device's ring because it was left out in time."""
 
     def start(self) -> None:
-        if self._schedule.disk:
+        if self._schedule.disk and not self._weights.landing:
             self._start("read", self._read_next)
         if (link := self._link) is not None and self._schedule.link:
             self._start("copy", lambda: self._copy_next(link))
@@ -55,12 +55,13 @@ class Stream:
     @contextmanager
     def next_slot(self) -> Iterator[None]:
         """Work submitted to the executor inside finds the next streamed op's weights in place."""
-        if self._link is None:
-            ring = self._disk
-            ring.take()[1].wait()
+        ring = self._disk if self._link is None else self._device
+        slot, filled = ring.take()
+        # A device's queue cannot wait for a read.
+        if self._link is None or slot.op in self._weights.landing:
+            filled.wait()
         else:
-            ring = self._device
-            self._executor.wait_for(ring.take()[1])
+            self._executor.wait_for(filled)
         yield
         ring.release(self._executor.fence())
 
@@ -110,6 +111,13 @@ class Stream:
 
     def _copy_next(self, link: Link) -> None:
         slot, emptied = self._device.claim()
+        targets = self._weights.in_slot(slot)
+        if slot.op in self._weights.landing:
+            if emptied is not None:
+                emptied.wait()
+            wanted = self._wanted(self._device, slot.op)
+            self._device.publish(self._reader.read(extents(wanted, targets)))
+            return
         tensors = matrices(self._ops[slot.op])
         sources = self._weights.on_host
         from_disk = tensors[0].name not in sources
@@ -119,7 +127,6 @@ class Stream:
             sources = pack(tensors, self._weights.disk_ring + staged.offset, on_host=True)
         if emptied is not None:
             link.wait_for(emptied)
-        targets = pack(tensors, self._weights.link_ring + slot.offset, on_host=False)
         for tensor in self._wanted(self._device, slot.op):
             link.copy(targets[tensor.name], sources[tensor.name], tensor.nbytes)
         copied = link.fence()

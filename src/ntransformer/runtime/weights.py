@@ -8,16 +8,17 @@ from contextlib import ExitStack
 import numpy as np
 from numpy.typing import NDArray
 
-from ntransformer.devices.base import READ_PAST_END, Device, Fence, Link
+from ntransformer.devices.base import READ_PAST_END, WEIGHT_ALIGNMENT, Device, Fence, Link
 from ntransformer.formats.tensor import Tensor
 from ntransformer.planning.packing import BLOCK, footprint, pack
 from ntransformer.planning.placement import Placement, Tier
+from ntransformer.planning.schedule import Slot
 from ntransformer.program.ops import matrices, vectors
 from ntransformer.program.rewrites import Requantized
 from ntransformer.progress import Progress
 from ntransformer.runtime.requantizer import Requantizer
 from ntransformer.storage.memory import HostBuffer, view
-from ntransformer.storage.reader import Extent, Reader, Reading
+from ntransformer.storage.reader import Extent, Reader, Reading, RingReader
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +54,7 @@ class Weights:
         self._pinning = True
 
         program = placement.program
-        self._table = program.table
+        self._table, self._ops = program.table, program.ops
         in_ram = [matrices(program.ops[op]) for op in placement.ops_in(Tier.RAM)]
         in_vram = [t for op in placement.ops_in(Tier.VRAM) for t in matrices(program.ops[op])]
         host = [tensor for tensors in in_ram for tensor in tensors]
@@ -76,6 +77,9 @@ class Weights:
 
         advance(0)
         self.link_ring = 0
+        self.landing: frozenset[int] = frozenset()
+        """The ops whose matrices go from the disk straight into the ring in VRAM."""
+        direct = reader if placement.disk_ring and isinstance(reader, RingReader) else None
         if self._link is None:
             self.disk_ring = device.allocate(placement.disk_ring) if placement.disk_ring else 0
             self.on_host = self.on_device = pack(
@@ -83,12 +87,21 @@ class Weights:
             )
         else:
             # One allocation, because the driver rounds each up to 2 MiB.
-            self.link_ring = device.allocate(placement.link_ring + footprint(in_vram))
+            slack = BLOCK if direct else 0
+            self.link_ring = device.allocate(placement.link_ring + footprint(in_vram) + slack)
+            self.link_ring += -self.link_ring % BLOCK if direct else 0
             self.on_device = pack(in_vram, self.link_ring + placement.link_ring, on_host=False)
             self._upload(self._link, in_vram, placement.budget.ram, advance)
-            self.disk_ring = self._host_memory(placement.disk_ring)
-            self._pin(self.disk_ring, placement.disk_ring)
+            if direct and _can_land(placement, direct, self.link_ring):
+                self.landing = frozenset(placement.ops_in(Tier.DISK))
+            staging = 0 if self.landing else placement.disk_ring
+            self.disk_ring = self._host_memory(staging)
+            self._pin(self.disk_ring, staging)
             self.on_host = pack(host, self._host_memory(footprint(host)), on_host=True)
+        if direct:
+            cleanup.callback(direct.detach)
+            if not self.landing:
+                direct.attach_host(self.disk_ring, placement.disk_ring)
 
         readings = [(t, self._read(t, 0, t.nbytes, self.on_host[t.name])) for t in host]
         # Pinning op by op overlaps the reads, and pins what it can if the system has a limit.
@@ -98,6 +111,13 @@ class Weights:
             if tensors := last_of.get(tensor):
                 self._pin(self.on_host[tensors[0].name] // BLOCK * BLOCK, footprint(tensors))
             advance(tensor.nbytes)
+
+    def in_slot(self, slot: Slot) -> dict[str, int]:
+        """Where a streamed op finds its matrices, in the ring that the device computes from."""
+        tensors = matrices(self._ops[slot.op])
+        if self._link is None:
+            return pack(tensors, self.disk_ring + slot.offset, on_host=True)
+        return pack(tensors, self.link_ring + slot.offset, on_host=slot.op in self.landing)
 
     def embeddings(self, tokens: Sequence[int]) -> NDArray[np.uint8]:
         """The tokens' rows of the table, from RAM if it is there and else from the file."""
@@ -165,6 +185,15 @@ class Weights:
                 reading.append((self._read(tensor, skip, nbytes, extent.address), extent, target))
             while reading:
                 copy_oldest()
+
+
+def _can_land(placement: Placement, reader: RingReader, ring: int) -> bool:
+    """A drive writes whole blocks, so a weight in VRAM is only as aligned as it is in the file."""
+    ops = (placement.program.ops[op] for op in placement.ops_in(Tier.DISK))
+    if any(tensor.offset % WEIGHT_ALIGNMENT for op in ops for tensor in matrices(op)):
+        log.warning("This file's tensors are not 16-byte aligned, so they reach VRAM through RAM.")
+        return False
+    return reader.attach_device(ring, placement.link_ring)
 
 
 def _pieces(tensors: Iterable[Tensor]) -> Iterator[tuple[Tensor, int]]:

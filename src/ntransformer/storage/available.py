@@ -11,8 +11,12 @@ _CGROUP_FILES = (
 )
 
 
+def installed_ram(root: Path = Path("/")) -> int:
+    return _meminfo(root, "MemTotal")
+
+
 def total_ram(root: Path = Path("/")) -> int:
-    return min([_meminfo(root, "MemTotal"), *(limit for limit, _ in _cgroup_memory(root))])
+    return min([installed_ram(root), *(limit for limit, _ in _cgroup_memory(root))])
 
 
 def free_ram(root: Path = Path("/")) -> int:

@@ -25,7 +25,7 @@ THREADS = 16
 NO_DIRECT_IO = (errno.EINVAL, errno.EFAULT, errno.ENOTSUP, errno.ENOSYS)
 
 
-class _File:
+class OpenFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
@@ -97,10 +97,10 @@ class FileReader:
         self._lock = threading.Lock()
         self._unfinished: deque[Future[None]] = deque()
         self._pool = ThreadPoolExecutor(THREADS, THREAD_PREFIX + "file")
-        self._files: list[_File] = []
+        self._files: list[OpenFile] = []
         try:
             for path in paths:
-                self._files.append(_File(path))
+                self._files.append(OpenFile(path))
                 if self.direct:
                     self._open_direct(self._files[-1])
         except BaseException:
@@ -139,14 +139,14 @@ class FileReader:
         while self._files:
             self._files.pop().close()
 
-    def _submit(self, file: _File, offset: int, needed: int, address: int) -> Future[None]:
+    def _submit(self, file: OpenFile, offset: int, needed: int, address: int) -> Future[None]:
         with self._lock:
             while self._unfinished and self._unfinished[0].done():
                 self._unfinished.popleft()
             self._unfinished.append(self._pool.submit(self._fill, file, offset, needed, address))
             return self._unfinished[-1]
 
-    def _open_direct(self, file: _File) -> None:
+    def _open_direct(self, file: OpenFile) -> None:
         if not hasattr(os, "O_DIRECT"):
             self._fall_back(file, "this system has none")
             return
@@ -155,13 +155,13 @@ class FileReader:
         except OSError as error:
             self._fall_back(file, error.strerror)
 
-    def _fall_back(self, file: _File, reason: str | None) -> None:
+    def _fall_back(self, file: OpenFile, reason: str | None) -> None:
         with self._lock:
             was_direct, self.direct = self.direct, False
         if was_direct and not self._quiet:
             log.warning("No direct reads from %s (%s); using buffered reads.", file.path, reason)
 
-    def _fill(self, file: _File, offset: int, needed: int, address: int) -> None:
+    def _fill(self, file: OpenFile, offset: int, needed: int, address: int) -> None:
         buffer = view(address, -(-needed // BLOCK) * BLOCK)
         try:
             if self.direct and file.direct is not None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 THREAD_PREFIX = "ntransformer-"
 """Starts the name of every thread that moves weights."""
@@ -38,3 +38,17 @@ class Reader(Protocol):
         """Drops queued reads, and returns once nothing more will be written to memory."""
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class RingReader(Reader, Protocol):
+    """Has a path of its own into one ring. Reads to any other address are ordinary ones."""
+
+    def attach_device(self, address: int, nbytes: int) -> bool:
+        """Offers the ring in VRAM. If it is taken, extents may have addresses in it."""
+
+    def attach_host(self, address: int, nbytes: int) -> None:
+        """Gives the ring in RAM, if the one in VRAM was not taken."""
+
+    def detach(self) -> None:
+        """Lets go of the ring, which is about to be freed."""

@@ -4,10 +4,14 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ntransformer.devices.base import READ_PAST_END, Link
 from ntransformer.devices.cuda.executor import CudaExecutor
 from ntransformer.devices.cuda.gpu import Gpu, Launch, Memory
 from ntransformer.devices.cuda.lowering import READ_ALL
+from ntransformer.devices.cuda.nvme import NvmeKernel, QueueLayout
 from ntransformer.program.batch import Capacity
 from ntransformer.program.ops import Program
 from ntransformer.progress import Progress, silent
@@ -25,11 +29,21 @@ class CudaDevice:
     def link(self) -> Link:
         return self._gpu.link
 
+    @property
+    def pci_address(self) -> str:
+        return self._gpu.pci_address
+
+    def enter(self) -> None:
+        self._gpu.enter()
+
     def memory(self) -> Memory:
         return self._gpu.memory()
 
     def allocate(self, nbytes: int) -> int:
         return self._gpu.allocate(nbytes + READ_PAST_END)
+
+    def allocate_mapped(self, nbytes: int) -> int:
+        return self._gpu.allocate_mapped(nbytes)
 
     @contextmanager
     def borrow(self, nbytes: int) -> Iterator[int]:
@@ -46,6 +60,16 @@ class CudaDevice:
         launch = Launch(READ_ALL, grid, 512, 0, struct.pack("<2Q", address, nbytes // 16))
         self._gpu.launch([launch] * times)
         self._gpu.synchronize()
+
+    def upload(self, dst: int, src: int, nbytes: int) -> None:
+        """Copies from the host, and waits."""
+        self.link.copy(dst, src, nbytes)
+        self.link.fence().wait()
+
+    def nvme_kernel(
+        self, queue: QueueLayout, pages: NDArray[np.uint64], patience_seconds: float
+    ) -> NvmeKernel:
+        return NvmeKernel(self._gpu, queue, pages, patience_seconds)
 
     def executor(
         self, program: Program, capacity: Capacity, progress: Progress = silent

@@ -1,7 +1,7 @@
 """A real GPU, through the CUDA driver API."""
 
 import ctypes
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,9 @@ from ntransformer.progress import Progress, silent
 OLDEST_ARCH = 80
 DEPENDENT_LAUNCH_ARCH = 90
 GEFORCE_SHARED_BYTES = 99 << 10
+
+URGENT = -1
+"""A stream's priority: lower is sooner, and 0 is usual."""
 
 STACK_BYTES = 128
 """For each thread. The default of 1 KiB sets aside up to 270 MB that our kernels never use."""
@@ -53,10 +56,11 @@ class _Event:
 
 
 class _Queue:
-    def __init__(self, context: Any) -> None:
+    def __init__(self, context: Any, priority: int = 0) -> None:
         self._context = context
         self.enter()
-        self.stream = _call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        flags = int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        self.stream = _call(cu.cuStreamCreateWithPriority, flags, priority)
 
     def enter(self) -> None:
         """The context belongs to a thread, and we may be called from any."""
@@ -91,6 +95,23 @@ class _Link(_Queue):
     def copy(self, dst: int, src: int, nbytes: int) -> None:
         self.enter()
         _call(cu.cuMemcpyHtoDAsync, dst, src, nbytes, self.stream)
+
+    def copy_back(self, dst: int, src: int, nbytes: int) -> None:
+        self.enter()
+        _call(cu.cuMemcpyDtoHAsync, dst, src, nbytes, self.stream)
+
+
+class _SideQueue(_Queue):
+    def __init__(self, context: Any, launch_on: Callable[[Any, Sequence[Launch]], None]) -> None:
+        super().__init__(context, URGENT)
+        self._launch_on = launch_on
+
+    def launch(self, launches: Sequence[Launch]) -> None:
+        self._launch_on(self.stream, launches)
+
+    def close(self) -> None:
+        cu.cuCtxSetCurrent(self._context)
+        self.destroy_stream()
 
 
 class _Graph:
@@ -144,6 +165,10 @@ class Driver(_Queue):
         self.link = _Link(context)
         cu.cuCtxSetLimit(cu.CUlimit.CU_LIMIT_STACK_SIZE, STACK_BYTES)
 
+    @property
+    def pci_address(self) -> str:
+        return str(_call(cu.cuDeviceGetPCIBusId, 32, self._device).split(b"\0")[0].decode().lower())
+
     def memory(self) -> Memory:
         self.enter()
         free, total = _call(cu.cuMemGetInfo)
@@ -167,6 +192,24 @@ class Driver(_Queue):
         cu.cuCtxSetCurrent(self._context)
         self._allocations.pop(address)(address)
 
+    def map_host(self, address: int, nbytes: int, *, mmio: bool) -> int:
+        self.enter()
+        flags = cu.CU_MEMHOSTREGISTER_DEVICEMAP | (cu.CU_MEMHOSTREGISTER_IOMEMORY if mmio else 0)
+        if not mmio:
+            _call(cu.cuMemHostRegister, address, nbytes, flags)
+        elif status := cu.cuMemHostRegister(address, nbytes, flags)[0]:
+            raise DeviceError(
+                f"CUDA cannot map the drive's doorbells ({status.name}). That takes root and, from "
+                "Linux 6.12, a patched NVIDIA driver: see docs/nvme.md, or use --io vfio."
+            )
+        return int(_call(cu.cuMemHostGetDevicePointer, address, 0))
+
+    def unmap_host(self, address: int) -> None:
+        self.link.unpin(address)
+
+    def side_queue(self) -> _SideQueue:
+        return _SideQueue(self._context, self._launch_on)
+
     def zero(self, address: int, nbytes: int) -> None:
         self.enter()
         _call(cu.cuMemsetD8Async, address, 0, nbytes, self.stream)
@@ -180,13 +223,16 @@ class Driver(_Queue):
         self._compiler.prepare(kernels, progress)
 
     def launch(self, launches: Sequence[Launch]) -> None:
+        self._launch_on(self.stream, launches)
+
+    def _launch_on(self, stream: Any, launches: Sequence[Launch]) -> None:
         self.enter()
         for index, launch in enumerate(launches):
             config = cu.CUlaunchConfig()
             config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
             config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
             config.sharedMemBytes = launch.shared_bytes
-            config.hStream = self.stream
+            config.hStream = stream
             # The first must not start early: its weights and its step may still be on their way.
             if index and self.traits.dependent_launch:
                 config.attrs, config.numAttrs = [self._dependent], 1

@@ -54,6 +54,15 @@ class Graph(Protocol):
     def close(self) -> None: ...
 
 
+class SideQueue(Queue, Protocol):
+    """Its kernels run beside the main queue's, and start ahead of them. Usable from any thread."""
+
+    def launch(self, launches: Sequence[Launch]) -> None: ...
+
+    def close(self) -> None:
+        """Waits for them."""
+
+
 class Gpu(Queue, Protocol):
     """The queue is the one that kernels run on."""
 
@@ -62,6 +71,12 @@ class Gpu(Queue, Protocol):
 
     @property
     def link(self) -> Link: ...
+
+    @property
+    def pci_address(self) -> str: ...
+
+    def enter(self) -> None:
+        """Makes it the calling thread's GPU, for another library's sake."""
 
     def memory(self) -> Memory: ...
 
@@ -73,6 +88,13 @@ class Gpu(Queue, Protocol):
 
     def free(self, address: int) -> None:
         """Memory of either kind."""
+
+    def map_host(self, address: int, nbytes: int, *, mmio: bool) -> int:
+        """Where kernels find these pages of the host's, which may be another device's registers."""
+
+    def unmap_host(self, address: int) -> None: ...
+
+    def side_queue(self) -> SideQueue: ...
 
     def zero(self, address: int, nbytes: int) -> None:
         """Queued, like a kernel."""

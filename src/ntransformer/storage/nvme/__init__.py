@@ -1,0 +1,1 @@
+"""A raw NVMe drive: its read-only driver, and handing it over to that driver and back."""
