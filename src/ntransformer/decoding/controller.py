@@ -31,6 +31,11 @@ class Account:
         self._balance = 0.0
         self._advanced = 0.0
 
+    @property
+    def gains(self) -> float:
+        """The part of the balance that is not owed."""
+        return max(0.0, self._balance - self._advanced)
+
     def solvent(self, expected_seconds: float) -> bool:
         if not self._opened:
             self._opened = True

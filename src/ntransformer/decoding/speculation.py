@@ -25,8 +25,12 @@ _DRAFT_SHARE, _LOOKUP_SHARE = 0.0225, 0.01
 """Of plain decoding's time, what each may lose."""
 _MARGIN = 0.05
 """Tokens that a tree must be expected to gain for each sequence."""
-_HOPED_SAVING = 1 / 3
-"""Of decoding time, what a draft is trusted to save, less its step's share of a pass."""
+_READING_SHARE = 0.0125
+"""And what a draft may spend on reading the text, with nothing to show that it will pay."""
+_USUAL_DEPTH, _USUAL_TOKENS = 3, 3.0
+"""A fair draft's short chain, and the tokens that a round then gives."""
+_SURE_TIME = 0.6
+"""If that round would cut the time to less than this share, the difference may go on reading."""
 
 Moves = Callable[[Listing[tuple[int, int]]], None]
 
@@ -196,24 +200,23 @@ class Speculator:
         self, drafter: Drafter, sequences: list[Sequence], prices: Prices, expected: float
     ) -> list[float]:
         """The price of each rank of the largest tree that the draft may try, if it may try any."""
-        account = self._draft_account
-        if (
-            account.solvent(expected)
-            and self._can_draft(sequences)
-            and self._worth_reading(drafter, sequences)
-        ):
-            return prices.by_rank(account.stake(prices.plain_seconds))
-        return []
+        account, plain = self._draft_account, prices.plain_seconds
+        if not (account.solvent(expected) and self._can_draft(sequences)):
+            return []
+        if self._unfunded_reading(drafter, sequences) * plain > account.gains:
+            return []
+        return prices.by_rank(account.stake(plain))
 
-    def _worth_reading(self, drafter: Drafter, sequences: list[Sequence]) -> bool:
-        """Not if the text so far would take the draft longer than it can hope to save."""
+    def _unfunded_reading(self, drafter: Drafter, sequences: list[Sequence]) -> float:
+        """In plain passes: what the text so far costs the draft, beyond what it is sure to save."""
         unread = sum(drafter.lag(sequence) - SHORT_LAG for sequence in sequences)
-        if (predict := self._settings.predict_draft) is None or unread <= 0:
-            return True
-        plain = self._settings.predict(len(sequences))
-        saving = _DRAFT_SHARE + max(0.0, _HOPED_SAVING - predict(len(sequences)) / plain)
+        if (step := self._settings.predict_draft) is None or unread <= 0:
+            return 0.0
+        count, predict = len(sequences), self._settings.predict
+        usual = predict(count * (1 + _USUAL_DEPTH)) + _USUAL_DEPTH * step(count)
+        share = _READING_SHARE + max(0.0, _SURE_TIME - usual / _USUAL_TOKENS / predict(count))
         left = max(each.max_length - len(each.tokens) for each in sequences)
-        return predict(unread) < saving * min(left, 2 * HORIZON) * plain
+        return step(unread) / predict(count) - share * min(left, 2 * HORIZON)
 
     def _deepest(self, sequence: Sequence) -> int:
         if self._settings.exhaustive:
