@@ -38,7 +38,7 @@ def restart(model, **limits):
     """Gives the model a loop with nothing cached, and with less than the whole capacity."""
     runner = model._loop._stepper
     runner.capacity = replace(model.plan.placement.capacity, **limits)
-    model._loop = Loop(runner)
+    model._loop = model._engine.loop = Loop(runner)
 
 
 @pytest.mark.parametrize("settings", SETTINGS.values(), ids=SETTINGS)

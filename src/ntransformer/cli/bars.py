@@ -25,6 +25,7 @@ _STAGES = MappingProxyType(
         "load": ("Loading", None),
         "compile": ("Compiling", "kernels"),
         "prefill": ("Reading the prompt", "tokens"),
+        "batch": ("Answering", "rows"),
         "score": ("Scoring", "tokens"),
         "bench": ("Timing", "runs"),
     }

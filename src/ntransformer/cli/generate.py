@@ -1,6 +1,5 @@
 """The default command: completes a prompt, or chats."""
 
-import os
 import sys
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, cast
@@ -8,7 +7,7 @@ from typing import TYPE_CHECKING, Any, cast
 import click
 
 from ntransformer import __version__
-from ntransformer.cli import console, flags, interrupt
+from ntransformer.cli import console, flags, interrupt, prompting
 from ntransformer.cli.bars import Bars
 from ntransformer.cli.chat import converse
 from ntransformer.cli.reply import Printer
@@ -41,10 +40,7 @@ def _refuse_delta(_context: click.Context, _flag: click.Parameter, value: str | 
     metavar="N",
     help="New tokens at most. Default: 256, or in a chat until the turn ends.",
 )
-@click.option("-t", "--temperature", type=float, metavar="X", help="Default 0.7; 0 is greedy.")
-@click.option("--top-k", type=int, metavar="N", help="Default 40; 0 is off.")
-@click.option("--top-p", type=float, metavar="X", help="Default 0.9; 1 is off.")
-@click.option("--min-p", type=float, metavar="X", help="Default 0, which is off.")
+@prompting.sampler
 @click.option(
     "--repeat-penalty",
     default=1.1,
@@ -55,12 +51,8 @@ def _refuse_delta(_context: click.Context, _flag: click.Parameter, value: str | 
 @click.option("--stop", multiple=True, metavar="TEXT", help="End before this text. Repeatable.")
 @click.option("--chat", is_flag=True, help="Chat, with -p or -f as the first turn.")
 @click.option("--system", metavar="TEXT", help="The chat's system prompt.")
-@click.option(
-    "--chat-template",
-    metavar="TEMPLATE",
-    help="A Jinja file, Jinja text, or a name such as chatml. Default: the model's own.",
-)
-@flags.tokenizer_pre
+@prompting.loading
+@click.option("--save-prompt", is_flag=True, help="Keep the prompt's KV in --prompt-cache.")
 @flags.machine(flags.CONTEXT_HELP)
 @click.option("--benchmark", is_flag=True, help="One greedy run of exactly -n tokens.")
 @flags.as_json
@@ -86,6 +78,8 @@ def generate(**given: Any) -> None:
     chat = given["chat"] or (prompt is None and not given["benchmark"])
     if given["benchmark"] and chat:
         raise click.UsageError("--benchmark times one completion, so it cannot go with --chat.")
+    if given["save_prompt"] and given["prompt_cache"] is None:
+        raise click.UsageError("--save-prompt needs a folder. Give one with --prompt-cache.")
     if not chat and (given["system"] is not None or given["chat_template"] is not None):
         raise click.UsageError("--system and --chat-template apply only to a chat. Add --chat.")
     text = BENCHMARK_PROMPT if prompt is None else prompt
@@ -96,16 +90,12 @@ def generate(**given: Any) -> None:
         turn = [*opening, {"role": "user", "content": prompt or ""}]
         Generation(prompter, context, turn if chat else text, settings)
 
-    template = _read_template(given["chat_template"])
+    loading = prompting.read_loading(given)
     with Bars(given["quiet"]) as bars, ExitStack() as cleanup:
         source = Source(given["model"], bars)
         if not (chat and sys.stdin.isatty()):
             cleanup.enter_context(interrupt.ends_the_process())
-        model = cleanup.enter_context(
-            source.load(
-                options, chat_template=template, tokenizer_pre=given["tokenizer_pre"], check=check
-            )
-        )
+        model = cleanup.enter_context(source.load(options, check=check, **loading))
         quiet = given["quiet"] and not given["benchmark"]
         printer = Printer(model, settings, bars, as_json=given["as_json"], quiet=quiet)
         if chat:
@@ -122,12 +112,3 @@ def _settings(given: dict[str, Any]) -> "Settings":
     if given["benchmark"]:
         settings |= {"temperature": 0, "ignore_eos": True}
     return cast("Settings", settings)
-
-
-def _read_template(value: str | None) -> str | None:
-    from ntransformer.text.files import read_text
-
-    if value is None or "{{" in value or "{%" in value:
-        return value and console.repair(value)
-    is_path = os.path.isfile(value) or "/" in value or value.endswith(".jinja")  # noqa: PTH113
-    return read_text(value) if is_path else value

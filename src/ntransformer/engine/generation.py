@@ -1,15 +1,18 @@
 """From a prompt and its settings to text."""
 
-from collections.abc import Generator, Iterable, Sequence
-from contextlib import closing
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ntransformer.decoding import sequence as decoding
-from ntransformer.decoding.loop import Loop
 from ntransformer.decoding.sampling import Sampling
 from ntransformer.decoding.sequence import FinishReason, Request, Stats, Update
+from ntransformer.decoding.steering import Steer
 from ntransformer.engine.prompts import Prompt, Prompter, is_chat
+from ntransformer.engine.scores import Score, score
 from ntransformer.progress import Progress
 from ntransformer.text.stream import TextStream
 
@@ -27,6 +30,7 @@ class Settings(TypedDict, total=False):
     seed: int
     stop: str | Sequence[str] | None
     ignore_eos: bool
+    save_prompt: bool
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -54,34 +58,94 @@ def token_limit(prompt: Prompt, settings: Settings) -> int | None:
     return settings.get("max_tokens", None if is_chat(prompt) else MAX_TOKENS)
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Extras:
+    """What a request over HTTP or in a batch may ask for beyond the settings."""
+
+    choice: int = 0
+    steers: tuple[Steer, ...] = ()
+    logprobs: int | None = None
+    """Scores each new token, and so many of the likeliest in its place."""
+    score_prompt: bool = False
+    is_reply: bool = False
+    """The prompt, though given as tokens, is a chat."""
+    visible: frozenset[int] = frozenset()
+    """Control tokens to spell out in the text."""
+
+
+PLAIN = Extras()
+
+
+class Delta(NamedTuple):
+    """What one step adds to a generation."""
+
+    generation: "Generation"
+    text: str
+    scores: list[Score]
+    """Of the tokens that begin in the text."""
+    tokens: int
+    """How many were drawn, whether their text is settled or not."""
+    finish_reason: FinishReason | None
+
+    @property
+    def past_prompt(self) -> bool:
+        return bool(self.tokens or self.finish_reason)
+
+
 class Generation:
     """One answer in the making. Whatever is wrong with its prompt or settings is raised here."""
 
     def __init__(
-        self, prompter: Prompter, context: int, prompt: Prompt, settings: Settings
+        self,
+        prompter: Prompter,
+        context: int,
+        prompt: Prompt,
+        settings: Settings,
+        extras: Extras = PLAIN,
     ) -> None:
-        chat, tokenizer = is_chat(prompt), prompter.tokenizer
+        tokenizer, sampling = prompter.tokenizer, read_sampling(settings)
+        tokens = prompter.encode(prompt, context)
+        first_scored = 0 if extras.score_prompt else len(tokens) - 1
         request = Request(
-            sampling=read_sampling(settings),
-            prompt=prompter.encode(prompt, context),
+            sampling=sampling,
+            prompt=tokens,
             max_tokens=token_limit(prompt, settings),
             end_tokens=frozenset() if settings.get("ignore_eos") else tokenizer.end_tokens,
+            choice=extras.choice,
+            steers=extras.steers,
+            logits_from=None if extras.logprobs is None else first_scored,
         )
         self.sequence = decoding.Sequence(request, context)
-        self._text = TextStream(tokenizer, settings.get("stop") or (), strip_space=chat)
+        self.save_prompt = bool(settings.get("save_prompt"))
+        self.prompt_scores: list[Score] = []
+        """Of the prompt's tokens from the second on."""
+        self.end_score: Score | None = None
+        self._text = TextStream(
+            tokenizer,
+            settings.get("stop") or (),
+            strip_space=is_chat(prompt) or extras.is_reply,
+            visible=extras.visible,
+        )
+        self._best = extras.logprobs or 0
+        self._next_scored = first_scored + 1
+        self._unsettled: list[Score] = []
+        self._settled = 0
         self._pieces: list[str] = []
         self._tokens: list[int] = []
         self._result: Result | None = None
 
     def result(self) -> Result:
+        if self.sequence.error is not None:
+            raise self.sequence.error
         assert self._result is not None, "the generation has not run"
         return self._result
 
-    def absorb(self, update: Update) -> str:
-        """The text that this update settles."""
+    def absorb(self, update: Update) -> Delta:
         if self._result is not None:
-            return ""
-        text, reason = "", update.finish_reason
+            return Delta(self, "", [], 0, None)
+        text, reason, before = "", update.finish_reason, len(self._tokens)
+        if update.logits is not None:
+            self._score(update.logits)
         for token in update.tokens:
             self._tokens.append(token)
             text += self._text.push(token)
@@ -90,50 +154,65 @@ class Generation:
         if reason:
             text += self._text.flush()
         self._pieces.append(text)
+        self._settled += len(text)
         if reason := "stop" if self._text.stopped else reason:
             self.sequence.cancel()
             self._result = Result(
                 text="".join(self._pieces),
                 tokens=self._tokens,
                 finish_reason=reason,
-                stats=replace(self.sequence.stats),
+                stats=self._stats(),
             )
-        return text
+        # The tokens of a stop string must not leak through their scores.
+        whole = reason is not None and not self._text.stopped
+        scores = [each for each in self._unsettled if whole or each.offset < self._settled]
+        del self._unsettled[: len(scores)]
+        return Delta(self, text, scores, len(self._tokens) - before, reason)
+
+    def _stats(self) -> Stats:
+        """Guesses that were accepted beyond a stop string do not count."""
+        stats = self.sequence.stats
+        if not self._text.stopped:
+            return replace(stats)
+        tokens = max(0, len(self._tokens) - 1)
+        accepted = max(0, tokens - stats.decode_passes)
+        return replace(stats, decode_tokens=tokens, accepted_tokens=accepted)
+
+    def _score(self, rows: NDArray[np.float32]) -> None:
+        """Such a sequence is never speculated on, so at most the last row is a new token's."""
+        sequence, offset = self.sequence, self._text.length
+        for index, row in enumerate(rows, self._next_scored):
+            if index < sequence.stats.prompt_tokens:
+                self.prompt_scores.append(score(row, sequence.tokens[index], self._best))
+            elif index < len(sequence.tokens):
+                self._unsettled.append(score(row, sequence.tokens[index], self._best, offset))
+            elif sequence.end_token is not None:
+                self.end_score = score(row, sequence.end_token, self._best, offset)
+        self._next_scored += len(rows)
 
 
-def run(
-    loop: Loop, generations: Iterable[Generation], progress: Progress
-) -> Generator[str, None, None]:
-    """Finishes the generations, yielding their text as it settles."""
-    by_sequence = {generation.sequence: generation for generation in generations}
-    prefill = _Prefill(list(by_sequence), progress)
-    with closing(loop.run(by_sequence)) as steps:
-        for updates in steps:
-            if prefill.unread:
-                prefill.note(updates)
-            for update in updates:
-                if text := by_sequence[update.sequence].absorb(update):
-                    yield text
-
-
-class _Prefill:
+class PrefillProgress:
     """Reports how much of the prompts has been read. Cached tokens would spoil an estimate."""
 
-    def __init__(self, sequences: list[decoding.Sequence], progress: Progress) -> None:
-        self.unread = {sequence: sequence.stats.prompt_tokens for sequence in sequences}
-        self._done, self._total = 0, sum(self.unread.values())
+    def __init__(self, generations: Iterable[Generation], progress: Progress) -> None:
+        self._unread = {each: each.sequence.stats.prompt_tokens for each in generations}
+        self._done, self._total = 0, sum(self._unread.values())
         self._progress = progress
         progress("prefill", 0, self._total)
 
-    def note(self, updates: list[Update]) -> None:
-        for sequence, tokens, _, finish_reason in updates:
-            if sequence not in self.unread:
+    def note(self, deltas: list[Delta]) -> None:
+        if not self._unread:
+            return
+        for delta in deltas:
+            generation, sequence = delta.generation, delta.generation.sequence
+            if generation not in self._unread:
                 continue
-            stats, before = sequence.stats, self.unread.pop(sequence)
+            stats, before = sequence.stats, self._unread.pop(generation)
             if before == stats.prompt_tokens:
                 before -= stats.cached_tokens
                 self._total -= stats.cached_tokens
-            if not (tokens or finish_reason):
-                self.unread[sequence] = max(1, min(before, stats.prompt_tokens - sequence.filled))
-            self._done += before - self.unread.get(sequence, 0)
+            if not delta.past_prompt:
+                left = stats.prompt_tokens - sequence.filled
+                self._unread[generation] = max(1, min(before, left))
+            self._done += before - self._unread.get(generation, 0)
         self._progress("prefill", self._done, self._total)

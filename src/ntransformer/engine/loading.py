@@ -1,10 +1,16 @@
 """From a model's name to a `Model`, with the quick checks before the slow work."""
 
 import os
+import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from ntransformer import __version__
 from ntransformer.decoding.loop import Loop
+from ntransformer.engine.core import Engine
 from ntransformer.engine.model import Model
 from ntransformer.engine.options import Options
 from ntransformer.engine.prompts import Prompter
@@ -13,7 +19,18 @@ from ntransformer.errors import InputError, ModelError
 from ntransformer.formats.gguf import ModelFile, open_model
 from ntransformer.formats.sources import resolve
 from ntransformer.models import trace
+from ntransformer.planning.batching import (
+    MOST_SEQUENCES,
+    Workload,
+    choose_contexts,
+    choose_parallel,
+)
+from ntransformer.planning.plan import Plan
 from ntransformer.progress import Progress, silent
+
+if TYPE_CHECKING:
+    from ntransformer.engine.saved_prompts import SavedPrompts
+    from ntransformer.runtime.runner import Runner
 
 
 class Source:
@@ -26,19 +43,47 @@ class Source:
         self.spec, program = trace(self.file.metadata, self.file.tensors)
         self.vocabulary = program.table.rows
         self._progress = progress
+        self._prompters: dict[tuple[str | None, str | None], Prompter] = {}
+
+    @property
+    def name(self) -> str:
+        return re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", self.file.paths[0].name)
 
     def draft(self, options: Options) -> ModelFile | None:
         """The draft model that the options name, found and checked against this one."""
         return open_draft(self.file, options, self._progress)
 
-    def load(
+    def for_batch(self, options: Options, workload: Workload, parallel: int | None) -> Options:
+        """With KV for `parallel` of the workload's sequences, or for as many as are quickest."""
+        if parallel is None:
+            plan = self._plan(replace(options, parallel=MOST_SEQUENCES, kv_tokens=1))
+            parallel = choose_parallel(plan, workload)
+        return replace(options, parallel=parallel, kv_tokens=workload.kv_tokens(parallel) or 1)
+
+    def for_server(self, options: Options) -> Options:
+        """With KV for as many contexts as cost a lone user no speed."""
+        return replace(options, parallel=choose_contexts(self._plan(options)))
+
+    def _plan(self, options: Options) -> Plan:
+        from ntransformer.engine.wiring import plan_model
+
+        draft = self.draft(options)
+        plan = plan_model(self.file, options, draft_file=draft, progress=self._progress)
+        # It imagines a GPU for --vram where there is none, which loading will not.
+        return self._plan(replace(options, device="cpu")) if plan.assumed else plan
+
+    def load(self, options: Options, **keywords: Any) -> Model:
+        return Model(self.start(options, **keywords), self._progress)
+
+    def start(
         self,
         options: Options,
         *,
         chat_template: str | None = None,
         tokenizer_pre: str | None = None,
+        prompt_cache: str | os.PathLike[str] | None = None,
         check: Callable[[Prompter, int], object] | None = None,
-    ) -> Model:
+    ) -> Engine:
         """`check` gets the prompter and the context before any weight is read, and may raise."""
 
         def prepare() -> Prompter:
@@ -52,7 +97,11 @@ class Source:
                 prepared.result()
             self._progress(stage, done, total)
 
-        draft = self.draft(options)
+        draft, folder = self.draft(options), None
+        if prompt_cache is not None:
+            from ntransformer.engine.saved_prompts import prepare_folder
+
+            folder = prepare_folder(prompt_cache)
         # The tokenizer is built while the driver makes its context, which takes as long.
         with ThreadPoolExecutor(1, "tokenizer") as background:
             prepared = background.submit(prepare)
@@ -60,16 +109,30 @@ class Source:
 
             runner = start(self.file, options, report, draft_file=draft)
         loop = Loop(runner, speculation_for(runner, options))
-        return Model(loop, prepared.result(), runner.plan, self._progress)
+        saved = None if folder is None else self._saved_prompts(folder, options, loop, runner)
+        return Engine(self.name, loop, prepared.result(), runner.plan, saved)
+
+    def _saved_prompts(
+        self, folder: Path, options: Options, loop: Loop, runner: "Runner"
+    ) -> "SavedPrompts":
+        from ntransformer.engine.calibration import identify
+        from ntransformer.engine.saved_prompts import SavedPrompts
+
+        # What a lossy mode computes depends on the placement too, which its description gives.
+        lossy = (options.skip_threshold, options.early_exit, runner.plan.losses)
+        facts = (__version__, identify(self.file), runner.device.name, options.kv_type, lossy)
+        return SavedPrompts(folder, repr(facts), loop, runner)
 
     def prompter(self, *, pre: str | None, chat_template: str | None = None) -> Prompter:
+        if known := self._prompters.get((pre, chat_template)):
+            return known
         prompter = Prompter(self.file.metadata, pre=pre, chat_template=chat_template)
         if prompter.tokenizer.size != self.vocabulary:
             raise ModelError(
                 f"The model's tokenizer has {prompter.tokenizer.size} tokens, but its weights are "
                 f"for {self.vocabulary}. Download or convert it again."
             )
-        return prompter
+        return self._prompters.setdefault((pre, chat_template), prompter)
 
 
 def load(
@@ -95,6 +158,7 @@ def load(
     requant_q4k: bool = False,
     chat_template: str | None = None,
     tokenizer_pre: str | None = None,
+    prompt_cache: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
 ) -> Model:
     """Loads a GGUF model, or with None a small default one. The keywords mirror the flags.
@@ -121,5 +185,8 @@ def load(
         early_exit=early_exit,
         requant_q4k=requant_q4k,
     )
-    source = Source(model, progress or silent)
-    return source.load(options, chat_template=chat_template, tokenizer_pre=tokenizer_pre)
+    if not isinstance(prompt_cache, str | os.PathLike | None):
+        raise InputError(f"prompt_cache must be the path of a folder, not {prompt_cache!r:.40}.")
+    return Source(model, progress or silent).load(
+        options, chat_template=chat_template, tokenizer_pre=tokenizer_pre, prompt_cache=prompt_cache
+    )

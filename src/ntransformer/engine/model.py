@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ntransformer.decoding import sequence as decoding
-from ntransformer.decoding.loop import Loop
-from ntransformer.engine.generation import Generation, Result, Settings, run
-from ntransformer.engine.prompts import Messages, Prompt, Prompter, is_chat
+from ntransformer.engine.core import Engine
+from ntransformer.engine.generation import Generation, PrefillProgress, Result, Settings
+from ntransformer.engine.prompts import Messages, Prompt, is_chat
 from ntransformer.errors import InputError
 from ntransformer.planning.plan import Plan
 from ntransformer.progress import Progress
@@ -21,19 +21,19 @@ class Model:
 
     A prompt is text to continue, a list of token ids, or a list of chat messages. The settings are
     `max_tokens` (256; for a chat None, which is no limit), `temperature` (0.7), `top_k` (40),
-    `top_p` (0.9), `min_p` (0), `repeat_penalty` (1), `seed` (42), `stop` and `ignore_eos`.
+    `top_p` (0.9), `min_p` (0), `repeat_penalty` (1), `seed` (42), `stop`, `ignore_eos` and
+    `save_prompt`.
     """
 
-    def __init__(self, loop: Loop, prompter: Prompter, plan: Plan, progress: Progress) -> None:
-        self._loop = loop
-        self._prompter = prompter
-        self._plan = plan
+    def __init__(self, engine: Engine, progress: Progress) -> None:
+        self._engine = engine
+        self._loop, self._prompter = engine.loop, engine.prompter
         self._progress = progress
 
     @property
     def plan(self) -> Plan:
         """Which tier holds how much of the model, and the speed that this predicts."""
-        return self._plan
+        return self._engine.plan
 
     def generate(self, prompt: Prompt, **settings: Unpack[Settings]) -> Result:
         """Continues the prompt."""
@@ -57,7 +57,7 @@ class Model:
         if isinstance(prompts, str) or not isinstance(prompts, Iterable):
             raise InputError("generate_many takes a list of prompts. For one, use generate.")
         generations = [self._begin(prompt, settings) for prompt in prompts]
-        with closing(run(self._loop, generations, self._progress)) as pieces:
+        with closing(self._pieces(generations)) as pieces:
             for _ in pieces:
                 pass
         return [generation.result() for generation in generations]
@@ -106,8 +106,15 @@ class Model:
 
     def _begin(self, prompt: Prompt, settings: Settings) -> Generation:
         self._loop.check_open()
-        return Generation(self._prompter, self._loop.context, prompt, settings)
+        return self._engine.check(Generation(self._prompter, self._loop.context, prompt, settings))
+
+    def _pieces(self, generations: list[Generation]) -> Generator[str, None, None]:
+        prefill = PrefillProgress(generations, self._progress)
+        with closing(self._engine.run(generations)) as steps:
+            for deltas in steps:
+                prefill.note(deltas)
+                yield from (delta.text for delta in deltas if delta.text)
 
     def _stream(self, generation: Generation) -> Generator[str, None, Result]:
-        yield from run(self._loop, [generation], self._progress)
+        yield from self._pieces([generation])
         return generation.result()

@@ -1,7 +1,10 @@
 """Prompt and template files, as editors and shells save them."""
 
 import codecs
+import io
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from ntransformer.errors import InputError
@@ -19,21 +22,8 @@ _HEAD_BYTES = 4096
 
 def read_text(path: str | os.PathLike[str]) -> str:
     """A UTF-8, UTF-16 or UTF-32 file, with no byte-order mark and with "\\n" ending its lines."""
-    try:
-        with Path(path).expanduser().open("rb") as file:
-            # The head alone decides, so that a model given by mistake is not read into memory.
-            head = file.read(_HEAD_BYTES)
-            encoding = _encoding(head)
-            if "\0" in head.decode(encoding, errors="replace"):
-                raise InputError(f"{path} is a binary file. Give a text file, saved as UTF-8.")
-            data = head + file.read()
-    except FileNotFoundError:
-        raise InputError(f"There is no file {path}. Check the path.") from None
-    except IsADirectoryError:
-        raise InputError(f"{path} is a folder. Give a text file.") from None
-    except (OSError, RuntimeError) as error:  # RuntimeError: "~name" is no user
-        reason = getattr(error, "strerror", None) or str(error).rstrip(".")
-        raise InputError(f"Cannot read {path}: {reason}. Check the path and its access.") from None
+    with _opened(path) as (file, head, encoding):
+        data = head + file.read()
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
@@ -41,6 +31,39 @@ def read_text(path: str | os.PathLike[str]) -> str:
             f"{path} is not valid {encoding.upper()} at byte {error.start}. Save it as UTF-8."
         ) from None
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_lines(path: str | os.PathLike[str]) -> Iterator[str]:
+    """The lines of such a file, one at a time. A bad byte becomes a lone surrogate in its line."""
+    with _opened(path) as (file, _, encoding):
+        file.seek(0)
+        errors = "surrogateescape" if encoding == "utf-8" else "surrogatepass"
+        try:
+            with io.TextIOWrapper(file, encoding, errors) as lines:
+                # Files that were joined have a mark at each seam.
+                yield from (line.removeprefix("\ufeff").removesuffix("\n") for line in lines)
+        except UnicodeDecodeError:
+            raise InputError(f"{path} is not valid {encoding.upper()}. Save it as UTF-8.") from None
+
+
+@contextmanager
+def _opened(path: str | os.PathLike[str]) -> Iterator[tuple[io.BufferedReader, bytes, str]]:
+    """The file, its first bytes and its encoding."""
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            # The head alone decides, so that a model given by mistake is not read into memory.
+            head = file.read(_HEAD_BYTES)
+            encoding = _encoding(head)
+            if "\0" in head.decode(encoding, errors="replace"):
+                raise InputError(f"{path} is a binary file. Give a text file, saved as UTF-8.")
+            yield file, head, encoding
+    except FileNotFoundError:
+        raise InputError(f"There is no file {path}. Check the path.") from None
+    except IsADirectoryError:
+        raise InputError(f"{path} is a folder. Give a text file.") from None
+    except (OSError, RuntimeError) as error:  # RuntimeError: "~name" is no user
+        reason = getattr(error, "strerror", None) or str(error).rstrip(".")
+        raise InputError(f"Cannot read {path}: {reason}. Check the path and its access.") from None
 
 
 def _encoding(head: bytes) -> str:

@@ -12,8 +12,8 @@ class TextStream:
     same keywords, cut before the first stop string.
 
     By default the tokens continue a prompt, so a leading space is kept. A chat reply passes
-    `strip_space=True` to drop the space that SentencePiece puts before a text. The control tokens in
-    `visible` are spelt out, as `special` would all of them.
+    `strip_space=True` to drop the space that SentencePiece puts before a text. The control tokens
+    in `visible` are spelt out, as `special` would all of them.
     """
 
     def __init__(

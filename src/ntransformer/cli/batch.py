@@ -1,0 +1,62 @@
+"""The `batch` command: many requests from a file, sharing each pass over the weights."""
+
+from contextlib import nullcontext
+from dataclasses import asdict
+from typing import Any
+
+import click
+
+from ntransformer.cli import console, flags, interrupt, prompting
+from ntransformer.cli.bars import Bars
+
+
+@click.command()
+@click.argument("source", metavar="IN")
+@click.option("-o", "--output", required=True, metavar="OUT", help="Results are appended here.")
+@flags.model
+@click.option(
+    "--parallel",
+    type=int,
+    metavar="N",
+    help="Rows that the KV is sized for. Default: as many as are predicted to be quickest.",
+)
+@click.option("--ray", metavar="ADDRESS", help="Run on this Ray cluster, or start one with local.")
+@prompting.defaults
+@prompting.loading
+@flags.machine(flags.CONTEXT_HELP)
+@flags.as_json
+@flags.verbosity
+def batch(**given: Any) -> None:
+    """Answer a file of requests, many in each pass.
+
+    IN has a JSON object on each line: an OpenAI batch request, {"prompt": ...} or
+    {"messages": ...}. To resume, run the same command again.
+    """
+    from ntransformer.formats.gguf import user_path
+    from ntransformer.jobs.job import run_job
+    from ntransformer.jobs.setup import Setup
+
+    setup = Setup(
+        model=given["model"],
+        options=flags.read_options(given),
+        parallel=given["parallel"],
+        loading=prompting.read_loading(given),
+        defaults=prompting.read_defaults(given),
+    )
+    source, output, ray = user_path(given["source"]), user_path(given["output"]), given["ray"]
+    # Ray has processes of its own to stop.
+    with Bars(given["quiet"]) as bars, nullcontext() if ray else interrupt.ends_the_process():
+        summary = run_job(source, output, setup, ray, bars)
+    if given["as_json"]:
+        console.write_json(asdict(summary))
+    if not given["quiet"]:
+        resumed = f" ({summary.resumed_rows:,} from before)" if summary.resumed_rows else ""
+        speed = console.rate(summary.new_tokens / summary.seconds if summary.seconds else 0)
+        console.tell(
+            f"Done: {summary.rows:,} rows{resumed} in {output}. "
+            f"{summary.new_tokens:,} new tokens in {summary.seconds:.1f} s ({speed} tok/s)."
+        )
+    if summary.failed_rows:
+        console.tell(
+            f'Warning: {summary.failed_rows:,} of the rows failed. See their "error" in {output}.'
+        )

@@ -1,0 +1,90 @@
+"""The flags that `serve`, `batch` and plain generation share, for prompts and for sampling."""
+
+import os
+from typing import Any
+
+import click
+
+from ntransformer.cli import console, flags
+
+_SAMPLER = (
+    click.option("-t", "--temperature", type=float, metavar="X", help="Default 0.7; 0 is greedy."),
+    click.option("--top-k", type=int, metavar="N", help="Default 40; 0 is off."),
+    click.option("--top-p", type=float, metavar="X", help="Default 0.9; 1 is off."),
+    click.option("--min-p", type=float, metavar="X", help="Default 0, which is off."),
+)
+_LOADING = (
+    click.option(
+        "--chat-template",
+        metavar="TEMPLATE",
+        help="A Jinja file, Jinja text, or a name such as chatml. Default: the model's own.",
+    ),
+    flags.tokenizer_pre,
+    click.option(
+        "--prompt-cache",
+        metavar="FOLDER",
+        help="Where saved prompts are kept. One that begins as they do is not computed again.",
+    ),
+)
+_DEFAULTS = (
+    click.option(
+        "-n",
+        "--n-tokens",
+        "max_tokens",
+        type=int,
+        metavar="N",
+        help="New tokens, if a request gives no limit. Default: 256, or until a chat's turn ends.",
+    ),
+    *_SAMPLER,
+    click.option("--repeat-penalty", type=float, metavar="X", help="Default 1, which is off."),
+    click.option("--seed", type=int, metavar="N", help="For requests that give none."),
+)
+
+
+def sampler(command: flags.Command) -> flags.Command:
+    return _add(_SAMPLER, command)
+
+
+def loading(command: flags.Command) -> flags.Command:
+    return _add(_LOADING, command)
+
+
+def defaults(command: flags.Command) -> flags.Command:
+    """Settings for the requests that leave them out."""
+    return _add(_DEFAULTS, command)
+
+
+def read_loading(given: dict[str, Any]) -> dict[str, Any]:
+    """Keywords for `Source.start`."""
+    return {
+        "chat_template": _read_template(given["chat_template"]),
+        "tokenizer_pre": given["tokenizer_pre"],
+        "prompt_cache": given["prompt_cache"],
+    }
+
+
+def read_defaults(given: dict[str, Any]) -> dict[str, Any]:
+    from ntransformer.engine.generation import Settings, read_sampling
+
+    chosen: Any = {
+        key: given[key] for key in Settings.__annotations__ if given.get(key) is not None
+    }
+    read_sampling(chosen)
+    if chosen.get("max_tokens", 0) < 0:
+        raise click.UsageError("-n must be 0 or more.")
+    return dict(chosen)
+
+
+def _add(options: tuple[Any, ...], command: flags.Command) -> flags.Command:
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def _read_template(value: str | None) -> str | None:
+    from ntransformer.text.files import read_text
+
+    if value is None or "{{" in value or "{%" in value:
+        return value and console.repair(value)
+    is_path = os.path.isfile(value) or "/" in value or value.endswith(".jinja")  # noqa: PTH113
+    return read_text(value) if is_path else value

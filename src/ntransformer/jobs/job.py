@@ -1,0 +1,93 @@
+"""A batch from start to end: what is left to do, who does it, and writing it down."""
+
+import logging
+import random
+from collections.abc import Iterable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from time import perf_counter
+
+from ntransformer.engine.loading import Source
+from ntransformer.errors import InputError
+from ntransformer.jobs import local
+from ntransformer.jobs.ledger import Ledger
+from ntransformer.jobs.rows import Row, read_rows
+from ntransformer.jobs.setup import Setup
+from ntransformer.progress import Progress
+
+log = logging.getLogger(__name__)
+
+SAMPLE_ROWS = 128
+
+
+@dataclass(frozen=True, slots=True)
+class Summary:
+    rows: int
+    resumed_rows: int
+    """Those that earlier runs had done."""
+    failed_rows: int
+    new_tokens: int
+    seconds: float
+
+
+def run_job(
+    source_path: Path, output: Path, setup: Setup, ray: str | None, progress: Progress
+) -> Summary:
+    if source_path.exists() and output.exists() and source_path.samefile(output):
+        raise InputError(f"The output is the input, {source_path}. Give -o another file.")
+    if source_path.exists() and not (source_path.is_file() or source_path.is_dir()):
+        raise InputError(f"{source_path} cannot be read twice. Save the rows to a file first.")
+    rows = sum(1 for _ in read_rows(source_path))
+    source = Source(setup.model, progress)
+    with ExitStack() as cleanup:
+        ledger = cleanup.enter_context(closing(Ledger(output, rows)))
+        sample, resumed = _sample(ledger.pending(read_rows(source_path))), ledger.done
+        if others := ledger.models - {source.name}:
+            log.warning("%s holds results from %s. They are kept.", output, min(others))
+        if not sample:
+            return Summary(rows, resumed, ledger.failed, 0, 0.0)
+        workload = setup.survey(source, sample, rows - resumed)
+        pending = ledger.pending(read_rows(source_path))
+        if ray is None:
+            engine = cleanup.enter_context(closing(setup.start(source, workload)))
+            steps = local.answer(engine, setup.defaults, pending)
+        else:
+            from ntransformer.jobs import cluster
+
+            steps = cluster.answer(ray, _for_any_folder(setup), workload, pending)
+        began = perf_counter()
+        progress("batch", resumed, rows)
+        for records in cleanup.enter_context(closing(steps)):
+            if records:
+                ledger.append(records)
+                progress("batch", ledger.done, rows)
+        if ledger.done < rows:
+            raise InputError(
+                f"{source_path} grew shorter while it was read. Run the command again."
+            )
+        return Summary(rows, resumed, ledger.failed, ledger.tokens, perf_counter() - began)
+
+
+def _sample(rows: Iterable[Row]) -> list[Row]:
+    """From the whole file, which may well be sorted by length."""
+    sample: list[Row] = []
+    chance = random.Random(0)
+    for seen, row in enumerate(rows):
+        if seen < SAMPLE_ROWS:
+            sample.append(row)
+        elif (place := chance.randint(0, seen)) < SAMPLE_ROWS:
+            sample[place] = row
+    return sample
+
+
+def _for_any_folder(setup: Setup) -> Setup:
+    """Workers do not start in the driver's folder. Names such as hf:... stay as they are."""
+
+    def anchored(name: object) -> str | None:
+        path = Path(str(name))
+        return None if name is None else str(path.absolute() if path.exists() else name)
+
+    loading = {**setup.loading, "prompt_cache": anchored(setup.loading["prompt_cache"])}
+    options = replace(setup.options, draft_model=anchored(setup.options.draft_model))
+    return replace(setup, model=anchored(setup.model), options=options, loading=loading)

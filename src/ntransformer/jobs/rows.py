@@ -1,0 +1,99 @@
+"""The rows of a batch's input, and the record that answers each."""
+
+import secrets
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ntransformer.engine.generation import Delta
+from ntransformer.errors import Error, InputError
+from ntransformer.protocol.bodies import dump_json, parse_json
+from ntransformer.protocol.exchange import Exchange
+from ntransformer.protocol.faults import Fault
+from ntransformer.protocol.translator import CHAT, TEXT, Translator
+from ntransformer.text.files import read_lines
+
+ID_PREFIX = "batch_req_"
+
+
+class Row(NamedTuple):
+    number: int
+    """From 1. Blank lines do not count."""
+    text: str
+
+    @property
+    def checksum(self) -> int:
+        """Never 0."""
+        return zlib.crc32(self.text.encode(errors="surrogatepass")) or 1
+
+
+class Record(NamedTuple):
+    """A line of the output."""
+
+    line: bytes
+    failed: bool = False
+    tokens: int = 0
+
+
+def read_rows(path: Path) -> Iterator[Row]:
+    texts = (text for line in read_lines(path) if (text := line.strip()))
+    return (Row(number, text) for number, text in enumerate(texts, 1))
+
+
+class Task:
+    """A row on its way to its `record`. A bad row has that from the start, and no generations."""
+
+    def __init__(self, row: Row, translator: Translator) -> None:
+        self._row = row
+        self._custom_id: object = f"row-{row.number}"
+        self._exchange: Exchange | None = None
+        self.record: Record | None = None
+        try:
+            url, body = self._read()
+            # Rows that are alike get different samples, and a second run gets the same ones.
+            self._exchange = translator.begin(url, body, seed=row.number)
+        except Error as error:
+            self._fail(error)
+        self.generations = self._exchange.generations if self._exchange else []
+
+    def absorb(self, delta: Delta) -> Record | None:
+        """The record, once: from the delta that completes it."""
+        if self.record is not None or self._exchange is None:
+            return None
+        try:
+            self._exchange.absorb(delta)
+        except InputError as error:
+            self._exchange.cancel()
+            self._fail(error)
+            return self.record
+        if self._exchange.done:
+            body = self._exchange.response()
+            response = {"status_code": 200, "request_id": secrets.token_hex(12), "body": body}
+            tokens = body["usage"]["completion_tokens"]
+            self.record = Record(self._line(response, None), tokens=tokens)
+        return self.record
+
+    def _read(self) -> tuple[str, dict[str, Any]]:
+        given = parse_json(self._row.text)
+        if not isinstance(given, dict):
+            raise InputError('A row must be a JSON object, such as {"prompt": "Hello"}.')
+        named = (given[key] for key in ("custom_id", "id") if isinstance(given.get(key), str | int))
+        self._custom_id = next(named, self._custom_id)
+        body = given.get("body", given)
+        if not isinstance(body, dict) or not body.keys() & {"prompt", "messages"}:
+            raise InputError('A row needs a "prompt" or "messages", by itself or in a "body".')
+        url = given.get("url") if "body" in given else None
+        if url not in (None, CHAT, TEXT):
+            raise InputError(f"The url {url!r:.60} is not supported. Use {CHAT} or {TEXT}.")
+        return url or (CHAT if "messages" in body else TEXT), body | {"stream": False}
+
+    def _fail(self, error: Error) -> None:
+        fault = Fault.of(error)
+        line = self._line(None, {"code": fault.code, "message": fault.message})
+        self.record = Record(line, failed=True)
+
+    def _line(self, response: object, error: object) -> bytes:
+        name = f"{ID_PREFIX}{self._row.number}_{self._row.checksum:08x}"
+        fields = {"id": name, "custom_id": self._custom_id, "response": response, "error": error}
+        return dump_json(fields) + b"\n"

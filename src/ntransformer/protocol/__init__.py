@@ -1,0 +1,1 @@
+"""The OpenAI request and response shapes, which the server and batch jobs share."""

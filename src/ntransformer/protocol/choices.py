@@ -1,0 +1,188 @@
+"""One answer, in the shape of a chat completion or of a text completion."""
+
+import secrets
+import string
+from typing import Any, Protocol
+
+from ntransformer.engine.generation import Delta, Generation
+from ntransformer.engine.scores import Score
+from ntransformer.protocol.bodies import dump_json
+from ntransformer.text.replies import ReplyParser, Text
+from ntransformer.text.stream import TextStream
+from ntransformer.text.tokenizer import Tokenizer
+
+Json = dict[str, Any]
+
+
+class Choice(Protocol):
+    generation: Generation
+
+    def opening(self) -> list[Json]:
+        """What a stream says before there is any token."""
+
+    def absorb(self, delta: Delta) -> list[Json]:
+        """The same news, as a stream gives it."""
+
+    def whole(self) -> Json: ...
+
+
+class ChatChoice:
+    def __init__(
+        self,
+        index: int,
+        generation: Generation,
+        parser: ReplyParser,
+        tokenizer: Tokenizer,
+        *,
+        scored: bool,
+        one_call: bool,
+    ) -> None:
+        self.generation = generation
+        self._index, self._parser, self._tokenizer = index, parser, tokenizer
+        self._scored, self._one_call = scored, one_call
+        self._texts: dict[str, list[str]] = {"content": [], "reasoning_content": []}
+        self._calls: list[Json] = []
+        self._scores: list[Json] = []
+        self._reason: str | None = None
+
+    def opening(self) -> list[Json]:
+        return [self._chunk({"role": "assistant", "content": ""})]
+
+    def absorb(self, delta: Delta) -> list[Json]:
+        chunks = []
+        for part in self._parser.push(delta.text, final=delta.finish_reason is not None):
+            if isinstance(part, Text):
+                self._texts[part.field].append(part.text)
+                chunks.append(self._chunk({part.field: part.text}))
+            elif not (self._one_call and self._calls):
+                function = {"name": part.name, "arguments": dump_json(part.arguments).decode()}
+                call = {"id": _call_id(), "type": "function", "function": function}
+                chunks.append(self._chunk({"tool_calls": [{"index": len(self._calls), **call}]}))
+                self._calls.append(call)
+        if delta.scores:
+            scores = [self._score(each) for each in delta.scores]
+            self._scores += scores
+            chunks = chunks or [self._chunk({"content": ""})]
+            chunks[-1]["logprobs"] = {"content": scores, "refusal": None}
+        if reason := delta.finish_reason:
+            self._reason = "tool_calls" if self._calls and reason == "stop" else reason
+            chunks.append(self._chunk({}) | {"finish_reason": self._reason})
+        return chunks
+
+    def whole(self) -> Json:
+        content, reasoning = map("".join, self._texts.values())
+        message: Json = {"role": "assistant", "content": content, "refusal": None}
+        if reasoning:
+            message["reasoning_content"] = reasoning
+        if self._calls:
+            message |= {"content": content or None, "tool_calls": self._calls}
+        return {
+            "index": self._index,
+            "message": message,
+            "logprobs": {"content": self._scores, "refusal": None} if self._scored else None,
+            "finish_reason": self._reason,
+        }
+
+    def _chunk(self, delta: Json) -> Json:
+        return {"index": self._index, "delta": delta, "logprobs": None, "finish_reason": None}
+
+    def _score(self, score: Score) -> Json:
+        def entry(token: int, logprob: float) -> Json:
+            data = self._tokenizer.piece(token, special=True)
+            return {"token": _name(data), "logprob": logprob, "bytes": list(data)}
+
+        return entry(score.token, score.logprob) | {"top_logprobs": [entry(*b) for b in score.best]}
+
+
+class TextChoice:
+    """`echo` is the prompt, as it was given, if the answer is to begin with it."""
+
+    def __init__(
+        self,
+        index: int,
+        generation: Generation,
+        tokenizer: Tokenizer,
+        *,
+        scored: bool,
+        echo: str | list[int] | None,
+    ) -> None:
+        self.generation = generation
+        self._index, self._tokenizer, self._scored, self._echo = index, tokenizer, scored, echo
+        self._echoed = 0
+        self._chunks: list[Json] = []
+
+    def opening(self) -> list[Json]:
+        return []
+
+    def absorb(self, delta: Delta) -> list[Json]:
+        chunks, scores = [], delta.scores
+        if self._echo is not None and delta.past_prompt:
+            chunks.append(self._prompt(self._echo))
+            self._echo, self._echoed = None, len(chunks[0]["text"])
+        # Evaluation harnesses count on a score for each token drawn, an end token too.
+        if delta.finish_reason and self.generation.end_score:
+            scores = [*scores, self.generation.end_score]
+        if delta.text or scores or delta.finish_reason:
+            offsets = [self._echoed + score.offset for score in scores]
+            chunks.append(self._chunk(delta.text, scores, offsets, delta.finish_reason))
+        self._chunks += chunks
+        return chunks
+
+    def whole(self) -> Json:
+        text = "".join(chunk["text"] for chunk in self._chunks)
+        whole = self._chunk(text, [], [], self._chunks[-1]["finish_reason"])
+        for key, values in (whole["logprobs"] or {}).items():
+            values += (value for chunk in self._chunks for value in chunk["logprobs"][key])
+        return whole
+
+    def _prompt(self, given: str | list[int]) -> Json:
+        tokenizer, tokens = self._tokenizer, self.generation.sequence.request.prompt
+        first = _name(tokenizer.piece(tokens[0], special=True))
+        unwritten = isinstance(given, str) and tokens[0] in (tokenizer.bos, tokenizer.eos)
+        unwritten = unwritten and not str(given).startswith(first)
+        stream = TextStream(tokenizer, special=True, strip_space=isinstance(given, str))
+        offsets, pieces = [0] * unwritten, []
+        for token in tokens[unwritten:]:
+            offsets.append(stream.length)
+            pieces.append(stream.push(token))
+        text = given if isinstance(given, str) else "".join(pieces) + stream.flush()
+        chunk = self._chunk(text, self.generation.prompt_scores, offsets, None)
+        if self._scored:
+            for key, value in ("tokens", first), ("token_logprobs", None), ("top_logprobs", None):
+                chunk["logprobs"][key].insert(0, value)
+        return chunk
+
+    def _chunk(
+        self, text: str, scores: list[Score], offsets: list[int], reason: str | None
+    ) -> Json:
+        def name(token: int) -> str:
+            return _name(self._tokenizer.piece(token, special=True))
+
+        def best(score: Score) -> dict[str, float]:
+            named: dict[str, float] = {}
+            for token, logprob in (*score.best, (score.token, score.logprob)):
+                named.setdefault(name(token), logprob)
+            return named
+
+        logprobs = None
+        if self._scored:
+            logprobs = {
+                "tokens": [name(score.token) for score in scores],
+                "token_logprobs": [score.logprob for score in scores],
+                "top_logprobs": list(map(best, scores)),
+                "text_offset": offsets,
+            }
+        return {"index": self._index, "text": text, "logprobs": logprobs, "finish_reason": reason}
+
+
+def _name(data: bytes) -> str:
+    """Parts of characters get names that differ, since they serve as keys."""
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+def _call_id() -> str:
+    """Mistral's templates accept only nine letters and digits."""
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))

@@ -1,0 +1,178 @@
+"""The routes."""
+
+import base64
+import hashlib
+import re
+import secrets
+import time
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from importlib.resources import files
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect
+
+from ntransformer.engine.core import Engine
+from ntransformer.errors import Error
+from ntransformer.protocol.bodies import parse_json
+from ntransformer.protocol.exchange import Exchange
+from ntransformer.protocol.faults import Fault
+from ntransformer.protocol.translator import CHAT, TEXT, Translator
+from ntransformer.server.answer import Answer
+from ntransformer.server.guards import Access, Guard, refusal
+from ntransformer.server.metrics import Metrics
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    body_bytes: int
+    requests: int
+    """Taken in and not yet answered, be they running or waiting."""
+
+
+class Service:
+    def __init__(
+        self, engine: Engine, defaults: Mapping[str, Any], access: Access, limits: Limits
+    ) -> None:
+        self._engine, self._limits = engine, limits
+        self._translator = Translator.of(engine, defaults)
+        self._metrics = Metrics(engine)
+        self.dispatcher = self._metrics.dispatcher
+        self._open = 0
+        self._started = int(time.time())
+
+        # FastAPI's own pages of documentation load scripts from a CDN.
+        self.app = app = FastAPI(openapi_url=None)
+        app.post(CHAT)(self._chat)
+        app.post(TEXT)(self._text)
+        app.get("/v1/models")(self._models)
+        app.get("/v1/models/{name:path}")(self._model)
+        app.api_route("/health", methods=["GET", "HEAD"])(self._health)
+        app.get("/metrics")(self._prometheus)
+        app.get("/status")(self._status)
+        app.get("/")(_page)
+        app.exception_handler(HTTPException)(_no_route)
+        app.add_middleware(Guard, access)
+        if access.origins:
+            origins = sorted(access.origins)
+            app.add_middleware(CORSMiddleware, origins, ["GET", "POST"], ["*"])
+
+    async def _chat(self, request: Request) -> Response:
+        return await self._complete(request, CHAT)
+
+    async def _text(self, request: Request) -> Response:
+        return await self._complete(request, TEXT)
+
+    async def _complete(self, request: Request, url: str) -> Response:
+        limits, metrics, began = self._limits, self._metrics, time.monotonic()
+
+        def finished(outcome: str) -> None:
+            self._open -= 1
+            metrics.requests.labels(outcome).inc()
+            if outcome == "ok":
+                metrics.durations.observe(time.monotonic() - began)
+
+        def begin(body: bytes) -> Exchange:
+            return self._translator.begin(url, parse_json(body), secrets.randbits(63))
+
+        try:
+            body = await self._read(request)
+        except ClientDisconnect:
+            metrics.requests.labels("cancelled").inc()
+            return Response(status_code=400)
+        if body is None:
+            metrics.requests.labels("rejected").inc()
+            message = (
+                f"The body is over {limits.body_bytes:,} bytes. Shorten it or raise --max-body."
+            )
+            return refusal(Fault(413, "body_too_large", message))
+        if self._open >= limits.requests:
+            metrics.requests.labels("rejected").inc()
+            message = f"The queue is full, at {limits.requests}. Try again, or raise --max-queue."
+            return refusal(Fault(429, "queue_full", message), {"Retry-After": "1"})
+        self._open += 1
+        try:
+            exchange = await run_in_threadpool(begin, body)
+        except Error as error:
+            finished("invalid")
+            return refusal(Fault.of(error))
+        except BaseException:
+            finished("error")
+            raise
+        return Answer(exchange, self.dispatcher, finished)
+
+    async def _read(self, request: Request) -> bytes | None:
+        """None if it is too long."""
+        most, body = self._limits.body_bytes, bytearray()
+        if int(request.headers.get("content-length", 0)) > most:
+            return None
+        async for part in request.stream():
+            body += part
+            if len(body) > most:
+                return None
+        return bytes(body)
+
+    async def _models(self) -> dict[str, Any]:
+        return {"object": "list", "data": [await self._model(self._engine.name)]}
+
+    async def _model(self, name: str) -> dict[str, Any]:
+        if name != self._engine.name:
+            raise HTTPException(404)
+        return {
+            "id": name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "ntransformer",
+            "max_model_len": self._engine.loop.context,
+        }
+
+    async def _health(self) -> dict[str, str]:
+        return {"status": "ok"}
+
+    async def _prometheus(self) -> Response:
+        return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    async def _status(self, plan: bool = False) -> dict[str, Any]:
+        status: dict[str, Any] = self._metrics.live()
+        if plan:
+            planned = self._engine.plan
+            status |= {
+                "model": self._engine.name,
+                "context": self._engine.loop.context,
+                "bottleneck": planned.bottleneck,
+                "predicted_tok_s": planned.predicted_decode_tok_s,
+                "losses": planned.losses,
+                "shares": [asdict(share) for share in planned.shares()],
+                "bytes": {
+                    "vram": planned.vram_bytes,
+                    "ram": planned.ram_bytes,
+                    "disk": planned.disk_bytes,
+                },
+            }
+        return status
+
+
+async def _no_route(request: Request, error: HTTPException) -> Response:
+    message = (
+        f"{error.detail}: {request.method} {request.url.path:.80}. "
+        f"POST to {CHAT} or {TEXT}, or GET /v1/models."
+    )
+    code = "not_found" if error.status_code == 404 else "invalid_request"
+    return refusal(Fault(error.status_code, code, message), dict(error.headers or {}))
+
+
+async def _page() -> Response:
+    """Only the page's own script may run, so even a slip could not make a reply into markup."""
+    page = files(__package__).joinpath("chat.html").read_text("utf-8")
+    policy = ["default-src 'none'", "connect-src 'self'", "img-src data:", "frame-ancestors 'none'"]
+    for tag, text in re.findall(r"<(script|style)>(.*?)</\1>", page, re.DOTALL):
+        digest = base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
+        policy.append(f"{tag}-src 'sha256-{digest}'")
+    return Response(
+        page, headers={"Content-Security-Policy": "; ".join(policy)}, media_type="text/html"
+    )

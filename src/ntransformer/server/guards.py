@@ -1,0 +1,66 @@
+"""Who may talk to the server. Any web page can send requests to loopback, so that is no fence."""
+
+import secrets
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from ntransformer.protocol.bodies import dump_json
+from ntransformer.protocol.faults import Fault
+
+_LOOPBACK = frozenset({"localhost", "127.0.0.1", "::1"})
+_WITHOUT_KEY = frozenset({"/", "/health"})
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Access:
+    api_key: str | None = None
+    hosts: frozenset[str] = frozenset()
+    """Beside loopback and the address that a request arrives at. "*" is any."""
+    origins: frozenset[str] = frozenset()
+    """Beside the server's own."""
+
+
+def refusal(fault: Fault, headers: dict[str, str] | None = None) -> Response:
+    return Response(dump_json(fault.body()), fault.status, headers, "application/json")
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app, self._access = app, access
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        refused = self._judge(scope) if scope["type"] == "http" else None
+        await (refused or self._app)(scope, receive, send)
+
+    def _judge(self, scope: Scope) -> Response | None:
+        headers, access = Headers(scope=scope), self._access
+        host, origin = headers.get("host", "").lower(), headers.get("origin")
+        # A page whose name has been pointed at this machine still sends that name.
+        known = {*_LOOPBACK, *access.hosts, *(scope.get("server") or ())[:1]}
+        if "*" not in known and _name(host) not in known:
+            message = f"The host {host!r:.80} is not known here. Start with --allow-host NAME."
+            return refusal(Fault(403, "foreign_host", message))
+        allowed = {f"http://{host}", f"https://{host}", *access.origins}
+        if origin is not None and "*" not in allowed and origin.lower() not in allowed:
+            message = f"Pages from {origin!r:.80} are refused. Start with --allow-origin ORIGIN."
+            return refusal(Fault(403, "foreign_origin", message))
+        if access.api_key is not None and scope["path"] not in _WITHOUT_KEY:
+            scheme, _, key = headers.get("authorization", "").partition(" ")
+            right = secrets.compare_digest(key.strip().encode("latin-1"), access.api_key.encode())
+            if not right or scheme.lower() != "bearer":
+                message = "The API key is missing or wrong. Send it as Authorization: Bearer KEY."
+                return refusal(
+                    Fault(401, "invalid_api_key", message), {"WWW-Authenticate": "Bearer"}
+                )
+        return None
+
+
+def _name(host: str) -> str | None:
+    try:
+        return None if "@" in host else urlsplit(f"//{host}").hostname
+    except ValueError:
+        return None

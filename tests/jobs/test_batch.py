@@ -1,0 +1,157 @@
+import fcntl
+import json
+import os
+
+import pytest
+
+import ntransformer
+from ntransformer.engine.options import Options
+from ntransformer.errors import InputError, StorageError
+from ntransformer.jobs import local
+from ntransformer.jobs.job import run_job
+from ntransformer.jobs.setup import Setup
+from ntransformer.progress import silent
+from tests.server.live import HELLO
+
+
+def prompts(count, **fields):
+    rows = ({"custom_id": f"r{n}", "prompt": f"é {n}", "max_tokens": 4} for n in range(count))
+    return "".join(json.dumps(row | fields, ensure_ascii=False) + "\n" for row in rows)
+
+
+def records(output):
+    """By custom_id, which must not repeat."""
+    found = [json.loads(line) for line in output.read_text().splitlines()]
+    assert len({record["custom_id"] for record in found}) == len(found)
+    return {record["custom_id"]: record for record in found}
+
+
+def answers(output):
+    return {name: each["response"]["body"]["choices"] for name, each in records(output).items()}
+
+
+@pytest.fixture
+def output(tmp_path):
+    return tmp_path / "out.jsonl"
+
+
+@pytest.fixture
+def run(path, tmp_path, output):
+    def run(content, output=output, progress=silent):
+        source = tmp_path / "in.jsonl"
+        source.write_bytes(content if isinstance(content, bytes) else content.encode())
+        loading = dict.fromkeys(("chat_template", "tokenizer_pre", "prompt_cache"))
+        options = Options(device="cpu", threads=1)
+        setup = Setup(model=str(path), options=options, parallel=None, loading=loading, defaults={})
+        return run_job(source, output, setup, None, progress)
+
+    return run
+
+
+def test_every_form_of_row_is_answered_and_bad_ones_do_not_stop_the_rest(run, output, path):
+    fields = {"max_tokens": 6, "seed": 3}
+    colours = {"type": "json_schema", "json_schema": {"schema": {"enum": ["red", "blue"]}}}
+    rows = [
+        {"custom_id": "chat", "url": "/v1/chat/completions", "body": {"messages": HELLO} | fields},
+        {"custom_id": "text", "url": "/v1/completions", "body": {"prompt": "a", "n": 2} | fields},
+        {"prompt": "a", "stream": True} | fields,
+        {"id": 7, "messages": HELLO} | fields,
+        {"custom_id": "json", "prompt": "a", "response_format": colours},
+        {"custom_id": "long", "prompt": [1] * 2000},
+        {"custom_id": "url", "url": "/v1/embeddings", "body": {"prompt": "a"}},
+        {"custom_id": "\ud800"},
+        [],
+    ]
+    summary = run("\n".join(map(json.dumps, rows)).encode() + b'\n{"prompt": "\xff"}\n{"prom')
+    found = records(output)
+    assert (summary.rows, summary.failed_rows, len(found)) == (11, 6, 11)
+    choices = {n: r["response"]["body"]["choices"] for n, r in found.items() if not r["error"]}
+    with ntransformer.load(path, device="cpu", threads=1) as model:
+        text, reply = (each.text for each in model.generate_many(["a", HELLO], **fields))
+    assert choices["chat"][0]["message"]["content"] == choices[7][0]["message"]["content"] == reply
+    assert choices["text"][0]["text"] == choices["row-3"][0]["text"] == text
+    assert len(choices["text"]) == 2 and json.loads(choices["json"][0]["text"]) in ("red", "blue")
+    assert found["long"]["error"]["code"] == "context_length_exceeded"
+    assert "not valid JSON" in found["row-11"]["error"]["message"]
+
+
+def test_a_run_of_bad_rows_is_written_as_it_is_read(run, monkeypatch):
+    monkeypatch.setattr(local, "_MOST_HELD", 4)
+    reports = []
+    run("x\n" * 9 + prompts(2), progress=lambda *report: reports.append(report))
+    assert [done for stage, done, _ in reports if stage == "batch"] == [0, 4, 8, 9, 11]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
+def test_encodings_and_blank_lines_change_nothing(run, output, tmp_path, encoding):
+    run(prompts(3))
+    content = ("\r\n" + prompts(3).replace("\n", "\r\n \r\n")).encode(encoding)
+    run(content, other := tmp_path / "other.jsonl")
+    assert answers(other) == answers(output)
+    assert run(content).resumed_rows == 3
+
+
+def test_a_run_resumes_from_an_output_cut_anywhere(run, output):
+    run(prompts(4))
+    whole, expected = output.read_bytes(), answers(output)
+    line = whole.index(b"\n") + 1
+    for cut in (whole[:5], whole[: line - 1], whole[:line], whole[:-9], whole[:line] + bytes(99)):
+        output.write_bytes(cut)
+        assert run(prompts(4)).resumed_rows == cut.count(b"\n")
+        assert answers(output) == expected
+    assert run(prompts(6)).resumed_rows == 4 and len(records(output)) == 6
+
+
+@pytest.mark.parametrize("other", [prompts(2), prompts(3, seed=1)], ids=["shorter", "edited"])
+def test_another_inputs_output_is_refused(run, output, other):
+    run(prompts(3))
+    before = output.read_bytes()
+    with pytest.raises(InputError, match="answers another row"):
+        run(other)
+    assert output.read_bytes() == before
+
+
+@pytest.mark.parametrize("content", [b"GGUF\3\0\0\0", b"notes", b'{"id": "batch_req_abc"}\n'])
+def test_a_file_that_is_not_ours_is_left_alone(run, output, content):
+    output.write_bytes(content)
+    with pytest.raises(InputError, match="not a result"):
+        run(prompts(1))
+    assert output.read_bytes() == content
+
+
+@pytest.mark.parametrize("link", [None, os.symlink, os.link])
+def test_the_input_is_refused_as_the_output(run, output, tmp_path, link):
+    (source := tmp_path / "in.jsonl").touch()
+    if link:
+        link(source, output)
+    with pytest.raises(InputError, match="output is the input"):
+        run(prompts(1), output if link else source)
+    assert source.read_text() == prompts(1)
+
+
+def test_two_runs_cannot_share_an_output(run, output):
+    with output.open("w") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        with pytest.raises(InputError, match="Another batch"):
+            run(prompts(1))
+
+
+def test_a_full_disk_loses_no_finished_row(run, output, monkeypatch):
+    def write(descriptor, data, real=os.write):
+        real(descriptor, data[: len(data) // 2])
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(StorageError, match="No space"):
+        patch.setattr("ntransformer.jobs.ledger.os.write", write)
+        run(prompts(5))
+    assert run(prompts(5)).resumed_rows == 2 and len(records(output)) == 5
+
+
+def test_the_command_takes_defaults_and_sums_up(cli, path, tmp_path, output):
+    (source := tmp_path / "in.jsonl").write_text('{"prompt": "a"}\n{"prompt": "a"}\nbad\n')
+    flags = ("-m", path, "--device", "cpu", "--threads", 1, "-n", 9, "-t", 2, "--json")
+    out, lines = cli("batch", source, "-o", output, *flags)
+    assert json.loads(out)["new_tokens"] == 18
+    assert lines[-2].startswith("Done: 3 rows") and "1 of the rows failed" in lines[-1]
+    first, second = (records(output)[f"row-{n}"]["response"]["body"]["choices"] for n in (1, 2))
+    assert first != second
