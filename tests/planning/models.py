@@ -3,8 +3,8 @@
 import functools
 
 from ntransformer.formats import synth, writer
-from ntransformer.formats.llama_shape import Shape
 from ntransformer.formats.quant import F32, Q8_0
+from ntransformer.formats.shape import Shape
 from ntransformer.formats.tensor import Tensor
 from ntransformer.models import trace
 from ntransformer.planning.packing import footprint

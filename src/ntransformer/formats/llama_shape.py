@@ -1,5 +1,0 @@
-"""The former name of `shape`."""
-
-from ntransformer.formats.shape import Shape
-
-__all__ = ["Shape"]
