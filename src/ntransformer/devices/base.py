@@ -53,6 +53,9 @@ class Link(Queue, Protocol):
 
     def copy(self, dst: int, src: int, nbytes: int) -> None: ...
 
+    def copy_back(self, dst: int, src: int, nbytes: int) -> None:
+        """From device to host."""
+
 
 class Stretch(Protocol):
     """Consecutive ops, bound to the addresses of their weights."""
@@ -105,6 +108,9 @@ class Device(Protocol):
 
         It starts on a 4,096-byte boundary on the CPU, and has `READ_PAST_END` bytes to spare.
         """
+
+    def allocate_mapped(self, nbytes: int) -> int:
+        """Host memory that the device's kernels reach at the same address, held until `close`."""
 
     def executor(
         self, program: Program, capacity: Capacity, progress: Progress = silent

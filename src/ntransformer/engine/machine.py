@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, NamedTuple
 from ntransformer.devices.cpu.device import CpuDevice
 from ntransformer.formats.gguf import ModelFile
 from ntransformer.planning.cost import MANY_ROWS, Rates, assistable
+from ntransformer.planning.experts import as_dense
 from ntransformer.planning.placement import Placement, Tier
-from ntransformer.program.ops import Group, matrices
+from ntransformer.program.ops import Group, Program, matrices
 from ntransformer.program.rewrites import Requantized
 from ntransformer.progress import Progress, silent
 from ntransformer.storage.files import FileReader
@@ -59,28 +60,26 @@ class Machine:
         gpu, found = self._gpu, dict(given)
         needed: list[_Probe] = []
         host = os.uname().nodename
-        streamed = placement.on_gpu and placement.link_ring > 0
+        streamed = placement.passing_vram > 0
         if gpu is not None:
             host += f", {gpu.name}"
             room = _vram_room(gpu, placement)
             key = f"vram: {host}, {_scale(room)}"
             needed.append(_Probe(key, ["vram"], lambda: _vram(gpu, room)))
-        groups = assistable(placement) if assist else []
-        if not placement.on_gpu:
-            groups = [group for group in placement.program.groups if group.kind == "ffn"]
+        program, groups = _cpu_work(placement, assist)
         linked = gpu if streamed and "link" not in given else None
         if groups:
             group = groups[len(groups) // 2]
-            ops = (placement.program.ops[op] for op in group.ops)
+            ops = (program.ops[op] for op in group.ops)
             kinds = [f"{t.type.name} {t.rows}x{t.columns}" for op in ops for t in matrices(op)]
             key = f"cpu{' and link' * bool(linked)}: {host}, {self._threads} threads, {kinds}"
             key += f", {_scale(placement.budget.ram)}"
             names = ["cpu", "cpu_many", "ram", *(["link"] if linked else [])]
-            needed.append(_Probe(key, names, lambda: self._cpu(placement, group, linked)))
+            needed.append(_Probe(key, names, lambda: self._cpu(placement, program, group, linked)))
         elif linked is not None:
-            key = f"link: {host}, {_scale(placement.link_ring)}"
+            key = f"link: {host}, {_scale(placement.passing_vram)}"
             needed.append(_Probe(key, ["link"], lambda: _link(linked, placement)))
-        if placement.disk_ring and "disk" not in given:
+        if placement.uses_disk and "disk" not in given:
             key = f"disk: {host}, {file.paths[0].resolve()}, {'direct' if direct else 'buffered'}"
             needed.append(_Probe(key, ["disk"], lambda: _disk(placement, file, direct)))
         found |= self._recall(needed)
@@ -88,17 +87,19 @@ class Machine:
             found["cpu_share"] = max(0.25, 1 - given["link"] / found["ram"])
         return Rates(**found)
 
-    def _cpu(self, placement: Placement, group: Group, gpu: "CudaDevice | None") -> Measured:
+    def _cpu(
+        self, placement: Placement, program: Program, group: Group, gpu: "CudaDevice | None"
+    ) -> Measured:
         from ntransformer.engine import probes
 
         room = min(PROBE_BYTES, placement.budget.ram)
         with (
             closing(CpuDevice(self._threads)) as device,
-            closing(probes.CpuProbe(device, placement.program, group.ops, room)) as cpu,
+            closing(probes.CpuProbe(device, program, group.ops, room)) as cpu,
         ):
             found = {"cpu": cpu.rate(1), "cpu_many": cpu.rate(MANY_ROWS), "ram": cpu.read_rate()}
             if gpu is not None:
-                with probes.link_probe(gpu, min(PROBE_BYTES, placement.link_ring)) as link:
+                with probes.link_probe(gpu, min(PROBE_BYTES, placement.passing_vram)) as link:
                     found["link"] = link.rate()
                     link_rate, cpu_rate = probes.rates_together(link, found["link"], cpu)
                 found["link_share"] = min(1.0, link_rate / found["link"])
@@ -144,6 +145,16 @@ class Machine:
             return {}
 
 
+def _cpu_work(placement: Placement, assist: bool) -> tuple[Program, list[Group]]:
+    """FFN groups like those that the CPU may multiply."""
+    program = placement.program
+    if program.experts and (not placement.on_gpu or (assist and placement.caches_experts)):
+        program = as_dense(program.experts[len(program.experts) // 2])
+    elif placement.on_gpu:
+        return program, assistable(placement) if assist else []
+    return program, [group for group in program.groups if group.kind == "ffn"]
+
+
 def _scale(room: int) -> str:
     """A small probe times caches and latency, so its rate must not serve a large model."""
     return f"2^{min(room, PROBE_BYTES).bit_length() - 1} bytes"
@@ -163,7 +174,7 @@ def _vram(gpu: "CudaDevice", room: int) -> Measured:
 def _link(gpu: "CudaDevice", placement: Placement) -> Measured:
     from ntransformer.engine import probes
 
-    with probes.link_probe(gpu, min(PROBE_BYTES, placement.link_ring)) as link:
+    with probes.link_probe(gpu, min(PROBE_BYTES, placement.passing_vram)) as link:
         return {"link": link.rate()}
 
 
@@ -173,6 +184,7 @@ def _disk(placement: Placement, file: ModelFile, direct: bool) -> Measured:
     ops = placement.program.ops
     streamed = (tensor for op in placement.ops_in(Tier.DISK) for tensor in matrices(ops[op]))
     tensors = [t.source if isinstance(t, Requantized) else t for t in streamed]
+    tensors += (op.down.tensor for shelf in placement.experts if shelf.disk for op in shelf.ops)
     return {"disk": probes.disk_rate(FileReader(file.paths, direct=direct, quiet=True), tensors)}
 
 

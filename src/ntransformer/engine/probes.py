@@ -114,7 +114,7 @@ class CpuProbe:
         return self.nbytes / median_seconds(self.multiply)
 
     def read_rate(self) -> float:
-        return self._cpu.read_rate(self._memory.address, self._memory.nbytes)
+        return max(self._cpu.read_rate(self._memory.address, self._memory.nbytes) for _ in range(3))
 
     def close(self) -> None:
         self._executor.close()

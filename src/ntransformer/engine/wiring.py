@@ -127,12 +127,13 @@ class _Setup:
         wanted = Capacity(
             rows=rows,
             outputs=min(rows, max(outputs, parallel)),
-            sequences=min(rows, max(SEQUENCES, parallel)),
+            sequences=parallel if program.recurrents else min(rows, max(SEQUENCES, parallel)),
             context=self.context,
             pages=max(pages, -(-options.kv_tokens // PAGE_SIZE))
             if options.kv_tokens
             else pages * parallel,
             kv_type=options.kv_type,
+            recurrent=bool(program.recurrents),
         )
         if known is not None and options.skip_threshold is not None:
             dropped = redundant_layers(known.cosines, options.skip_threshold)
@@ -287,7 +288,9 @@ def _load(
             plan,
             gpu or cpu.CpuDevice(setup.threads),
             reader,
-            cpu.CpuDevice(setup.threads) if any(plan.assisted.values()) else None,
+            cpu.CpuDevice(setup.threads)
+            if plan.cpu_takes_experts or any(plan.assisted.values())
+            else None,
             progress,
             draft_reader=draft_reader,
             requantizer=requantizer,

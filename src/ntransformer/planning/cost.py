@@ -4,7 +4,9 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
+from ntransformer.planning.experts import traffic
 from ntransformer.planning.placement import Placement, Tier, spread
+from ntransformer.program.mailbox import MAILBOX_ROWS
 from ntransformer.program.ops import Group
 
 KERNEL_SECONDS = 3e-6
@@ -12,6 +14,9 @@ KERNEL_SECONDS = 3e-6
 
 HANDOFF_SECONDS = 1.5e-4
 """Passing activations to the CPU and back."""
+
+MAILBOX_SECONDS = 3e-5
+"""The same for experts, through the mailbox."""
 
 MANY_ROWS = 16
 """The row count that `Rates.cpu_many` is measured at."""
@@ -36,7 +41,7 @@ class Rates:
     """What is left of `link` while the CPU multiplies too, as both read the same memory."""
     cpu_share: float = 1.0
 
-    def cpu_at(self, rows: int) -> float:
+    def cpu_at(self, rows: float) -> float:
         extra = max(0.0, 1 / self.cpu_many - 1 / self.cpu) * (rows - 1) / (MANY_ROWS - 1)
         return 1 / (1 / self.cpu + extra) if extra else self.cpu
 
@@ -57,7 +62,37 @@ def cost(
     placement: Placement, rates: Rates, assisted: Collection[Group] = (), rows: int = 1
 ) -> Cost:
     shares = [placement.matrix_bytes(group.ops) for group in assisted]
-    return _cost(placement, _tier_bytes(placement), rates, shares, rows)
+    dense = _cost(placement, _tier_bytes(placement), rates, shares, rows)
+    return _with_experts(dense, placement, rates, rows) if placement.experts else dense
+
+
+def cpu_beats_link(rates: Rates) -> bool:
+    """For an expert that is in RAM. The CPU's rate is known only if it may assist."""
+    return rates.link < rates.cpu < math.inf
+
+
+def _with_experts(dense: Cost, placement: Placement, rates: Rates, rows: int) -> Cost:
+    """They are chosen too late to be copied ahead, so their time adds to that of the rest."""
+    found, layers = traffic(placement.experts, rows), len(placement.program.experts)
+    hits, missed = found.vram / rates.vram, found.ram + found.disk
+    if not placement.on_gpu or (rows <= MAILBOX_ROWS and cpu_beats_link(rates)):
+        pipe, link_bytes, cpu_bytes = "cpu", 0, missed
+        waiting = MAILBOX_SECONDS if placement.on_gpu else 0
+        own, floor = max(hits, missed / rates.cpu_at(found.rows_each)), missed / rates.ram
+    else:
+        pipe, link_bytes, cpu_bytes = "link", missed, 0
+        waiting, own, floor = HANDOFF_SECONDS, hits + missed / rates.link, missed / rates.link
+    seconds = dense.seconds + own + (layers * waiting if missed else 0)
+    disk = (dense.disk_bytes + found.disk) / rates.disk
+    bottleneck = pipe if own > max(dense.seconds, hits) else dense.bottleneck
+    return Cost(
+        max(seconds, disk),
+        max(dense.floor_seconds + max(hits, floor), disk),
+        "disk" if disk > seconds else bottleneck,
+        dense.link_bytes + link_bytes,
+        dense.cpu_bytes + cpu_bytes,
+        dense.disk_bytes + found.disk,
+    )
 
 
 def _tier_bytes(placement: Placement) -> dict[Tier, int]:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from ntransformer.errors import BudgetError
+from ntransformer.planning import experts
+from ntransformer.planning.experts import Shelf
 from ntransformer.planning.packing import BLOCK, footprint
 from ntransformer.program.batch import Capacity
 from ntransformer.program.ops import Group, Program, matrices, vectors
@@ -55,6 +57,21 @@ class Placement:
     """Bytes of VRAM that streamed weights pass through."""
     disk_ring: int
     """Bytes of RAM that weights from the disk pass through."""
+    experts: tuple[Shelf, ...] = ()
+    """They get what the matrices that every token needs have left of each tier."""
+
+    @property
+    def caches_experts(self) -> bool:
+        return any(shelf.spare_vram or shelf.spare_ram for shelf in self.experts)
+
+    @property
+    def passing_vram(self) -> int:
+        """The bytes of VRAM that weights come into while the model runs."""
+        return self.link_ring + sum(shelf.spare_vram * shelf.slot_bytes for shelf in self.experts)
+
+    @property
+    def uses_disk(self) -> bool:
+        return self.disk_ring > 0 or any(shelf.disk for shelf in self.experts)
 
     @property
     def on_gpu(self) -> bool:
@@ -127,7 +144,7 @@ def divide_home(
     passing = op_sizes(extras.streamed_as) if extras.streamed_as else sizes
     on_gpu = budget.vram is not None
     limit = budget.ram if budget.vram is None else budget.vram
-    fixed = footprint(program.vectors) + budget.vram_overhead
+    fixed = footprint(program.vectors) + budget.vram_overhead + experts.least_bytes(program)
     # Attention runs where the KV is, so a streamed FFN can go to the CPU and attention cannot.
     first = ("attention",) if on_gpu else ()
     most_ring = int(limit * DRAFT_RING_SHARE) if extras.draft_bytes else 0
@@ -135,7 +152,8 @@ def divide_home(
     def reserved(capacity: Capacity) -> int:
         return workspace(capacity) + (extras.draft_bytes(capacity) if extras.draft_bytes else 0)
 
-    beside_weights = limit - fixed - sum(sizes.values())
+    all_experts = sum(shelf.count * shelf.slot_bytes for shelf in experts.shelves_of(program))
+    beside_weights = limit - fixed - sum(sizes.values()) - all_experts
     for capacity, depth in _attempts(wanted, extras.tree_rows, reserved, limit, beside_weights):
         room = limit - fixed - reserved(capacity)
         if split := _split(program, sizes, passing, room, depth, first, most_ring):
@@ -150,16 +168,24 @@ def settle(program: Program, budget: Budget, home: Home, workspace: int) -> Plac
     """Finds a tier for all that does not stay on the device."""
     sizes, on_gpu = op_sizes(program), budget.vram is not None
     rest = {op: size for op, size in sizes.items() if op not in home.kept}
+    least = experts.least_bytes(program)
+    left = least + max(0, home.room - sum(sizes[op] for op in home.kept))
     if on_gpu:
+        shelves = experts.fill_vram(program, left)
+        cached = program.experts if any(shelf.spare_vram for shelf in shelves) else []
         # The CPU keeps its own copy of the norms of what it may compute.
-        norms = footprint(vector for op in rest for vector in vectors(program.ops[op]))
-        host = _split(program, rest, rest, budget.ram - norms, 1, ())
+        norms = footprint(
+            v for op in (*(program.ops[i] for i in rest), *cached) for v in vectors(op)
+        )
+        fixed = norms + (least if cached else 0)
+        host = _split(program, rest, rest, budget.ram - fixed, 1, ())
         if host is None:
-            raise too_small("--ram", budget.ram, norms + max(rest.values()), None)
-        spare_ram = budget.ram - norms - sum(rest.values())
+            raise too_small("--ram", budget.ram, fixed + max(rest.values(), default=0), None)
+        left = budget.ram - norms - host.ring - sum(sizes[op] for op in host.kept)
     else:
-        host = _Split(home.kept, home.ring)
-        spare_ram = 0 if rest else home.room - sum(sizes.values())
+        shelves, host = experts.shelves_of(program), _Split(home.kept, home.ring)
+    shelves = experts.fill_ram(program, shelves, left)
+    spare_ram = 0 if host.ring else left - experts.ram_taken(program, shelves)
 
     tiers = {op: Tier.RAM if op in host.kept else Tier.DISK for op in sizes}
     if on_gpu:
@@ -168,9 +194,9 @@ def settle(program: Program, budget: Budget, home: Home, workspace: int) -> Plac
     for op, tier in tiers.items():
         if program.table in matrices(program.ops[op]):
             table_tier = tier
-    link_ring = home.ring if on_gpu else 0
+    rings = (home.ring if on_gpu else 0, host.ring)
     return Placement(
-        program, budget, home.capacity, workspace, tiers, table_tier, link_ring, host.ring
+        program, budget, home.capacity, workspace, tiers, table_tier, *rings, tuple(shelves)
     )
 
 
@@ -231,6 +257,8 @@ def _split(
     """Divides `room` between ops that stay and a ring for the others, whose sizes are `passing`."""
     if sum(sizes.values()) <= room:
         return _Split(frozenset(sizes), 0)
+    if room <= 0:
+        return None
     head = {op for g in program.groups if g.kind == "head" for op in g.ops if op in sizes}
     head_size = sum(passing[op] for op in head)
     largest = max((size for op, size in passing.items() if op not in head), default=0)

@@ -1,16 +1,20 @@
 """A placement, with where each row count is computed and how quickly."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ntransformer.planning.cost import Cost, Rates, choose_assisted, cost
+from ntransformer.planning.cost import Cost, Rates, choose_assisted, cost, cpu_beats_link
 from ntransformer.planning.drafts import ModelDraft, SelfDraft
 from ntransformer.planning.placement import Placement, Tier
 from ntransformer.program.memory import kv_bytes
-from ntransformer.program.ops import Group, matrices
+from ntransformer.program.ops import Experts, Group, matrices
 
 ASSISTED_ROWS = (1, 2, 4, 8, 16, 32)
 """A batch uses the CPU's share for the first of these that holds it. Past them, there is none."""
+
+SWAP_SHARE = 1 / 4
+"""Of a pass, the time that the link may spend on trading experts. It takes RAM from the CPU."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +48,14 @@ class Plan:
     draft: ModelDraft | SelfDraft | None = field(default=None, repr=False)
     losses: tuple[str, ...] = field(default=(), repr=False)
     """What each lossy mode drops, a sentence or two for each."""
+    cpu_takes_experts: bool = field(default=False, repr=False)
+    """In a pass of few rows, those that the GPU lacks."""
+
+    @property
+    def swap_bytes(self) -> int:
+        """Of experts, what may enter VRAM during one pass. As much leaves it."""
+        link = self.rates.link if self.rates.link < math.inf else 0
+        return int(SWAP_SHARE * self.decode.seconds * link / 2)
 
     @property
     def draft_bytes(self) -> int:
@@ -58,14 +70,34 @@ class Plan:
         return next((groups for most, groups in self.assisted.items() if rows <= most), ())
 
     def shares(self) -> list[Share]:
-        """The map of the tiers, in the order of a pass."""
+        """The map of the tiers. Cached experts are shown as if spread evenly over the layers."""
         placement = self.placement
-        return [
+        dense = [
             Share(g.kind, g.layer, tier, placement.matrix_bytes(ops), g in self.assisted_at(1))
             for g in placement.program.groups
             for tier in Tier
             if (ops := [op for op in g.ops if placement.tiers.get(op) == tier])
         ]
+        layers = {op: g.layer for g in placement.program.groups for op in g.ops}
+        numbers = {
+            op.layer: layers[i]
+            for i, op in enumerate(placement.program.ops)
+            if isinstance(op, Experts)
+        }
+        experts = [
+            Share(
+                "experts",
+                numbers[op.layer],
+                tier,
+                count * shelf.expert_bytes // len(shelf.ops),
+                tier == Tier.RAM and self.cpu_takes_experts,
+            )
+            for shelf in placement.experts
+            for op in shelf.ops
+            for tier, count in zip(Tier, (shelf.vram, shelf.ram, shelf.disk), strict=True)
+            if count
+        ]
+        return dense + experts
 
 
 def make_plan(
@@ -81,6 +113,11 @@ def make_plan(
     for op, tier in placement.tiers.items():
         held |= dict.fromkeys(matrices(program.ops[op]), tier)
     vram, ram, disk = (sum(t.nbytes for t in held if held[t] == tier) for tier in Tier)
+    for shelf in placement.experts:
+        vram += shelf.vram * shelf.expert_bytes
+        ram += shelf.ram * shelf.expert_bytes
+        disk += shelf.disk * shelf.expert_bytes
+    may_hand_off = placement.on_gpu and placement.caches_experts and cpu_assist != "off"
     return Plan(
         vram_bytes=vram,
         ram_bytes=ram,
@@ -92,4 +129,5 @@ def make_plan(
         assisted=assisted,
         decode=decode,
         assumed=assumed,
+        cpu_takes_experts=may_hand_off and (cpu_assist == "on" or cpu_beats_link(rates)),
     )

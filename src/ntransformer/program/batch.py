@@ -1,6 +1,7 @@
 """What one step is given, and what it gives back."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +27,8 @@ class Capacity:
     pages: int
     """In the pool that all sequences share."""
     kv_type: str = "f16"
+    recurrent: bool = False
+    """The model also keeps states that pages do not hold, for at most `sequences` at a time."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -144,6 +147,19 @@ class Batch:
     @property
     def rows(self) -> int:
         return sum(len(span.tokens) for span in self.spans)
+
+
+class ExpertUses(NamedTuple):
+    """How often a chosen expert was found in each tier. One that was read early is on the disk."""
+
+    vram: int = 0
+    ram: int = 0
+    disk: int = 0
+    disk_bytes: int = 0
+    """Read for them, wrong predictions included."""
+
+    def since(self, earlier: "ExpertUses") -> "ExpertUses":
+        return ExpertUses(*(now - then for now, then in zip(self, earlier, strict=True)))
 
 
 @dataclass(frozen=True, slots=True)

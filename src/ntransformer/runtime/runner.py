@@ -11,12 +11,14 @@ from ntransformer.devices.base import Device, Executor, Stretch
 from ntransformer.planning.drafts import ModelDraft, SelfDraft
 from ntransformer.planning.plan import Plan
 from ntransformer.planning.schedule import Schedule, schedule
-from ntransformer.program.batch import Batch, StepResult
-from ntransformer.program.ops import Group
+from ntransformer.program.batch import Batch, ExpertUses, StepResult
+from ntransformer.program.mailbox import MAILBOX
+from ntransformer.program.ops import Experts, Group
 from ntransformer.program.rewrites import side_by_side
 from ntransformer.progress import Progress, silent
 from ntransformer.runtime.assist import Assistant
 from ntransformer.runtime.draft import Draft, closed_model
+from ntransformer.runtime.experts.cache import ExpertCache
 from ntransformer.runtime.requantizer import Requantizer
 from ntransformer.runtime.stream import Stream
 from ntransformer.runtime.weights import Weights
@@ -40,6 +42,8 @@ class _Route:
 
     schedule: Schedule
     stretches: tuple[Stretch, ...]
+    supplied: tuple[int | None, ...]
+    """After each stretch, the layer whose missing experts must be run."""
     streamed_bytes: int
     assisted: bool
 
@@ -65,10 +69,10 @@ class Runner:
         self.draft: Draft | None = None
         self.capacity = plan.placement.capacity
         self.device = device
-        self.streamed_bytes = 0
-        """Weights that have come through the device's ring so far."""
+        self._through_ring = 0
+        self._cache: ExpertCache | None = None
         self._program, self._reader = plan.placement.program, reader
-        self._routes: dict[tuple[Group, ...], _Route] = {}
+        self._routes: dict[tuple[tuple[Group, ...], int], _Route] = {}
         self._routes_by_rows: dict[int, _Route] = {}
         self._flowing: _Route | None = None
         self._streams: list[Stream] = []
@@ -98,9 +102,24 @@ class Runner:
             if cpu is not None and (groups := set().union(*plan.assisted.values())):
                 self._assistant = Assistant(cpu, self._program, groups, max(plan.assisted))
                 cleanup.callback(self._assistant.close)
+            if (store := self.weights.experts) and not store.resident:
+                self._cache = ExpertCache(
+                    plan, store, self.weights, device, self.executor, reader, cpu
+                )
+                cleanup.callback(self._cache.close)
             cleanup.callback(_stop_all, self._streams)
             # A runner that is dropped unclosed must still stop its threads before its memory goes.
             self._close = weakref.finalize(self, _release, cleanup.pop_all())
+
+    @property
+    def streamed_bytes(self) -> int:
+        """Weights that have come into the device's memory since the load."""
+        return self._through_ring + (self._cache.streamed_bytes if self._cache else 0)
+
+    @property
+    def expert_uses(self) -> ExpertUses:
+        """A running count. With every expert resident there is no cache, and it stays at 0."""
+        return self._cache.uses if self._cache else ExpertUses()
 
     def step(self, batch: Batch) -> StepResult:
         if not self._close.alive:
@@ -109,11 +128,15 @@ class Runner:
         route = self._routes_by_rows.get(len(tokens)) or self._route(len(tokens))
         try:
             stream = self._stream(route)
+            if self._cache is not None:
+                self._cache.begin(batch)
             self.executor.begin(batch, self.weights.embeddings(tokens))
             if route.assisted and self._assistant is not None:
                 self._assistant.begin(len(tokens))
             self._run(route, stream)
-            self.streamed_bytes += route.streamed_bytes - stream.spared_bytes
+            self._through_ring += route.streamed_bytes - stream.spared_bytes
+            if self._cache is not None:
+                self._cache.end()
             return self.executor.finish()
         except BaseException:
             # The rings stand in mid-pass; the next step starts them afresh.
@@ -141,7 +164,8 @@ class Runner:
         watcher = self.watcher
         left_out: Collection[int] = ()
         stream.begin_pass()
-        for segment, stretch in zip(route.schedule.segments, route.stretches, strict=True):
+        parts = zip(route.schedule.segments, route.stretches, route.supplied, strict=True)
+        for segment, stretch, layer in parts:
             op = segment.ops.start
             if watcher and op in watcher.cuts and (unwanted := watcher.before(op, self.executor)):
                 left_out = unwanted
@@ -152,6 +176,8 @@ class Runner:
                         stretch.run()
             elif op not in left_out:
                 stretch.run()
+            if layer is not None and self._cache is not None:
+                self._cache.supply(layer)
 
     def _stream(self, route: _Route) -> Stream:
         if self._flowing is not route:
@@ -172,16 +198,22 @@ class Runner:
 
     def _route(self, rows: int) -> _Route:
         assisted = self.plan.assisted_at(rows) if self._assistant else ()
-        if assisted not in self._routes:
-            cuts = self.watcher.cuts if self.watcher else ()
-            self._routes[assisted] = self._bind(schedule(self.plan.placement, assisted, cuts))
-        self._routes_by_rows[rows] = self._routes[assisted]
-        return self._routes[assisted]
+        hand_off = self._cache.mailbox_for(rows) if self._cache else None
+        key = assisted, hand_off.address if hand_off else 0
+        if key not in self._routes:
+            self._routes[key] = self._bind(*key)
+        self._routes_by_rows[rows] = self._routes[key]
+        return self._routes[key]
 
-    def _bind(self, order: Schedule) -> _Route:
+    def _bind(self, assisted: tuple[Group, ...], mailbox: int) -> _Route:
         weights, ops = self.weights, self._program.ops
+        cached = {
+            i + 1: op.layer for i, op in enumerate(ops) if self._cache and isinstance(op, Experts)
+        }
+        cuts = {*(self.watcher.cuts if self.watcher else ()), *cached}
+        order = schedule(self.plan.placement, assisted, cuts)
         slots = order.disk if self.device.link is None else order.link
-        addresses = dict(weights.on_device)
+        addresses = weights.on_device | ({MAILBOX: mailbox} if mailbox else {})
         for slot in slots:
             addresses |= weights.in_slot(slot)
         stretches = []
@@ -192,7 +224,8 @@ class Runner:
             else:
                 stretches.append(self.executor.bind(run, addresses))
         streamed = self.plan.placement.matrix_bytes([slot.op for slot in slots])
-        return _Route(order, tuple(stretches), streamed, any(s.assisted for s in order.segments))
+        supplied = tuple(cached.get(segment.ops.stop) for segment in order.segments)
+        return _Route(order, tuple(stretches), supplied, streamed, bool(assisted))
 
 
 def _stop_all(streams: list[Stream]) -> None:

@@ -1,32 +1,26 @@
 """Reserves each tier's memory and fills it from the file."""
 
 import logging
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ntransformer.devices.base import READ_PAST_END, WEIGHT_ALIGNMENT, Device, Fence, Link
+from ntransformer.devices.base import WEIGHT_ALIGNMENT, Device
 from ntransformer.formats.tensor import Tensor
 from ntransformer.planning.packing import BLOCK, footprint, pack
 from ntransformer.planning.placement import Placement, Tier
 from ntransformer.planning.schedule import Slot
 from ntransformer.program.ops import matrices, vectors
-from ntransformer.program.rewrites import Requantized
 from ntransformer.progress import Progress
+from ntransformer.runtime.experts.store import Store
+from ntransformer.runtime.loader import Loader
 from ntransformer.runtime.requantizer import Requantizer
-from ntransformer.storage.memory import HostBuffer, view
-from ntransformer.storage.reader import Extent, Reader, Reading, RingReader
+from ntransformer.storage.memory import view
+from ntransformer.storage.reader import Extent, Reader, RingReader
 
 log = logging.getLogger(__name__)
-
-PIECE = 8 << 20
-PIECES_IN_FLIGHT = 16
-"""Resident weights reach the GPU through this many pieces of pinned RAM, freed afterwards."""
-
-FEWEST_PIECES = 3
 
 
 def extents(tensors: Iterable[Tensor], addresses: Mapping[str, int]) -> list[Extent]:
@@ -46,13 +40,7 @@ class Weights:
         stand_ins: Sequence[Tensor] = (),
         requantizer: Requantizer | None = None,
     ) -> None:
-        self._link, self._reader, self._cleanup = device.link, reader, cleanup
-        self._requantizer = requantizer
-        self._buffers: list[HostBuffer] = []
-        cleanup.callback(self._buffers.clear)
-        cleanup.callback(reader.cancel)
-        self._pinning = True
-
+        self._link, self._reader = device.link, reader
         program = placement.program
         self._table, self._ops = program.table, program.ops
         in_ram = [matrices(program.ops[op]) for op in placement.ops_in(Tier.RAM)]
@@ -66,16 +54,13 @@ class Weights:
             in_vram += (*program.vectors, *stand_ins)
             # The CPU needs the norms of what it may compute: a few kilobytes a layer.
             host += [t for op in placement.ops_in(Tier.RAM) for t in vectors(program.ops[op])]
+            host += [t for op in program.experts if placement.caches_experts for t in vectors(op)]
         host = list(dict.fromkeys(host))
 
-        total, done = sum(tensor.nbytes for tensor in (*in_vram, *host)), 0
-
-        def advance(nbytes: int) -> None:
-            nonlocal done
-            done += nbytes
-            progress("load", done, total)
-
-        advance(0)
+        total = sum(tensor.nbytes for tensor in (*in_vram, *host))
+        total += sum((shelf.vram + shelf.ram) * shelf.expert_bytes for shelf in placement.experts)
+        ram = placement.budget.ram
+        loader = Loader(self._link, reader, cleanup, progress, total, ram, requantizer)
         self.link_ring = 0
         self.landing: frozenset[int] = frozenset()
         """The ops whose matrices go from the disk straight into the ring in VRAM."""
@@ -91,26 +76,27 @@ class Weights:
             self.link_ring = device.allocate(placement.link_ring + footprint(in_vram) + slack)
             self.link_ring += -self.link_ring % BLOCK if direct else 0
             self.on_device = pack(in_vram, self.link_ring + placement.link_ring, on_host=False)
-            self._upload(self._link, in_vram, placement.budget.ram, advance)
+            loader.upload(self._link, in_vram, self.on_device)
             if direct and _can_land(placement, direct, self.link_ring):
                 self.landing = frozenset(placement.ops_in(Tier.DISK))
             staging = 0 if self.landing else placement.disk_ring
-            self.disk_ring = self._host_memory(staging)
-            self._pin(self.disk_ring, staging)
-            self.on_host = pack(host, self._host_memory(footprint(host)), on_host=True)
+            self.disk_ring = loader.host_memory(staging)
+            loader.pin(self.disk_ring, staging)
+            self.on_host = pack(host, loader.host_memory(footprint(host)), on_host=True)
         if direct:
             cleanup.callback(direct.detach)
             if not self.landing:
                 direct.attach_host(self.disk_ring, placement.disk_ring)
 
-        readings = [(t, self._read(t, 0, t.nbytes, self.on_host[t.name])) for t in host]
+        self.experts = Store(placement.experts, device, loader) if placement.experts else None
+        if self.experts is not None:
+            self.on_device = self.on_device | self.experts.directories
+
         # Pinning op by op overlaps the reads, and pins what it can if the system has a limit.
         last_of = {tensors[-1]: tensors for tensors in in_ram}
-        for tensor, reading in readings:
-            reading.wait()
+        for tensor in loader.fill(host, self.on_host):
             if tensors := last_of.get(tensor):
-                self._pin(self.on_host[tensors[0].name] // BLOCK * BLOCK, footprint(tensors))
-            advance(tensor.nbytes)
+                loader.pin(self.on_host[tensors[0].name] // BLOCK * BLOCK, footprint(tensors))
 
     def in_slot(self, slot: Slot) -> dict[str, int]:
         """Where a streamed op finds its matrices, in the ring that the device computes from."""
@@ -130,62 +116,6 @@ class Weights:
         whole = np.frombuffer(view(address, table.nbytes), np.uint8).reshape(-1, size)
         return whole.take(tokens, axis=0)
 
-    def _read(self, tensor: Tensor, skip: int, nbytes: int, address: int) -> Reading:
-        if not isinstance(tensor, Requantized):
-            return self._reader.read([Extent(tensor.shard, tensor.offset + skip, nbytes, address)])
-        if self._requantizer is None:
-            raise ValueError(f"{tensor.name} needs a requantizer")
-        return self._requantizer.read(self._reader, tensor, skip, nbytes, address)
-
-    def _host_memory(self, nbytes: int) -> int:
-        self._buffers.append(HostBuffer(nbytes + READ_PAST_END))
-        return self._buffers[-1].address
-
-    def _pin(self, address: int, nbytes: int, until: ExitStack | None = None) -> None:
-        if self._link is None or not self._pinning or not nbytes:
-            return
-        if self._link.pin(address, nbytes):
-            (until or self._cleanup).callback(self._link.unpin, address)
-        else:
-            self._pinning = False
-            log.warning("The system refused to pin more RAM, so copies to the GPU will be slower.")
-
-    def _upload(
-        self, link: Link, tensors: Sequence[Tensor], ram: int, advance: Callable[[int], None]
-    ) -> None:
-        room = BLOCK + min(PIECE, max(footprint([tensor]) for tensor in tensors))
-        count = max(FEWEST_PIECES, min(PIECES_IN_FLIGHT, ram // room))
-        bounce = HostBuffer(count * room)
-        free: deque[tuple[int, Fence | None]] = deque(
-            (bounce.address + index * room, None) for index in range(count)
-        )
-        reading: deque[tuple[Reading, Extent, int]] = deque()
-
-        def copy_oldest() -> None:
-            read, extent, target = reading.popleft()
-            read.wait()
-            link.copy(target, extent.address, extent.nbytes)
-            free.append((extent.address - extent.offset % BLOCK, link.fence()))
-            advance(extent.nbytes)
-
-        with ExitStack() as scope:
-            self._pin(bounce.address, bounce.nbytes, scope)
-            scope.callback(lambda: link.fence().wait())
-            scope.callback(self._reader.cancel)
-            for tensor, skip in _pieces(tensors):
-                # Two buffers are left to the copies, so that one is done by the time it is needed.
-                if len(free) <= 2:
-                    copy_oldest()
-                buffer, copied = free.popleft()
-                if copied is not None:
-                    copied.wait()
-                offset, nbytes = tensor.offset + skip, min(PIECE, tensor.nbytes - skip)
-                extent = Extent(tensor.shard, offset, nbytes, buffer + offset % BLOCK)
-                target = self.on_device[tensor.name] + skip
-                reading.append((self._read(tensor, skip, nbytes, extent.address), extent, target))
-            while reading:
-                copy_oldest()
-
 
 def _can_land(placement: Placement, reader: RingReader, ring: int) -> bool:
     """A drive writes whole blocks, so a weight in VRAM is only as aligned as it is in the file."""
@@ -194,7 +124,3 @@ def _can_land(placement: Placement, reader: RingReader, ring: int) -> bool:
         log.warning("This file's tensors are not 16-byte aligned, so they reach VRAM through RAM.")
         return False
     return reader.attach_device(ring, placement.link_ring)
-
-
-def _pieces(tensors: Iterable[Tensor]) -> Iterator[tuple[Tensor, int]]:
-    return ((tensor, skip) for tensor in tensors for skip in range(0, tensor.nbytes, PIECE))

@@ -1,0 +1,1 @@
+"""Experts are chosen too late to be streamed on a schedule, so they are cached."""

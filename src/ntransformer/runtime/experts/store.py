@@ -1,0 +1,188 @@
+"""Where each expert lies, and the slots that are free.
+
+`vram` and `ram` are the truth: each expert's slot in that tier, or 0. A slot is reused only after
+its entry there is cleared, so all else can be rebuilt from them after an interruption.
+"""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ntransformer.devices.base import WEIGHT_ALIGNMENT, Device, Fence, Link
+from ntransformer.formats.tensor import Tensor
+from ntransformer.planning.experts import ENTRY_BYTES, Shelf, directory_bytes, matrix_bytes, rooms
+from ntransformer.planning.frequencies import Numbers
+from ntransformer.planning.packing import BLOCK
+from ntransformer.program.ops import directory
+from ntransformer.runtime.loader import Loader
+from ntransformer.storage.memory import view
+
+PINNED_PIECE = 256 << 20
+
+Entries = NDArray[np.int64]
+"""Rows of a directory."""
+
+
+@dataclass(eq=False)
+class Slots:
+    """A shelf's memory."""
+
+    shelf: Shelf
+    members: Numbers
+    in_vram: range = range(0)
+    in_ram: range = range(0)
+    free_vram: list[int] = field(default_factory=list)
+    free_ram: deque[tuple[int, Fence | None]] = field(default_factory=deque)
+    """Each with what must be waited for before it is overwritten."""
+
+    def take_ram(self) -> int:
+        slot, busy = self.free_ram.popleft()
+        if busy is not None:
+            busy.wait()
+        return slot
+
+
+class Store:
+    def __init__(self, shelves: Sequence[Shelf], device: Device, loader: Loader) -> None:
+        self.ops = sorted((op for shelf in shelves for op in shelf.ops), key=lambda op: op.layer)
+        self.count, self.link = self.ops[0].count, device.link
+        total = len(self.ops) * self.count
+        self.vram, self.ram = np.zeros(total, np.int64), np.zeros(total, np.int64)
+        self.has_disk = any(shelf.disk for shelf in shelves)
+        self.resident = not any(shelf.spare_vram or shelf.spare_ram for shelf in shelves)
+        self.shelves = [Slots(shelf, self._members(shelf)) for shelf in shelves]
+        self._by_layer = {op.layer: slots for slots in self.shelves for op in slots.shelf.ops}
+        self._in_ram_slot = np.concatenate([self._places(op.layer) for op in self.ops])
+        self._in_vram_slot = self._in_ram_slot // WEIGHT_ALIGNMENT * WEIGHT_ALIGNMENT
+
+        nbytes = directory_bytes(self.ops)
+        self.cpu_directory = _entries(loader.host_memory(nbytes), total + 2 * self.count)
+        self.gpu_directory = _entries(loader.host_memory(nbytes), total + 2 * self.count)
+        """The host's copy of the one at `on_device`. With no GPU it stays empty."""
+        self.on_device = self.gpu_directory.ctypes.data
+        if self.link is not None:
+            loader.pin(self.on_device, nbytes)
+            self._load_vram(self.link, device, loader, nbytes)
+        elif self.resident:
+            self.on_device = self.cpu_directory.ctypes.data
+        for slots in self.shelves:
+            self._load_ram(slots, loader)
+        self.rebuild()
+
+    @property
+    def directories(self) -> dict[str, int]:
+        """For `Executor.bind`."""
+        return {directory(op.layer): self.on_device + self.row_offset(op.layer) for op in self.ops}
+
+    def row_offset(self, row: int) -> int:
+        """A directory has a row for each layer, then two for experts that are passing through."""
+        return row * self.count * ENTRY_BYTES
+
+    def slots_of(self, number: int) -> Slots:
+        return self._by_layer[number // self.count]
+
+    def matrices(self, number: int) -> list[Tensor]:
+        layer, expert = divmod(number, self.count)
+        return [stack.matrix(expert) for stack in self.ops[layer].stacks]
+
+    def in_ram(self, number: int, slot: int) -> Entries:
+        """The addresses of the expert's matrices, if it lay in that slot."""
+        addresses: Entries = slot + self._in_ram_slot[number]
+        return addresses
+
+    def in_vram(self, number: int, slot: int) -> Entries:
+        addresses: Entries = slot + self._in_vram_slot[number]
+        return addresses
+
+    def pieces(self, number: int, vram: int, ram: int) -> Iterator[tuple[int, int, int]]:
+        """The address in either slot and the length of each copy that moves the expert."""
+        sizes = matrix_bytes(self.ops[number // self.count])
+        there, here = self.in_vram(number, vram).tolist(), self.in_ram(number, ram).tolist()
+        if there[0] - here[0] == there[1] - here[1] == there[2] - here[2]:
+            yield there[0], here[0], here[2] + sizes[2] - here[0]
+        else:
+            yield from zip(there, here, sizes, strict=True)
+
+    def set_vram(self, number: int, slot: int) -> None:
+        """The GPU learns of it from `publish`."""
+        self.vram[number] = slot
+        self.gpu_directory[number] = self.in_vram(number, slot) if slot else 0
+
+    def set_ram(self, number: int, slot: int) -> None:
+        self.ram[number] = slot
+        self.cpu_directory[number] = self.in_ram(number, slot) if slot else 0
+
+    def publish(self, link: Link) -> Fence:
+        link.copy(self.on_device, self.gpu_directory.ctypes.data, self.row_offset(len(self.ops)))
+        return link.fence()
+
+    def rebuild(self) -> None:
+        """Only while no copy, read or kernel is under way."""
+        self.ram[self.vram != 0] = 0
+        for held, places, entries in (
+            (self.vram, self._in_vram_slot, self.gpu_directory),
+            (self.ram, self._in_ram_slot, self.cpu_directory),
+        ):
+            entries[: len(held)] = np.where(held[:, None] != 0, held[:, None] + places, 0)
+        for slots in self.shelves:
+            slots.free_vram = sorted(set(slots.in_vram) - set(self.vram.tolist()))
+            free = sorted(set(slots.in_ram) - set(self.ram.tolist()))
+            slots.free_ram = deque((slot, None) for slot in free)
+        if self.link is not None:
+            self.publish(self.link).wait()
+
+    def _members(self, shelf: Shelf) -> Numbers:
+        """Across the layers first, so that any run of them favours none."""
+        firsts = np.array([op.layer * self.count for op in shelf.ops])
+        members: Numbers = (np.arange(self.count)[:, None] + firsts).ravel()
+        return members
+
+    def _places(self, layer: int) -> Entries:
+        op = self.ops[layer]
+        starts = list(accumulate(rooms(op)[:-1], initial=0))
+        firsts = [stack.matrix(0).offset for stack in op.stacks]
+        strides = [stack.tensor.nbytes // self.count for stack in op.stacks]
+        places: Entries = starts + (firsts + np.arange(self.count)[:, None] * strides) % BLOCK
+        return places
+
+    def _load_vram(self, link: Link, device: Device, loader: Loader, reserved: int) -> None:
+        shelves = [slots.shelf for slots in self.shelves]
+        sizes = [(shelf.vram + shelf.spare_vram) * shelf.slot_bytes for shelf in shelves]
+        start = self.on_device = device.allocate(reserved + sum(sizes))
+        start += reserved
+        for slots, size in zip(self.shelves, sizes, strict=True):
+            slots.in_vram = range(start, start + size, slots.shelf.slot_bytes)
+            start += size
+            numbers = np.sort(slots.members[: slots.shelf.vram])
+            self.vram[numbers] = slots.in_vram[: len(numbers)]
+            loader.upload(link, *self._targets(numbers, self.vram, self._in_vram_slot))
+
+    def _load_ram(self, slots: Slots, loader: Loader) -> None:
+        shelf, size = slots.shelf, slots.shelf.slot_bytes
+        start = loader.host_memory((shelf.ram + shelf.spare_ram) * size)
+        slots.in_ram = range(start, start + (shelf.ram + shelf.spare_ram) * size, size)
+        numbers = np.sort(slots.members[shelf.vram :][: shelf.ram])
+        self.ram[numbers] = slots.in_ram[: len(numbers)]
+        # Whole slots at a time, since no copy may span two pinned ranges.
+        piece, pinned = max(1, PINNED_PIECE // size) * size, start
+        tensors, addresses = self._targets(numbers, self.ram, self._in_ram_slot)
+        for tensor in loader.fill(tensors, addresses):
+            if addresses[tensor.name] >= pinned + piece:
+                loader.pin(pinned, piece)
+                pinned += piece
+        loader.pin(pinned, slots.in_ram.stop - pinned)
+
+    def _targets(
+        self, numbers: Numbers, held: Entries, places: Entries
+    ) -> tuple[list[Tensor], dict[str, int]]:
+        tensors = [matrix for number in numbers.tolist() for matrix in self.matrices(number)]
+        addresses = (held[numbers, None] + places[numbers]).ravel().tolist()
+        return tensors, {t.name: address for t, address in zip(tensors, addresses, strict=True)}
+
+
+def _entries(address: int, count: int) -> Entries:
+    return np.frombuffer(view(address, count * ENTRY_BYTES), np.int64).reshape(count, 3)

@@ -1,0 +1,82 @@
+"""Trades experts between RAM and VRAM, in the background of a pass.
+
+Both copies go to spare slots, so both experts stay usable where they were until `settle`.
+"""
+
+from typing import NamedTuple
+
+from ntransformer.devices.base import Executor, Fence, Link
+from ntransformer.planning.frequencies import Frequencies
+from ntransformer.runtime.experts.store import Slots, Store
+
+
+class _Swap(NamedTuple):
+    coming: int
+    vram_slot: int
+    going: int
+    ram_slot: int
+
+
+class Swaps:
+    """`limit` is the bytes that may come in during one pass."""
+
+    def __init__(self, store: Store, link: Link, executor: Executor, limit: int) -> None:
+        self._store, self._link, self._executor, self._limit = store, link, executor, limit
+        self._under_way: list[_Swap] = []
+        self._copied: Fence | None = None
+        self._published: Fence | None = None
+        self.moved_bytes = 0
+
+    @property
+    def coming(self) -> list[int]:
+        """Their slots in RAM are being read."""
+        return [swap.coming for swap in self._under_way]
+
+    def settle(self) -> None:
+        """Completes the swaps under way. It takes effect after the work submitted so far."""
+        store, swaps = self._store, self._under_way
+        self._link.wait_for(self._executor.fence())
+        if self._copied is None:
+            return
+        self._copied.wait()
+        self.forget()
+        for coming, vram_slot, going, ram_slot in swaps:
+            slots = store.slots_of(coming)
+            emptied_vram, emptied_ram = int(store.vram[going]), int(store.ram[coming])
+            store.set_vram(coming, vram_slot)
+            store.set_ram(going, ram_slot)
+            store.set_vram(going, 0)
+            store.set_ram(coming, 0)
+            slots.free_vram.append(emptied_vram)
+            slots.free_ram.append((emptied_ram, None))
+        self._published = store.publish(self._link)
+
+    def hold_back_executor(self) -> None:
+        """Until the GPU's directory is the one that the host goes by."""
+        if self._published is not None:
+            self._executor.wait_for(self._published)
+            self._published = None
+
+    def start(self, frequencies: Frequencies) -> None:
+        """After `settle`."""
+        store, link = self._store, self._link
+        for slots in store.shelves:
+            for coming, going in self._choose(slots, frequencies):
+                swap = _Swap(coming, slots.free_vram.pop(), going, slots.take_ram())
+                self._under_way.append(swap)
+                for there, here, size in store.pieces(coming, swap.vram_slot, store.ram[coming]):
+                    link.copy(there, here, size)
+                for there, here, size in store.pieces(going, store.vram[going], swap.ram_slot):
+                    link.copy_back(here, there, size)
+                self.moved_bytes += slots.shelf.expert_bytes
+        if self._under_way:
+            self._copied = link.fence()
+
+    def forget(self) -> None:
+        self._under_way, self._copied = [], None
+
+    def _choose(self, slots: Slots, frequencies: Frequencies) -> list[tuple[int, int]]:
+        store, shelf, members = self._store, slots.shelf, slots.members
+        most = shelf.most_swaps(self._limit * len(shelf.ops) // len(store.ops))
+        far, near = members[store.ram[members] != 0], members[store.vram[members] != 0]
+        return frequencies.swaps(far, near, most)
