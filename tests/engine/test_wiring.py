@@ -154,7 +154,7 @@ def test_only_a_model_that_is_read_once_may_stay_cached(
 ):
     asked, real = [], readers.FileReader
     monkeypatch.setattr(
-        wiring, "FileReader", lambda paths, **how: asked.append(how) or real(paths, **how)
+        readers, "FileReader", lambda paths, **how: asked.append(how) or real(paths, **how)
     )
     plan = started(file, io=io, ram="4MiB" if streams else None)
     assert bool(plan.disk_bytes) == streams
