@@ -163,3 +163,31 @@ def test_ctrl_c_at_any_call_leaves_the_loop_usable(nodes):
             loop.scheduler.reap()
             assert loop.scheduler.pool.available == loop.capacity.pages
     assert countdown > 100
+
+
+def test_prompts_that_arrive_together_compute_their_common_start_once():
+    stepper, loop = make(rows=256, pages=32)
+    twins = [Request(prompt=[7] * 96 + [n] * 4, max_tokens=2) for n in range(3)]
+    finish(loop, *twins, Request(prompt=[8] * 90, max_tokens=2))
+    shapes = [[len(span.tokens) for span in batch.spans] for batch in stepper.batches]
+    assert shapes == [[100, 90], [1, 4, 4, 1], [1, 1]]
+
+
+def test_a_newcomer_waits_rather_than_take_the_page_that_another_needs_next():
+    stepper, loop = make(pages=4)
+    finish(loop, *(Request(prompt=[n] * 30, max_tokens=8) for n in range(2)))
+    assert sum(batch.rows for batch in stepper.batches) == 2 * 37
+    assert loop.census() == (0, 0, 16, 16_000, 0)
+
+
+def test_a_steer_that_fails_ends_only_its_own_sequence():
+    def steer(logits, drawn):
+        if len(drawn) == 2:
+            raise InputError("No way on.")
+
+    _, loop = make()
+    steered = Sequence(Request(prompt=[1], steers=(steer,)), loop.context)
+    plain = Sequence(Request(prompt=[2], max_tokens=5), loop.context)
+    list(loop.run([steered, plain]))
+    assert (len(steered.tokens), str(steered.error)) == (3, "No way on.")
+    assert plain.tokens[1:] == expected(plain.request, loop.context)[0]

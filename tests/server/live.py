@@ -35,6 +35,7 @@ class Puppet:
         self.script = deque()
         self.rows = []
         self.fail_with = None
+        self.seconds = 0
         self.open, self.entered = threading.Event(), threading.Event()
         self.open.set()
 
@@ -47,6 +48,7 @@ class Puppet:
         if self.fail_with is not None:
             error, self.fail_with = self.fail_with, None
             raise error
+        time.sleep(self.seconds)
         self.rows.append(batch.rows)
         result = self._runner.step(batch)
         if self.script and batch.outputs:
@@ -86,7 +88,7 @@ class Live:
 
 def send(port, path, body=None, headers=None, method=None):
     """Returns the connection, with the response unread."""
-    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=60)
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=120)
     data = json.dumps(body).encode() if isinstance(body, dict | list) else body
     connection.request(method or ("GET" if body is None else "POST"), path, data, headers or {})
     return connection

@@ -11,6 +11,8 @@ import ntransformer
 from ntransformer.errors import StorageError
 from tests.server.live import HELLO, serving, until
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
 WEATHER = {
     "type": "function",
     "function": {

@@ -120,6 +120,7 @@ class Scheduler:
         `fill` is given the number of each page that is missing and its place in the pool.
         """
         self.books_open = True
+        self.reap()
         self._claim_prefix(sequence)
         for number in range(len(sequence.pages), min(pages, sequence.wanted // PAGE_SIZE)):
             if not self.pool.available:

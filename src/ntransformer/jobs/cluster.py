@@ -4,8 +4,11 @@ Only the driver reads the input and writes the output, so a row that runs twice 
 """
 
 import asyncio
+import importlib
 import logging
 import os
+import re
+import socket
 from collections import Counter, deque
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager
@@ -28,6 +31,7 @@ log = logging.getLogger(__name__)
 RESTARTS = 2
 """Of an engine whose process dies on a node that lives."""
 
+_CONNECT_SECONDS = 10
 _GATHER_SECONDS = 0.1
 _RAM_SHARE = 80
 """Percent of a node's RAM, for its engines to divide."""
@@ -89,12 +93,11 @@ def import_ray(local: bool) -> ModuleType:
         # Despite its name, this is what keeps a cluster on loopback, on any system.
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     try:
-        import ray
+        return importlib.import_module("ray")
     except ImportError:
         raise InputError(
             '--ray needs Ray. In the project\'s folder, run: pip install ".[ray]"'
         ) from None
-    return ray
 
 
 @contextmanager
@@ -112,11 +115,14 @@ def answer(
     ray = import_ray(local=address == "local")
     quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
     try:
+        if place := re.fullmatch(r"\[?([\w.:-]+?)\]?:(\d+)", address):
+            # Ray would keep trying for minutes.
+            socket.create_connection((place[1], int(place[2])), _CONNECT_SECONDS).close()
         with without_dashboard():
             ray.init(
                 address, **quiet, **({"include_dashboard": False} if address == "local" else {})
             )
-    except (ConnectionError, ValueError, RuntimeError, ImportError) as error:
+    except (OSError, ValueError, RuntimeError, ImportError) as error:
         raise InputError(
             f"Cannot use Ray at {address}: {_first_line(error)}. "
             "Give --ray the head node's HOST:PORT, or local."

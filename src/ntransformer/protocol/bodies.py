@@ -14,7 +14,8 @@ MOST_CHOICES = 128
 MOST_LOGPROBS = 20
 MOST_STOPS, LONGEST_STOP = 64, 256
 
-_Count = Annotated[int, Field(ge=0, le=2**31)]
+_ENDLESS = 2**31
+_Count = Annotated[int, Field(ge=0, le=_ENDLESS)]
 _Best = Annotated[int, Field(ge=0, le=MOST_LOGPROBS)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Stop = Annotated[str, Field(max_length=LONGEST_STOP)]
@@ -104,7 +105,7 @@ class Body(_Shape):
         if isinstance(fields.get("stop"), str):
             fields["stop"] = [fields["stop"]]
         # How llama.cpp's and vLLM's clients say "none".
-        for key, meaning in ("max_tokens", None), ("seed", None), ("top_k", 0):
+        for key, meaning in ("max_tokens", _ENDLESS), ("seed", None), ("top_k", 0):
             if fields.get(key) == -1:
                 fields[key] = meaning
         try:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from ntransformer.decoding.steering import Bias, Steer
 from ntransformer.engine.core import Engine
-from ntransformer.engine.generation import MAX_TOKENS, Extras, Generation, Settings
+from ntransformer.engine.generation import Extras, Generation, Settings
 from ntransformer.engine.prompts import Prompter
 from ntransformer.errors import InputError
 from ntransformer.protocol.bodies import MOST_CHOICES, Body, ChatBody, FieldError, TextBody, Tool
@@ -79,8 +79,6 @@ class Translator:
             raise FieldError(
                 "prompt", f"A request may ask for {MOST_CHOICES} answers at most. Split it."
             )
-        if "max_tokens" not in body.model_fields_set:
-            settings["max_tokens"] = MAX_TOKENS
         schema, grammar = body.response_format.wanted(), None
         if schema is not None:
             grammar = f"start: {self._grammars.json(schema)}"
@@ -110,6 +108,7 @@ class Translator:
 
     def _chat(self, body: ChatBody, given_tools: Any, settings: dict[str, Any]) -> list[Choice]:
         """No turn is dropped from a chat that is too long, since the client would not know."""
+        settings.setdefault("max_tokens", None)
         variables = dict(body.chat_template_kwargs)
         if taken := _OWN_VARIABLES & variables.keys():
             raise FieldError("chat_template_kwargs", f"{min(taken)} cannot be set here. Remove it.")
@@ -185,7 +184,7 @@ class Translator:
         self, tokens: list[int], settings: dict[str, Any], extras: Extras, grammar: str | None
     ) -> Generation:
         # Only an end token can follow the end of a grammar.
-        chosen = {"max_tokens": None, **settings} | ({"ignore_eos": False} if grammar else {})
+        chosen = settings | ({"ignore_eos": False} if grammar else {})
         return Generation(self._prompter, self._context, tokens, cast("Settings", chosen), extras)
 
     @cached_property

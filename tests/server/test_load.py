@@ -1,0 +1,176 @@
+"""The real command under a crowd, lm-eval and Chromium."""
+
+import json
+import os
+import random
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+import ntransformer
+from ntransformer.formats.gguf import open_model
+from ntransformer.server.guards import Access
+from tests.server.live import metric, send, serve_command, serving, until
+
+pytestmark = pytest.mark.load
+
+TEXT = "/v1/completions"
+
+
+def tool(name):
+    return shutil.which(name) or pytest.skip(f"needs {name} on PATH")
+
+
+def test_a_crowd_of_which_a_third_hangs_up_loses_no_answer_and_leaks_nothing(cli, path):
+    prompts = [[n % 3] * 40 + [n] * (1 + n % 30) for n in range(50)]
+    with ntransformer.load(path, device="cpu", threads=1) as model:
+        results = model.generate_many(prompts, max_tokens=12, seed=1, ignore_eos=True)
+
+    def client(number):
+        chance = random.Random(number)
+        which, stream, leaves = chance.randrange(50), chance.random() < 0.5, number % 3 == 0
+        body = {"prompt": prompts[which], "seed": 1, "ignore_eos": True, "stream": stream}
+        with closing(send(port, TEXT, body | {"max_tokens": 900 if leaves else 12})) as connection:
+            if leaves:
+                # At once, after the headers, or in mid-answer.
+                if stream and (lines := chance.randrange(3)):
+                    connection.getresponse().read(lines - 1)
+                return None
+            text = connection.getresponse().read().decode()
+        events = [line[6:] for line in text.split("\n") if line.startswith("data: {")]
+        answer = "".join(
+            json.loads(e)["choices"][0]["text"] for e in (events if stream else [text])
+        )
+        return answer == results[which].text
+
+    def crowd(numbers):
+        with ThreadPoolExecutor(64) as clients:
+            verdicts = list(clients.map(client, numbers))
+        until(lambda: not metric(port, "sequences_running") + metric(port, "sequences_waiting"))
+        assert metric(port, "kv_pages_used") == 0
+        return verdicts, metric(port, "process_resident_memory_bytes") / 2**20
+
+    # So small a pool makes sequences preempt one another.
+    with serve_command(cli, "-m", path, "--parallel", 1) as (process, port):
+        files = metric(port, "process_open_fds")
+        (first, warm), (second, memory) = crowd(range(500)), crowd(range(500, 2000))
+        assert (first + second).count(True) == 1333
+        assert metric(port, 'requests_total{outcome="ok"}') >= 1333
+        assert metric(port, 'requests_total{outcome="error"}') == 0
+        until(lambda: metric(port, "process_open_fds") <= files + 2)
+        print(f"{warm:.1f} MiB, then {memory:.1f}; {metric(port, 'preemptions_total')} preemptions")
+        assert memory - warm < 3
+        process.terminate()
+        assert process.communicate(timeout=60)[1] == b""
+
+
+def test_lm_eval_scores_a_task_as_the_logits_do(live, path, tmp_path):
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+    metadata = open_model(path).metadata
+    vocabulary = {text: n for n, text in enumerate(metadata["tokenizer.ggml.tokens"])}
+    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    sums = [{"q": f"{n} + 1 =", "options": [str(n), str(n + 1)], "right": 1} for n in range(8)]
+    (tmp_path / "sums.jsonl").write_text("\n".join(map(json.dumps, sums)))
+    task = {
+        "task": "sums",
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": {"test": str(tmp_path / "sums.jsonl")}},
+        "test_split": "test",
+        "output_type": "multiple_choice",
+        "doc_to_text": "q",
+        "doc_to_choice": "options",
+        "doc_to_target": "right",
+        "metric_list": [{"metric": "acc"}],
+    }
+    (tmp_path / "sums.yaml").write_text(json.dumps(task))
+    offline = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_HOME": str(tmp_path / "hf")}
+    command = [tool("lm_eval"), "--model", "local-completions", "--tasks", "sums.yaml"]
+    command += ["--model_args", f"model=tiny,base_url={live.url}{TEXT},tokenizer={tmp_path}"]
+    command += ["--batch_size", "4", "--log_samples", "--output_path", "out"]
+    environment = os.environ | offline | {"NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-2000:]
+
+    (samples,) = tmp_path.glob("out/*/samples_sums*")
+    samples = [json.loads(line) for line in samples.read_text().splitlines()]
+    assert len(samples) == 8
+    with ntransformer.load(path, device="cpu", threads=1) as model:
+        for sample in samples:
+            question = sample["doc"]["q"]
+            for option, (got, _) in zip(
+                sample["doc"]["options"], sample["filtered_resps"], strict=True
+            ):
+                tokens = list(f"{question} {option}".encode())
+                logits = model.logits(tokens).astype(np.float64)
+                logprobs = logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
+                wanted = sum(logprobs[i - 1, tokens[i]] for i in range(len(question), len(tokens)))
+                assert float(got) == pytest.approx(wanted, abs=1e-4)
+
+
+def open_page(playwright):
+    """No name resolves, so neither the page nor the browser can reach beyond loopback."""
+    flags = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    browser = playwright.chromium.launch(
+        executable_path=tool("chromium"), args=[*flags, "--no-proxy-server"]
+    )
+    return browser.new_page(viewport={"width": 1200, "height": 760})
+
+
+def test_the_chat_page(path):
+    browsing = pytest.importorskip("playwright.sync_api")
+    expect = browsing.expect
+    expect.set_options(timeout=60_000)
+    hostile = '<img src=x onerror="window.hacked=1"><script>window.hacked=1</script>'
+    with serving(path, Access(api_key="sesame")) as live, browsing.sync_playwright() as playwright:
+        page, errors, requests = open_page(playwright), [], []
+        page.on("pageerror", lambda error: errors.append(error))
+        page.on("request", lambda request: requests.append(request.url))
+
+        def ask(question, reply):
+            live.say(reply)
+            page.fill("#message", question)
+            page.press("#message", "Enter")
+            expect(page.locator(".facts").last).to_contain_text("first after")
+            expect(page.locator("#send")).to_have_text("Send")
+
+        page.goto(live.url)
+        page.fill("#key", "sesame")
+        page.press("#key", "Enter")
+        expect(page.locator("#model")).to_have_text("tiny")
+        expect(page.locator("#map .cell .ram")).to_have_count(3)
+
+        ask(hostile, f"<think>Hm</think>{hostile}\n```html\n<b>x</b>\n```\nDone")
+        expect(page.locator(".assistant .text")).to_contain_text(hostile)
+        assert page.locator(".thought div").text_content() == "Hm"
+        assert page.locator(".assistant pre").text_content() == "<b>x</b>"
+        assert page.locator("#log img, #log script, #log b").count() == 0
+        assert page.evaluate("window.hacked") is None
+
+        ask("#" * 950, "Long")
+        expect(page.locator(".notice")).to_contain_text("dropped its oldest 2 messages")
+
+        page.click("#clear")
+        with live.held():
+            page.fill("#message", "Wait")
+            page.click("#send")
+            expect(page.locator("#live")).to_contain_text("1 waiting")
+            page.click("#send")
+            expect(page.locator(".facts")).to_have_text("Stopped")
+            until(lambda: not live.service.dispatcher.unfinished)
+
+        live.puppet.seconds = 0.05
+        live.say("x" * 900)
+        page.click("#send")
+        expect(page.locator("#speed")).not_to_have_text("0")
+        assert 0 < float(page.locator("#speed").text_content()) <= 20
+        assert not errors and all(url.startswith(live.url) for url in requests)
