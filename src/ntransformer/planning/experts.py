@@ -5,7 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
+
 from ntransformer.formats.tensor import Tensor
+from ntransformer.planning.frequencies import Numbers
 from ntransformer.planning.packing import BLOCK
 from ntransformer.program.memory import align
 from ntransformer.program.ops import Experts, Group, Linear, Program, Route, Value
@@ -47,10 +50,11 @@ class Shelf:
     def slot_bytes(self) -> int:
         return sum(rooms(self.ops[0]))
 
-    def most_swaps(self, nbytes: int) -> int:
-        """Between RAM and VRAM in one pass. Reads from the disk keep half of the spare RAM."""
-        spare_ram = self.spare_ram // 2 if self.disk else self.spare_ram
-        return min(max(1, nbytes // self.expert_bytes), self.spare_vram, spare_ram)
+    def members(self) -> Numbers:
+        """In the order that fills the tiers at load: across the layers, so as to favour none."""
+        firsts = np.array([op.layer * op.count for op in self.ops])
+        numbers: Numbers = (np.arange(self.ops[0].count)[:, None] + firsts).ravel()
+        return numbers
 
 
 class Traffic(NamedTuple):

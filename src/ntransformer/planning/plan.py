@@ -1,11 +1,11 @@
 """A placement, with where each row count is computed and how quickly."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ntransformer.planning.cost import Cost, Rates, choose_assisted, cost, cpu_beats_link
 from ntransformer.planning.drafts import ModelDraft, SelfDraft
+from ntransformer.planning.experts import Shelf
 from ntransformer.planning.placement import Placement, Tier
 from ntransformer.program.memory import kv_bytes
 from ntransformer.program.ops import Experts, Group, matrices
@@ -51,11 +51,12 @@ class Plan:
     cpu_takes_experts: bool = field(default=False, repr=False)
     """In a pass of few rows, those that the GPU lacks."""
 
-    @property
-    def swap_bytes(self) -> int:
-        """Of experts, what may enter VRAM during one pass. As much leaves it."""
-        link = self.rates.link if self.rates.link < math.inf else 0
-        return int(SWAP_SHARE * self.decode.seconds * link / 2)
+    def most_swaps(self, shelf: Shelf) -> int:
+        """Between RAM and VRAM during one pass. Reads from the disk keep half of the spare RAM."""
+        share = SWAP_SHARE * len(shelf.ops) / len(self.placement.program.experts)
+        affordable = share * self.decode.seconds * self.rates.link / (2 * shelf.expert_bytes)
+        spare_ram = shelf.spare_ram // 2 if shelf.disk else shelf.spare_ram
+        return int(min(max(1, affordable), shelf.spare_vram, spare_ram))
 
     @property
     def draft_bytes(self) -> int:

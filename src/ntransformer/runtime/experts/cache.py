@@ -45,7 +45,7 @@ class ExpertCache:
             self._own = InPlace(store, executor, vectors_of(store, weights.on_device))
         else:
             self._own = OverLink(store, store.link, executor, vectors_of(store, weights.on_device))
-            self._swaps = Swaps(store, store.link, executor, plan.swap_bytes)
+            self._swaps = Swaps(store, store.link, executor, plan)
             if cpu is not None and plan.cpu_takes_experts:
                 self.hand_off = HandOff(store, device, executor, cpu, weights.on_host)
         self.uses = ExpertUses()

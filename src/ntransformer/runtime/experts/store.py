@@ -54,7 +54,7 @@ class Store:
         self.vram, self.ram = np.zeros(total, np.int64), np.zeros(total, np.int64)
         self.has_disk = any(shelf.disk for shelf in shelves)
         self.resident = not any(shelf.spare_vram or shelf.spare_ram for shelf in shelves)
-        self.shelves = [Slots(shelf, self._members(shelf)) for shelf in shelves]
+        self.shelves = [Slots(shelf, shelf.members()) for shelf in shelves]
         self._by_layer = {op.layer: slots for slots in self.shelves for op in slots.shelf.ops}
         self._in_ram_slot = np.concatenate([self._places(op.layer) for op in self.ops])
         self._in_vram_slot = self._in_ram_slot // WEIGHT_ALIGNMENT * WEIGHT_ALIGNMENT
@@ -134,12 +134,6 @@ class Store:
             slots.free_ram = deque((slot, None) for slot in free)
         if self.link is not None:
             self.publish(self.link).wait()
-
-    def _members(self, shelf: Shelf) -> Numbers:
-        """Across the layers first, so that any run of them favours none."""
-        firsts = np.array([op.layer * self.count for op in shelf.ops])
-        members: Numbers = (np.arange(self.count)[:, None] + firsts).ravel()
-        return members
 
     def _places(self, layer: int) -> Entries:
         op = self.ops[layer]

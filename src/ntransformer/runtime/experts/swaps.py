@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ntransformer.devices.base import Executor, Fence, Link
 from ntransformer.planning.frequencies import Frequencies
+from ntransformer.planning.plan import Plan
 from ntransformer.runtime.experts.store import Slots, Store
 
 
@@ -18,10 +19,9 @@ class _Swap(NamedTuple):
 
 
 class Swaps:
-    """`limit` is the bytes that may come in during one pass."""
-
-    def __init__(self, store: Store, link: Link, executor: Executor, limit: int) -> None:
-        self._store, self._link, self._executor, self._limit = store, link, executor, limit
+    def __init__(self, store: Store, link: Link, executor: Executor, plan: Plan) -> None:
+        self._store, self._link, self._executor = store, link, executor
+        self._limits = {slots: plan.most_swaps(slots.shelf) for slots in store.shelves}
         self._under_way: list[_Swap] = []
         self._copied: Fence | None = None
         self._published: Fence | None = None
@@ -76,7 +76,6 @@ class Swaps:
         self._under_way, self._copied = [], None
 
     def _choose(self, slots: Slots, frequencies: Frequencies) -> list[tuple[int, int]]:
-        store, shelf, members = self._store, slots.shelf, slots.members
-        most = shelf.most_swaps(self._limit * len(shelf.ops) // len(store.ops))
+        store, members = self._store, slots.members
         far, near = members[store.ram[members] != 0], members[store.vram[members] != 0]
-        return frequencies.swaps(far, near, most)
+        return frequencies.swaps(far, near, self._limits[slots])

@@ -1,0 +1,108 @@
+import functools
+import re
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ntransformer.devices.cuda.workspace import workspace_bytes
+from ntransformer.engine.routing import draw_routing
+from ntransformer.errors import BudgetError
+from ntransformer.formats import synth
+from ntransformer.models import trace
+from ntransformer.planning import experts
+from ntransformer.planning.cost import Rates
+from ntransformer.planning.frequencies import Frequencies
+from ntransformer.planning.packing import footprint
+from ntransformer.planning.placement import Budget, Tier, op_sizes, place
+from ntransformer.planning.plan import make_plan
+from ntransformer.program.batch import Capacity
+
+GIB = 1 << 30
+CAPACITY = Capacity(rows=2048, outputs=256, sequences=64, context=4096, pages=256)
+RATES = Rates(vram=3.7e12, link=47e9, disk=1.75e9, ram=110e9, cpu=100e9, cpu_many=30e9)
+
+
+@functools.cache
+def qwen(mix, layers=None):
+    model = synth.describe("qwen3-30b-a3b", mix, layers)
+    return trace(model.metadata, model.tensors)[1], sum(t.nbytes for t in model.tensors.values())
+
+
+def placed(program, ram, vram=None):
+    budget = Budget(ram, vram, 600 << 20 if vram else 0)
+    return place(program, budget, CAPACITY, functools.partial(workspace_bytes, program))
+
+
+@settings(max_examples=60, deadline=None)
+@given(st.integers(1 << 20, 3 * GIB), st.none() | st.integers(1 << 20, 3 * GIB))
+def test_every_expert_is_held_once_and_within_the_budget(ram, vram):
+    program, size = qwen("q4_k_m", 4)
+    for _ in range(3):
+        try:
+            placement = placed(program, ram, vram)
+            break
+        except BudgetError as error:
+            flag, least = re.search(r"--(v?ram) (\d+)MiB", str(error)).groups()
+            ram, vram = (int(least) << 20, vram) if flag == "ram" else (ram, int(least) << 20)
+    shelves, sizes = placement.experts, op_sizes(program)
+    assert len(shelves) == 2
+    assert all(min(shelf.vram, shelf.ram, shelf.disk) >= 0 for shelf in shelves)
+    plan = make_plan(placement, RATES)
+    assert plan.vram_bytes + plan.ram_bytes + plan.disk_bytes == size
+
+    held = {tier: sum(sizes[op] for op in placement.ops_in(tier)) for tier in Tier}
+    held[placement.home] += placement.workspace + footprint(program.vectors)
+    held[Tier.RAM] += placement.disk_ring + footprint([program.table]) * (
+        placement.table_tier == Tier.RAM
+    )
+    assert held[Tier.RAM] + experts.ram_taken(program, shelves) <= ram
+    slots = sum(shelf.vram * shelf.slot_bytes for shelf in shelves) + placement.passing_vram
+    assert held[Tier.VRAM] + slots + placement.budget.vram_overhead <= (vram or 0)
+    if placement.caches_experts:
+        assert all(s.spare_ram >= 2 and (s.spare_vram >= 2) == bool(vram) for s in shelves)
+
+
+def test_what_every_token_needs_comes_before_any_expert():
+    placement = placed(qwen("q8_0")[0], 42 * GIB, 11 * GIB)
+    (shelf,) = placement.experts
+    assert set(placement.tiers.values()) == {Tier.VRAM}
+    assert shelf.vram > shelf.count / 4
+    assert not placement.uses_disk
+
+
+def test_the_cpu_takes_the_misses_where_it_is_the_quicker():
+    placement = placed(qwen("q8_0")[0], 42 * GIB, 11 * GIB)
+    assisted, alone = make_plan(placement, RATES), make_plan(placement, Rates(3.7e12, 47e9), "off")
+    assert (assisted.cpu_takes_experts, assisted.bottleneck) == (True, "cpu")
+    assert (alone.cpu_takes_experts, alone.bottleneck) == (False, "link")
+    assert not make_plan(placement, Rates(3.7e12, 47e9, cpu=9e9)).cpu_takes_experts
+    assert make_plan(placed(qwen("q8_0")[0], 12 * GIB, 11 * GIB), RATES).bottleneck == "disk"
+
+
+def test_a_prompt_wants_nearly_every_expert_and_a_token_few():
+    shelves = placed(qwen("q8_0")[0], 42 * GIB, 11 * GIB).experts
+    size = shelves[0].expert_bytes
+    assert sum(experts.traffic(shelves, 1)[:3]) == pytest.approx(48 * 8 * size)
+    assert experts.traffic(shelves, 512).ram == pytest.approx(shelves[0].ram * size)
+
+
+def test_frequency_outweighs_one_recent_use_and_then_fades():
+    frequencies, near, far = Frequencies(1, 3), np.array([0]), np.array([1, 2])
+    frequencies.record(0, np.array([[[0]] * 20 + [[1]]]))
+    assert frequencies.swaps(far, near, 2) == []
+    for _ in range(20):
+        frequencies.record(0, np.array([[[2]]]))
+    assert frequencies.swaps(far, near, 2) == [(2, 0)]
+    assert frequencies.swaps(far, near, 0) == []
+
+
+@pytest.mark.parametrize(("local", "low", "high"), [(False, 0.25, 0.28), (True, 0.47, 0.5)])
+def test_imposed_routing_is_no_kinder_to_a_cache_than_a_real_model(local, low, high):
+    routing = draw_routing(2, 128, 8, 4096, local=local)
+    for layer in routing.chosen:
+        uses = np.sort(np.bincount(layer.ravel(), minlength=128))
+        assert low < uses[-32:].sum() / uses.sum() <= high
+        assert all(len(set(row)) == 8 for row in layer[:50])
+    assert (routing.chosen == routing.foreseen).mean() == pytest.approx(0.89, abs=0.01)
