@@ -3,7 +3,7 @@
 import numpy as np
 
 from ntransformer.decoding.sampling import Sampler
-from ntransformer.program.batch import PAGE_SIZE, StepResult
+from ntransformer.program.batch import PAGE_SIZE, ExpertUses, StepResult
 
 VOCABULARY = 5
 
@@ -34,13 +34,17 @@ class FakeStepper:
     def __init__(self, capacity):
         self.capacity = capacity
         self.streamed_bytes = 0
+        self.expert_uses = ExpertUses()
         self.batches = []
         self.fail_with = None
         self.closed = 0
         self._cells = [None] * (capacity.pages * PAGE_SIZE)
+        self._states = [None] * capacity.sequences
 
     def step(self, batch):
         self._check(batch)
+        if self.capacity.recurrent:
+            self._advance_states(batch)
         if self.fail_with is not None:
             for span in batch.spans:
                 for cell in range(span.start, span.end):
@@ -55,6 +59,15 @@ class FakeStepper:
     def move_cells(self, moves):
         for source, target in moves:
             self._cells[target] = self._cells[source]
+
+    def _advance_states(self, batch):
+        """In place, and so even in a step that then fails."""
+        assert len({span.recurrent for span in batch.spans}) == len(batch.spans)
+        for span in batch.spans:
+            assert span.parents is None
+            before = self._cells[span.slot(span.start - 1)] if span.start else ()
+            assert not span.start or self._states[span.recurrent] == before, "another's state"
+            self._states[span.recurrent] = (*before, *span.tokens)
 
     def _write(self, span):
         chain = span.chain_length

@@ -9,7 +9,7 @@ from ntransformer.decoding.loop import Loop
 from ntransformer.decoding.sequence import READ_AHEAD, Request, Sequence
 from ntransformer.decoding.speculation import Speculation
 from ntransformer.errors import ContextError, InputError
-from ntransformer.program.batch import PAGE_SIZE, Capacity
+from ntransformer.program.batch import PAGE_SIZE, Capacity, ExpertUses
 from tests.decoding.fake import FakeDraft, FakeStepper, expected
 
 
@@ -177,7 +177,7 @@ def test_a_newcomer_waits_rather_than_take_the_page_that_another_needs_next():
     stepper, loop = make(pages=4)
     finish(loop, *(Request(prompt=[n] * 30, max_tokens=8) for n in range(2)))
     assert sum(batch.rows for batch in stepper.batches) == 2 * 37
-    assert loop.census() == (0, 0, 16, 16_000, 0)
+    assert loop.census() == (0, 0, 16, 16_000, 0, {})
 
 
 def test_a_steer_that_fails_ends_only_its_own_sequence():
@@ -191,3 +191,18 @@ def test_a_steer_that_fails_ends_only_its_own_sequence():
     list(loop.run([steered, plain]))
     assert (len(steered.tokens), str(steered.error)) == (3, "No way on.")
     assert plain.tokens[1:] == expected(plain.request, loop.context)[0]
+
+
+def test_expert_hits_are_summed_over_a_sequences_own_passes():
+    class WithExperts(FakeStepper):
+        def step(self, batch):
+            passes = len(self.batches) + 1
+            self.expert_uses = ExpertUses(3 * passes, passes, 0, 999)
+            return super().step(batch)
+
+    _, loop = make(kind=WithExperts)
+    for _ in range(2):
+        (sequence,) = finish(loop, Request(prompt=[1], max_tokens=2))
+        assert sequence.stats.expert_hits == {"vram": 6, "ram": 2, "disk": 0}
+    assert loop.census().expert_hits == {"vram": 12, "ram": 4, "disk": 0}
+    assert finish(make()[1], Request(prompt=[1], max_tokens=2))[0].stats.expert_hits == {}

@@ -194,6 +194,16 @@ class SpeculatingCallers(Callers):
         self.callers.remove(caller)
 
 
+class RecurrentCallers(Callers):
+    """The fake fails on a span whose states have not seen exactly the tokens before it."""
+
+    @initialize(capacity=capacities)
+    def load(self, capacity):
+        self.stepper = FakeStepper(replace(capacity, recurrent=True))
+        self.loop = Loop(self.stepper, Speculation(predict=float, nodes=2))
+        self.callers = []
+
+
 class Pool(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
@@ -236,5 +246,7 @@ TestCallers = Callers.TestCase
 TestCallers.settings = SETTINGS
 TestSpeculatingCallers = SpeculatingCallers.TestCase
 TestSpeculatingCallers.settings = settings(SETTINGS, max_examples=70)
+TestRecurrentCallers = RecurrentCallers.TestCase
+TestRecurrentCallers.settings = settings(SETTINGS, max_examples=25)
 TestPool = Pool.TestCase
 TestPool.settings = settings(SETTINGS, max_examples=30)

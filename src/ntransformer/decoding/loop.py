@@ -12,7 +12,7 @@ from ntransformer.decoding.scheduler import Scheduler
 from ntransformer.decoding.sequence import Sequence, Update
 from ntransformer.decoding.speculation import Speculation, Speculator
 from ntransformer.errors import InputError
-from ntransformer.program.batch import PAGE_SIZE, Batch, Capacity, StepResult
+from ntransformer.program.batch import PAGE_SIZE, Batch, Capacity, ExpertUses, StepResult
 
 T = TypeVar("T")
 
@@ -25,6 +25,10 @@ class Stepper(Protocol):
 
     @property
     def streamed_bytes(self) -> int:
+        """A running count."""
+
+    @property
+    def expert_uses(self) -> ExpertUses:
         """A running count."""
 
     def step(self, batch: Batch) -> StepResult: ...
@@ -41,6 +45,7 @@ class Census(NamedTuple):
     passes: int
     streamed_bytes: int
     preemptions: int
+    expert_hits: dict[str, int]
 
 
 class Loop:
@@ -53,6 +58,9 @@ class Loop:
         self._stepper = stepper
         self._closed = False
         self._passes = 0
+        if self.capacity.recurrent:
+            # A wrong guess could not be taken out of the states again.
+            speculation = None
         self._speculator = speculation and Speculator(
             speculation, self.scheduler, stepper.move_cells
         )
@@ -113,6 +121,7 @@ class Loop:
                 self._passes,
                 self._stepper.streamed_bytes,
                 scheduler.preemptions,
+                _hits(self._stepper.expert_uses),
             )
 
         return self._alone(count)
@@ -160,13 +169,15 @@ class Loop:
         scheduler = self.scheduler
         scheduler.books_open = True
         chosen, batch = scheduler.schedule()
-        scheduler.books_open = False
+        # A step changes recurrent states in place, so one that fails spoils them.
+        scheduler.books_open = self.capacity.recurrent and bool(chosen)
         if not chosen:
             return
 
         # A tree's rows are drawn on the device, where nothing steers them.
         speculator = None if batch.keep_logits else self._speculator
         began, streamed = perf_counter(), self._stepper.streamed_bytes
+        uses = self._stepper.expert_uses
         if speculator:
             batch = speculator.propose(chosen, batch)
         result = self._stepper.step(batch)
@@ -174,8 +185,9 @@ class Loop:
 
         scheduler.books_open = True
         self._passes += 1
+        hits = _hits(self._stepper.expert_uses.since(uses))
         for sequence in chosen:
-            sequence.count_pass(began, now, streamed)
+            sequence.count_pass(began, now, streamed, hits)
         if speculator and speculator.forest:
             updates = speculator.commit(speculator.forest, batch, result)
         else:
@@ -185,3 +197,7 @@ class Loop:
         scheduler.books_open = False
         if speculator:
             speculator.account(batch, updates)
+
+
+def _hits(uses: ExpertUses) -> dict[str, int]:
+    return {"vram": uses.vram, "ram": uses.ram, "disk": uses.disk} if any(uses) else {}

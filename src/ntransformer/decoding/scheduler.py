@@ -15,7 +15,8 @@ TWIN_TOKENS = 4 * PAGE_SIZE
 class Scheduler:
     """Oldest first. A sequence that lacks pages takes them from paused ones, then the youngest.
 
-    Nothing counts as written before `commit`, so a step that fails needs no undoing.
+    Nothing counts as written before `commit`, so a step that fails needs no undoing. Recurrent
+    states are the exception: a seated sequence holds a set of them, and loses it with its pages.
     """
 
     def __init__(self, capacity: Capacity) -> None:
@@ -25,6 +26,7 @@ class Scheduler:
         self._index = PrefixIndex()
         self.drafted = [0] * capacity.pages
         """How many of each page's first cells a draft model has written in its own KV."""
+        self._free_states = list(range(capacity.sequences))
         self.preemptions = 0
         self.books_open = False
         """Set during bookkeeping. If Ctrl-C leaves it set, nothing here can be trusted."""
@@ -32,8 +34,9 @@ class Scheduler:
     def reset(self) -> None:
         """Forgets all KV. Unfinished sequences will compute theirs again."""
         self.pool, self._index = PagePool(self.capacity.pages), PrefixIndex()
+        self._free_states = list(range(self.capacity.sequences))
         for sequence in self.sequences:
-            sequence.pages, sequence.filled = (), 0
+            sequence.pages, sequence.filled, sequence.recurrent = (), 0, None
         self.books_open = False
 
     def reap(self) -> None:
@@ -58,7 +61,7 @@ class Scheduler:
             tokens, wanted = sequence.tokens, sequence.wanted
             if arriving := not sequence.pages:
                 self._claim_prefix(sequence)
-                if _next_stretch(sequence) in underway:
+                if self._next_stretch(sequence) in underway:
                     self._evict(sequence)
                     continue
             short = len(sequence.pages) * PAGE_SIZE < len(tokens)
@@ -68,10 +71,11 @@ class Scheduler:
             end = min(
                 len(tokens), start + capacity.rows - rows, wanted + capacity.outputs - len(outputs)
             )
-            if end - start >= TWIN_TOKENS and (stretch := _next_stretch(sequence)):
+            if end - start >= TWIN_TOKENS and (stretch := self._next_stretch(sequence)):
                 underway.add(stretch)
             chosen.append(sequence)
-            spans.append(Span(tuple(tokens[start:end]), start, sequence.pages))
+            states = sequence.recurrent or 0
+            spans.append(Span(tuple(tokens[start:end]), start, sequence.pages, None, states))
             for cell in range(wanted, end):
                 outputs.append(rows + cell - start)
                 draws.append(sequence.sampler.draw(tokens) if cell == len(tokens) - 1 else GREEDY)
@@ -92,7 +96,7 @@ class Scheduler:
         last = 0
         for sequence, span in zip(chosen, batch.spans, strict=True):
             end = sequence.filled = span.end
-            if sequence.request.reuse_prefix:
+            if self._reuses(sequence):
                 for page in range(span.start // PAGE_SIZE, end // PAGE_SIZE):
                     self._publish(sequence, page)
             logits = None
@@ -146,7 +150,7 @@ class Scheduler:
         """Records that a tree's accepted path is in place, and takes back the pages lent."""
         start = sequence.filled
         sequence.filled = sequence.wanted = filled
-        if sequence.request.reuse_prefix:
+        if self._reuses(sequence):
             for page in range(start // PAGE_SIZE, filled // PAGE_SIZE):
                 self._publish(sequence, page)
         needed = -(-len(sequence.tokens) // PAGE_SIZE)
@@ -154,8 +158,20 @@ class Scheduler:
             self.pool.release(page, keep=False)
         sequence.pages = sequence.pages[:needed]
 
+    def _reuses(self, sequence: Sequence) -> bool:
+        """Pages are of no use without the recurrent states that went with them."""
+        return sequence.request.reuse_prefix and not self.capacity.recurrent
+
+    def _next_stretch(self, sequence: Sequence) -> tuple[int, ...] | None:
+        """Names what it computes next, if that could as well come from the cache."""
+        page = sequence.filled // PAGE_SIZE
+        start, end = page * PAGE_SIZE, page * PAGE_SIZE + TWIN_TOKENS
+        if not self._reuses(sequence) or end > sequence.wanted:
+            return None
+        return (sequence.pages[page - 1] if page else ROOT, *sequence.tokens[start:end])
+
     def _claim_prefix(self, sequence: Sequence) -> None:
-        if sequence.request.reuse_prefix:
+        if self._reuses(sequence):
             sequence.pages = tuple(self._index.match(sequence.tokens, sequence.wanted))
             sequence.filled = len(sequence.pages) * PAGE_SIZE
             for page in sequence.pages:
@@ -166,7 +182,8 @@ class Scheduler:
         missing = -(-len(sequence.tokens) // PAGE_SIZE) - len(sequence.pages)
         # Without a page to spare for each that still grows, a newcomer would be evicted at once.
         spare = sum(map(_will_grow, chosen)) if arriving else 0
-        while self.pool.available < missing + spare:
+        needs_states = arriving and self.capacity.recurrent
+        while self.pool.available < missing + spare or (needs_states and not self._free_states):
             victim = self._victim({sequence, *chosen})
             if victim is None:
                 if arriving:
@@ -175,6 +192,8 @@ class Scheduler:
             self._evict(victim)
             self.preemptions += 1
         self._extend(sequence, missing)
+        if needs_states:
+            sequence.recurrent = self._free_states.pop()
         return True
 
     def _extend(self, sequence: Sequence, pages: int) -> None:
@@ -192,7 +211,9 @@ class Scheduler:
         # Last page first: the pool then reuses a page before its parent, as the index needs.
         for page in reversed(sequence.pages):
             self.pool.release(page, keep=page in self._index)
-        sequence.pages, sequence.filled = (), 0
+        if sequence.recurrent is not None:
+            self._free_states.append(sequence.recurrent)
+        sequence.pages, sequence.filled, sequence.recurrent = (), 0, None
 
     def _publish(self, sequence: Sequence, number: int) -> None:
         """Offers a page that has just filled, or trades it for a twin that got there first."""
@@ -208,12 +229,3 @@ class Scheduler:
 def _will_grow(sequence: Sequence) -> bool:
     """The last token gets no cell."""
     return len(sequence.pages) * PAGE_SIZE < sequence.max_length - 1
-
-
-def _next_stretch(sequence: Sequence) -> tuple[int, ...] | None:
-    """Names what it computes next, if that could as well come from the cache."""
-    page = sequence.filled // PAGE_SIZE
-    start, end = page * PAGE_SIZE, page * PAGE_SIZE + TWIN_TOKENS
-    if not sequence.request.reuse_prefix or end > sequence.wanted:
-        return None
-    return (sequence.pages[page - 1] if page else ROOT, *sequence.tokens[start:end])

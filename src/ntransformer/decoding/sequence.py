@@ -71,6 +71,8 @@ class Stats:
     """Guesses that saved a pass: with `decode_passes` they make up `decode_tokens`."""
     draft_seconds: float = 0.0
     """The part of `decode_seconds` spent on making trees."""
+    expert_hits: dict[str, int] = field(default_factory=dict)
+    """How often a chosen expert lay in "vram", "ram" and "disk". Empty if none is cached."""
 
 
 class Update(NamedTuple):
@@ -99,6 +101,8 @@ class Sequence:
         )
         self.pages: tuple[int, ...] = ()
         self.filled = 0
+        self.recurrent: int | None = None
+        """Its set of recurrent states, while it is seated, if the model has any."""
         self.wanted = length - 1 if request.logits_from is None else request.logits_from
         """The first token whose output is still to come."""
         self.allowance = READ_AHEAD
@@ -159,7 +163,9 @@ class Sequence:
         self.allowance -= 1
         self.inbox.append(update)
 
-    def count_pass(self, began: float, ended: float, streamed_bytes: int) -> None:
+    def count_pass(
+        self, began: float, ended: float, streamed_bytes: int, hits: dict[str, int]
+    ) -> None:
         """Comes before the commit. The time between passes counts, since a user waits for it."""
         stats = self.stats
         if not stats.passes:
@@ -172,3 +178,5 @@ class Sequence:
         self._clock = ended
         stats.passes += 1
         stats.streamed_bytes += streamed_bytes
+        if hits:
+            stats.expert_hits = {tier: stats.expert_hits.get(tier, 0) + hits[tier] for tier in hits}

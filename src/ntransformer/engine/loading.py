@@ -42,6 +42,7 @@ class Source:
         self.file = open_model(resolve(model, progress))
         self.spec, program = trace(self.file.metadata, self.file.tensors)
         self.vocabulary = program.table.rows
+        self._recurrent = bool(program.recurrents)
         self._progress = progress
         self._prompters: dict[tuple[str | None, str | None], Prompter] = {}
 
@@ -56,7 +57,8 @@ class Source:
     def for_batch(self, options: Options, workload: Workload, parallel: int | None) -> Options:
         """With KV for `parallel` of the workload's sequences, or for as many as are quickest."""
         if parallel is None:
-            plan = self._plan(replace(options, parallel=MOST_SEQUENCES, kv_tokens=1))
+            most = 1 if self._recurrent else MOST_SEQUENCES
+            plan = self._plan(replace(options, parallel=most, kv_tokens=1))
             parallel = choose_parallel(plan, workload)
         return replace(options, parallel=parallel, kv_tokens=workload.kv_tokens(parallel) or 1)
 
@@ -101,6 +103,11 @@ class Source:
         if prompt_cache is not None:
             from ntransformer.engine.saved_prompts import prepare_folder
 
+            if self._recurrent:
+                raise InputError(
+                    "This model has recurrent layers, whose states cannot be saved with a prompt. "
+                    "Leave --prompt-cache out."
+                )
             folder = prepare_folder(prompt_cache)
         # The tokenizer is built while the driver makes its context, which takes as long.
         with ThreadPoolExecutor(1, "tokenizer") as background:

@@ -8,6 +8,7 @@ import importlib
 import logging
 import os
 import re
+import secrets
 import socket
 from collections import Counter, deque
 from collections.abc import Generator, Iterable, Iterator
@@ -92,6 +93,8 @@ def import_ray(local: bool) -> ModuleType:
     if local:
         # Despite its name, this is what keeps a cluster on loopback, on any system.
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+        # Ray would otherwise leave a token in the user's home folder.
+        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     try:
         return importlib.import_module("ray")
     except ImportError:

@@ -12,7 +12,7 @@ from ntransformer.planning.drafts import ModelDraft
 from ntransformer.planning.placement import Placement, place
 from ntransformer.planning.plan import Plan
 from ntransformer.program.batch import PAGE_SIZE, Capacity
-from ntransformer.program.memory import kv_bytes
+from ntransformer.program.memory import kv_bytes, recurrent_bytes
 
 MOST_SEQUENCES = 256
 """Beyond this a pass is bound by arithmetic, so more would only cost memory."""
@@ -43,7 +43,7 @@ class Workload:
 def choose_parallel(plan: Plan, workload: Workload) -> int:
     """The fewest sequences at once that finish the workload about as soon as any number would.
 
-    `plan` has scratch for `MOST_SEQUENCES`, and KV for one context.
+    `plan` has scratch for `MOST_SEQUENCES`, KV for one context and one set of recurrent states.
     """
     counts = (*(2**n for n in range(9)), *(3 * 2**n for n in range(3, 7)))
     seconds = {
@@ -58,7 +58,7 @@ def choose_contexts(plan: Plan) -> int:
     """For a server: as many whole contexts as leave a lone user's speed all but unchanged."""
 
     def seconds(contexts: int) -> float:
-        placement = _with_kv(plan, contexts * plan.placement.capacity.context)
+        placement = _with_room(plan, contexts, contexts * plan.placement.capacity.context)
         return _pass_seconds(plan, placement, 1) if placement else math.inf
 
     limit = seconds(1) * TOLERANCE
@@ -67,7 +67,7 @@ def choose_contexts(plan: Plan) -> int:
 
 
 def _job_seconds(plan: Plan, workload: Workload, parallel: int) -> float:
-    placement = _with_kv(plan, workload.kv_tokens(parallel))
+    placement = _with_room(plan, parallel, workload.kv_tokens(parallel))
     if placement is None or parallel > placement.capacity.sequences:
         return math.inf
     steps = max(1.0, workload.new_tokens)
@@ -86,20 +86,22 @@ def _pass_seconds(plan: Plan, placement: Placement, rows: int) -> float:
     return cost(placement, rates, rows=rows).seconds
 
 
-def _with_kv(plan: Plan, tokens: int) -> Placement | None:
+def _with_room(plan: Plan, sequences: int, tokens: int) -> Placement | None:
     """None if that much KV leaves no room for the plan's rings, at their full depth."""
     old = plan.placement
     programs = [old.program]
     if isinstance(plan.draft, ModelDraft):
         programs.append(plan.draft.placement.program)
 
-    def workspace(capacity: Capacity) -> int:
-        more = sum(kv_bytes(each, capacity) - kv_bytes(each, old.capacity) for each in programs)
-        return old.workspace + plan.draft_bytes + more
+    def states(capacity: Capacity) -> int:
+        return sum(kv_bytes(p, capacity) + sum(recurrent_bytes(p, capacity)) for p in programs)
 
-    pages = max(old.capacity.pages, -(-tokens // PAGE_SIZE))
+    others = old.workspace + plan.draft_bytes - states(old.capacity)
+    wanted = replace(old.capacity, pages=max(old.capacity.pages, -(-tokens // PAGE_SIZE)))
+    if wanted.recurrent:
+        wanted = replace(wanted, sequences=sequences)
     try:
-        new = place(old.program, old.budget, replace(old.capacity, pages=pages), workspace)
+        new = place(old.program, old.budget, wanted, lambda capacity: others + states(capacity))
     except BudgetError:
         return None
     rings = [each.link_ring if each.on_gpu else each.disk_ring for each in (old, new)]

@@ -53,6 +53,11 @@ class Metrics:
             yield GaugeMetricFamily(f"ntransformer_{name}", text, value)
         for name, (text, value) in counters.items():
             yield CounterMetricFamily(f"ntransformer_{name}", text, value)
+        text = "Chosen experts, by where they lay."
+        hits = CounterMetricFamily("ntransformer_expert_hits", text, labels=["tier"])
+        for tier, count in census.expert_hits.items():
+            hits.add_metric([tier], count)
+        yield hits
 
     def live(self) -> dict[str, float]:
         """Rates are over the last seconds, or over the last pass if that took longer."""
