@@ -54,7 +54,7 @@ def open_bus(device: PciDevice) -> "VfioBus":
         remedy = {
             errno.EBUSY: "Another program has it open; end that first.",
             errno.EACCES: "Run as root.",
-            errno.EPERM: "Run as root.",
+            errno.EPERM: "Run as root; if you did, dmesg may ask for interrupt remapping.",
         }.get(error.errno or 0, "See the kernel's log (dmesg).")
         raise StorageError(
             f"Cannot open the drive {device.address}: {error.strerror}. {remedy}"
