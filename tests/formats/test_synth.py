@@ -1,10 +1,12 @@
 import os
 import re
 import shutil
+import string
 import subprocess
 from dataclasses import replace
 from types import SimpleNamespace
 
+import gguf
 import numpy as np
 import pytest
 
@@ -13,10 +15,13 @@ from ntransformer.formats import parallel_write, quant
 from ntransformer.formats.gguf import open_model
 from ntransformer.formats.mixes import MIXES, matrix_types
 from ntransformer.formats.random_model import random_model, write_random
+from ntransformer.formats.shape import Mixture
 from ntransformer.formats.synth import SHAPES, TYPES, describe, synthesize
 from ntransformer.formats.synth_vocabulary import CHATML
 from ntransformer.text.tokenizer import Tokenizer
 from tests.models.forward import forward, tensor_bytes, tensor_values
+from tests.models.programs import exact_logits
+from tests.support import reference
 from tests.support.tiny import write_tiny
 
 
@@ -32,6 +37,9 @@ def small(out, **options):
         ("llama-8b", "q4_k_m", 4.9, 8_030_261_312),
         ("llama-8b", "Q8_0", 8.5, 8_030_261_312),
         ("smollm2-135m", "f16", 0.3, 134_515_008),
+        ("qwen3-30b-a3b", "q8_0", 32.5, 30_532_122_624),
+        ("qwen3-30b-a3b", "q4_k_m", 18.6, 30_532_122_624),
+        ("gpt-oss-120b", "mxfp4", 63.4, 116_829_156_672),
     ],
 )
 def test_sizes_are_those_of_the_real_files(shape, type, gigabytes, parameters):
@@ -82,6 +90,28 @@ def test_activations_stay_moderate_at_depth(tmp_path, layers, tied):
     assert 1 < stream.min() <= stream.max() < 10
     assert logits.std() == pytest.approx(2, rel=0.25)
     assert logits.argmax(axis=1).max() < 300 - len(CHATML.controls)
+
+
+def narrowed(path, name):
+    """All the layers and experts of a shape, but little width."""
+    experts = replace(SHAPES[name].experts, ffn=32, type=None)
+    sizes = {"width": 64, "heads": 2, "kv_heads": 1, "head_size": 32, "vocabulary": 2000}
+    shape = replace(SHAPES[name], experts=experts, **sizes)
+    write_random(random_model(shape, CHATML, lambda name: quant.F16, {}), path)
+    return path
+
+
+def test_a_prompt_reaches_nearly_all_experts_even_in_the_last_layer(tmp_path, monkeypatch):
+    reached, experts = [], reference.experts
+
+    def counted(op, x, choices, weight):
+        reached.append(len(np.unique(choices[:, : op.used])))
+        return experts(op, x, choices, weight)
+
+    monkeypatch.setattr(reference, "experts", counted)
+    exact_logits(open_model(narrowed(tmp_path / "m.gguf", "qwen3-30b-a3b")), range(300, 428))
+    assert len(reached) == 48
+    assert min(reached) >= 0.9 * 128
 
 
 def test_the_vocabulary_tokenizes_any_text():
@@ -165,6 +195,7 @@ def run(*command):
         ("llama-70b", {"width": 256, "heads": 8, "kv_heads": 1}),
         ("llama-8b", {"width": 256, "heads": 8, "kv_heads": 2}),
         ("smollm2-135m", {"width": 288}),
+        ("qwen3-30b-a3b", {"width": 256, "heads": 8, "kv_heads": 1, "experts": Mixture(4, 4, 256)}),
     ],
 )
 def test_the_mixes_are_those_of_llama_quantize(tmp_path, llama_tool, name, sizes):
@@ -187,3 +218,16 @@ def test_llama_cpp_runs_the_llama_3_vocabulary_with_finite_logits(tmp_path, llam
     options = ["-f", tmp_path / "text", "-c", "16", "-b", "16", "--chunks", "1", "-t", "1"]
     report = run(llama_tool("llama-perplexity"), "-m", path, *options)
     assert 1e4 < float(re.search(r"PPL = (\S+)", report)[1]) < 1e8
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize("name", ["qwen3-30b-a3b", "gpt-oss-120b"])
+def test_llama_cpp_spreads_a_prompt_over_the_experts_too(tmp_path, llama_tool, name):
+    path, text, counts = narrowed(tmp_path / "m.gguf", name), tmp_path / "text", tmp_path / "c.gguf"
+    letters = np.random.default_rng(0).choice([*string.ascii_lowercase, " "], 3000)
+    text.write_text("".join(letters))
+    options = ["-c", "512", "--chunks", "1", "-t", "1", "--no-ppl"]
+    run(llama_tool("llama-imatrix"), "-m", path, "-f", text, "-o", counts, *options)
+    uses = [t.data for t in gguf.GGUFReader(counts).tensors if "down_exps.weight.counts" in t.name]
+    assert len(uses) == SHAPES[name].layers
+    assert min(map(np.count_nonzero, uses)) >= 0.9 * 128

@@ -6,6 +6,7 @@ import pytest
 
 from ntransformer.devices.cuda import presence
 from ntransformer.devices.cuda.gpu import Memory
+from ntransformer.engine import machine, probes
 from ntransformer.formats.convert import convert
 from ntransformer.formats.gguf import open_model
 from tests.emulation import EmulatedGpu, find_compiler
@@ -32,25 +33,22 @@ def converted(tmp_path_factory):
     return make
 
 
-@pytest.fixture(scope="session")
-def emulated_card():
-    if not find_compiler():
-        pytest.skip("the emulated GPU needs g++")
-
-    class Card(EmulatedGpu):
-        def memory(self):
-            return Memory(free=1 << 30, total=2 << 30, context=0)
-
-    return Card
+class Card(EmulatedGpu):
+    def memory(self):
+        return Memory(free=1 << 30, total=2 << 30, context=0)
 
 
 @pytest.fixture(params=["cpu", "emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
-def any_device(request, monkeypatch):
-    """What to pass as `device`."""
+def any_device(request, monkeypatch, tmp_path_factory):
+    """What to pass as `device`. The machine is measured only briefly, into a cache of its own."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / request.param))
+    monkeypatch.setattr(machine, "PROBE_BYTES", 1 << 18)
+    monkeypatch.setattr(probes, "PROBE_SECONDS", 0.001)
     if request.param == "emulated":
-        card = request.getfixturevalue("emulated_card")
+        if not find_compiler():
+            pytest.skip("the emulated GPU needs g++")
         monkeypatch.setattr(presence, "check_driver", lambda: None)
-        monkeypatch.setattr("ntransformer.devices.cuda.driver.Driver", lambda *_: card())
+        monkeypatch.setattr("ntransformer.devices.cuda.driver.Driver", lambda *_: Card())
     elif request.param == "gpu":
         try:
             presence.check_driver()

@@ -49,10 +49,10 @@ class Stored:
         """A vector counts as one row."""
         raw = self.read_raw(rows)
         if self.dtype == "BF16":
-            return np.left_shift(raw, 16, dtype=np.uint32).view(np.float32)
+            return (raw.astype(np.uint32) << 16).view(np.float32)
         return raw.astype(np.float32, copy=False)
 
-    def read_raw(self, rows: range) -> np.ndarray:
+    def read_raw(self, rows: range) -> NDArray[np.generic]:
         raw = np.empty((len(rows), self.shape[-1]), _STORAGE[self.dtype])
         start = self.offset + rows.start * raw.strides[0]
         try:

@@ -253,7 +253,7 @@ def _window(config: _Config, shape: Shape) -> dict[str, object]:
     return keys
 
 
-def _own_settings(config: _Config) -> Mapping[str, object]:
+def _own_settings(config: _Config) -> dict[str, object]:
     match config.architecture:
         case "mistral3" if config.get("llama_4_scaling_beta"):
             return {"attention.temperature_scale": config.real("llama_4_scaling_beta")}

@@ -151,7 +151,7 @@ class Shape:
         """In the order of use, so that streaming reads the file forwards."""
         shapes: dict[str, Sizes] = {EMBEDDING: (self.vocabulary, self.width)}
         if self.rope_scaling:
-            shapes[ROPE_FACTORS] = self.rope_factors().shape
+            shapes[ROPE_FACTORS] = ((self.rope_dims or self.head_size) // 2,)
         for layer in range(self.layers):
             for role, sizes in (self._attention(layer) | self._ffn(layer)).items():
                 ending = "" if role == "ssm_a" or role.endswith(".bias") else ".weight"

@@ -36,7 +36,7 @@ class Block(Scope):
         halves: RoPE pairs a value with the one half the rotated width away, not with its neighbour.
         normed: each query and key has an RMSNorm.
         gated: each query comes with a gate for its head's output.
-        full_every: every such layer has no window, unless the file gives a pattern of its own.
+        full_every: the file must give a window, and every such layer goes without it.
         """
         tracer, heads, size = self.tracer, self.spec.heads, self.spec.head_size
         kv = KvState(self.spec.kv_heads, size, self._window(full_every))
@@ -71,13 +71,10 @@ class Block(Scope):
         return self._end("ffn", self.swiglu(x))
 
     def _window(self, full_every: int) -> int | None:
-        window = self.settings.count("attention.sliding_window", 0)
-        pattern = "attention.sliding_window_pattern"
-        if 0 < window < self.spec.context and self.settings.holds_for(
-            self.layer, pattern, full_every
-        ):
-            return window
-        return None
+        settings, key = self.settings, "attention.sliding_window"
+        window = settings.count(key, None if full_every else 0)
+        slides = window > 0 and settings.holds_for(self.layer, f"{key}_pattern", full_every)
+        return window if slides and window < self.spec.context else None
 
     def _end(self, kind: str, out: Node) -> Node:
         self.tracer.end_group(kind, self.layer)
