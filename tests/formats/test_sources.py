@@ -208,7 +208,7 @@ def test_convert_takes_a_repository(hub, tmp_path):
 
 def test_an_unsupported_repository_is_refused_before_its_weights(hub, tmp_path):
     hub.files["config.json"] = b'{"model_type": "gpt2"}'
-    with pytest.raises(ModelError, match="architecture is 'gpt2'"):
+    with pytest.raises(ModelError, match="model_type is 'gpt2'"):
         convert(DEFAULT_MODEL, tmp_path / "m.gguf")
     assert "model.safetensors" not in hub.fetched
 
