@@ -10,8 +10,21 @@ from ntransformer.devices.cpu import pool
 from ntransformer.devices.cpu.device import CpuDevice, supported_isas
 from ntransformer.formats.quant import F16, Q4_K, Q8_0, SUPPORTED
 from ntransformer.formats.random_blocks import random_rows
+from ntransformer.formats.tensor import Tensor
 from ntransformer.program.batch import PAGE_SIZE, Batch, Capacity, Draw, Span
-from ntransformer.program.ops import Angles, Attention, KvState, Linear, Norm, Rope
+from ntransformer.program.mailbox import MAILBOX, Mailbox
+from ntransformer.program.ops import (
+    Angles,
+    Attention,
+    Experts,
+    KvState,
+    Linear,
+    Norm,
+    Rope,
+    Stack,
+    directory,
+)
+from ntransformer.storage.memory import view
 from tests.devices.programs import VOCABULARY, transformer
 from tests.support.devices import Sketch, begin, capacity_for, chain, pages_for
 
@@ -103,6 +116,8 @@ SHAPES = [
     pytest.param(2, KvState(2, 48), "f16", id="mha_f16"),
     pytest.param(6, KvState(2, 64), "f16", id="gqa_f16"),
     pytest.param(5, KvState(1, 96), "q8_0", id="mqa_q8_0"),
+    pytest.param(3, KvState(1, 32, 3), "f16", id="short_window"),
+    pytest.param(2, KvState(1, 32, 270), "f16", id="long_window"),
 ]
 
 
@@ -183,3 +198,51 @@ def test_pausing_at_every_chance_changes_nothing(open_device, rng, monkeypatch):
     monkeypatch.setattr(pool, "TURN_NANOSECONDS", 0)
     for threads in (1, 2):
         assert_same_bits(logits(threads), expected)
+
+
+@pytest.mark.parametrize("type", [F16, Q8_0, Q4_K], ids=lambda type: type.name)
+def test_an_experts_row_ignores_its_batch_the_directory_and_the_mailbox(
+    open_device, rng, monkeypatch, type
+):
+    """Every row uses expert 0, which so has more rows than a tile takes."""
+    count, used, size, rows = 5, 2, 256, 260
+    device, sketch = open_device(3), Sketch(size)
+    stack = Stack(Tensor("stack", type, (count, size, size)), size)
+    values = sketch.embedded, sketch.input(2 * used), sketch.value(used * size)
+    op = sketch.add(Experts(*values, stack, stack, stack, 0))
+    data = random_rows(type, 3 * count * size, size, rng, size**-0.5)
+    steps = np.arange(3 * count).reshape(count, 3) * (data.nbytes // (3 * count))
+    entries = place(device, {"all": data})["all"] + steps
+    program, at_hand = sketch.program(), entries.copy()
+    executor, table = (
+        device.executor(program, capacity_for(rows)),
+        {directory(0): at_hand.ctypes.data},
+    )
+    stretch = executor.bind([op], table)
+    x, choices = rng.standard_normal((rows, size), np.float32), np.zeros((rows, 4), np.float32)
+    choices[np.arange(rows), rng.integers(0, used, rows)] = rng.integers(1, count, rows)
+
+    def results(part, waves=(range(count),)):
+        begin(executor, program, chain(len(x[part])))
+        executor.write(op.src, x[part])
+        executor.write(op.choices, choices[part])
+        executor.write(op.dst, np.float32("nan"))
+        for wave in waves:
+            at_hand[:] = entries * np.isin(range(count), wave)[:, None]
+            stretch.run()
+        return executor.read(op.dst)
+
+    expected = results(slice(None))
+    monkeypatch.setattr(pool, "TURN_NANOSECONDS", 0)
+    for part in (slice(0, 1), slice(1, 4), slice(215, None)):
+        assert_same_bits(results(part, [[1, 3], [], [0], [2, 4]]), expected[part])
+    assert_same_bits(results(slice(259, None)), expected[259:])
+
+    layout = Mailbox.of(size, used)
+    address = device.allocate_mapped(layout.nbytes)
+    box = np.frombuffer(view(address, layout.nbytes), np.float32)
+    for offset, posted in ((layout.inputs, x[:3]), (layout.choices, choices[:3])):
+        box[offset // 4 :][: posted.size] = posted.ravel()
+    begin(executor, program, chain(3))
+    executor.bind([op], table | {MAILBOX: address}).run()
+    assert_same_bits(box[layout.results // 4 :][: expected[:3].size], expected[:3].ravel())

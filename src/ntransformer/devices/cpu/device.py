@@ -52,6 +52,9 @@ class CpuDevice:
         self._buffers.append(HostBuffer(nbytes + READ_PAST_END))
         return self._buffers[-1].address
 
+    def allocate_mapped(self, nbytes: int) -> int:
+        return self.allocate(nbytes)
+
     def executor(
         self, program: Program, capacity: Capacity, progress: Progress = silent
     ) -> CpuExecutor:

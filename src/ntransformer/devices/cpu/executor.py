@@ -10,29 +10,15 @@ from numpy.typing import NDArray
 
 from ntransformer.devices.base import Fence, non_finite_logits
 from ntransformer.devices.cpu import library
+from ntransformer.devices.cpu.lowering import Lowering, check_state
 from ntransformer.devices.cpu.pool import Calls, Pool
 from ntransformer.devices.cpu.workspace import lay_out_workspace
-from ntransformer.errors import DeviceError, ModelError
-from ntransformer.formats.quant import SUPPORTED
-from ntransformer.formats.tensor import Tensor
+from ntransformer.errors import DeviceError
 from ntransformer.program.batch import PAGE_SIZE, Batch, Capacity, StepResult
 from ntransformer.program.draws import draw_token, rank_tokens
 from ntransformer.program.memory import cell_bytes
-from ntransformer.program.ops import (
-    Angles,
-    Attention,
-    Embed,
-    KvState,
-    Linear,
-    Op,
-    Pick,
-    Program,
-    Value,
-)
+from ntransformer.program.ops import Angles, Attention, Convolve, DeltaRule, Op, Program, Value
 from ntransformer.storage.memory import HostBuffer
-
-MAX_HEAD_SIZE = 256
-COLUMN_MULTIPLE = 32
 
 
 class Reached:
@@ -58,7 +44,7 @@ class CpuExecutor:
         self, pool: Pool, weights: Sequence[HostBuffer], program: Program, capacity: Capacity
     ) -> None:
         for state in program.states:
-            _check_state(state, capacity.kv_type)
+            check_state(state, capacity.kv_type)
         self._pool = pool
         self._weights = weights
         self._program = program
@@ -78,12 +64,14 @@ class CpuExecutor:
             staging_bytes=len(layout.staging),
             embeddings=self._base + layout.embeddings.start,
         )
-        self._has_positions = any(isinstance(op, Angles | Attention) for op in program.ops)
+        sequential = Angles | Attention | Convolve | DeltaRule
+        self._has_spans = any(isinstance(op, sequential) for op in program.ops)
         self._batch = Batch(())
         self._tables = array("i")
 
     def bind(self, ops: Sequence[Op], addresses: Mapping[str, int]) -> CpuStretch:
-        return CpuStretch(self, self._pool.prepare([self._call(op, addresses) for op in ops]))
+        lowering = Lowering(self._base, self._layout, self._states, addresses)
+        return CpuStretch(self, self._pool.prepare([lowering.call(op) for op in ops]))
 
     def begin(self, batch: Batch, embeddings: NDArray[np.uint8]) -> None:
         rows, capacity = batch.rows, self._capacity
@@ -91,17 +79,20 @@ class CpuExecutor:
             raise ValueError(f"the batch exceeds {capacity}")
         if not all(0 <= row < rows for row in batch.outputs):
             raise ValueError("an output is not a row of the batch")
-        spans, positions, lists = self._describe(batch) if self._has_positions else ([], [], [])
+        spans, positions, lists = self._describe(batch) if self._has_spans else ([], [], [])
+        imposed = self._imposed_choices(batch)
         if room := self._layout.embeddings:
             self._open_memory()[room.start : room.stop][: embeddings.size] = embeddings.ravel()
 
         self._batch = batch
         self._tables = array("i", [*spans, *positions, *batch.outputs, *lists])
+        self._tables.frombytes(imposed)
         step = self._step
         step.spans = self._tables.buffer_info()[0]
         step.positions = (step.spans or 0) + 4 * len(spans)
         step.picked = (step.positions or 0) + 4 * len(positions)
         step.lists = (step.picked or 0) + 4 * len(batch.outputs)
+        step.routing = (step.lists or 0) + 4 * len(lists) if imposed else None
         step.span_count, step.rows, step.outputs = len(batch.spans), rows, len(batch.outputs)
 
     def run(self, calls: Calls) -> None:
@@ -169,6 +160,15 @@ class CpuExecutor:
         shape = (self._step.outputs if value.per_output else self._step.rows, value.width)
         return np.ndarray(shape, np.float32, self._open_memory().data, self._layout.values[value])
 
+    def _imposed_choices(self, batch: Batch) -> bytes:
+        if batch.routing is None or not (layers := self._program.experts):
+            return b""
+        chosen, first = batch.routing.chosen, layers[0]
+        fits = chosen.shape == (len(layers), batch.rows, first.used)
+        if not fits or not ((chosen >= 0) & (chosen < first.count)).all():
+            raise ValueError("the batch's routing does not fit the program")
+        return chosen.astype(np.int32).tobytes()
+
     def _describe(self, batch: Batch) -> tuple[list[int], list[int], list[int]]:
         """The kernels' `Span`s, each row's position, and the lists that the spans point into."""
         spans: list[int] = []
@@ -180,75 +180,12 @@ class CpuExecutor:
             pages = span.pages[:needed]
             if len(pages) < needed or (pages and not 0 <= min(pages) <= max(pages) < pool):
                 raise ValueError("a span's cells lie outside the pool")
+            if self._program.recurrents and (
+                span.parents is not None or not 0 <= span.recurrent < self._capacity.sequences
+            ):
+                raise ValueError("a recurrent span must be a chain, with a state in the pool")
             spans += (len(positions), len(span.tokens), span.start, span.chain_length)
-            spans += (len(lists), len(lists) + len(pages))
+            spans += (len(lists), len(lists) + len(pages), span.recurrent)
             positions += span.positions()
             lists += (*pages, *(span.parents or ()))
         return spans, positions, lists
-
-    def _address(self, value: Value) -> int:
-        return self._base + self._layout.values[value]
-
-    def _call(self, op: Op, addresses: Mapping[str, int]) -> tuple[str, ctypes.Structure]:
-        dst = self._address(op.dst)
-        match op:
-            case Embed(table=table):
-                _check_matrix(table)
-                return "embed", library.Embed(dst, table.row_bytes, table.type.code, table.columns)
-            case Angles(rope=rope):
-                factors = None if rope.factors is None else addresses[rope.factors.name]
-                return "angles", library.Angles(dst, factors, rope.base, rope.scale, rope.dims)
-            case Linear():
-                return "linear", self._linear(op, addresses)
-            case Attention():
-                qkv, angles = self._address(op.qkv), self._address(op.angles)
-                return "attention", library.Attention(
-                    dst, qkv, angles, self._states[op.state], op.heads, op.angles.width, op.scale
-                )
-            case Pick():
-                return "pick", library.Pick(dst, self._address(op.src), op.src.width)
-        raise ModelError(f"The CPU has no kernel for this model's {type(op).__name__} op.")
-
-    def _linear(self, op: Linear, addresses: Mapping[str, int]) -> library.Linear:
-        for weight in op.weights:
-            _check_matrix(weight)
-        matrices = [
-            library.Matrix(addresses[w.name], w.row_bytes, w.type.code, w.rows) for w in op.weights
-        ]
-        return library.Linear(
-            dst=self._address(op.dst),
-            src=self._address(op.src),
-            norm=None if op.norm is None else addresses[op.norm.weight.name],
-            residual=None if op.residual is None else self._address(op.residual),
-            weights=(library.Matrix * len(matrices))(*matrices),
-            weight_count=len(matrices),
-            columns=op.src.width,
-            width=op.dst.width,
-            gated=op.gated,
-            per_output=op.dst.per_output,
-            epsilon=0.0 if op.norm is None else op.norm.epsilon,
-        )
-
-
-def _check_matrix(matrix: Tensor) -> None:
-    if matrix.type not in SUPPORTED or matrix.columns % max(
-        COLUMN_MULTIPLE, matrix.type.block_size
-    ):
-        raise ModelError(
-            f"The CPU cannot multiply {matrix.name}, {matrix.type.name} with {matrix.columns} "
-            "columns. Use another quantization of the model."
-        )
-
-
-def _check_state(state: KvState, kv_type: str) -> None:
-    size = state.head_size
-    if size % 16 or size > MAX_HEAD_SIZE:
-        raise ModelError(
-            f"The model's head size is {size}; only multiples of 16 up to {MAX_HEAD_SIZE} are "
-            "supported."
-        )
-    if kv_type == "q8_0" and size % 32:
-        raise ModelError(
-            f"A q8_0 KV cache needs a head size that is a multiple of 32, not {size}. "
-            "Pass --kv-type f16."
-        )

@@ -20,7 +20,7 @@ class Step(ctypes.Structure):
     _fields_ = (
         *_fields(c_void_p, "pool staging"),
         ("staging_bytes", c_int64),
-        *_fields(c_void_p, "embeddings spans positions picked lists"),
+        *_fields(c_void_p, "embeddings spans positions picked lists routing"),
         *_fields(c_int32, "span_count rows outputs"),
     )
 
@@ -33,28 +33,45 @@ class Cursor(ctypes.Structure):
     _fields_ = _fields(c_int32, "call loop task")
 
 
+class Norm(ctypes.Structure):
+    _fields_ = (("weight", c_void_p), ("epsilon", c_float))
+
+
 class Matrix(ctypes.Structure):
-    _fields_ = (("data", c_void_p), ("row_bytes", c_int64), *_fields(c_int32, "type rows"))
+    _fields_ = (
+        *_fields(c_void_p, "data bias"),
+        ("row_bytes", c_int64),
+        *_fields(c_int32, "type rows"),
+    )
 
 
 class Embed(ctypes.Structure):
-    _fields_ = (("dst", c_void_p), ("row_bytes", c_int64), *_fields(c_int32, "type width"))
+    _fields_ = (
+        ("dst", c_void_p),
+        ("row_bytes", c_int64),
+        *_fields(c_int32, "type width"),
+        ("scale", c_float),
+    )
+
+    def __init__(self, dst: int, row_bytes: int, type: int, width: int, scale: float = 1) -> None:
+        super().__init__(dst, row_bytes, type, width, scale)
 
 
 class Angles(ctypes.Structure):
     _fields_ = (
         *_fields(c_void_p, "dst factors"),
-        *_fields(c_double, "base scale"),
+        *_fields(c_double, "base scale ramp_start ramp_end magnitude"),
         ("dims", c_int32),
     )
 
 
 class Linear(ctypes.Structure):
     _fields_ = (
-        *_fields(c_void_p, "dst src norm residual"),
+        *_fields(c_void_p, "dst src residual"),
+        ("norm", Norm),
         ("weights", ctypes.POINTER(Matrix)),
         *_fields(c_int32, "weight_count columns width gated per_output"),
-        ("epsilon", c_float),
+        ("scale", c_float),
     )
 
 
@@ -64,9 +81,65 @@ class Kv(ctypes.Structure):
 
 class Attention(ctypes.Structure):
     _fields_ = (
-        *_fields(c_void_p, "dst qkv angles"),
+        *_fields(c_void_p, "dst qkv angles sinks"),
         ("kv", Kv),
-        *_fields(c_int32, "heads rotated"),
+        *_fields(c_int32, "heads rotated window"),
+        ("scale", c_float),
+    )
+
+
+class Heads(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "dst src"),
+        *_fields(Norm, "query_norm key_norm"),
+        *_fields(c_int32, "heads kv_heads head_size halves gated"),
+    )
+
+
+class Gate(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "dst src gates"),
+        *_fields(c_int32, "width gates_width head_size"),
+    )
+
+
+class Convolve(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "dst src weight states"),
+        *_fields(c_int32, "channels src_width taps"),
+    )
+
+
+class DeltaRule(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "dst qkv gates decay decay_bias states"),
+        ("norm", Norm),
+        *_fields(c_int32, "key_heads heads head_size gates_width"),
+    )
+
+
+class Route(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "dst logits bias"),
+        *_fields(c_int32, "experts used layer sigmoid normalized"),
+        ("scale", c_float),
+    )
+
+
+class Experts(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "dst src choices directory"),
+        ("norm", Norm),
+        ("stacks", Matrix * 3),
+        *_fields(c_int32, "count used limited"),
+        ("limit", c_float),
+    )
+
+
+class Mix(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "dst results choices shared shared_gate residual"),
+        *_fields(c_int32, "width used"),
         ("scale", c_float),
     )
 

@@ -1,12 +1,13 @@
 """Where an executor keeps what, worked out without the compiled library."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from ntransformer.devices.base import READ_PAST_END
+from ntransformer.formats.tensor import Tensor
 from ntransformer.program.batch import PAGE_SIZE, Capacity
-from ntransformer.program.memory import align, cell_bytes, lay_out_scratch
-from ntransformer.program.ops import Attention, Embed, Linear, Op, Program, Value, inputs
+from ntransformer.program.memory import align, cell_bytes, lay_out_scratch, recurrent_bytes
+from ntransformer.program.ops import Attention, Embed, Experts, Linear, Op, Program, Value, inputs
 
 STACK_BYTES = 1 << 20
 """Of each worker. The kernels keep their tiles there, and touch about 100 KiB of it."""
@@ -14,6 +15,9 @@ STACK_BYTES = 1 << 20
 _SLAB_COLUMNS = 256
 _SLAB_BYTES = 320
 """`Slab` in kernels/blocks.h."""
+
+_USE_BYTES = 16
+"""Of the tables in kernels/experts.c."""
 
 _SEGMENT = 256
 """`SEGMENT` in kernels/attention_tiles.h."""
@@ -30,6 +34,7 @@ class Workspace:
     embeddings: range
     staging: range
     states: tuple[int, ...]
+    recurrents: tuple[int, ...]
     nbytes: int
 
 
@@ -52,11 +57,13 @@ def lay_out_workspace(program: Program, capacity: Capacity, threads: int) -> Wor
     staging = reserve(max((_staging_bytes(op, capacity, threads) for op in program.ops), default=0))
     cells = capacity.pages * PAGE_SIZE
     states = [reserve(cells * cell_bytes(state, capacity.kv_type)) for state in program.states]
-    return Workspace(values, embeddings, staging, tuple(state.start for state in states), end)
+    recurrents = tuple(reserve(nbytes).start for nbytes in recurrent_bytes(program, capacity))
+    pages = tuple(state.start for state in states)
+    return Workspace(values, embeddings, staging, pages, recurrents, end)
 
 
 def workspace_bytes(program: Program, capacity: Capacity, threads: int) -> int:
-    """All that an executor reserves: activations, staging and KV."""
+    """All that an executor reserves: activations, staging, KV and recurrent states."""
     return lay_out_workspace(program, capacity, threads).nbytes
 
 
@@ -64,12 +71,19 @@ def _most_rows(value: Value, capacity: Capacity) -> int:
     return capacity.outputs if value.per_output else capacity.rows
 
 
+def _staged_row_bytes(columns: int, weights: Iterable[Tensor]) -> int:
+    slabs = -(-columns // _SLAB_COLUMNS) * _SLAB_BYTES
+    return sum(4 * columns if size == 1 else slabs for size in {w.type.block_size for w in weights})
+
+
 def _staging_bytes(op: Op, capacity: Capacity, threads: int) -> int:
     if isinstance(op, Linear):
-        floats = 4 * op.src.width
-        slabs = -(-op.src.width // _SLAB_COLUMNS) * _SLAB_BYTES
-        forms = {weight.type.block_size for weight in op.weights}
-        return _most_rows(op.dst, capacity) * sum(floats if size == 1 else slabs for size in forms)
+        return _most_rows(op.dst, capacity) * _staged_row_bytes(op.src.width, op.weights)
+    if isinstance(op, Experts):
+        uses, hidden = capacity.rows * op.used, op.gate.rows
+        first = _staged_row_bytes(op.src.width, (op.gate.tensor, op.up.tensor))
+        second = 4 * hidden + _staged_row_bytes(hidden, (op.down.tensor,))
+        return align(uses * _USE_BYTES) + uses * (first + second)
     if isinstance(op, Attention) and threads > 1:
         rows = min(capacity.rows, -(-threads // _THREADS_PER_SPLIT_ROW))
         return rows * op.heads * -(-capacity.context // _SEGMENT) * 4 * (2 + op.kv.head_size)

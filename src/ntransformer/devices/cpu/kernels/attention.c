@@ -1,6 +1,7 @@
 // Rotates Q and K, stores K and V, then dst = softmax(scale * Q K^T) V over the cells a row sees.
 // Layout: see kv.h. A row takes its cells in the order of their positions, a SEGMENT at a time,
 //         and merges the segments in order, so neither pages nor trees nor tasks change a bit.
+//         Segments before a window are skipped.
 // Split:  a task for each bundle of up to BUNDLE queries of one span and KV head. If that leaves
 //         threads idle, a task for each bundle and segment, and the merge follows from staging.
 // Needs:  a head size that is a multiple of 16 (q8_0: of 32), up to 256.
@@ -9,6 +10,7 @@
 
 #include "attention_tiles.h"
 #include "pool.h"
+#include "rowwise.h"
 
 enum { BUNDLE = 16 };
 
@@ -26,7 +28,7 @@ typedef struct {
     const int32_t *pages, *parents;
     int kv_head, count;
     int rows[BUNDLE], heads[BUNDLE];
-    int lengths[BUNDLE]; // cells that each query sees
+    int starts[BUNDLE], lengths[BUNDLE]; // each query sees the positions between these
 } Bundle;
 
 // Part of a softmax: the largest score, the sum of exp(score - largest), and values so weighted.
@@ -83,6 +85,7 @@ static void find_bundle(const Job *job, int index, Bundle *bundle, Head *queries
         bundle->rows[q] = span->first_row + (index * BUNDLE + q) / job->group;
         bundle->heads[q] = kv_head * job->group + (index * BUNDLE + q) % job->group;
         bundle->lengths[q] = step->positions[bundle->rows[q]] + 1;
+        bundle->starts[q] = MAX(0, bundle->lengths[q] - job->op->window);
         if (queries) rotate(job, bundle->rows[q], bundle->heads[q], job->op->scale, queries[q]);
     }
 }
@@ -116,14 +119,17 @@ static void score_path(const Bundle *bundle, const Head *query, const int *cells
         Scores lanes;
         for (int v = 0; v < 2 * MOST_VECTORS; v++)
             keys[v] = key_place(bundle, cells[MIN(from + v, to - 1)] / LANES * LANES);
-        score(bundle->kv, query, 1, keys, MOST_VECTORS, &lanes);
+        score(bundle->kv, query, 1, keys, 0, MOST_VECTORS, &lanes);
         for (int v = 0; v < MIN(MOST_VECTORS, to - from); v++)
             scores[from + v] = lanes[v * LANES + cells[from + v] % LANES];
     }
 }
 
-// Turns scores into weights, and returns their total.
-static float soften(float *scores, int count, float *largest) {
+// Turns the scores from `from` to `count` into weights, and returns their total.
+static float soften(float *scores, int from, int count, float *largest) {
+    scores += from / LANES * LANES;
+    count -= from / LANES * LANES;
+    for (int i = 0; i < from % LANES; i++) scores[i] = -INFINITY;
     for (int i = count; i % LANES; i++) scores[i] = -INFINITY;
     vf tops = splat_float(-INFINITY), total = {0};
     for (int i = 0; i < count; i += LANES)
@@ -151,6 +157,12 @@ static int longest(const Bundle *bundle) {
     return length;
 }
 
+static int earliest(const Bundle *bundle) {
+    int start = INT32_MAX;
+    for (int q = 0; q < bundle->count; q++) start = MIN(start, bundle->starts[q]);
+    return start;
+}
+
 static void find_segment(const Bundle *bundle, int first, Segment *segment) {
     int length = MIN(longest(bundle), bundle->span->chain_length),
         cells = within_segment(length, first);
@@ -165,35 +177,41 @@ static void find_segment(const Bundle *bundle, int first, Segment *segment) {
     }
 }
 
-// The segment's part for `count` queries from `q0` on. Those that end before it get none.
+// The segment's part for `count` queries from `q0` on. Those that see nothing of it get none.
 static void attend(const Bundle *bundle, const Segment *segment, const Head *queries, int q0,
                    int count, Partial *const *parts) {
     const Kv *kv = bundle->kv;
-    int seen[QUERIES_AT_ONCE], chained[QUERIES_AT_ONCE], common = SEGMENT, widest = 0;
+    // A query sees the positions from `from` to `to`, and those before `chained` are the chain's.
+    int from[QUERIES_AT_ONCE], to[QUERIES_AT_ONCE], chained[QUERIES_AT_ONCE];
+    int any_from = SEGMENT, any_to = 0, all_from = 0, all_to = SEGMENT;
     for (int q = 0; q < count; q++) {
-        seen[q] = within_segment(bundle->lengths[q0 + q], segment->first);
-        chained[q] = MIN(seen[q], within_segment(bundle->span->chain_length, segment->first));
-        common = MIN(common, chained[q]);
-        widest = MAX(widest, chained[q]);
+        from[q] = within_segment(bundle->starts[q0 + q], segment->first);
+        to[q] = within_segment(bundle->lengths[q0 + q], segment->first);
+        chained[q] = MIN(to[q], within_segment(bundle->span->chain_length, segment->first));
+        any_from = MIN(any_from, from[q]), any_to = MAX(any_to, chained[q]);
+        all_from = MAX(all_from, from[q]), all_to = MIN(all_to, chained[q]);
     }
+    if (all_from >= all_to) all_from = all_to = 0;
     _Alignas(CACHE_LINE) Scores scores[QUERIES_AT_ONCE];
     _Alignas(CACHE_LINE) Head mixed[QUERIES_AT_ONCE];
-    int paths[QUERIES_AT_ONCE][SEGMENT];
-    score(kv, queries + q0, count, segment->keys, CEIL_DIV(widest, LANES), scores);
+    int paths[QUERIES_AT_ONCE][SEGMENT], skipped = any_from / LANES / MOST_VECTORS * MOST_VECTORS;
+    score(kv, queries + q0, count, segment->keys, skipped, CEIL_DIV(any_to, LANES), scores);
     for (int q = 0; q < count; q++) {
-        if (!seen[q]) continue;
+        if (from[q] == to[q]) continue;
         find_path(bundle, q0 + q, segment->first, paths[q]);
-        score_path(bundle, queries + q0 + q, paths[q], chained[q], seen[q], scores[q]);
-        parts[q]->total = soften(scores[q], seen[q], &parts[q]->largest);
+        score_path(bundle, queries + q0 + q, paths[q], MAX(from[q], chained[q]), to[q], scores[q]);
+        parts[q]->total = soften(scores[q], from[q], to[q], &parts[q]->largest);
         memset(mixed[q], 0, kv->head_size * sizeof(float));
+        mix(kv, scores + q, 1, segment->values, from[q], all_from, mixed + q);
     }
-    mix(kv, scores, count, segment->values, 0, common, mixed);
+    mix(kv, scores, count, segment->values, all_from, all_to, mixed);
     for (int q = 0; q < count; q++) {
-        if (!seen[q]) continue;
+        if (from[q] == to[q]) continue;
         Place path[SEGMENT];
-        for (int i = chained[q]; i < seen[q]; i++) path[i] = value_place(bundle, paths[q][i]);
-        mix(kv, scores + q, 1, segment->values, common, chained[q], mixed + q);
-        mix(kv, scores + q, 1, path, chained[q], seen[q], mixed + q);
+        int nodes = MAX(from[q], chained[q]);
+        for (int i = nodes; i < to[q]; i++) path[i] = value_place(bundle, paths[q][i]);
+        mix(kv, scores + q, 1, segment->values, MAX(from[q], all_to), chained[q], mixed + q);
+        mix(kv, scores + q, 1, path, nodes, to[q], mixed + q);
         memcpy(parts[q]->mixed, mixed[q], kv->head_size * sizeof(float));
     }
 }
@@ -210,7 +228,10 @@ static void merge(Partial *into, const Partial *part, int size) {
 
 static void write_output(const Attention *op, int row, int head, const Partial *whole) {
     float *dst = op->dst + ((size_t)row * op->heads + head) * op->kv.head_size,
-          inverse = 1 / whole->total;
+          total = whole->total;
+    // Should this overflow, the sink has all the weight, and 0 is the right result.
+    if (op->sinks) total += expf(weight_at(op->sinks, head) - whole->largest);
+    float inverse = 1 / total;
     for (int i = 0; i < op->kv.head_size; i += LANES)
         store(dst + i, load(whole->mixed + i) * inverse);
 }
@@ -221,17 +242,18 @@ static void run_bundle(const void *context, int index) {
     Head queries[BUNDLE];
     float wholes[BUNDLE][2 + MAX_HEAD_SIZE], later[QUERIES_AT_ONCE][2 + MAX_HEAD_SIZE];
     find_bundle(job, index, &bundle, queries);
-    for (int first = 0; first < longest(&bundle); first += SEGMENT) {
+    int first = earliest(&bundle) / SEGMENT * SEGMENT;
+    for (; first < longest(&bundle); first += SEGMENT) {
         Segment segment;
         find_segment(&bundle, first, &segment);
         for (int q0 = 0; q0 < bundle.count; q0 += QUERIES_AT_ONCE) {
             int count = MIN(QUERIES_AT_ONCE, bundle.count - q0);
             Partial *parts[QUERIES_AT_ONCE];
             for (int q = 0; q < count; q++)
-                parts[q] = (Partial *)(first ? later[q] : wholes[q0 + q]);
+                parts[q] = (Partial *)(first > bundle.starts[q0 + q] ? later[q] : wholes[q0 + q]);
             attend(&bundle, &segment, queries, q0, count, parts);
-            for (int q = 0; first && q < count; q++)
-                if (first < bundle.lengths[q0 + q])
+            for (int q = 0; q < count; q++)
+                if (first > bundle.starts[q0 + q] && first < bundle.lengths[q0 + q])
                     merge((Partial *)wholes[q0 + q], parts[q], bundle.kv->head_size);
         }
     }
@@ -255,6 +277,7 @@ static void run_segment(const void *context, int index) {
     Head queries[BUNDLE];
     Segment segment;
     find_bundle(job, index / job->segments, &bundle, queries);
+    if (index % job->segments < earliest(&bundle) / SEGMENT) return;
     find_segment(&bundle, index % job->segments * SEGMENT, &segment);
     for (int q0 = 0; q0 < bundle.count; q0 += QUERIES_AT_ONCE) {
         int count = MIN(QUERIES_AT_ONCE, bundle.count - q0);
@@ -270,8 +293,9 @@ static void merge_segments(const void *context, int index) {
     Bundle bundle;
     find_bundle(job, index, &bundle, NULL);
     for (int q = 0; q < bundle.count; q++) {
-        Partial *whole = staged_part(job, &bundle, q, 0);
-        for (int segment = 1; segment * SEGMENT < bundle.lengths[q]; segment++)
+        int first = bundle.starts[q] / SEGMENT;
+        Partial *whole = staged_part(job, &bundle, q, first);
+        for (int segment = first + 1; segment * SEGMENT < bundle.lengths[q]; segment++)
             merge(whole, staged_part(job, &bundle, q, segment), bundle.kv->head_size);
         write_output(job->op, bundle.rows[q], bundle.heads[q], whole);
     }

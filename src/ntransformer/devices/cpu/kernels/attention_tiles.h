@@ -90,8 +90,8 @@ INLINE void mix_vectors(bool quantized, int size, const Scores *weights, int cou
 }
 
 INLINE void score_as(bool quantized, int count, int size, const Head *queries, const Place *keys,
-                     int vectors, Scores *scores) {
-    for (int v = 0; v < vectors; v += vectors_at_once(count))
+                     int from, int to, Scores *scores) {
+    for (int v = from; v < to; v += vectors_at_once(count))
         score_vectors(quantized, size, queries, count, keys + v, scores, v * LANES);
 }
 
@@ -118,10 +118,10 @@ INLINE void mix_as(bool quantized, int count, int size, const Scores *weights, c
     }
 
 // `keys` names the first cell of each vector, and is filled up to a multiple of MOST_VECTORS and
-// as many again, which are prefetched.
-static void score(const Kv *kv, const Head *queries, int count, const Place *keys, int vectors,
+// as many again, which are prefetched. `from` and `to` count vectors; `from` is such a multiple.
+static void score(const Kv *kv, const Head *queries, int count, const Place *keys, int from, int to,
                   Scores *scores) {
-    SPECIALIZE(score_as, kv, count, queries, keys, vectors, scores)
+    SPECIALIZE(score_as, kv, count, queries, keys, from, to, scores)
 }
 
 static void mix(const Kv *kv, const Scores *weights, int count, const Place *values, int from,

@@ -1,4 +1,4 @@
-// dst[t] = token t's row of the embedding table, as F32.
+// dst[t] = token t's row of the embedding table, as F32, times a scale.
 // Layout: the rows as stored, one after the other.
 // Split:  a task for each LANES tokens, which the matmuls' decoders take as the rows of a matrix.
 // Needs:  width a multiple of the block size, and of 32.   Limit: nothing that shows in a profile.
@@ -35,14 +35,15 @@ static void embed_tokens(const void *context, int index) {
     if (is_float(op->type)) {
         for (int t = 0; t < tokens; t++)
             for (int column = 0; column < op->width; column += LANES)
-                store(dst + (size_t)t * op->width + column, load_floats(op->type, rows[t], column));
+                store(dst + (size_t)t * op->width + column,
+                      load_floats(op->type, rows[t], column) * op->scale);
         return;
     }
     const Type *type = &ISA(quant_types)[op->type];
     Panel panel;
     for (int column = 0; column < op->width; column++) {
         if (column % SLAB == 0) type->unpack(rows, 0, column / SLAB, op->width, &panel);
-        vf values = weights_at(type->format, &panel, column % SLAB);
+        vf values = weights_at(type->format, &panel, column % SLAB) * op->scale;
         for (int t = 0; t < tokens; t++) dst[(size_t)t * op->width + column] = values[t];
     }
 }

@@ -7,7 +7,7 @@
 
 #include "quantize.h"
 
-enum { MAX_HEAD_SIZE = 256, KV_BLOCK = 32 };
+enum { KV_BLOCK = 32 };
 
 // Of one head's keys, or values, in one page.
 INLINE size_t side_bytes(int quantized, int head_size) {

@@ -41,7 +41,7 @@ INLINE vf multiply_one(Format format, Decoder *decode, const Tile *tile, int hal
             Sink sink =
                 sink_for(format, tile->rows + half * LANES, tile->ahead, slab, block, &scales);
             sink.multiplies = true;
-            sink.x = tile->slabs + slab;
+            sink.x = tile->slabs + slab * tile->slab_stride;
             decode(&sink);
             sum = add_block(format, &scales, block, sink.x, sink.dot, sum);
         }

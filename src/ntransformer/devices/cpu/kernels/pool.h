@@ -9,8 +9,8 @@ typedef void Task(const void *job, int index);
 // consecutive indices, so a task may prefetch for the next one.
 //
 // A long call is paused by skipping its remaining loops, and resumed by calling the kernel again
-// and skipping those that are done. So a kernel changes memory, and reads what it has computed,
-// only in its tasks.
+// and skipping those that are done. So whatever a kernel does outside its tasks must be harmless
+// to repeat, and must not read what they compute.
 void pool_for(Pool *pool, Task *task, const void *job, int count);
 
 int pool_threads(const Pool *pool);

@@ -1,0 +1,140 @@
+// dst[t][i] = down(activate(gate(x), up(x))) of token t's i-th expert, if it is in the directory.
+// Layout: the uses of the experts at hand are sorted by expert, and staged in that order.
+// Split:  a task for each tile of each expert's gate and up, then one for each tile of its down.
+//         All experts share these two rounds. For one token, the caller stages by itself.
+// Needs:  widths a multiple of 32, and at most MAX_EXPERTS.   Limit: as for Linear.
+#include "matmul.h"
+#include "pool.h"
+
+enum { GATE, UP, DOWN };
+
+// Staging these takes about as long as a round of the pool would.
+enum { FEW_USES = 10 };
+
+// Up to TILE_TOKENS sorted uses of one expert.
+typedef struct {
+    int32_t expert, first, count;
+} Group;
+
+typedef struct {
+    const Experts *op;
+    int uses, groups;
+    int32_t *order; // token * used + i of each sorted use
+    Group *group;
+    float *hidden;
+    Staged src, staged_hidden; // a single token is staged once, for all its experts
+} Job;
+
+// The expert of that use, or -1 if it is not at hand.
+static int expert_of(const Experts *op, int token, int i) {
+    float chosen = op->choices[(size_t)token * 2 * op->used + i];
+    return chosen >= 0 && chosen < op->count && op->directory[(int)chosen][GATE] ? (int)chosen : -1;
+}
+
+static void sort_uses(Job *job, int tokens) {
+    const Experts *op = job->op;
+    int next[MAX_EXPERTS];
+    memset(next, 0, op->count * sizeof *next);
+    for (int token = 0; token < tokens; token++)
+        for (int i = 0, expert; i < op->used; i++)
+            if ((expert = expert_of(op, token, i)) >= 0) next[expert]++;
+    for (int expert = 0; expert < op->count; expert++) {
+        int count = next[expert], most = tokens == 1 ? 1 : TILE_TOKENS;
+        next[expert] = job->uses;
+        for (int done = 0; done < count; done += most)
+            job->group[job->groups++] = (Group){expert, job->uses + done, MIN(most, count - done)};
+        job->uses += count;
+    }
+    for (int token = 0; token < tokens; token++)
+        for (int i = 0, expert; i < op->used; i++)
+            if ((expert = expert_of(op, token, i)) >= 0)
+                job->order[next[expert]++] = token * op->used + i;
+}
+
+static Matrix matrix_of(const Experts *op, int expert, int which) {
+    Matrix matrix = op->stacks[which];
+    matrix.data = op->directory[expert][which];
+    if (matrix.bias) matrix.bias += (size_t)expert * matrix.rows;
+    return matrix;
+}
+
+static void stage_src(const void *context, int use) {
+    const Job *job = context;
+    size_t token = job->order[use] / job->op->used;
+    stage_row(&job->src, use, job->op->src + token * job->src.columns, job->op->norm);
+}
+
+INLINE vf activate(const Experts *op, vf gate, vf up) {
+    if (!op->limited) return silu(gate) * up;
+    vf limit = splat_float(op->limit);
+    gate = choose(gate > limit, limit, gate);
+    up = choose(up > limit, limit, choose(up < -limit, -limit, up));
+    return gate * sigmoid(1.702f * gate) * (up + 1);
+}
+
+static void run_hidden_tile(const void *context, int index) {
+    const Job *job = context;
+    const Experts *op = job->op;
+    int tiles = tiles_of(&op->stacks[GATE]);
+    Group group = job->group[index / tiles];
+    Matrix gate = matrix_of(op, group.expert, GATE), up = matrix_of(op, group.expert, UP);
+    int token = job->src.tokens == 1 ? 0 : group.first;
+    Choice choice;
+    Products gates[TILE_TOKENS], ups[TILE_TOKENS];
+    choose_rows(&gate, group.count, index % tiles, &choice);
+    multiply(&gate, &choice, &job->src, token, group.count, gates);
+    multiply(&up, &choice, &job->src, token, group.count, ups);
+    for (int t = 0; t < group.count; t++) {
+        Products hidden = {activate(op, gates[t][0], ups[t][0]),
+                           activate(op, gates[t][1], ups[t][1])};
+        float *dst = job->hidden + (size_t)(group.first + t) * gate.rows;
+        write_products(&gate, &choice, hidden, NULL, dst);
+    }
+}
+
+static void stage_hidden(const void *context, int index) {
+    const Job *job = context;
+    const Staged *staged = &job->staged_hidden;
+    for (int use = index * FEW_USES; use < MIN(job->uses, (index + 1) * FEW_USES); use++)
+        stage_row(staged, use, job->hidden + (size_t)use * staged->columns, (Norm){0});
+}
+
+static void run_down_tile(const void *context, int index) {
+    const Job *job = context;
+    const Experts *op = job->op;
+    int tiles = tiles_of(&op->stacks[DOWN]);
+    Group group = job->group[index / tiles];
+    Matrix down = matrix_of(op, group.expert, DOWN);
+    Choice choice;
+    Products products[TILE_TOKENS];
+    choose_rows(&down, group.count, index % tiles, &choice);
+    multiply(&down, &choice, &job->staged_hidden, group.first, group.count, products);
+    for (int t = 0; t < group.count; t++) {
+        float *dst = op->dst + (size_t)job->order[group.first + t] * down.rows;
+        write_products(&down, &choice, products[t], NULL, dst);
+    }
+}
+
+// workspace.py reserves what this lays out.
+EXPORT void ISA(nt_experts)(const Step *step, const Experts *op) {
+    size_t most_uses = (size_t)step->rows * op->used;
+    Job job = {.op = op, .order = step->staging};
+    job.group = (Group *)(job.order + most_uses);
+    sort_uses(&job, step->rows);
+    if (!job.uses) return;
+
+    int width = op->stacks[DOWN].rows, hidden = op->stacks[GATE].rows;
+    size_t tables = most_uses * (sizeof *job.order + sizeof *job.group);
+    job.hidden = (float *)((uint8_t *)step->staging + CEIL_DIV(tables, CACHE_LINE) * CACHE_LINE);
+    uint8_t *free = (uint8_t *)(job.hidden + (size_t)job.uses * hidden);
+    job.src = (Staged){.tokens = step->rows == 1 ? 1 : job.uses, .columns = width};
+    job.staged_hidden = (Staged){.tokens = job.uses, .columns = hidden};
+    reserve_form(&job.src, &op->stacks[GATE], &free);
+    reserve_form(&job.src, &op->stacks[UP], &free);
+    reserve_form(&job.staged_hidden, &op->stacks[DOWN], &free);
+
+    pool_for(step->pool, stage_src, &job, job.src.tokens);
+    pool_for(step->pool, run_hidden_tile, &job, job.groups * tiles_of(&op->stacks[GATE]));
+    pool_for(step->pool, stage_hidden, &job, CEIL_DIV(job.uses, FEW_USES));
+    pool_for(step->pool, run_down_tile, &job, job.groups * tiles_of(&op->stacks[DOWN]));
+}
