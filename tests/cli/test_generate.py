@@ -144,3 +144,10 @@ def test_ctrl_c_does_not_wait_for_native_code():
             assert run.wait(10) == 130
         finally:
             run.kill()
+
+
+def test_a_saved_prompt_is_not_read_again(cli, on_cpu, tmp_path):
+    flags = (*on_cpu, "-p", "#" * 70, "-n", 4, "--json", "--prompt-cache", tmp_path)
+    first, second = (json.loads(cli(*flags, *more)[0]) for more in (["--save-prompt"], []))
+    assert (first["stats"]["cached_tokens"], second["stats"]["cached_tokens"]) == (0, 64)
+    assert first["tokens"] == second["tokens"]

@@ -12,6 +12,7 @@ from ntransformer.jobs.job import run_job
 from ntransformer.jobs.setup import Setup
 from ntransformer.progress import silent
 from tests.server.live import HELLO
+from tests.support.tiny import write_tiny
 
 
 def prompts(count, **fields):
@@ -37,7 +38,7 @@ def output(tmp_path):
 
 @pytest.fixture
 def run(path, tmp_path, output):
-    def run(content, output=output, progress=silent):
+    def run(content, output=output, progress=silent, path=path):
         source = tmp_path / "in.jsonl"
         source.write_bytes(content if isinstance(content, bytes) else content.encode())
         loading = dict.fromkeys(("chat_template", "tokenizer_pre", "prompt_cache"))
@@ -127,6 +128,13 @@ def test_the_input_is_refused_as_the_output(run, output, tmp_path, link):
     with pytest.raises(InputError, match="output is the input"):
         run(prompts(1), output if link else source)
     assert source.read_text() == prompts(1)
+
+
+def test_a_missing_template_stops_the_job_and_spoils_no_row(run, output, tmp_path):
+    bare = write_tiny(tmp_path / "bare.gguf", layers=1, metadata={"tokenizer.chat_template": None})
+    with pytest.raises(InputError, match="--chat-template"):
+        run(json.dumps({"messages": HELLO}), path=bare)
+    assert not records(output)
 
 
 def test_two_runs_cannot_share_an_output(run, output):

@@ -1,11 +1,14 @@
 """Guards, limits, bad input and clients that leave."""
 
+import gc
 import json
 import signal
+import weakref
 from contextlib import ExitStack, closing
 
 import pytest
 
+from ntransformer.protocol.translator import Translator
 from ntransformer.server import answer
 from ntransformer.server.guards import Access
 from tests.server.live import HELLO, fetch, send, serve_command, serving, until
@@ -148,6 +151,26 @@ def test_a_long_prefill_gets_headers_at_once_and_then_comments(live, monkeypatch
             assert response.getheader("Content-Type").startswith("text/event-stream")
             assert [response.readline() for _ in range(4)] == [b": working\n", b"\n"] * 2
         assert response.read().endswith(b'"length"}]}\n\ndata: [DONE]\n\n')
+
+
+def test_nothing_of_a_request_outlives_it(live, monkeypatch):
+    begun, begin = weakref.WeakSet(), Translator.begin
+
+    def watched(*arguments):
+        exchange = begin(*arguments)
+        begun.update([exchange, *(each.sequence for each in exchange.generations)])
+        return exchange
+
+    monkeypatch.setattr(Translator, "begin", watched)
+    with closing(live.send(TEXT, {"prompt": "a", "max_tokens": 900, "stream": True})) as leaver:
+        leaver.getresponse().read(1)
+        assert len(begun) == 2
+    for stream in (False, True):
+        assert live.fetch(CHAT, {"messages": HELLO, "n": 2, "max_tokens": 2, "stream": stream}).text
+    monkeypatch.undo()
+    # An idle thread still holds its last request.
+    live.fetch(TEXT, SHORT)
+    until(lambda: gc.collect() >= 0 and not begun, 10)
 
 
 def test_metrics_count_tokens(live):

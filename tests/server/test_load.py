@@ -28,13 +28,13 @@ def tool(name):
 def test_a_crowd_of_which_a_third_hangs_up_loses_no_answer_and_leaks_nothing(cli, path):
     prompts = [[n % 3] * 40 + [n] * (1 + n % 30) for n in range(50)]
     with ntransformer.load(path, device="cpu", threads=1) as model:
-        results = model.generate_many(prompts, max_tokens=12, seed=1, ignore_eos=True)
+        results = model.generate_many(prompts, max_tokens=24, seed=1, ignore_eos=True)
 
     def client(number):
         chance = random.Random(number)
         which, stream, leaves = chance.randrange(50), chance.random() < 0.5, number % 3 == 0
         body = {"prompt": prompts[which], "seed": 1, "ignore_eos": True, "stream": stream}
-        with closing(send(port, TEXT, body | {"max_tokens": 900 if leaves else 12})) as connection:
+        with closing(send(port, TEXT, body | {"max_tokens": 900 if leaves else 24})) as connection:
             if leaves:
                 # At once, after the headers, or in mid-answer.
                 if stream and (lines := chance.randrange(3)):
@@ -57,26 +57,31 @@ def test_a_crowd_of_which_a_third_hangs_up_loses_no_answer_and_leaks_nothing(cli
     # So small a pool makes sequences preempt one another.
     with serve_command(cli, "-m", path, "--parallel", 1) as (process, port):
         files = metric(port, "process_open_fds")
-        (first, warm), (second, memory) = crowd(range(500)), crowd(range(500, 2000))
-        assert (first + second).count(True) == 1333
+        rounds = [crowd(range(first, first + 500)) for first in range(0, 2000, 500)]
+        assert sum(verdicts.count(True) for verdicts, _ in rounds) == 1333
+        assert metric(port, "preemptions_total") > 0
         assert metric(port, 'requests_total{outcome="ok"}') >= 1333
         assert metric(port, 'requests_total{outcome="error"}') == 0
         until(lambda: metric(port, "process_open_fds") <= files + 2)
-        print(f"{warm:.1f} MiB, then {memory:.1f}; {metric(port, 'preemptions_total')} preemptions")
-        assert memory - warm < 3
+        memory = [round(mib, 1) for _, mib in rounds]
+        print(f"MiB after each 500 requests: {memory}")
+        assert memory[-1] - memory[1] < 3
         process.terminate()
         assert process.communicate(timeout=60)[1] == b""
 
 
 def test_lm_eval_scores_a_task_as_the_logits_do(live, path, tmp_path):
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-
     metadata = open_model(path).metadata
     vocabulary = {text: n for n, text in enumerate(metadata["tokenizer.ggml.tokens"])}
-    tokenizer = Tokenizer(models.BPE(vocabulary, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    in_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+    tokenizer = {
+        "version": "1.0",
+        "added_tokens": [],
+        "pre_tokenizer": in_bytes,
+        "decoder": in_bytes,
+    }
+    tokenizer["model"] = {"type": "BPE", "vocab": vocabulary, "merges": []}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(tokenizer))
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>"}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
     sums = [{"q": f"{n} + 1 =", "options": [str(n), str(n + 1)], "right": 1} for n in range(8)]

@@ -9,6 +9,7 @@ from ntransformer.engine.prompts import Prompter
 from ntransformer.protocol.translator import CHAT, Translator
 from ntransformer.text.replies import ReplyParser, Text
 from ntransformer.text.reply_forms import HERMES, Call, form_of
+from ntransformer.text.tool_prompt import for_template
 from tests.text.vocabularies import byte_pairs, sentence_pieces
 
 ARGUMENTS = {"city": "東京 <b>", "code": "12", "days": 2, "hot": True, "hours": [1, 2]}
@@ -93,15 +94,19 @@ def test_a_call_as_the_template_writes_it_is_read_back(shared, name):
     call = {"id": "abcdefghi", "function": {"name": "weather", "arguments": json.dumps(ARGUMENTS)}}
     reply = {"role": "assistant", "content": None, "tool_calls": [call]}
     tools = [{"type": "function", **OFFER[0]}]
-    prompt = prompter.template.render([QUESTION], tools=tools)
-    whole = prompter.template.render([QUESTION, reply], tools=tools, add_generation_prompt=False)
+
+    def render(*messages, **keywords):
+        chat = for_template(prompter.template.source, [QUESTION, *messages], tools)
+        return prompter.template.render(chat, tools=tools, **keywords)
+
+    prompt, whole = render(), render(reply, add_generation_prompt=False)
     assert "Forecast" in prompt and whole.startswith(prompt)
     tokenizer = prompter.tokenizer
     tokens = tokenizer.encode(whole.removeprefix(prompt), special=True, add_bos=False)
     message = converse(prompter, {"tools": OFFER}, dictate([*tokens, tokenizer.eos]))
     assert (calls_of(message), message["content"]) == ([CALL], None)
     result = {"role": "tool", "tool_call_id": message["tool_calls"][0]["id"], "content": "Wet"}
-    assert "Wet" in prompter.template.render([QUESTION, message, result], tools=tools)
+    assert "Wet" in render(message, result)
 
 
 @pytest.mark.parametrize("name", [*FAMILIES, "ibm-granite-granite-3.3-2B-Instruct"])

@@ -32,6 +32,9 @@ log = logging.getLogger(__name__)
 RESTARTS = 2
 """Of an engine whose process dies on a node that lives."""
 
+_STORE_BYTES = 256 << 20
+"""Only rows pass through Ray's store, which would otherwise claim 30% of the RAM."""
+
 _CONNECT_SECONDS = 10
 _GATHER_SECONDS = 0.1
 _RAM_SHARE = 80
@@ -116,15 +119,15 @@ def answer(
 ) -> Generator[list[Record], None, None]:
     """Yields records as they come. A lost engine's rows go to the others."""
     ray = import_ray(local=address == "local")
-    quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
+    settings: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+    if address == "local":
+        settings |= {"include_dashboard": False, "object_store_memory": _STORE_BYTES}
     try:
         if place := re.fullmatch(r"\[?([\w.:-]+?)\]?:(\d+)", address):
             # Ray would keep trying for minutes.
             socket.create_connection((place[1], int(place[2])), _CONNECT_SECONDS).close()
         with without_dashboard():
-            ray.init(
-                address, **quiet, **({"include_dashboard": False} if address == "local" else {})
-            )
+            ray.init(address, **settings)
     except (OSError, ValueError, RuntimeError, ImportError) as error:
         raise InputError(
             f"Cannot use Ray at {address}: {_first_line(error)}. "

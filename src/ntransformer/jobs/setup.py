@@ -31,8 +31,8 @@ class Setup:
         """The workload of `rows` rows that are like the sample."""
         template, context = self.loading["chat_template"], self.options.context(source.spec.context)
         prompter = source.prompter(pre=self.loading["tokenizer_pre"], chat_template=template)
-        if template is not None:
-            prompter.template  # noqa: B018 - a bad one is the job's fault, not every row's
+        if template is not None or all('"messages"' in row.text for row in sample):
+            prompter.template  # noqa: B018 - a bad or missing one is the job's fault, not a row's
         translator = Translator(source.name, prompter, context, self.defaults, can_save=True)
         requests = [g.sequence.request for row in sample for g in Task(row, translator).generations]
         if not requests:

@@ -14,6 +14,7 @@ from ntransformer.protocol.choices import ChatChoice, Choice, TextChoice
 from ntransformer.protocol.exchange import Exchange
 from ntransformer.text.replies import ReplyParser
 from ntransformer.text.reply_forms import Form, Tools, form_of
+from ntransformer.text.tool_prompt import for_template
 
 if TYPE_CHECKING:
     from ntransformer.text.grammar import Grammars
@@ -118,11 +119,13 @@ class Translator:
         tools = _offered_tools(body)
         if tools:
             variables["tools"] = [{**tool, "type": "function"} for tool in given_tools]
-        tokens = self._prompter.template.encode(body.messages, **variables)
+        template = self._prompter.template
+        messages = for_template(template.source, body.messages, variables.get("tools", ()))
+        tokens = template.encode(messages, **variables)
         form = self._form
         tail = self._tokenizer.decode(tokens[-_TAIL_TOKENS:], special=True).rstrip()
         thinking = tail.endswith(form.thought[0])
-        may_think = form.thought[0] in self._prompter.template.source
+        may_think = form.thought[0] in template.source
         may_think = thinking or (may_think and not tail.endswith(form.thought[1]))
         grammar = self._chat_grammar(body, tools, thinking, may_think)
         markers = self._tokenizer.split_markers(form.marks if tools else form.plain_marks)
@@ -168,7 +171,7 @@ class Translator:
         if not may_think:
             return "\n".join(["start: answer", *rules])
         thought = "thought " + (literal(form.after_thought) or r"/[ \n]{1,4}/?")
-        start = thought if thinking else f"({literal(form.thought[0])} {thought})?"
+        start = thought if thinking else rf'("\n"? {literal(form.thought[0])} {thought})?'
         rules.append(grammars.text_until("thought", form.thought[1]))
         return "\n".join([f"start: {start} answer", *rules])
 

@@ -83,8 +83,6 @@ class Answer(Response):
                 events.append(b"[DONE]")
             body = b"".join(b"data: %b\n\n" % event for event in events) or b": working\n\n"
             await send({"type": "http.response.body", "body": body, "more_body": outcome is None})
-            if self._outcome is not None:
-                self._news.set()
 
     async def _watch(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":

@@ -9,7 +9,6 @@ from ntransformer.text.masking import Mask
 from ntransformer.text.messages import Message, check_messages, with_arguments_as_text
 from ntransformer.text.named_templates import NAMED_TEMPLATES
 from ntransformer.text.tokenizer import Tokenizer, check_unicode
-from ntransformer.text.tool_prompt import spell_out_tools
 
 _KEY = "tokenizer.chat_template"
 _REMEDY = f"Pass --chat-template with a Jinja template or one of: {', '.join(NAMED_TEMPLATES)}."
@@ -57,7 +56,7 @@ class ChatTemplate:
 
         `variables`, such as `tools` or `enable_thinking`, go to the template.
         """
-        return self._render(self._chat(messages, variables), add_generation_prompt, variables)
+        return self._render(check_messages(messages), add_generation_prompt, variables)
 
     def encode(
         self,
@@ -67,7 +66,7 @@ class ChatTemplate:
         **variables: Any,
     ) -> list[int]:
         """The prompt as tokens, with one BOS at most, and with no marker but the template's."""
-        chat = self._chat(messages, variables)
+        chat = check_messages(messages)
         rendered = self._render(chat, add_generation_prompt, variables)
         check_unicode(rendered)
         mask = Mask(self._tokenizer, rendered)
@@ -85,17 +84,13 @@ class ChatTemplate:
             add_bos=False if has_bos else None,
         )
 
-    def _chat(self, messages: object, variables: Mapping[str, Any]) -> list[Message]:
-        chat, tools = check_messages(messages), variables.get("tools")
+    def _render(self, chat: list[Message], prompt: bool, variables: Mapping[str, Any]) -> str:
+        tools = variables.get("tools")
         if tools is not None and not (
             isinstance(tools, list | tuple) and all(isinstance(tool, Mapping) for tool in tools)
         ):
             raise InputError("tools must be a list of objects, each the JSON schema of a function.")
-        knows_tools = re.search(r"\btools\b" if tools else "tool", self.source)
-        return chat if knows_tools else spell_out_tools(chat, tools or ())
-
-    def _render(self, chat: list[Message], prompt: bool, variables: Mapping[str, Any]) -> str:
-        template = self._for_tools if variables.get("tools") else self._plain
+        template = self._for_tools if tools else self._plain
         context = {"tools": None, "documents": None, **self._tokens, **variables}
         return template.render(chat, context | {"add_generation_prompt": prompt})
 

@@ -1,10 +1,11 @@
 """Tools for a model whose template knows none: they are spelt out in the messages."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ntransformer.text.messages import Message
+from ntransformer.text.messages import Message, check_messages
 
 _INSTRUCTIONS = """You can call these functions:
 {tools}
@@ -14,7 +15,16 @@ To call one, write its name and arguments like this:
 </tool_call>"""
 
 
-def spell_out_tools(chat: list[Message], tools: Sequence[Mapping[str, Any]]) -> list[Message]:
+def for_template(
+    source: str, messages: object, tools: Sequence[Mapping[str, Any]]
+) -> list[Message]:
+    """The messages, changed only if this template would pass over their tools in silence."""
+    chat = check_messages(messages)
+    knows_tools = re.search(r"\btools\b" if tools else "tool", source)
+    return chat if knows_tools else _spell_out(chat, tools)
+
+
+def _spell_out(chat: list[Message], tools: Sequence[Mapping[str, Any]]) -> list[Message]:
     spelt: list[Message] = []
     for before, message in zip([None, *chat], chat, strict=False):
         if message["role"] != "tool":
