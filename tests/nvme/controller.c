@@ -175,8 +175,9 @@ static int complete_one(Controller* c) {
     entry[0] = entry[1] = 0;
     entry[2] = command.queue << 16 | queue->fetched;
     // A failure also carries the "do not retry" bit, which is no part of its code.
-    STORE(entry[3], (status ? 1u << 31 : 0) | status << 17 | queue->phase << 16 | id);
+    const u32 last = (status ? 1u << 31 : 0) | status << 17 | queue->phase << 16 | id;
     if (++queue->posted == queue->entries) queue->posted = 0, queue->phase ^= 1, c->wraps += !!command.queue;
+    STORE(entry[3], last);
     return 1;
 }
 

@@ -58,11 +58,11 @@ class Library:
 
 
 @pytest.fixture
-def attach(noise, tmp_path, monkeypatch):
+def attach(noise, monkeypatch):
     def start(library):
         monkeypatch.setattr(cufile, "BINDINGS", "stand_in")
         monkeypatch.setitem(sys.modules, "stand_in", library)
-        reader, ring = CufileReader(noise, lambda: None, tmp_path), HostBuffer(10 << 20)
+        reader, ring = CufileReader(noise, lambda: None), HostBuffer(10 << 20)
         return reader, ring, reader.attach_device(ring.address, ring.nbytes)
 
     return start

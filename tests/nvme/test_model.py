@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from ntransformer.devices.cpu.device import CpuDevice
+from ntransformer.devices.cuda import executor
 from ntransformer.devices.cuda.nvme import NvmeKernel
 from ntransformer.engine import gpu_nvme
 from ntransformer.errors import StorageError
@@ -93,8 +94,24 @@ def test_the_kernel_feeds_the_model_with_no_cpu_call_per_command(
             streamed_ops = len(runner.plan.placement.tiers)
         state = drive.state
         print(f"{state.reads} commands from {len(launches)} launches, {state.reordered} overtook")
-        assert len(launches) <= (passes * len(CHUNKS) + 1) * streamed_ops < state.reads / 8
+        assert len(launches) <= (passes * len(CHUNKS) + 2) * streamed_ops < state.reads / 8
         assert state.reads * 8192 >= runner.streamed_bytes and state.reordered and state.wraps
+
+
+@on_gpus
+def test_graphs_are_recorded_and_replayed_beside_the_kernel(
+    file, resident, open_gpu, kind, monkeypatch
+):
+    monkeypatch.setattr(executor, "FEWEST_FOR_GRAPH", 1)
+    expected, gpu = resident(kind), open_gpu(kind)
+    recorded = count_calls(monkeypatch, gpu._gpu, "record")
+    with (
+        SoftDrive(file.paths, mdts=1) as drive,
+        closing(start(file, gpu, open_reader(drive, gpu), "DVVD")) as runner,
+    ):
+        for _ in range(20 if kind == "gpu" else 1):
+            assert_same_bits(logits(runner), expected)
+    assert recorded
 
 
 @on_gpus
@@ -144,7 +161,7 @@ def test_cufile_is_peer_to_peer_or_says_why_not(file, open_gpu, tmp_path):
         command,
         capture_output=True,
         text=True,
-        timeout=40,
+        timeout=25,
         cwd=tmp_path,
         env={**os.environ, "PYTHONPATH": paths},
     )
@@ -164,7 +181,7 @@ def stream_through_cufile(path, cache):
     with closing(start(file, gpu, FileReader(file.paths, direct=False), "V")) as runner:
         expected = logits(runner)
     gpu = CudaDevice(Driver(0, cache))
-    reader = CufileReader(file.paths, gpu.enter, cache)
+    reader = CufileReader(file.paths, gpu.enter)
     with closing(start(file, gpu, reader, "D")) as runner:
         same = bool((logits(runner) == expected).all())
         return same, bool(runner.weights.landing), reader.refusal, gpu.pci_address

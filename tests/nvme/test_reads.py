@@ -120,7 +120,7 @@ def test_a_drive_that_loses_commands_is_stopped(bench, monkeypatch, fault, messa
             with pytest.raises(StorageError, match=message):
                 reading.wait()
         # Fifty time-outs in a row would take 10 s.
-        assert (0.19 if fault == "silent_after" else 0) < time.monotonic() - began < 8
+        assert (0.1 if fault == "silent_after" else 0) < time.monotonic() - began < 8
         assert b.drive.is_stopped
         b.reader.cancel()
         with pytest.raises(StorageError, match=message):

@@ -1,5 +1,6 @@
 """The flags that several commands share. The engine, not the parser, judges their values."""
 
+import contextlib
 import os
 from collections.abc import Callable
 from dataclasses import fields
@@ -137,7 +138,18 @@ def read_options(flags: dict[str, Any]) -> "Options":
 
     given = {field.name: flags.get(field.name) for field in fields(Options)}
     chosen: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    if flags.get("io") == "cufile" or flags.get("readers"):
+        _divert_cufile_log()
     return Options(**with_gpunvme(chosen, os.environ))
+
+
+def _divert_cufile_log() -> None:
+    """It would go to the current folder, and the library heeds nothing but this variable."""
+    from platformdirs import user_cache_path
+
+    with contextlib.suppress(OSError):
+        cache = user_cache_path("ntransformer", ensure_exists=True)
+        os.environ.setdefault("CUFILE_LOGFILE_PATH", str(cache / "cufile.log"))
 
 
 def read_prompt(prompt: str | None, file: str | None) -> str | None:

@@ -44,7 +44,9 @@ def check(address: str | None, as_json: bool) -> None:
     if found.boot_settings_changed:
         lines.append("Boot      changed by 'setup --boot'; 'restore' undoes that")
     for drive in found.drives:
-        size = drive.bytes and f"{console.size(drive.bytes)} in blocks of {drive.block_bytes}"
+        size = (
+            f"{console.size(drive.bytes)}, {drive.block_bytes}-byte blocks" if drive.bytes else ""
+        )
         facts = (drive.state, drive.model, drive.serial and f"serial {drive.serial}", size)
         lines.append(f"Drive     {drive.address}: {', '.join(filter(None, (*facts, drive.link)))}")
         lines += [f"            {note}" for note in drive.notes]

@@ -39,7 +39,7 @@ class ReaderTiming:
 
 def time_readers(file: ModelFile, options: Options, progress: Progress) -> list[ReaderTiming]:
     names = [name for name in READERS if name != "auto"]
-    timings = []
+    timings: list[ReaderTiming] = []
     with ExitStack() as cleanup:
         gpu = _open_gpu(options, cleanup)
         for name in names:

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 def open_file_reader(paths: Sequence[Path], options: Options, plan: Plan) -> FileReader:
     # A model that is read only once may stay cached for the next start, if that is free.
     size = plan.vram_bytes + plan.ram_bytes + plan.disk_bytes + 2 * plan.draft_bytes
-    cached = not plan.placement.disk_ring and size + plan.ram_bytes < 0.8 * available.free_ram()
+    cached = not plan.placement.uses_disk and size + plan.ram_bytes < 0.8 * available.free_ram()
     direct = not cached if options.io == "auto" else options.io != "buffered"
     return FileReader(paths, direct=direct, keep_cached=cached)
 
@@ -41,7 +41,7 @@ def open_reader(
     if name in ("auto", "direct", "buffered"):
         return open_file_reader(paths, options, plan)
     if not plan.placement.disk_ring:
-        log.warning("No weight is left on the disk, so --io %s has nothing to stream.", name)
+        log.warning("No layer streams from the disk, so --io %s is not used.", name)
     if name == "cufile" and gpu is None:
         log.warning("No GPUDirect Storage (the model runs on the CPU); using direct reads.")
         return open_file_reader(paths, options, plan)
@@ -64,7 +64,7 @@ def open_ring_reader(
     if gpu is not None and name == "cufile":
         from ntransformer.storage.cufile import CufileReader
 
-        return CufileReader(paths, gpu.enter, cache, quiet=quiet)
+        return CufileReader(paths, gpu.enter, quiet=quiet)
 
     from ntransformer.engine import gpu_nvme
     from ntransformer.storage.nvme import vfio

@@ -20,7 +20,6 @@ from ntransformer.storage.files import BLOCK, FileReader, OpenFile
 log = logging.getLogger(__name__)
 
 BINDINGS = "cuda.bindings.cufile"
-LOG_NAME = "cufile.log"
 OPAQUE_FD = 1
 PER_GPU_LEVEL = 3
 PROBE_BYTES = 1 << 20
@@ -39,10 +38,10 @@ class CufileReader(FileReader):
     """
 
     def __init__(
-        self, paths: Sequence[Path], enter: Callable[[], None], cache: Path, *, quiet: bool = False
+        self, paths: Sequence[Path], enter: Callable[[], None], *, quiet: bool = False
     ) -> None:
         self.refusal: str | None = None
-        self._enter, self._cache = enter, cache
+        self._enter = enter
         self._cufile: Any = None
         self._handles: dict[OpenFile, int] = {}
         self._ring = range(0)
@@ -82,12 +81,6 @@ class CufileReader(FileReader):
             cufile.get_version()
         except Exception as error:
             raise _UnusableError("libcufile is missing: pip install nvidia-cufile") from error
-        # Left alone, it writes its log into the current folder.
-        with contextlib.suppress(Exception):
-            self._cache.mkdir(parents=True, exist_ok=True)
-            path = ctypes.create_string_buffer(bytes(self._cache / LOG_NAME))
-            key = cufile.StringConfigParameter.ENV_LOGFILE_PATH
-            cufile.set_parameter_string(key, ctypes.addressof(path))
         self._call("cuFile did not start", "driver_open")
         self._on_detach("driver_close")
         for file in self._files:

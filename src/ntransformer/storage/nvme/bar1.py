@@ -81,6 +81,7 @@ class Bar1:
         self._firsts.item(self._ours)
 
     def close(self) -> None:
+        """Drops the mapping, and leaves something for a late `flush` to read."""
         self._firsts = np.zeros(self._ours + 1, np.uint64)
 
     def _stamp(self, address: int, count: int) -> np.uint64:

@@ -54,11 +54,21 @@ def open_bus(device: PciDevice) -> "VfioBus":
         remedy = {
             errno.EBUSY: "Another program has it open; end that first.",
             errno.EACCES: "Run as root.",
-            errno.EPERM: "Run as root; if you did, dmesg may ask for interrupt remapping.",
+            errno.EPERM: "Run as root. If you did, dmesg names the obstacle, such as Secure Boot.",
         }.get(error.errno or 0, "See the kernel's log (dmesg).")
         raise StorageError(
             f"Cannot open the drive {device.address}: {error.strerror}. {remedy}"
         ) from error
+
+
+def _map_by_address(device: PciDevice) -> mmap.mmap:
+    """BAR0 through sysfs, for registers that a GPU may be given.
+
+    NVIDIA's driver, as commonly patched, takes a mapping's offset for its physical address. That
+    holds for this mapping. With VFIO's, the GPU would ring its doorbells in somebody's RAM.
+    """
+    with (device.path / "resource0").open("r+b") as file:
+        return mmap.mmap(file.fileno(), min(len(device.bar(0)), MOST_REGISTER_BYTES))
 
 
 class VfioBus:
@@ -77,6 +87,8 @@ class VfioBus:
             self._pinned = None if self.is_translated else PinnedPages()
             if self._pinned is not None:
                 cleanup.callback(self._pinned.close)
+            # First, since VFIO may claim the registers for itself once the device is open.
+            bar = None if self.is_translated else cleanup.enter_context(_map_by_address(device))
             self._container = kept(os.open(device.host.root / "dev/vfio/vfio", os.O_RDWR))
             group = kept(os.open(group_file(device), os.O_RDWR))
             status = fcntl.ioctl(group, GROUP_GET_STATUS, struct.pack("2I", 8, 0))
@@ -92,9 +104,10 @@ class VfioBus:
             self._config = self._region(CONFIG_REGION)[1]
             self.allow_dma(False)
             cleanup.callback(self.allow_dma, False)
-            size, offset = self._region(BAR0_REGION)
-            bar = mmap.mmap(self._device, min(size, MOST_REGISTER_BYTES), offset=offset)
-            cleanup.enter_context(bar)
+            if bar is None:
+                size, offset = self._region(BAR0_REGION)
+                bar = mmap.mmap(self._device, min(size, MOST_REGISTER_BYTES), offset=offset)
+                cleanup.enter_context(bar)
             self.registers = cleanup.enter_context(memoryview(bar).cast("I"))
             self._cleanup = cleanup.pop_all()
 
@@ -113,7 +126,7 @@ class VfioBus:
         # The gap makes a transfer that runs over the end fault.
         self._next_address += nbytes + PAGE
         self._mapped[address] = (first, nbytes)
-        return np.arange(first, first + nbytes, PAGE, np.uint64)
+        return np.arange(first, first + nbytes, PAGE, dtype=np.uint64)
 
     def unmap(self, address: int) -> None:
         if self._pinned is not None:
