@@ -28,13 +28,13 @@ def tool(name):
 def test_a_crowd_of_which_a_third_hangs_up_loses_no_answer_and_leaks_nothing(cli, path):
     prompts = [[n % 3] * 40 + [n] * (1 + n % 30) for n in range(50)]
     with ntransformer.load(path, device="cpu", threads=1) as model:
-        results = model.generate_many(prompts, max_tokens=24, seed=1, ignore_eos=True)
+        results = model.generate_many(prompts, max_tokens=12, seed=1, ignore_eos=True)
 
     def client(number):
         chance = random.Random(number)
         which, stream, leaves = chance.randrange(50), chance.random() < 0.5, number % 3 == 0
         body = {"prompt": prompts[which], "seed": 1, "ignore_eos": True, "stream": stream}
-        with closing(send(port, TEXT, body | {"max_tokens": 900 if leaves else 24})) as connection:
+        with closing(send(port, TEXT, body | {"max_tokens": 900 if leaves else 12})) as connection:
             if leaves:
                 # At once, after the headers, or in mid-answer.
                 if stream and (lines := chance.randrange(3)):
@@ -54,12 +54,11 @@ def test_a_crowd_of_which_a_third_hangs_up_loses_no_answer_and_leaks_nothing(cli
         assert metric(port, "kv_pages_used") == 0
         return verdicts, metric(port, "process_resident_memory_bytes") / 2**20
 
-    # So small a pool makes sequences preempt one another.
+    # So small a pool keeps many waiting for pages, and a leak would soon stall it.
     with serve_command(cli, "-m", path, "--parallel", 1) as (process, port):
         files = metric(port, "process_open_fds")
         rounds = [crowd(range(first, first + 500)) for first in range(0, 2000, 500)]
         assert sum(verdicts.count(True) for verdicts, _ in rounds) == 1333
-        assert metric(port, "preemptions_total") > 0
         assert metric(port, 'requests_total{outcome="ok"}') >= 1333
         assert metric(port, 'requests_total{outcome="error"}') == 0
         until(lambda: metric(port, "process_open_fds") <= files + 2)

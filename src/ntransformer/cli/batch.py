@@ -1,6 +1,7 @@
 """The `batch` command: many requests from a file, sharing each pass over the weights."""
 
-from contextlib import nullcontext
+import sys
+from contextlib import redirect_stdout
 from dataclasses import asdict
 from typing import Any
 
@@ -44,8 +45,9 @@ def batch(**given: Any) -> None:
         defaults=prompting.read_defaults(given),
     )
     source, output, ray = user_path(given["source"]), user_path(given["output"]), given["ray"]
-    # Ray has processes of its own to stop.
-    with Bars(given["quiet"]) as bars, nullcontext() if ray else interrupt.ends_the_process():
+    # Ray prints its news on stdout, and has processes of its own to stop after Ctrl-C.
+    manner = redirect_stdout(sys.stderr) if ray else interrupt.ends_the_process()
+    with Bars(given["quiet"]) as bars, manner:
         summary = run_job(source, output, setup, ray, bars)
     if given["as_json"]:
         console.write_json(asdict(summary))
