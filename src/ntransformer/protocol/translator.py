@@ -171,7 +171,7 @@ class Translator:
         if not may_think:
             return "\n".join(["start: answer", *rules])
         thought = "thought " + (literal(form.after_thought) or r"/[ \n]{1,4}/?")
-        start = thought if thinking else rf'("\n"? {literal(form.thought[0])} {thought})?'
+        start = thought if thinking else f"({literal(form.thought[0])} {thought})?"
         rules.append(grammars.text_until("thought", form.thought[1]))
         return "\n".join([f"start: {start} answer", *rules])
 
