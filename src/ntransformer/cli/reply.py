@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import asdict
 from typing import TYPE_CHECKING
@@ -58,6 +59,8 @@ class Printer:
         elif result.stats.drafted_tokens:
             log.info("%s", _speculation(result))
         if not self.quiet:
+            if any(result.stats.expert_hits.values()):
+                console.tell(console.dim(_experts(result.stats.expert_hits)))
             console.tell(console.dim(_statistics(result)))
 
     def _show(self, piece: str, before: str) -> None:
@@ -75,6 +78,12 @@ def _speculation(result: "Result") -> str:
         f"{stats.decode_tokens / max(1, stats.decode_passes):.2f} tokens a pass, "
         f"{stats.draft_seconds * 1000:.1f} ms of drafting"
     )
+
+
+def _experts(hits: Mapping[str, int]) -> str:
+    names, total = {"vram": "VRAM", "ram": "RAM", "disk": "disk"}, sum(hits.values())
+    shares = (f"{count / total:.0%} from {names[tier]}" for tier, count in hits.items() if count)
+    return f"Experts: {', '.join(shares)}"
 
 
 def _statistics(result: "Result") -> str:

@@ -1,5 +1,6 @@
 """Finds a draft model, and tells the generation loop what it may speculate with."""
 
+import logging
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -12,7 +13,7 @@ from ntransformer.errors import ModelError
 from ntransformer.formats.gguf import ModelFile, open_model
 from ntransformer.formats.sources import resolve
 from ntransformer.planning.cost import Rates, cost
-from ntransformer.planning.drafts import DRAFT_ROWS, ModelDraft
+from ntransformer.planning.drafts import DRAFT_ROWS, ModelDraft, SelfDraft
 from ntransformer.planning.placement import Placement
 from ntransformer.program.batch import Batch, StepResult
 from ntransformer.program.ops import Group
@@ -21,6 +22,8 @@ from ntransformer.text.vocabulary import Kind, read_numbers, read_strings
 
 if TYPE_CHECKING:
     from ntransformer.runtime.runner import Runner
+
+log = logging.getLogger(__name__)
 
 MOST_PADDING = 0.1
 """Sizes of one family pad their vocabularies differently, by up to this share."""
@@ -58,6 +61,12 @@ def speculation_for(runner: "Runner", options: Options) -> Speculation | None:
         return None
     plan = runner.plan
     draft: Draft | None = runner.draft
+    if isinstance(plan.draft, SelfDraft) and plan.draft.dropped:
+        log.warning(
+            "--self-spec has no room for %d groups of the model, so it will guess poorly and may "
+            "be slower than --spec off. Allow more memory, or use --draft-model.",
+            len(plan.draft.dropped),
+        )
     predict_draft = None
     if draft is not None and isinstance(plan.draft, ModelDraft):
         predict_draft = _affine(partial(_pass_seconds, plan.draft.placement, plan.rates))
