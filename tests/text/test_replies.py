@@ -180,6 +180,11 @@ def test_later_mistral_models_name_each_call_in_plain_text():
     assert parse(text, form_of(text))[2] == [Call("weather", {"days": 1}), Call("weather", {})]
 
 
+def test_granite_3_1_writes_another_mark_than_its_template():
+    text = '<tool_call>[{"name": "weather", "arguments": {"city": "Oslo"}}]'
+    assert parse(text, form_of("<|tool_call|>")) == ("", "", [Call("weather", {"city": "Oslo"})])
+
+
 def test_harmony_channels():
     form = form_of("<|channel|>")
     thought = "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant"

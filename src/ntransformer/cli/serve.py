@@ -1,5 +1,6 @@
 """The `serve` command: the OpenAI API and a chat page."""
 
+import gc
 import logging
 import re
 from contextlib import ExitStack, closing
@@ -97,6 +98,9 @@ def serve(**given: Any) -> None:
             shown = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
             url = f"http://[{shown}]:{port}" if ":" in shown else f"http://{shown}:{port}"
             console.tell(f"Serving {engine.name} at {url} (the API is under /v1). Ctrl-C stops.")
+        # Each connection leaves cycles, which start-up's lazy collector would let pile up.
+        gc.freeze()
+        gc.set_threshold(2000)
         Server(service).run([listener])
 
 

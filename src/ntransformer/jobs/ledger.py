@@ -81,7 +81,7 @@ class Ledger:
         with os.fdopen(self._descriptor, "rb", closefd=False) as file:
             # The first bytes alone, so that a model given by mistake is not read into memory.
             if not _START.startswith(file.read(len(_START))):
-                raise self._foreign(1)
+                raise InputError(f"{self._path} is not a result of this command. Give another -o.")
             file.seek(0)
             for number, line in enumerate(file, 1):
                 if line.endswith(b"\n"):

@@ -158,7 +158,7 @@ FORMS = (
     ),
     Form(  # Granite
         sign=r"<\|tool_call\|>",
-        openers=("<|tool_call|>",),
+        openers=("<|tool_call|>", "<tool_call>"),
         read=_read_json,
         forced=('<|tool_call|>[{"name": "NAME", "arguments": ', "}]"),
     ),
