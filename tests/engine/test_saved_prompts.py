@@ -117,3 +117,8 @@ def test_saving_needs_a_folder(run, path):
         run(save=True, prompt_cache=None)
     with pytest.raises(ntransformer.StorageError, match="as a folder"):
         run(prompt_cache=path)
+
+
+def test_recurrent_layers_refuse_a_cache(run, tmp_path):
+    with pytest.raises(ntransformer.InputError, match="recurrent layers"):
+        run(model=write_tiny(tmp_path / "recurrent.gguf", family="qwen35"))

@@ -76,6 +76,17 @@ def test_every_form_of_row_is_answered_and_bad_ones_do_not_stop_the_rest(run, ou
     assert "not valid JSON" in found["row-11"]["error"]["message"]
 
 
+@pytest.mark.parametrize("family", ["qwen3moe", "qwen35"])
+def test_experts_and_recurrent_layers_answer_in_a_batch_as_alone(run, output, tmp_path, family):
+    path = write_tiny(tmp_path / "model.gguf", family=family)
+    texts = [f"{'#' * 70} {n}" for n in range(5)]
+    rows = ({"prompt": text, "max_tokens": 3 + n, "seed": 1} for n, text in enumerate(texts))
+    run("\n".join(map(json.dumps, rows)), path=path)
+    with ntransformer.load(path, device="cpu", threads=1) as model:
+        alone = [model.generate(t, max_tokens=3 + n, seed=1).text for n, t in enumerate(texts)]
+    assert [choices[0]["text"] for _, choices in sorted(answers(output).items())] == alone
+
+
 def test_a_run_of_bad_rows_is_written_as_it_is_read(run, monkeypatch):
     monkeypatch.setattr(local, "_MOST_HELD", 4)
     reports = []
