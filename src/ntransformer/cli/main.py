@@ -8,14 +8,18 @@ from typing import NoReturn
 import click
 
 from ntransformer.cli import console, interrupt
+from ntransformer.cli.batch import batch
 from ntransformer.cli.bench import bench
+from ntransformer.cli.doctor import doctor
 from ntransformer.cli.files import convert, synth
 from ntransformer.cli.generate import generate
+from ntransformer.cli.nvme import nvme
 from ntransformer.cli.plan import plan
+from ntransformer.cli.serve import serve
 from ntransformer.cli.text import perplexity, tokenize
 from ntransformer.errors import Error
 
-COMMANDS = (plan, bench, perplexity, tokenize, convert, synth)
+COMMANDS = (serve, batch, plan, bench, perplexity, tokenize, convert, synth, doctor, nvme)
 
 PIPE_CLOSED = 141
 """What a shell reports for a program that SIGPIPE has ended."""
