@@ -10,6 +10,7 @@ import ctypes
 from contextlib import closing
 
 import numpy as np
+from platformdirs import user_cache_path
 
 from ntransformer.devices.base import Device
 from ntransformer.engine.probes import median_seconds
@@ -32,7 +33,7 @@ def open_device(name: str) -> Device:
     from ntransformer.devices.cuda.device import CudaDevice
     from ntransformer.devices.cuda.driver import Driver
 
-    return CudaDevice(Driver(0))
+    return CudaDevice(Driver(0, user_cache_path("ntransformer")))
 
 
 def chain_of_ffns(type: quant.QuantType, layers: int) -> Program:

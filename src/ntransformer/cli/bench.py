@@ -51,6 +51,12 @@ def _counts(_context: click.Context, _flag: click.Parameter, value: str) -> tupl
 @click.option(
     "--repeat", type=click.IntRange(1), default=3, metavar="N", help="Timed runs. Default 3."
 )
+@click.option(
+    "--routing",
+    type=click.Choice(["uniform", "local", "own"]),
+    default="uniform",
+    help="How experts are chosen: evenly (default), with favourites, or by the model.",
+)
 @click.option("--readers", is_flag=True, help="Time each way to read the model, and nothing else.")
 @flags.machine("Tokens of context. Default: what the tests need.")
 @flags.as_json
@@ -69,6 +75,7 @@ def bench(**given: Any) -> None:
         new_tokens=given["n_tokens"],
         depths=given["depth"],
         repeat=given["repeat"],
+        routing=given["routing"],
         speculate=any(given[flag] for flag in _ASKING_FOR_SPECULATION),
     )
     with Bars(given["quiet"]) as bars:
@@ -111,6 +118,7 @@ def _as_json(report: "Report", parallel: int) -> dict[str, object]:
         "peak_rss_bytes": report.peak_rss_bytes,
         "streamed_bytes_per_token": decode.get("streamed_bytes_per_token"),
         "seconds_per_round": (decode.get("rounds") or {}).get("seconds"),
+        "expert_hits": decode.get("experts"),
         "limit_decode_tok_s": report.limit_tok_s,
         **describe(report.plan),
         "predicted_decode_tok_s": report.predicted_tok_s,
@@ -143,6 +151,11 @@ def _as_text(report: "Report", parallel: int) -> str:
             f"{f'{timing.kind} {timing.tokens}':<14}{timing.depth:>7}"
             f"{console.rate(timing.tok_s):>10}{spread:>20}{share}"
         )
+        if hits := timing.experts:
+            shares = (("VRAM", hits.vram), ("RAM", hits.ram), ("disk", hits.disk))
+            lines.append(
+                f"  experts: {', '.join(f'{n:.0%} from {tier}' for tier, n in shares if n)}"
+            )
         if rounds := timing.rounds:
             lines.append(
                 f"  a round: {rounds.seconds * 1000:.1f} ms, {rounds.draft_seconds * 1000:.1f} of "

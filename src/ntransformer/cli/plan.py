@@ -128,12 +128,21 @@ def _map(plan: "Plan") -> str:
 
 
 def _tiers(plan: "Plan", total: int) -> str:
-    placement, assisted = plan.placement, plan.decode.cpu_bytes * plan.placement.on_gpu
+    placement = plan.placement
+    assisted = sum(share.nbytes for share in plan.shares() if share.assisted)
+    read = (
+        "read for every pass" if placement.disk_ring else "read when chosen" * placement.uses_disk
+    )
     rows = (
         ("vram", "VRAM", plan.vram_bytes, "resident"),
-        ("ram", "RAM", plan.ram_bytes - assisted, "over the link" if placement.link_ring else ""),
+        (
+            "ram",
+            "RAM",
+            plan.ram_bytes - assisted,
+            "over the link" if placement.passing_vram else "",
+        ),
         ("assisted", "RAM", assisted, "multiplied in place by the CPU"),
-        ("disk", "disk", plan.disk_bytes, "read for every pass" if placement.disk_ring else ""),
+        ("disk", "disk", plan.disk_bytes, read),
     )
     lines = [
         f"{_mark(place)} {name:<5}{console.size(nbytes):>14}{nbytes / total:>6.0%}  {note}".rstrip()

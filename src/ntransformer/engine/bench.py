@@ -19,11 +19,13 @@ from ntransformer.decoding.speculation import DEPTH, MOST_ROWS, Speculation
 from ntransformer.engine.loading import Source
 from ntransformer.engine.machine import process_vram
 from ntransformer.engine.options import Options
+from ntransformer.engine.routing import RoutedRunner
 from ntransformer.engine.speculation import speculation_for
 from ntransformer.engine.wiring import start
 from ntransformer.errors import BudgetError, ContextError, InputError
 from ntransformer.planning.cost import cost
 from ntransformer.planning.plan import Plan
+from ntransformer.program.batch import ExpertUses
 from ntransformer.progress import Progress, silent
 
 log = logging.getLogger(__name__)
@@ -44,6 +46,8 @@ class Workload:
     repeat: int = 3
     speculate: bool = False
     """As the options say. With both a depth and a size of tree, every round has them in full."""
+    routing: str = "uniform"
+    """Of experts: imposed as "uniform" or "local", or the model's "own"."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +59,16 @@ class Rounds:
     tokens: float
     drafted_tokens: float
     streamed_bytes: float
+
+
+@dataclass(frozen=True, slots=True)
+class Hits:
+    """The share of uses that found their expert in each tier, in the median run."""
+
+    vram: float
+    ram: float
+    disk: float
+    disk_bytes_per_token: float
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -72,6 +86,8 @@ class Timing:
     share_of_limit: float | None
     rounds: Rounds | None = None
     """Of a decode test with speculation."""
+    experts: Hits | None = None
+    """If experts are cached."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -104,6 +120,7 @@ class _Run:
     tokens: int
     seconds: float
     streamed_bytes: int
+    uses: ExpertUses
     rounds: Rounds | None = None
 
 
@@ -129,7 +146,10 @@ def bench(
         if speculation and options.draft_k and options.draft_nodes:
             speculation = replace(speculation, exhaustive=True)
         depth = max(test.depth for test in tests)
-        timer = _Timer(runner, speculation, source.vocabulary, parallel, depth)
+        stepper: Stepper = runner
+        if plan.placement.experts and workload.routing != "own":
+            stepper = RoutedRunner(runner, local=workload.routing == "local")
+        timer = _Timer(stepper, speculation, source.vocabulary, parallel, depth)
         total, finished = len(tests) * (1 + workload.repeat), 0
 
         def tick() -> None:
@@ -184,6 +204,10 @@ def _context(tests: list[_Test], options: Options, trained: int) -> int:
 def _timing(test: _Test, runs: list[_Run], limit: float) -> Timing:
     rates = [run.tokens / run.seconds for run in runs]
     rounds = sorted((run.rounds for run in runs if run.rounds), key=lambda each: each.seconds)
+    middle = sorted(runs, key=lambda run: run.tokens / run.seconds)[len(runs) // 2]
+    (vram, ram, disk, disk_bytes), hits = middle.uses, None
+    if uses := vram + ram + disk:
+        hits = Hits(vram / uses, ram / uses, disk / uses, disk_bytes / middle.tokens)
     return Timing(
         kind=test.kind,
         tokens=test.tokens,
@@ -193,6 +217,7 @@ def _timing(test: _Test, runs: list[_Run], limit: float) -> Timing:
         streamed_bytes_per_token=median(run.streamed_bytes / run.tokens for run in runs),
         share_of_limit=median(rates) / limit if test.kind == "decode" else None,
         rounds=rounds[len(rounds) // 2] if rounds else None,
+        experts=hits,
     )
 
 
@@ -239,9 +264,9 @@ class _Timer:
         return [Sequence(request, self._loop.context) for request in requests]
 
     def _prefill(self, sequences: list[Sequence]) -> _Run:
-        seconds, streamed = self._finish(self._loop.run(sequences))
+        seconds, streamed, uses = self._finish(self._loop.run(sequences))
         tokens = sum(each.stats.prompt_tokens - each.stats.cached_tokens for each in sequences)
-        return _Run(tokens, seconds, streamed)
+        return _Run(tokens, seconds, streamed, uses)
 
     def _decode(self, sequences: list[Sequence]) -> _Run:
         steps = self._loop.run(sequences)
@@ -261,7 +286,7 @@ class _Timer:
             timed = (sequence.request.max_tokens or 0) - 1 - self._lead_in_tokens
             sequence.max_length = min(sequence.max_length, len(sequence.tokens) + timed)
         before = [replace(sequence.stats) for sequence in sequences]
-        seconds, streamed = self._finish(steps)
+        seconds, streamed, uses = self._finish(steps)
         pairs = [(sequence.stats, old) for sequence, old in zip(sequences, before, strict=True)]
         tokens = sum(new.decode_tokens - old.decode_tokens for new, old in pairs)
         passes = max(new.decode_passes - old.decode_passes for new, old in pairs)
@@ -276,13 +301,18 @@ class _Timer:
             / len(pairs),
             streamed / passes,
         )
-        return _Run(tokens, seconds, streamed, rounds if self._speculates else None)
+        return _Run(tokens, seconds, streamed, uses, rounds if self._speculates else None)
 
-    def _finish(self, steps: Iterator[object]) -> tuple[float, int]:
-        streamed, began = self._stepper.streamed_bytes, perf_counter()
+    def _finish(self, steps: Iterator[object]) -> tuple[float, int, ExpertUses]:
+        stepper = self._stepper
+        streamed, uses, began = stepper.streamed_bytes, stepper.expert_uses, perf_counter()
         for _ in steps:
             pass
-        return perf_counter() - began, self._stepper.streamed_bytes - streamed
+        return (
+            perf_counter() - began,
+            stepper.streamed_bytes - streamed,
+            stepper.expert_uses.since(uses),
+        )
 
 
 def _peak_rss() -> int | None:

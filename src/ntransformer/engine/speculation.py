@@ -60,6 +60,8 @@ def speculation_for(runner: "Runner", options: Options) -> Speculation | None:
     if options.spec == "off":
         return None
     plan = runner.plan
+    if runner.capacity.recurrent:
+        return None
     draft: Draft | None = runner.draft
     if isinstance(plan.draft, SelfDraft) and plan.draft.dropped:
         log.warning(

@@ -15,6 +15,7 @@ from ntransformer.engine import readers
 from ntransformer.engine.layer_caps import cap_layers
 from ntransformer.engine.losses import describe_losses, redundant_layers
 from ntransformer.engine.machine import Machine
+from ntransformer.engine.modes import check_draft, fit_modes
 from ntransformer.engine.options import Options, parse_rate, parse_size
 from ntransformer.errors import BudgetError, DeviceError, InputError
 from ntransformer.formats.gguf import ModelFile
@@ -84,11 +85,13 @@ class _Setup:
                 f"--kv-type {options.kv_type} does not suit a head size of {spec.head_size}. "
                 "Use f16."
             )
+        options = fit_modes(options, program)
         threads = options.threads or available.usable_cores()
         cache = user_cache_path("ntransformer")
         setup = cls(file, options, program, options.context(spec.context), threads, cache)
         if draft_file is not None and options.spec == "auto" and not options.self_spec:
             draft = trace(draft_file.metadata, draft_file.tensors)[1]
+            check_draft(draft)
             setup = replace(setup, draft_file=draft_file, draft=draft)
         if setup.self_spec or options.requant_q4k or options.skip_threshold is not None:
             setup = replace(setup, calibration=setup.calibrator().recall())

@@ -216,8 +216,8 @@ def _jobs(op: Linear) -> list[Job]:
 
 
 def _split(job: Job, tokens: int, traits: Traits) -> Split:
-    if tokens <= MATVEC_TOKENS and (split := matvec(job, tokens, traits.multiprocessors, traits)):
-        return split
+    if tokens <= MATVEC_TOKENS and (few := matvec(job, tokens, traits.multiprocessors, traits)):
+        return few
     if job.types[0].is_float:
         blocks = job.blocks(tilings.FLOAT_MATMUL_ROWS)
         token_blocks = -(-tokens // tilings.FLOAT_MATMUL_TOKENS)
