@@ -1,17 +1,12 @@
 """Downloads go to a mock hub on loopback."""
 
-import hashlib
-import json
 import os
 import shutil
 import socket
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
-from urllib.parse import urlsplit
 
 import pytest
 from huggingface_hub import constants
@@ -20,71 +15,10 @@ from ntransformer.errors import ModelError, StorageError
 from ntransformer.formats.convert import convert
 from ntransformer.formats.gguf import open_model
 from ntransformer.formats.sources import CACHE_FOLDER, DEFAULT_MODEL, resolve
-from tests.models.checkpoints import LLAMA31, copy_checkpoint, edit_json
+from tests.formats.mock_hub import point_at
+from tests.models.checkpoints import copy_checkpoint, edit_json
 
-COMMIT = "1" * 40
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_HEAD(self):
-        hub, path = self.server, urlsplit(self.path).path
-        status, code = hub.refusal or (200, "")
-        if path == f"/api/models/{DEFAULT_MODEL}":
-            siblings = [{"rfilename": name} for name in hub.files]
-            body = json.dumps({"id": DEFAULT_MODEL, "sha": COMMIT, "siblings": siblings}).encode()
-        elif path.startswith(f"/{DEFAULT_MODEL}/resolve/{COMMIT}/"):
-            body = hub.files[path.rpartition("/")[2]]
-        else:
-            status, code, body = 404, "RepoNotFound", b""
-        self.send_response(status)
-        self.send_header("X-Error-Code", code)
-        self.send_header("X-Repo-Commit", COMMIT)
-        self.send_header("ETag", hashlib.sha256(body).hexdigest())
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        return body
-
-    def do_GET(self):
-        self.server.fetched.append(self.path.rpartition("/")[2])
-        self.wfile.write(self.do_HEAD())
-
-    def log_message(self, *arguments):
-        pass
-
-
-def point_at(port, monkeypatch):
-    """The client derives both of these from HF_ENDPOINT when it is imported."""
-    endpoint = f"http://127.0.0.1:{port}"
-    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-
-
-@pytest.fixture
-def hub(monkeypatch, tmp_path):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.files = {file.name: file.read_bytes() for file in LLAMA31.iterdir()}
-    server.fetched, server.refusal = [], None
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    point_at(server.server_port, monkeypatch)
-    look_up, strays = socket.getaddrinfo, []
-
-    def loopback_only(host, *arguments, **options):
-        if host != "127.0.0.1":
-            strays.append(host)
-            raise OSError(f"{host} is not the mock hub")
-        return look_up(host, *arguments, **options)
-
-    monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    yield server
-    server.shutdown()
-    server.server_close()
-    assert not strays
+pytestmark = pytest.mark.usefixtures("hub")
 
 
 def stored(cache):
@@ -228,7 +162,7 @@ def test_a_path_is_only_expanded(tmp_path, monkeypatch):
     assert resolve("~/a b.gguf") == tmp_path / "a b.gguf"
 
 
-@pytest.mark.parametrize("name", ["hf:owner/repo:Q4_K_M", "ollama:llama3", ""])
-def test_other_names_are_refused(name):
-    with pytest.raises(ModelError, match=r"Pass .*GGUF"):
-        resolve(name)
+@pytest.mark.parametrize("name", ["hf:repo", "hf:../x", "hf:a/b:", "ollama:", "hf.co/a/b", ""])
+def test_a_malformed_name_is_refused(name, tmp_path):
+    with pytest.raises(ModelError, match=r"Write |Pass "):
+        resolve(name, cache=tmp_path)

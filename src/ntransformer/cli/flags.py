@@ -29,11 +29,21 @@ def _show_log(_context: click.Context, _flag: click.Parameter, verbose: bool) ->
     console.show_log(verbose)
 
 
+def _with_store(_context: click.Context, _flag: click.Parameter, name: str | None) -> str | None:
+    if name is None:
+        return None
+    from ntransformer.formats.ollama import with_store
+
+    return with_store(name, os.environ)
+
+
 model = click.option(
     "-m",
     "--model",
     metavar="MODEL",
-    help="A GGUF file. Default: SmolLM2-360M-Instruct, fetched once and cached.",
+    callback=_with_store,
+    help="A GGUF file, a Hugging Face folder, hf:OWNER/REPO[:QUANT] or ollama:NAME[:TAG]. "
+    "Default: SmolLM2-360M-Instruct, fetched once and cached.",
 )
 
 tokenizer_pre = click.option(
@@ -61,6 +71,7 @@ _speculation = _together(
     click.option(
         "--draft-model",
         metavar="MODEL",
+        callback=_with_store,
         help="A small model with the same vocabulary, which guesses ahead. The text is the same.",
     ),
     click.option("--self-spec", is_flag=True, help="The model's resident part guesses ahead."),

@@ -16,6 +16,7 @@ from ntransformer.engine.options import Options
 from ntransformer.engine.prompts import Prompter
 from ntransformer.engine.speculation import open_draft, speculation_for
 from ntransformer.errors import InputError, ModelError
+from ntransformer.formats import ollama
 from ntransformer.formats.gguf import ModelFile, open_model
 from ntransformer.formats.sources import resolve
 from ntransformer.models import trace
@@ -40,6 +41,7 @@ class Source:
         if not isinstance(model, str | os.PathLike | None):
             raise InputError(f"A model is given by its path or name, not as {model!r:.40}.")
         self.file = open_model(resolve(model, progress))
+        self._given = model
         self.spec, program = trace(self.file.metadata, self.file.tensors)
         self.vocabulary = program.table.rows
         self._recurrent = bool(program.recurrents)
@@ -48,6 +50,8 @@ class Source:
 
     @property
     def name(self) -> str:
+        if isinstance(self._given, str) and self._given.startswith(ollama.PREFIX):
+            return self._given.removeprefix(ollama.PREFIX).partition("@")[0]
         return re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", self.file.paths[0].name)
 
     def draft(self, options: Options) -> ModelFile | None:

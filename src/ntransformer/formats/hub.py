@@ -1,18 +1,20 @@
-"""Fetches a checkpoint from the Hugging Face Hub."""
+"""Fetches a checkpoint or GGUF files from the Hugging Face Hub."""
 
 import errno
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from ntransformer.errors import Error, ModelError, StorageError
 from ntransformer.formats.checkpoint import CONFIG, SMALL_FILES, weight_files
 from ntransformer.formats.checkpoint_config import read_config
+from ntransformer.formats.download import TIMEOUT_SECONDS, Download
+from ntransformer.formats.hub_names import choose_files
 from ntransformer.formats.writer import write_failure
 from ntransformer.progress import Progress
 
-_TIMEOUT_SECONDS = 30
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO)
 
 
@@ -21,8 +23,54 @@ def fetch_checkpoint(repo: str, progress: Progress, cache: Path | None = None) -
     from huggingface_hub import constants
 
     cache = cache or Path(constants.HF_HUB_CACHE)
-    try:
+    with _explained(repo, cache):
         return _fetch(repo, progress, cache)
+
+
+def fetch_gguf(repo: str, quant: str, folder: Path, progress: Progress) -> Path | None:
+    """The model's first file, in `folder`, or None if the repository holds no GGUF model."""
+    from huggingface_hub import HfApi, hf_hub_url, try_to_load_from_cache
+
+    with _explained(repo, folder):
+        info = HfApi().model_info(repo, files_metadata=True, timeout=TIMEOUT_SECONDS)
+        offered = {file.rfilename: file for file in info.siblings or ()}
+        names, downloads = choose_files(repo, quant, offered), []
+        for name in names:
+            file, target = offered[name], folder / name
+            url = hf_hub_url(repo, name, revision=info.sha)
+            size = file.size or _size(url)
+            if target.exists() and target.stat().st_size == size:
+                continue
+            target.unlink(missing_ok=True)
+            if isinstance(kept := try_to_load_from_cache(repo, name, revision=info.sha), str):
+                target.parent.mkdir(parents=True, exist_ok=True)
+                target.symlink_to(kept)
+            else:
+                downloads.append(Download(url, target, size, file.lfs.sha256 if file.lfs else None))
+        _download(repo, downloads, folder, progress)
+    return folder / names[0] if names else None
+
+
+def _download(repo: str, downloads: list[Download], folder: Path, progress: Progress) -> None:
+    total, finished = sum(each.size for each in downloads), 0
+    _check_room(repo, total - sum(each.done for each in downloads), folder)
+
+    def report(done: int) -> None:
+        # The stage ends only when the last file is in place.
+        if finished + done < total:
+            progress("download", finished + done, total)
+
+    for download in downloads:
+        report(download.done)
+        download.run(report)
+        finished += download.size
+    progress("download", total, total)
+
+
+@contextmanager
+def _explained(repo: str, cache: Path) -> Iterator[None]:
+    try:
+        yield
     except Error:
         raise
     # What the client raises differs with its version and its transport, and has no common base.
@@ -30,11 +78,24 @@ def fetch_checkpoint(repo: str, progress: Progress, cache: Path | None = None) -
         raise _explain(repo, cache, error) from error
 
 
+def _size(url: str) -> int:
+    from huggingface_hub import get_hf_file_metadata
+
+    return get_hf_file_metadata(url, timeout=TIMEOUT_SECONDS).size or 0
+
+
+def _check_room(repo: str, needed: int, folder: Path) -> None:
+    if needed > (free := shutil.disk_usage(folder).free):
+        raise StorageError(
+            f"Downloading {repo} needs {needed / 1e9:.2f} GB in {folder}, but that disk has "
+            f"{free / 1e9:.2f} GB free. Free some space."
+        )
+
+
 def _fetch(repo: str, progress: Progress, cache: Path) -> Path:
     from huggingface_hub import HfApi, hf_hub_download, hf_hub_url
 
-    api = HfApi()
-    info = api.model_info(repo, timeout=_TIMEOUT_SECONDS)
+    info = HfApi().model_info(repo, timeout=TIMEOUT_SECONDS)
     offered = {file.rfilename for file in info.siblings or ()}
 
     def download(name: str, report: Callable[[int], None] = lambda done: None) -> Path:
@@ -48,10 +109,7 @@ def _fetch(repo: str, progress: Progress, cache: Path) -> Path:
         return Path(path)
 
     def size(name: str) -> int:
-        if name not in offered:
-            return 0
-        url = hf_hub_url(repo, name, revision=info.sha)
-        return api.get_hf_file_metadata(url=url, timeout=_TIMEOUT_SECONDS).size or 0
+        return _size(hf_hub_url(repo, name, revision=info.sha)) if name in offered else 0
 
     folder = download(CONFIG).parent
     # An unsupported model is refused before its weights are fetched.
@@ -62,15 +120,10 @@ def _fetch(repo: str, progress: Progress, cache: Path) -> Path:
 
     sizes = {name: size(name) for name in weight_files(folder)}
     needed = sum(nbytes for name, nbytes in sizes.items() if not (folder / name).exists())
-    if needed > (free := shutil.disk_usage(folder).free):
-        raise StorageError(
-            f"Downloading {repo} needs {needed / 1e9:.2f} GB in {cache}, but that disk has "
-            f"{free / 1e9:.2f} GB free. Free some space."
-        )
+    _check_room(repo, needed, folder)
     total, finished = sum(sizes.values()), 0
 
     def report(done: int) -> None:
-        # The stage ends only when the last file is in place.
         if finished + done < total:
             progress("download", finished + done, total)
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ntransformer.errors import ModelError, StorageError
-from ntransformer.formats import diagnosis
+from ntransformer.formats import diagnosis, hub_names, ollama
 from ntransformer.formats.gguf import open_model, user_path
 from ntransformer.progress import Progress, silent
 
@@ -25,18 +25,22 @@ def resolve(
 ) -> Path:
     """None, the default model, and Hugging Face folders are converted to Q8_0 once, in `cache`.
 
-    Any other path is returned unopened, for `open_model` to judge.
+    An hf: name is downloaded there once. Other paths are left for `open_model` to judge.
     """
     if model is None:
         return _default_model(progress, _models_folder(cache))
     if not os.fspath(model):
         raise ModelError("The model's path is empty. Pass a GGUF file.")
     path = user_path(model)
-    if os.fspath(model).startswith(("hf:", "ollama:")) and not os.path.lexists(path):
-        raise ModelError(
-            f"Models cannot yet be named as {os.fspath(model).partition(':')[0]}:NAME. Pass the "
-            "path of the GGUF file (an Ollama blob is one) or of a Hugging Face folder."
-        )
+    if isinstance(model, str) and not os.path.lexists(path):
+        if model.startswith(hub_names.PREFIX):
+            return _from_hub(*hub_names.parse(model), progress, _models_folder(cache))
+        if model.startswith(ollama.PREFIX):
+            return ollama.find_blob(model)
+        if model.startswith(("http://", "https://", "hf.co/", "huggingface.co/")):
+            raise ModelError(
+                f"{model:.200} is an address. Write hf:OWNER/REPO[:QUANT], or download the file."
+            )
     if _is_checkpoint(path):
         return _converted_folder(path, progress, _models_folder(cache))
     return path
@@ -61,26 +65,77 @@ def _is_checkpoint(path: Path) -> bool:
 
 
 def _default_model(progress: Progress, models: Path) -> Path:
-    name = DEFAULT_MODEL.partition("/")[2]
-    target, downloads = models / f"{name}-Q8_0.gguf", models / f"{name}.download"
+    target = models / f"{DEFAULT_MODEL.partition('/')[2]}-Q8_0.gguf"
+    return _cached(target, lambda: _convert_repository(DEFAULT_MODEL, "q8_0", target, progress))
+
+
+def _convert_repository(repo: str, type: str, target: Path, progress: Progress) -> None:
+    import shutil
+
+    from ntransformer.formats.convert import TYPES, convert
+    from ntransformer.formats.hub import fetch_checkpoint
+
+    if type not in TYPES:
+        raise ModelError(
+            f"{repo} holds no GGUF, and can be converted only to {', '.join(TYPES)}. "
+            f"For {type.upper()}, choose a repository whose name ends in -GGUF."
+        )
+    name = repo.partition("/")[2]
+    downloads = target.with_name(f"{name}.download")
+    _log.info("Fetching %s into %s", repo, target.parent)
+    folder = fetch_checkpoint(repo, progress, downloads)
+    try:
+        convert(folder, target, type, progress, overwrite=True, name=name)
+    except ModelError:
+        # A bad download is dropped. One that met a full disk or Ctrl-C is kept for next time.
+        shutil.rmtree(downloads, ignore_errors=True)
+        raise
+    shutil.rmtree(downloads, ignore_errors=True)
+
+
+def _from_hub(repo: str, quant: str, progress: Progress, models: Path) -> Path:
+    """A link remembers which file a name led to, so that the hub is asked only once."""
+    folder = models / "hf" / repo.lower()
+    link = folder / f".choice-{_digest(quant.upper())}"
+
+    def fetch() -> Path:
+        from ntransformer.formats.hub import fetch_gguf
+
+        if path := fetch_gguf(repo, quant, folder, progress):
+            return path
+        type = quant.lower() or "q8_0"
+        path = folder / f"{repo.partition('/')[2]}-{type.upper()}.gguf"
+        if not _is_whole(path):
+            _convert_repository(repo, type, path, progress)
+        return path
 
     def build() -> None:
-        import shutil
+        path = fetch()
+        link.unlink(missing_ok=True)
+        link.symlink_to(path.relative_to(folder))
 
-        from ntransformer.formats.convert import convert
-        from ntransformer.formats.hub import fetch_checkpoint
+    def chosen() -> Path:
+        return folder / link.readlink()
 
-        _log.info("Fetching the default model, %s, into %s", DEFAULT_MODEL, models)
-        folder = fetch_checkpoint(DEFAULT_MODEL, progress, downloads)
-        try:
-            convert(folder, target, "q8_0", progress, overwrite=True, name=name)
-        except ModelError:
-            # A bad download is dropped. One that met a full disk or Ctrl-C is kept for next time.
-            shutil.rmtree(downloads, ignore_errors=True)
+    if link.is_symlink() and _is_whole(chosen()):
+        return chosen()
+    try:
+        _cached(link, build)
+    except ModelError as error:
+        if not (kept := _kept(repo, quant, folder)):
             raise
-        shutil.rmtree(downloads, ignore_errors=True)
+        _log.warning("%s Using %s, which was fetched before.", error, kept.name)
+        return kept
+    return chosen()
 
-    return _cached(target, build)
+
+def _kept(repo: str, quant: str, folder: Path) -> Path | None:
+    """A model that was fetched under another name, such as with or without its QUANT."""
+    names = [str(path.relative_to(folder)) for path in folder.rglob("*.gguf")]
+    with contextlib.suppress(ModelError):
+        if files := hub_names.choose_files(repo, quant, names):
+            return folder / files[0]
+    return None
 
 
 def _converted_folder(folder: Path, progress: Progress, models: Path) -> Path:

@@ -1,0 +1,95 @@
+"""A Hugging Face hub on loopback. While its fixture is in use, no other host can be reached."""
+
+import hashlib
+import json
+import re
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+import pytest
+from huggingface_hub import constants
+
+from ntransformer.formats.sources import DEFAULT_MODEL
+from tests.models.checkpoints import LLAMA31
+
+COMMIT = "1" * 40
+
+
+def sibling(name, data):
+    lfs = {"size": len(data), "sha256": hashlib.sha256(data).hexdigest(), "pointerSize": 130}
+    return {"rfilename": name, "size": len(data), "lfs": lfs}
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        hub, path = self.server, unquote(urlsplit(self.path).path)
+        status, code = hub.refusal or (200, "")
+        if path == f"/api/models/{hub.repo}":
+            siblings = [sibling(*file) for file in hub.files.items()]
+            body = json.dumps({"id": hub.repo, "sha": COMMIT, "siblings": siblings}).encode()
+        elif not path.startswith(f"/{hub.repo}/resolve/{COMMIT}/"):
+            status, code, body = 404, "RepoNotFound", b""
+        elif hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
+            status, code, body = 401, "GatedRepo", b""
+        else:
+            body = hub.spoil(hub.files[path.partition(f"{COMMIT}/")[2]])
+            if hub.ranges and (
+                span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
+            ):
+                hub.starts.append(int(span[1]))
+                status, body = 206, body[int(span[1]) : int(span[2]) + 1]
+        self.send_response(status)
+        self.send_header("X-Error-Code", code)
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("ETag", hashlib.sha256(body).hexdigest())
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        return body
+
+    def do_GET(self):
+        self.server.fetched.append(self.path.rpartition("/")[2])
+        body = self.do_HEAD()
+        self.wfile.write(body[: self.server.hang_up_after] if "/resolve/" in self.path else body)
+
+    def log_message(self, *arguments):
+        pass
+
+
+def point_at(port, monkeypatch):
+    """The client derives both of these from HF_ENDPOINT when it is imported."""
+    endpoint = f"http://127.0.0.1:{port}"
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.files = {file.name: file.read_bytes() for file in LLAMA31.iterdir()}
+    server.fetched, server.refusal = [], None
+    server.repo, server.token, server.hang_up_after = DEFAULT_MODEL, None, None
+    server.ranges, server.starts, server.spoil = True, [], lambda data: data
+    server.handle_error = lambda *request: None
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    point_at(server.server_port, monkeypatch)
+    look_up, strays = socket.getaddrinfo, []
+
+    def loopback_only(host, *arguments, **options):
+        if host != "127.0.0.1":
+            strays.append(host)
+            raise OSError(f"{host} is not the mock hub")
+        return look_up(host, *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+    assert not strays
