@@ -1,15 +1,16 @@
 """The sandboxed dialect of Jinja that chat templates are written in, as `transformers` sets it."""
 
 import json
+from collections.abc import Callable, Mapping
 from datetime import datetime
 from typing import Any, NoReturn
 
-from jinja2 import Template, nodes
+from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ntransformer.errors import InputError
+from ntransformer.text.sandbox import Sandbox, limited
 
 
 class _Generation(Extension):
@@ -23,13 +24,19 @@ class _Generation(Extension):
         return nodes.Scope(body, lineno=line)
 
 
-def compile_template(source: str) -> Template:
-    environment = ImmutableSandboxedEnvironment(
+def compile_template(source: str) -> Callable[[Mapping[str, Any]], str]:
+    environment = Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
     )
     environment.filters["tojson"] = _to_json
     environment.globals.update(raise_exception=_refuse, strftime_now=_format_now)
-    return environment.from_string(source)
+    template = environment.load(source)
+
+    def render(variables: Mapping[str, Any]) -> str:
+        with limited():
+            return template.render(variables)
+
+    return render
 
 
 def _to_json(

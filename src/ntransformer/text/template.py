@@ -118,11 +118,11 @@ class _Template:
         chat = [self._adapt(message) for message in chat]
         try:
             try:
-                return self._compiled.render(context, messages=chat)
+                return self._compiled({**context, "messages": chat})
             except TypeError:
                 # A few templates, such as DeepSeek's, join the arguments of a call to a string.
                 chat = [with_arguments_as_text(message) for message in chat]
-                return self._compiled.render(context, messages=chat)
+                return self._compiled({**context, "messages": chat})
         except InputError:
             raise
         except Exception as error:  # a template is a program, and can fail in any way
