@@ -1,25 +1,29 @@
-"""Builds the CPU kernels into a plain shared library, which the package loads with ctypes.
+"""Builds two plain shared libraries: the CPU kernels, which ctypes loads, and the C library.
 
 Each op is compiled once for each instruction set and chosen at run time, so the library runs on
 any processor of its architecture. CC, CFLAGS and LDFLAGS are honoured.
 """
 
+import json
 import os
 import platform
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
 DEVICES = Path("src/ntransformer/devices")
 KERNELS = DEVICES / "cpu/kernels"
-COMPILED_ONCE = ("grids.c", "isa.c", "pool.c")
+CAPI = Path("src/ntransformer/capi")
+COMPILED_ONCE = ("grids.c", "isa.c", "pool.c", "engine.c", "worker.c")
 
 # Without -ffp-contract=off, the compiler could fuse one copy of a formula and not another, and a
 # row's result would depend on the size of its batch.
@@ -54,7 +58,21 @@ def install(source: str | Path, target: Path) -> None:
     partial.replace(target)
 
 
-class BuildKernels(build_ext):
+class AnyPython(bdist_wheel):
+    """Neither library uses Python's C API."""
+
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", super().get_tag()[2]
+
+
+class BuildLibraries(build_ext):
+    def run(self) -> None:
+        # In a checkout, the library's place does not tell which Python has the dependencies.
+        checkout = self.inplace or self.editable_mode
+        python = json.dumps(sys.executable, ensure_ascii=False)
+        c_library.extra_compile_args = [f"-DCHECKOUT_PYTHON={python}"] if checkout else []
+        super().run()
+
     def get_ext_filename(self, fullname: str) -> str:
         return str(Path(*fullname.split(".")).with_suffix(".so"))
 
@@ -65,10 +83,12 @@ class BuildKernels(build_ext):
     def build_extension(self, ext: Extension) -> None:
         target = Path(self.get_ext_fullpath(ext.name))
         newest = max(Path(path).stat().st_mtime for path in [*ext.sources, *ext.depends, __file__])
-        if not self.force and target.exists() and target.stat().st_mtime > newest:
+        fresh = not self.force and target.exists() and target.stat().st_mtime > newest
+        # The C library is always built: it takes a second, and a checkout's must not reach a wheel.
+        if fresh and ext is kernels:
             return
         compiler = find_compiler()
-        flags = [*FLAGS, *shlex.split(os.environ.get("CFLAGS", ""))]
+        flags = [*FLAGS, *ext.extra_compile_args, *shlex.split(os.environ.get("CFLAGS", ""))]
         isas = {"plain": [], **(X86_ISAS if platform.machine() == "x86_64" else {})}
         with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
             commands = [
@@ -79,7 +99,7 @@ class BuildKernels(build_ext):
             ]
             list(pool.map(run, commands))
             objects, linked = [command[-1] for command in commands], f"{folder}/{target.name}"
-            link_flags = shlex.split(os.environ.get("LDFLAGS", ""))
+            link_flags = [*ext.extra_link_args, *shlex.split(os.environ.get("LDFLAGS", ""))]
             run([*compiler, "-shared", "-pthread", *objects, "-lm", *link_flags, "-o", linked])
             install(linked, target)
 
@@ -89,4 +109,13 @@ kernels = Extension(
     sources=sorted(map(str, KERNELS.glob("*.c"))),
     depends=sorted(map(str, [*KERNELS.glob("*.h"), DEVICES / "codebooks.h"])),
 )
-setup(ext_modules=[kernels], cmdclass={"build_ext": BuildKernels})
+c_library = Extension(
+    "ntransformer.capi.libntransformer",
+    sources=sorted(map(str, CAPI.glob("library/*.c"))),
+    depends=sorted(map(str, CAPI.glob("*/*.h"))),
+    extra_link_args=["-ldl", "-Wl,-soname,libntransformer.so"],
+)
+setup(
+    ext_modules=[kernels, c_library],
+    cmdclass={"build_ext": BuildLibraries, "bdist_wheel": AnyPython},
+)

@@ -114,7 +114,7 @@ def test_at_a_terminal_the_chat_outlives_a_refused_turn(cli, on_cpu):
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
     with cli.start(*on_cpu, "-c", 64, "-n", 4, **streams) as process:
         try:
-            read_until(b"> ")
+            read_until(b">")
             os.write(keyboard, b"?" * 100 + b"\n")
             read_until(b"context holds 64")
             os.write(keyboard, b"Hi\n")

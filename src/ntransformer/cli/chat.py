@@ -1,7 +1,5 @@
 """A conversation, at a terminal or from a pipe with a turn on each line."""
 
-import contextlib
-import importlib
 import sys
 from collections.abc import Iterator
 from itertools import chain
@@ -10,14 +8,28 @@ from ntransformer.cli import console
 from ntransformer.cli.reply import Printer
 from ntransformer.errors import InputError
 
+LEAVE = ("quit", "exit", "/quit", "/exit", "/bye")
+HELP = (
+    "Enter sends, and Alt-Enter breaks the line. Ctrl-C stops a reply.\n"
+    "/reset forgets the chat. Type quit, or press Ctrl-D, to leave."
+)
+
 
 def converse(printer: Printer, opening: list[dict[str, str]], first: str | None) -> None:
     """At a terminal, a refused turn or an interrupted reply leaves the chat running."""
     interactive = sys.stdin.isatty()
     if interactive and not printer.quiet:
-        console.tell(console.dim("Ctrl-C stops a reply. Type quit, or press Ctrl-D, to leave."))
+        console.tell(console.dim(HELP))
     history = list(opening)
     for text in chain([first] if first else [], _turns(interactive)):
+        if text == "/reset":
+            history = list(opening)
+            if not printer.quiet:
+                console.tell(console.dim("The chat starts afresh."))
+            continue
+        if text in ("/help", "/?") and interactive:
+            console.tell(HELP)
+            continue
         turn = {"role": "user", "content": text}
         try:
             printer.reply([*history, turn])
@@ -38,7 +50,7 @@ def converse(printer: Printer, opening: list[dict[str, str]], first: str | None)
 def _turns(interactive: bool) -> Iterator[str]:
     for line in _typed_lines() if interactive else sys.stdin:
         text = console.repair(line).removeprefix("\ufeff").strip()
-        if text in ("quit", "exit"):
+        if text in LEAVE:
             return
         if text:
             yield text
@@ -47,17 +59,15 @@ def _turns(interactive: bool) -> Iterator[str]:
 def _typed_lines() -> Iterator[str]:
     """Ctrl-C discards a half-typed line, and on an empty one leaves."""
     editor = None
-    # `input` writes its prompt to stdout, which must hold nothing but replies when redirected.
-    if sys.stdout.isatty():
-        with contextlib.suppress(ImportError):
-            editor = importlib.import_module("readline")
+    if console.is_live():
+        from ntransformer.cli.editor import make_editor
+
+        editor = make_editor()
     while True:
         console.tell("\n" if editor else "\n> ", end="")
         try:
-            yield input("> " if editor else "")
+            yield editor.prompt() if editor else input()
         except EOFError:
-            console.tell("")
+            if not editor:
+                console.tell("")
             return
-        except KeyboardInterrupt:
-            if not (editor and editor.get_line_buffer()):
-                raise

@@ -10,16 +10,18 @@ import click
 from ntransformer.cli import console, interrupt
 from ntransformer.cli.batch import batch
 from ntransformer.cli.bench import bench
+from ntransformer.cli.c_api import c_api
 from ntransformer.cli.doctor import doctor
 from ntransformer.cli.files import convert, synth
 from ntransformer.cli.generate import generate
+from ntransformer.cli.help import with_grouped_help
 from ntransformer.cli.nvme import nvme
 from ntransformer.cli.plan import plan
 from ntransformer.cli.serve import serve
 from ntransformer.cli.text import perplexity, tokenize
 from ntransformer.errors import Error
 
-COMMANDS = (serve, batch, plan, bench, perplexity, tokenize, convert, synth, doctor, nvme)
+COMMANDS = (serve, batch, plan, bench, perplexity, tokenize, convert, synth, doctor, nvme, c_api)
 
 PIPE_CLOSED = 141
 """What a shell reports for a program that SIGPIPE has ended."""
@@ -30,6 +32,10 @@ def main() -> NoReturn:
     gc.set_threshold(50_000)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     console.prepare_streams()
+    if instruction := os.environ.get("_NTRANSFORMER_COMPLETE"):
+        from ntransformer.cli.completion import complete
+
+        sys.exit(complete(generate, COMMANDS, instruction))
     sys.exit(run(sys.argv[1:]))
 
 
@@ -45,6 +51,7 @@ def run(arguments: list[str]) -> int:
             raise click.UsageError(
                 f"{arguments[0]!r:.60} is not a command. Give a model with -m and a prompt with -p."
             )
+        command = with_grouped_help(command)
         with command.make_context(name, arguments, help_option_names=["-h", "--help"]) as context:
             command.invoke(context)
     except click.exceptions.Exit as stop:
@@ -71,7 +78,8 @@ def _fail(message: str) -> int:
 
 def _list_commands() -> str:
     lines = [f"  {command.name:<12}{command.get_short_help_str(64)}" for command in COMMANDS]
-    return "\n".join(["\b", "Other commands, each with its own --help:", *lines])
+    tab = 'Tab completion: eval "$(_NTRANSFORMER_COMPLETE=bash_source ntransformer)"'
+    return "\n".join(["\b", "Other commands, each with its own --help:", *lines, "", "\b", tab])
 
 
 generate.epilog = _list_commands()
