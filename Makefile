@@ -1,6 +1,6 @@
 # make demo    set up .venv and answer a question with the default model
 # make test    set up and run the default tests
-# make setup   only set up; rebuilds the CPU kernels if their sources changed
+# make setup   only set up; rebuilds the CPU kernels and the C library if their sources changed
 # make lint    ruff, mypy and the import contracts
 #
 # PYTHON=... picks the interpreter. CUDA=12 or CUDA=13 picks the wheels, which otherwise follow the
@@ -17,7 +17,8 @@ PROMPT ?= Why is the sky blue? Answer in two sentences.
 BIN := .venv/bin
 INSTALLED := .venv/installed-cuda$(CUDA)
 DEVICES := src/ntransformer/devices
-LIBRARY := $(DEVICES)/cpu/libkernels.so
+CAPI := src/ntransformer/capi
+LIBRARIES := $(DEVICES)/cpu/libkernels.so $(CAPI)/libntransformer.so
 CHECKED := $(wildcard setup.py src tests scripts bench)
 
 ifeq ($(CUDA),12)
@@ -34,12 +35,12 @@ demo: setup
 	$(BIN)/ntransformer --chat -p "$(PROMPT)" </dev/null
 
 # The workers fill the cores already, so NumPy gets one thread in each.
-test: setup
+test: setup .venv/llama-vocabulary
 	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-# A second make, because installing may just have built the library.
+# A second make, because installing may just have built the libraries.
 setup: $(INSTALLED)
-	@$(MAKE) --silent $(LIBRARY)
+	@$(MAKE) --silent $(LIBRARIES)
 
 lint: setup
 	$(BIN)/ruff check $(CHECKED)
@@ -48,7 +49,7 @@ lint: setup
 	$(BIN)/lint-imports
 
 clean:
-	rm -rf .venv .tools .*_cache .hypothesis build dist src/*.egg-info $(LIBRARY)
+	rm -rf .venv .tools .*_cache .hypothesis build dist src/*.egg-info $(LIBRARIES)
 
 $(BIN)/pip:
 	$(or $(PYTHON),$(error Python 3.11 or later was not found. Name it with PYTHON=...)) -m venv .venv
@@ -62,6 +63,15 @@ ifeq ($(CUDA),12)
 endif
 	touch $@
 
-$(LIBRARY): setup.py $(wildcard $(DEVICES)/*.h $(DEVICES)/cpu/kernels/*)
+# The tests read only this package's copy of Llama 3's vocabulary.
+.venv/llama-vocabulary: constraints.txt | $(INSTALLED)
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps -c constraints.txt llama-models
+	touch $@
+
+$(DEVICES)/cpu/libkernels.so: setup.py $(wildcard $(DEVICES)/*.h $(DEVICES)/cpu/kernels/*)
 	echo 'Building the CPU kernels'
 	$(BIN)/python setup.py --quiet build_ext --inplace --force
+
+$(CAPI)/libntransformer.so: setup.py $(wildcard $(CAPI)/include/* $(CAPI)/library/*)
+	echo 'Building the C library'
+	$(BIN)/python setup.py --quiet build_ext --inplace

@@ -4,7 +4,9 @@
 #include <ntransformer.h>
 #include <stdio.h>
 
-static int print(const char *text, void *file) { return fputs(text, file) < 0 || fflush(file); }
+static int print(const char *text, void *file) {
+    return fputs(text, (FILE *)file) < 0 || fflush((FILE *)file);
+}
 
 int main(int argc, char **argv) {
     if (argc != 3) {

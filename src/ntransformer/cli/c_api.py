@@ -1,6 +1,6 @@
 """The `c-api` command."""
 
-import shlex
+import re
 from pathlib import Path
 
 import click
@@ -27,4 +27,9 @@ def c_api(cflags: bool, libs: bool, libdir: bool) -> None:
         raise StorageError(f"{folder} lacks the C library. Run `make setup`, or install again.")
     words = [f"-I{folder / 'include'}"] if cflags else []
     words += [f"-L{folder}", f"-Wl,-rpath,{folder}", "-lntransformer"] if libs else []
-    console.write(f"{folder if libdir else shlex.join(words)}\n")
+    console.write(f"{folder if libdir else ' '.join(map(_escape, words))}\n")
+
+
+def _escape(word: str) -> str:
+    """Only where a Makefile needs it: `$(...)` in a shell would keep quotes as they are."""
+    return re.sub(r"""[\s\\'"`$&|;<>()*?#]""", r"\\\g<0>", word)
