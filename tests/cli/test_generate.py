@@ -1,8 +1,5 @@
 import json
-import os
-import pty
 import re
-import select
 import signal
 import subprocess
 import sys
@@ -100,31 +97,6 @@ def test_a_full_disk_under_stdout_is_an_error(cli, on_cpu):
         assert run.stderr.read().decode().splitlines() == [
             "Error: Cannot write to standard output: No space left on device."
         ]
-
-
-def test_at_a_terminal_the_chat_outlives_a_refused_turn(cli, on_cpu):
-    keyboard, terminal = pty.openpty()
-
-    def read_until(text):
-        seen = b""
-        while text not in seen:
-            assert select.select([keyboard], [], [], 30)[0], seen
-            seen += os.read(keyboard, 4096)
-
-    streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
-    with cli.start(*on_cpu, "-c", 64, "-n", 4, **streams) as process:
-        try:
-            read_until(b">")
-            os.write(keyboard, b"?" * 100 + b"\n")
-            read_until(b"context holds 64")
-            os.write(keyboard, b"Hi\n")
-            read_until(b"Decode: 4 tokens")
-            os.write(keyboard, b"exit\n")
-            assert process.wait(10) == 0
-        finally:
-            process.kill()
-            os.close(keyboard)
-            os.close(terminal)
 
 
 def test_ctrl_c_does_not_wait_for_native_code():

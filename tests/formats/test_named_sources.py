@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 from huggingface_hub import constants
 
+import ntransformer
 from ntransformer.engine.loading import Source
 from ntransformer.errors import ModelError, StorageError
 from ntransformer.formats import download, ollama
@@ -191,13 +192,16 @@ def test_ollamas_names(pull, name, key):
     assert (source.file.paths, source.name) == ((blob,), name)
 
 
-def test_ollamas_variable_names_the_store(pull, tmp_path, monkeypatch):
-    blob = pull("registry.ollama.ai/library/m/latest")
-    blob.touch()
+def test_ollamas_variable_names_the_store(pull, cli, tmp_path, monkeypatch):
+    write_tiny(pull("registry.ollama.ai/library/m/latest"), layers=1)
+    monkeypatch.delenv("OLLAMA_MODELS", raising=False)
     monkeypatch.setattr(ollama, "STORES", (str(tmp_path / "absent"),))
     with pytest.raises(ModelError, match="No Ollama models"):
         resolve("ollama:m")
-    assert resolve(ollama.with_store("ollama:m", {"OLLAMA_MODELS": str(tmp_path)})) == blob
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path))
+    assert cli("tokenize", "-m", "ollama:m", "-p", "?")[0] == "[63]\n"
+    with ntransformer.load("ollama:m", device="cpu") as model:
+        assert model.tokenize("?") == [63]
 
 
 @pytest.mark.parametrize(

@@ -64,11 +64,12 @@ class Printer:
             console.tell(console.dim(_statistics(result)))
 
     def _show(self, piece: str, before: str) -> None:
+        # Kept first, so that Ctrl-C cannot drop from the chat what the user has seen.
+        self.pieces.append(piece)
         if not self._as_json:
-            if before and not self.pieces:
+            if before and len(self.pieces) == 1:
                 console.tell(console.dim(before), end="")
             console.write(piece)
-        self.pieces.append(piece)
 
 
 def _speculation(result: "Result") -> str:

@@ -188,7 +188,7 @@ def load(
         kv_type=kv_type,
         io=io,
         spec=spec,
-        draft_model=draft_model,
+        draft_model=ollama.with_store(draft_model, os.environ),
         self_spec=self_spec,
         draft_k=draft_k,
         draft_nodes=draft_nodes,
@@ -198,6 +198,6 @@ def load(
     )
     if not isinstance(prompt_cache, str | os.PathLike | None):
         raise InputError(f"prompt_cache must be the path of a folder, not {prompt_cache!r:.40}.")
-    return Source(model, progress or silent).load(
+    return Source(ollama.with_store(model, os.environ), progress or silent).load(
         options, chat_template=chat_template, tokenizer_pre=tokenizer_pre, prompt_cache=prompt_cache
     )

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TypeVar
 
 from ntransformer.errors import ModelError
 from ntransformer.formats import diagnosis
@@ -25,11 +26,15 @@ _NAME = re.compile(r"((?:\w[\w.:-]*/){0,2}\w[\w.-]*)(?::(\w[\w.-]*))?")
 _LAYER = "application/vnd.ollama.image."
 _MANIFEST_BYTES = 1 << 20
 
+T = TypeVar("T")
 
-def with_store(model: str, environ: Mapping[str, str]) -> str:
+
+def with_store(model: T, environ: Mapping[str, str]) -> T | str:
     """Writes OLLAMA_MODELS into a name that has no store yet, as ollama:NAME@STORE."""
     store = environ.get("OLLAMA_MODELS")
-    return f"{model}@{store}" if store and model.startswith(PREFIX) and "@" not in model else model
+    if store and isinstance(model, str) and model.startswith(PREFIX) and "@" not in model:
+        return f"{model}@{store}"
+    return model
 
 
 def find_blob(model: str) -> Path:

@@ -1,0 +1,1 @@
+from tests.cli.conftest import cache_home, cli, tiny  # noqa: F401 - fixtures
