@@ -3,15 +3,21 @@
 import functools
 import os
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from ntransformer.devices.cuda.gpu import KERNEL_FOLDER, Kernel, Traits
 from ntransformer.formats import quant
+from ntransformer.formats.convert import convert
+from ntransformer.formats.gguf import open_model
 from ntransformer.program.batch import Capacity
 from tests.devices.programs import transformer
+from tests.models.programs import program_of
+from tests.models.seeded import recipes, write_checkpoint
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is installed on Linux only")
 
@@ -25,10 +31,21 @@ CARDS = {
 
 
 @functools.cache
+def family_programs():
+    """Between them they have experts, of both kinds of type, and recurrent layers."""
+    with tempfile.TemporaryDirectory() as folder:
+        source = write_checkpoint(Path(folder) / "checkpoint", recipes()["qwen35moe"])
+        paths = [convert(source, Path(folder) / f"{type}.gguf", type) for type in ("f16", "q8_0")]
+        return [program_of(open_model(path)) for path in paths]
+
+
+@functools.cache
 def variants(arch):
     from ntransformer.devices.cuda.lowering import kernels_for
 
     kernels, rng = set(), np.random.default_rng(0)
+    for program in family_programs():
+        kernels |= kernels_for(program, Capacity(512, 64, 8, 4096, 512), CARDS[arch])
     shapes = [(type, 128, "f16") for type in quant.SUPPORTED] + [(quant.Q8_0, 64, "q8_0")]
     for type, head_size, kv_type in shapes:
         program, _ = transformer(rng, type, layers=1, head_size=head_size)
