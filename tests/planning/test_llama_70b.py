@@ -71,6 +71,11 @@ def test_the_share_falls_to_nothing_as_rows_grow():
     assert set(plan.assisted_at(1)) <= set(assistable(plan.placement))
 
 
+def test_the_cpu_takes_no_group_that_would_leave_the_link_idle():
+    """At 16 rows a group keeps it for 66 ms, and the ring is full after 16."""
+    assert not make_plan(placed(), rates(50e9)).assisted_at(16)
+
+
 def test_assist_can_be_refused_and_forced():
     assert not make_plan(placed(), rates(6.5e9), "off").assisted_at(1)
     assert not make_plan(placed(), rates(800e9), "auto").assisted_at(1)

@@ -117,6 +117,10 @@ def _cost(
     together = min(link / rates.link_share, cpu / rates.cpu_share)
     link += together * (1 - rates.link_share)
     cpu += together * (1 - rates.cpu_share)
+    if link_bytes:
+        # While the CPU has a group the GPU frees no slot, so the link stops once its ring is full.
+        filling = placement.link_ring / rates.link
+        link += sum(max(0.0, size / rates.cpu_at(rows) - filling) for size in assisted)
     # The GPU and the CPU take turns, since each needs the other's result.
     compute = gpu + launches + cpu + len(assisted) * HANDOFF_SECONDS
     pipes = {"cpu" if cpu > gpu else "vram": compute, "link": link, "disk": disk}
