@@ -1,4 +1,4 @@
-"""Mutates the headers of every family, and takes each through tracing and the tokenizer.
+"""Mutates the headers of every family, and loads and chats with each file that is accepted.
 
 python -m tests.release.fuzz 10000 [FIRST_SEED]
 """
@@ -13,7 +13,9 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from ntransformer.engine.loading import Source
+import numpy as np
+
+import ntransformer
 from ntransformer.errors import Error
 from ntransformer.formats.header import read_header
 from ntransformer.models import FAMILIES
@@ -79,10 +81,11 @@ def subjects(folder):
 
 
 def use(path):
-    prompter = Source(path).prompter(pre=None)
-    prompter.tokenizer.decode(prompter.text("Hello, wörld 🦙 <|im_end|>"))
-    prompter.tokenizer.decode(range(prompter.tokenizer.size), special=True)
-    prompter.chat([{"role": "user", "content": "Hello"}], 256)
+    with ntransformer.load(path, device="cpu", threads=1) as model:
+        logits = model.logits(model.tokenize("Wörld 🦙 <|im_end|>"))
+        assert np.isfinite(logits).all()
+        model.detokenize(range(logits.shape[1]))
+        model.chat([{"role": "user", "content": "Hello"}], max_tokens=2)
 
 
 def fuzz(folder, seeds):

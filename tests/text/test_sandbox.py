@@ -4,7 +4,8 @@ import pytest
 
 from ntransformer.errors import Error
 from ntransformer.text import sandbox
-from tests.text.test_template import render, user
+from tests.text.chats import user
+from tests.text.test_template import render
 
 DOUBLING = "{% set n = namespace(x=START) %}{% for i in range(60) %}{% set n.x = STEP %}{% endfor %}{{ n.x }}"  # noqa: E501
 

@@ -1,7 +1,9 @@
 import copy
 import functools
+import json
 import re
 from datetime import datetime
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -11,28 +13,13 @@ from ntransformer.errors import InputError, ModelError
 from ntransformer.text.named_templates import NAMED_TEMPLATES
 from ntransformer.text.template import ChatTemplate
 from ntransformer.text.tokenizer import Tokenizer
+from tests.text.chats import OneDay, outcomes, user
 from tests.text.vocabularies import byte_pairs, sentence_pieces
 
 KEY = "tokenizer.chat_template"
 TOKENIZER = Tokenizer(byte_pairs())
 CHATML = ChatTemplate(TOKENIZER, {}, "chatml")
-PUBLISHED = [
-    "GLM-4.6",
-    "HuggingFaceTB-SmolLM3-3B",
-    "Qwen-Qwen2.5-7B-Instruct",
-    "Qwen-Qwen3-0.6B",
-    "Qwen3-Coder",
-    "deepseek-ai-DeepSeek-R1-Distill-Llama-8B",
-    "ibm-granite-granite-3.3-2B-Instruct",
-    "meta-llama-Llama-3.1-8B-Instruct",
-    "meta-llama-Llama-3.3-70B-Instruct",
-    "mistralai-Mistral-Nemo-Instruct-2407",
-    "openai-gpt-oss-120b",
-]
-
-
-def user(content):
-    return {"role": "user", "content": content}
+PUBLISHED = json.loads(Path(__file__).with_name("template_digests.json").read_text())["digests"]
 
 
 def calling(arguments):
@@ -74,6 +61,19 @@ def published(shared):
         return tokenizer, ChatTemplate(tokenizer, {KEY: source})
 
     return load
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_published_template_renders_as_in_transformers(published, name, monkeypatch):
+    monkeypatch.setattr("ntransformer.text.jinja.datetime", OneDay)
+
+    def text_or_none(messages, **variables):
+        try:
+            return published(name)[1].render(messages, **variables)
+        except InputError:
+            return None
+
+    assert outcomes(text_or_none) == PUBLISHED[name]
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
