@@ -11,6 +11,7 @@ import click
 from ntransformer.cli import console, flags
 from ntransformer.cli.bars import Bars
 from ntransformer.errors import InputError
+from ntransformer.stored import cache_folder
 
 if TYPE_CHECKING:
     from ntransformer.storage.nvme.change import Change
@@ -62,7 +63,6 @@ def check(address: str | None, as_json: bool) -> None:
 @click.option("--serial", metavar="TEXT", help="The drive's serial number, instead of being asked.")
 def write(address: str | None, model: str, lba: str | None, serial: str | None) -> None:
     """Copy a model to a spare drive, DESTROYING what is there."""
-    from platformdirs import user_cache_path
 
     from ntransformer.engine.gpunvme_variables import DRIVE, LBA
     from ntransformer.engine.loading import Source
@@ -88,7 +88,7 @@ def write(address: str | None, model: str, lba: str | None, serial: str | None) 
     if serial != disk.drive.serial:
         raise InputError("That is not the drive's serial number. Nothing was written.")
     with Bars(quiet=False) as bars:
-        write_copy(disk, copy, user_cache_path("ntransformer"), bars)
+        write_copy(disk, copy, cache_folder(), bars)
     console.tell(
         f"Written and verified. Next: sudo ntransformer nvme setup {device.address}\n"
         f"Then run with {DRIVE}={device.address} {LBA}={first}"

@@ -20,6 +20,7 @@ from ntransformer.program.rewrites import Requantized
 from ntransformer.progress import Progress
 from ntransformer.runtime.requantizer import Requantizer
 from ntransformer.storage.files import FileReader
+from ntransformer.stored import whole_or_not_at_all
 
 log = logging.getLogger(__name__)
 
@@ -91,20 +92,19 @@ def _write(
     if shutil.disk_usage(path.parent).free < total:
         raise _no_copy(path, total, "the disk has too little room")
     log.warning("Writing %.0f MiB of requantized matrices to %s.", total / 2**20, path)
-    partial = path.with_suffix(f".{os.getpid()}.part")
-    try:
-        with partial.open("wb") as stream, closing(FileReader(file.paths, direct=False)) as reader:
-            for matrix in made:
-                progress("write", stream.seek(offsets[matrix.name]), total)
-                for rows in requantizer.rows(reader, matrix, range(matrix.rows)):
-                    stream.write(rows.data)
-            stream.truncate(total)
-            os.fsync(stream.fileno())
-            if hasattr(os, "posix_fadvise"):
-                os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with (
+        whole_or_not_at_all(path) as stream,
+        closing(FileReader(file.paths, direct=False)) as reader,
+    ):
+        for matrix in made:
+            progress("write", stream.seek(offsets[matrix.name]), total)
+            for rows in requantizer.rows(reader, matrix, range(matrix.rows)):
+                stream.write(rows.data)
+        stream.truncate(total)
+        # Only pages that have reached the disk can leave the page cache.
+        os.fsync(stream.fileno())
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     progress("write", total, total)
 
 

@@ -19,6 +19,7 @@ from ntransformer.program.ops import Group, Program, matrices
 from ntransformer.program.rewrites import Requantized
 from ntransformer.progress import Progress, silent
 from ntransformer.storage.files import FileReader
+from ntransformer.stored import whole_or_not_at_all
 
 if TYPE_CHECKING:
     from ntransformer.devices.cuda.device import CudaDevice
@@ -124,13 +125,8 @@ class Machine:
         return {name: rate for probe in needed for name, rate in entries[probe.key][1].items()}
 
     def _store(self, entries: dict[str, tuple[float, Measured]]) -> None:
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        partial = self._path.with_suffix(f".{os.getpid()}.part")
-        try:
-            partial.write_text(json.dumps(entries, indent=1))
-            partial.replace(self._path)
-        finally:
-            partial.unlink(missing_ok=True)
+        with whole_or_not_at_all(self._path) as file:
+            file.write(json.dumps(entries, indent=1).encode())
 
     def _load(self) -> dict[str, tuple[float, Measured]]:
         try:

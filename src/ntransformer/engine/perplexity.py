@@ -8,7 +8,6 @@ from itertools import starmap
 
 import numpy as np
 from numpy.typing import NDArray
-from platformdirs import user_cache_path
 
 from ntransformer.decoding.loop import Loop
 from ntransformer.decoding.sequence import Request, Sequence
@@ -18,6 +17,7 @@ from ntransformer.engine.options import Options
 from ntransformer.engine.wiring import start
 from ntransformer.errors import InputError
 from ntransformer.progress import Progress, silent
+from ntransformer.stored import cache_folder
 
 DEFAULT_CHUNK = 512
 SHORTEST_CHUNK = 4
@@ -65,7 +65,7 @@ def _compare(
     """One model is loaded at a time, so the budget holds."""
     exact: list[float] = []
     lossy: list[float] = []
-    with closing(Divergence(user_cache_path("ntransformer"), source.vocabulary)) as divergence:
+    with closing(Divergence(cache_folder(), source.vocabulary)) as divergence:
         turn = max(1, KEPT_LOGIT_BYTES // (divergence.row_bytes * _scored(chunks[0])))
         for first in range(0, len(chunks), turn):
             some = chunks[first : first + turn]

@@ -7,8 +7,6 @@ from dataclasses import dataclass, replace
 from itertools import cycle
 from typing import TYPE_CHECKING
 
-from platformdirs import user_cache_path
-
 from ntransformer.devices.cuda import presence
 from ntransformer.engine import probes
 from ntransformer.engine.options import RAW_READERS, READERS, Options
@@ -21,6 +19,7 @@ from ntransformer.storage.cufile import CufileReader
 from ntransformer.storage.files import FileReader
 from ntransformer.storage.memory import HostBuffer
 from ntransformer.storage.reader import Reader
+from ntransformer.stored import cache_folder
 
 if TYPE_CHECKING:
     from ntransformer.devices.cuda.device import CudaDevice
@@ -60,7 +59,7 @@ def _open_gpu(options: Options, cleanup: ExitStack) -> "CudaDevice | None":
         from ntransformer.devices.cuda.device import CudaDevice
         from ntransformer.devices.cuda.driver import Driver
 
-        driver = Driver(int(options.device.partition(":")[2] or 0), user_cache_path("ntransformer"))
+        driver = Driver(int(options.device.partition(":")[2] or 0), cache_folder())
     except DeviceError:
         if options.device != "auto":
             raise
@@ -93,7 +92,7 @@ def _time(
                 in_vram = cleanup.enter_context(gpu.borrow(room + BLOCK))
                 in_vram += -in_vram % BLOCK
             io = f"{name}:{chosen.address}@{chosen.lba}" if name in RAW_READERS else name
-            cache = user_cache_path("ntransformer")
+            cache = cache_folder()
             reader = open_ring_reader(
                 file.paths, replace(options, io=io), gpu, cache, progress, quiet=True
             )

@@ -7,19 +7,20 @@ import hashlib
 import logging
 import os
 import struct
-import tempfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, Protocol
+from typing import Protocol
 
 import numpy as np
 
 from ntransformer.decoding.loop import Loop
 from ntransformer.decoding.sequence import Sequence
 from ntransformer.errors import StorageError
+from ntransformer.formats.gguf import user_path
 from ntransformer.program.batch import PAGE_SIZE
+from ntransformer.stored import whole_or_not_at_all
 
 log = logging.getLogger(__name__)
 
@@ -95,7 +96,7 @@ class SavedPrompts:
             )
         path = self._folder / f"{self._stem}-{hashlib.sha256(tokens.tobytes()).hexdigest()[:16]}.kv"
         try:
-            with _whole_or_not_at_all(path) as file:
+            with whole_or_not_at_all(path, durable=True, mode=0o600) as file:
                 file.write(_HEADER.pack(_MAGIC, VERSION, self._key, len(pages), self._page_bytes))
                 file.write(tokens.tobytes())
                 for number, page in enumerate(pages):
@@ -142,7 +143,7 @@ class SavedPrompts:
 
 
 def prepare_folder(folder: str | os.PathLike[str]) -> Path:
-    path = Path(os.path.expanduser(folder))  # noqa: PTH111 - it tolerates an unknown ~name
+    path = user_path(folder)
     try:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -155,16 +156,3 @@ def prepare_folder(folder: str | os.PathLike[str]) -> Path:
 def _checksum(tokens: np.ndarray, number: int, data: bytes) -> bytes:
     own = tokens[number * PAGE_SIZE : (number + 1) * PAGE_SIZE]
     return zlib.crc32(data, zlib.crc32(own.tobytes())).to_bytes(4, "little")
-
-
-@contextmanager
-def _whole_or_not_at_all(path: Path) -> Iterator[BinaryIO]:
-    descriptor, name = tempfile.mkstemp(".partial", f".{path.stem}-", path.parent)
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            yield file
-            file.flush()
-            os.fsync(descriptor)
-        Path(name).replace(path)
-    finally:
-        Path(name).unlink(missing_ok=True)

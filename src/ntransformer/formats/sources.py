@@ -11,6 +11,7 @@ from ntransformer.errors import ModelError, StorageError
 from ntransformer.formats import diagnosis, hub_names, ollama
 from ntransformer.formats.gguf import open_model, user_path
 from ntransformer.progress import Progress, silent
+from ntransformer.stored import cache_folder
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -47,11 +48,7 @@ def resolve(
 
 
 def _models_folder(cache: Path | None) -> Path:
-    if cache is None:
-        import platformdirs
-
-        cache = Path(platformdirs.user_cache_dir("ntransformer"))
-    return cache / CACHE_FOLDER
+    return (cache or cache_folder()) / CACHE_FOLDER
 
 
 def _is_checkpoint(path: Path) -> bool:
