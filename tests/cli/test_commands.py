@@ -1,10 +1,14 @@
 import json
 import re
 import time
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
+import ntransformer
 from ntransformer.cli import bars
+from ntransformer.cli.reply import Printer
 from ntransformer.formats.gguf import open_model
 from tests.support.tiny import write_tiny
 
@@ -90,3 +94,15 @@ def test_a_slow_stage_is_shown_with_an_estimate(terminal, monkeypatch, capsys):
             seen += capsys.readouterr().err
     assert "1,000 of 4,000 tokens, about 1 s left" in seen
     assert ("\x1b" in seen) == terminal
+
+
+def test_the_plan_gives_an_estimate_before_the_first_pass_ends(deep, cache_home):
+    progress = bars.Bars(quiet=True)
+    with ntransformer.load(deep, device="cpu", threads=1) as model:
+        slow = replace(model.plan, rates=replace(model.plan.rates, cpu=1e4, cpu_many=1e4))
+    Printer(SimpleNamespace(plan=slow), {}, progress, as_json=False, quiet=True)
+    progress("prefill", 0, 60)
+    minutes = re.fullmatch(
+        r"0 of 60 tokens, about (\d+) min left", progress._stages["prefill"].summary()
+    )
+    assert int(minutes[1]) == pytest.approx(slow.ram_bytes / 1e4 / 60, abs=1)

@@ -14,6 +14,8 @@ from ntransformer.progress import silent
 from tests.server.live import HELLO
 from tests.support.tiny import write_tiny
 
+ROWS = [{"prompt": "a"}, {"prompt": "b"}]
+
 
 def prompts(count, **fields):
     rows = ({"custom_id": f"r{n}", "prompt": f"é {n}", "max_tokens": 4} for n in range(count))
@@ -101,6 +103,13 @@ def test_encodings_and_blank_lines_change_nothing(run, output, tmp_path, encodin
     run(content, other := tmp_path / "other.jsonl")
     assert answers(other) == answers(output)
     assert run(content).resumed_rows == 3
+
+
+@pytest.mark.parametrize(("rows", "indent"), [(ROWS, None), (ROWS, 2), (ROWS[0], 2)])
+def test_one_json_document_is_refused_before_anything_is_written(run, output, rows, indent):
+    with pytest.raises(InputError, match=r"one JSON document.*jq"):
+        run(json.dumps(rows, indent=indent))
+    assert not output.exists()
 
 
 def test_a_run_resumes_from_an_output_cut_anywhere(run, output):

@@ -1,7 +1,9 @@
+import json
+
 import pytest
 
 from ntransformer.errors import InputError
-from ntransformer.text.files import read_text
+from ntransformer.text.files import read_prompt, read_template, read_text
 
 TEXT = "Héllo 日本語 🦙\n\n  second line\n"
 
@@ -42,3 +44,32 @@ def test_a_file_that_is_not_text(tmp_path, data, message):
 def test_a_path_that_cannot_be_read(tmp_path, name, message):
     with pytest.raises(InputError, match=message):
         read_text(tmp_path / name)
+
+
+@pytest.mark.parametrize(("before", "after"), [("", ""), ("", "\r\n"), ("\n \n", "\n\t\n\n")])
+def test_blank_lines_around_a_prompt_are_dropped(tmp_path, before, after):
+    (tmp_path / "file").write_text(f"{before}  def f():\n\n  return {after}")
+    assert read_prompt(tmp_path / "file") == "  def f():\n\n  return "
+
+
+JINJA = '{"role": {{ messages[0].role | tojson }}, "é": 1}\n'
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        JINJA,
+        json.dumps({"bos_token": "<s>", "chat_template": JINJA}, indent=2),
+        json.dumps({"chat_template": [{"name": "default", "template": JINJA}]}),
+    ],
+)
+def test_a_template_is_found_in_hugging_faces_files_too(tmp_path, text):
+    (tmp_path / "file").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert read_template(tmp_path / "file") == JINJA
+
+
+@pytest.mark.parametrize("text", ["", "chatml", '{"a": "{{ b }}"}', '{"chat_template": [1]}'])
+def test_a_file_that_holds_no_template(tmp_path, text):
+    (tmp_path / "file").write_text(text)
+    with pytest.raises(InputError, match="file holds no chat template"):
+        read_template(tmp_path / "file")

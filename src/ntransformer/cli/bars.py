@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Self
@@ -42,6 +43,8 @@ class _Stage:
     done: int = 0
     total: int = 0
     updated: float = 0.0
+    predicted: float = 0.0
+    """Seconds in all, for as long as nothing is done to estimate from."""
 
     def summary(self) -> str:
         now = time.monotonic()
@@ -50,6 +53,8 @@ class _Stage:
         else:
             amount = f"{self.done:,} of {self.total:,} {self.unit}"
         if self.done <= self.first:
+            if (left := self.began + self.predicted - now) >= 1:
+                return f"{amount}, about {_duration(left)} left"
             return f"{amount}, {_duration(now - self.began)} so far"
         rest = (self.total - self.done) * (self.updated - self.began) / (self.done - self.first)
         return f"{amount}, about {_duration(max(1, self.updated + rest - now))} left"
@@ -61,6 +66,7 @@ class Bars:
     def __init__(self, quiet: bool) -> None:
         self._quiet = quiet
         self._stages: dict[str, _Stage] = {}
+        self._predictions: dict[str, Callable[[int], float]] = {}
         self._live: Live | None = None
         self._lock = threading.Lock()
         self._over = threading.Event()
@@ -82,8 +88,14 @@ class Bars:
                 label, unit = _STAGES.get(stage, (stage.capitalize(), "steps"))
                 state = self._stages.setdefault(stage, _Stage(label, unit, now, done))
                 state.done, state.total, state.updated = done, total, now
+                if predict := self._predictions.pop(stage, None):
+                    state.predicted = predict(total)
             elif self._stages.pop(stage, None) and not self._stages:
                 self._erase()
+
+    def expect(self, stage: str, predict: Callable[[int], float]) -> None:
+        """`predict` gets the total when the stage next begins, and gives its seconds."""
+        self._predictions[stage] = predict
 
     def clear(self) -> None:
         """Drops stages that were cut short."""

@@ -8,8 +8,6 @@ from click.shell_completion import shell_complete
 from ntransformer.engine.options import READERS
 from ntransformer.program.memory import KV_TYPES
 
-VARIABLE = "_NTRANSFORMER_COMPLETE"
-
 _PATHS = ("MODEL", "FILE", "FOLDER", "PATH", "TEMPLATE", "IN", "OUT")
 _CHOICES = (
     ("device", ("auto", "cpu", "cuda")),
@@ -20,10 +18,12 @@ _CHOICES = (
 )
 
 
-def complete(default: click.Command, others: Sequence[click.Command], instruction: str) -> int:
+def complete(
+    default: click.Command, others: Sequence[click.Command], variable: str, instruction: str
+) -> int:
     root = click.Group("ntransformer", others, params=default.params, invoke_without_command=True)
     _describe_values(root)
-    return shell_complete(root, {}, "ntransformer", VARIABLE, instruction)
+    return shell_complete(root, {}, "ntransformer", variable, instruction)
 
 
 def _describe_values(command: click.Command) -> None:

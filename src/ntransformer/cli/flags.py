@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from ntransformer.cli import console
+from ntransformer.stored import cache_folder
 
 if TYPE_CHECKING:
     from ntransformer.engine.options import Options
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 Command = TypeVar("Command", bound=Callable[..., None])
 
 
-def _together(*flags: Callable[[Any], Any]) -> Callable[[Command], Command]:
+def together(*flags: Callable[[Any], Any]) -> Callable[[Command], Command]:
     def add(command: Command) -> Command:
         for flag in reversed(flags):
             command = flag(command)
@@ -30,8 +31,6 @@ def _show_log(_context: click.Context, _flag: click.Parameter, verbose: bool) ->
 
 
 def _with_store(_context: click.Context, _flag: click.Parameter, name: str | None) -> str | None:
-    if name is None:
-        return None
     from ntransformer.formats.ollama import with_store
 
     return with_store(name, os.environ)
@@ -54,7 +53,7 @@ tokenizer_pre = click.option(
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object on stdout.")
 
-verbosity = _together(
+verbosity = together(
     click.option(
         "-v",
         "--verbose",
@@ -67,7 +66,7 @@ verbosity = _together(
 )
 
 
-_speculation = _together(
+_speculation = together(
     click.option(
         "--draft-model",
         metavar="MODEL",
@@ -89,7 +88,7 @@ _speculation = _together(
     ),
 )
 
-_lossy = _together(
+_lossy = together(
     click.option(
         "--skip-threshold",
         type=float,
@@ -108,7 +107,7 @@ _lossy = _together(
 
 def machine(context_help: str) -> Callable[[Command], Command]:
     """The flags that `read_options` takes."""
-    return _together(
+    return together(
         click.option("-c", "--ctx-size", type=int, metavar="N", help=context_help),
         click.option("--device", metavar="DEVICE", help="auto (default), cpu, cuda or cuda:N."),
         click.option(
@@ -156,18 +155,16 @@ def read_options(flags: dict[str, Any]) -> "Options":
 
 def _divert_cufile_log() -> None:
     """It would go to the current folder, and the library heeds nothing but this variable."""
-    from platformdirs import user_cache_path
-
     with contextlib.suppress(OSError):
-        cache = user_cache_path("ntransformer", ensure_exists=True)
+        (cache := cache_folder()).mkdir(parents=True, exist_ok=True)
         os.environ.setdefault("CUFILE_LOGFILE_PATH", str(cache / "cufile.log"))
 
 
-def read_prompt(prompt: str | None, file: str | None) -> str | None:
-    from ntransformer.text.files import read_text
+def read_prompt(prompt: str | None, file: str | None, *, trim: bool = False) -> str | None:
+    from ntransformer.text import files
 
     if prompt is not None and file is not None:
         raise click.UsageError("Give the text with -p or with -f, not both.")
     if file is not None:
-        return read_text(file)
+        return files.read_prompt(file) if trim else files.read_text(file)
     return None if prompt is None else console.repair(prompt)

@@ -71,10 +71,7 @@ def generate(**given: Any) -> None:
 
     options, settings = flags.read_options(given), _settings(given)
     read_sampling(settings)
-    prompt = flags.read_prompt(given["prompt"], given["file"])
-    if given["file"] is not None and prompt is not None:
-        # Editors end a file with a newline that its author did not mean the model to see.
-        prompt = prompt.removesuffix("\n")
+    prompt = flags.read_prompt(given["prompt"], given["file"], trim=True)
     chat = given["chat"] or (prompt is None and not given["benchmark"])
     if given["benchmark"] and chat:
         raise click.UsageError("--benchmark times one completion, so it cannot go with --chat.")

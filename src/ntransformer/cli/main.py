@@ -23,6 +23,8 @@ from ntransformer.errors import Error
 
 COMMANDS = (serve, batch, plan, bench, perplexity, tokenize, convert, synth, doctor, nvme, c_api)
 
+COMPLETE = "_NTRANSFORMER_COMPLETE"
+
 PIPE_CLOSED = 141
 """What a shell reports for a program that SIGPIPE has ended."""
 
@@ -32,10 +34,10 @@ def main() -> NoReturn:
     gc.set_threshold(50_000)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     console.prepare_streams()
-    if instruction := os.environ.get("_NTRANSFORMER_COMPLETE"):
+    if instruction := os.environ.get(COMPLETE):
         from ntransformer.cli.completion import complete
 
-        sys.exit(complete(generate, COMMANDS, instruction))
+        sys.exit(complete(generate, COMMANDS, COMPLETE, instruction))
     sys.exit(run(sys.argv[1:]))
 
 
@@ -78,7 +80,7 @@ def _fail(message: str) -> int:
 
 def _list_commands() -> str:
     lines = [f"  {command.name:<12}{command.get_short_help_str(64)}" for command in COMMANDS]
-    tab = 'Tab completion: eval "$(_NTRANSFORMER_COMPLETE=bash_source ntransformer)"'
+    tab = f'Tab completion: eval "$({COMPLETE}=bash_source ntransformer)"'
     return "\n".join(["\b", "Other commands, each with its own --help:", *lines, "", "\b", tab])
 
 

@@ -7,13 +7,13 @@ import click
 
 from ntransformer.cli import console, flags
 
-_SAMPLER = (
+sampler = flags.together(
     click.option("-t", "--temperature", type=float, metavar="X", help="Default 0.7; 0 is greedy."),
     click.option("--top-k", type=int, metavar="N", help="Default 40; 0 is off."),
     click.option("--top-p", type=float, metavar="X", help="Default 0.9; 1 is off."),
     click.option("--min-p", type=float, metavar="X", help="Default 0, which is off."),
 )
-_LOADING = (
+loading = flags.together(
     click.option(
         "--chat-template",
         metavar="TEMPLATE",
@@ -26,7 +26,7 @@ _LOADING = (
         help="Where saved prompts are kept. One that begins as they do is not computed again.",
     ),
 )
-_DEFAULTS = (
+defaults = flags.together(
     click.option(
         "-n",
         "--n-tokens",
@@ -35,23 +35,11 @@ _DEFAULTS = (
         metavar="N",
         help="New tokens, if a request gives no limit. Default: 256, or until a chat's turn ends.",
     ),
-    *_SAMPLER,
+    sampler,
     click.option("--repeat-penalty", type=float, metavar="X", help="Default 1, which is off."),
     click.option("--seed", type=int, metavar="N", help="For requests that give none."),
 )
-
-
-def sampler(command: flags.Command) -> flags.Command:
-    return _add(_SAMPLER, command)
-
-
-def loading(command: flags.Command) -> flags.Command:
-    return _add(_LOADING, command)
-
-
-def defaults(command: flags.Command) -> flags.Command:
-    """Settings for the requests that leave them out."""
-    return _add(_DEFAULTS, command)
+"""Settings for the requests that leave them out."""
 
 
 def read_loading(given: dict[str, Any]) -> dict[str, Any]:
@@ -75,16 +63,10 @@ def read_defaults(given: dict[str, Any]) -> dict[str, Any]:
     return dict(chosen)
 
 
-def _add(options: tuple[Any, ...], command: flags.Command) -> flags.Command:
-    for option in reversed(options):
-        command = option(command)
-    return command
-
-
 def _read_template(value: str | None) -> str | None:
-    from ntransformer.text.files import read_text
+    from ntransformer.text.files import read_template
 
     if value is None or "{{" in value or "{%" in value:
         return value and console.repair(value)
     is_path = os.path.isfile(value) or "/" in value or value.endswith(".jinja")  # noqa: PTH113
-    return read_text(value) if is_path else value
+    return read_template(value) if is_path else value

@@ -27,6 +27,8 @@ class Printer:
         self.quiet = quiet
         self.pieces: list[str] = []
         """The text of the latest reply, even if it was interrupted."""
+        # Only for the first prompt: most of a later one is cached.
+        bars.expect("prefill", self._prefill_seconds)
 
     def reply(self, prompt: "Prompt", *, echo: bool = False) -> None:
         """`echo` shows a raw prompt before its continuation, where both go to a terminal."""
@@ -62,6 +64,13 @@ class Printer:
             if any(result.stats.expert_hits.values()):
                 console.tell(console.dim(_experts(result.stats.expert_hits)))
             console.tell(console.dim(_statistics(result)))
+
+    def _prefill_seconds(self, tokens: int) -> float:
+        from ntransformer.planning.cost import cost
+
+        plan = self._model.plan
+        passes = -(-tokens // plan.placement.capacity.rows)
+        return passes * cost(plan.placement, plan.rates, rows=tokens // passes).seconds
 
     def _show(self, piece: str, before: str) -> None:
         # Kept first, so that Ctrl-C cannot drop from the chat what the user has seen.

@@ -12,7 +12,7 @@ from ntransformer.engine.loading import Source
 from ntransformer.errors import InputError
 from ntransformer.jobs import local
 from ntransformer.jobs.ledger import Ledger
-from ntransformer.jobs.rows import Row, read_rows
+from ntransformer.jobs.rows import Row, count_rows, read_rows
 from ntransformer.jobs.setup import Setup
 from ntransformer.progress import Progress
 
@@ -38,7 +38,7 @@ def run_job(
         raise InputError(f"The output is the input, {source_path}. Give -o another file.")
     if source_path.exists() and not (source_path.is_file() or source_path.is_dir()):
         raise InputError(f"{source_path} cannot be read twice. Save the rows to a file first.")
-    rows = sum(1 for _ in read_rows(source_path))
+    rows = count_rows(source_path)
     source = Source(setup.model, progress)
     with ExitStack() as cleanup:
         ledger = cleanup.enter_context(closing(Ledger(output, rows)))

@@ -15,7 +15,8 @@ from pathlib import Path
 from ntransformer.errors import InputError, StorageError
 from ntransformer.jobs.rows import ID_PREFIX, Record, Row
 
-_START = f'{{"id": "{ID_PREFIX}'.encode()
+_START = f'{{"id":"{ID_PREFIX}'.encode()
+_HEAD_BYTES = 64
 _ID = re.compile(rf"{ID_PREFIX}([1-9]\d{{0,11}})_([0-9a-f]{{8}})")
 
 
@@ -80,14 +81,14 @@ class Ledger:
             ) from None
         with os.fdopen(self._descriptor, "rb", closefd=False) as file:
             # The first bytes alone, so that a model given by mistake is not read into memory.
-            if not _START.startswith(file.read(len(_START))):
+            if not _begins_a_record(file.read(_HEAD_BYTES)):
                 raise InputError(f"{self._path} is not a result of this command. Give another -o.")
             file.seek(0)
             for number, line in enumerate(file, 1):
                 if line.endswith(b"\n"):
                     self._note(number, line)
                 # A kill can cut a line short, and a loss of power can leave zeros in its place.
-                elif _START.startswith(line.rstrip(b"\0")[: len(_START)]):
+                elif _begins_a_record(line.rstrip(b"\0")[:_HEAD_BYTES]):
                     os.ftruncate(self._descriptor, file.tell() - len(line))
                 else:
                     raise self._foreign(number)
@@ -132,3 +133,8 @@ class Ledger:
             f"Cannot write to {self._path}: {error.strerror}. "
             "Mend that and run the same command again: finished rows are kept."
         )
+
+
+def _begins_a_record(head: bytes) -> bool:
+    """White space does not count, since the file may have been through jq."""
+    return _START.startswith(b"".join(head.split())[: len(_START)])

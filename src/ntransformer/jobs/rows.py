@@ -1,5 +1,6 @@
 """The rows of a batch's input, and the record that answers each."""
 
+import re
 import secrets
 import zlib
 from collections.abc import Iterator
@@ -39,6 +40,20 @@ class Record(NamedTuple):
 def read_rows(path: Path) -> Iterator[Row]:
     texts = (text for line in read_lines(path) if (text := line.strip()))
     return (Row(number, text) for number, text in enumerate(texts, 1))
+
+
+def count_rows(path: Path) -> int:
+    """Refuses one JSON document, whose every line would otherwise get an error of its own."""
+    rows = read_rows(path)
+    first = next(rows, Row(0, ""))
+    count = first.number + sum(1 for _ in rows)
+    is_list = re.match(r"\[\s*\{", first.text) and (count == 1 or not first.text.endswith("]"))
+    if is_list or first.text in ("[", "{"):
+        raise InputError(
+            f"{path} is one JSON document, but a batch has an object on each line. "
+            f"Convert it with: jq -c '[.] | flatten(1)[]'"
+        )
+    return count
 
 
 class Task:

@@ -2,9 +2,11 @@
 
 import codecs
 import io
+import json
 import os
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ntransformer.errors import InputError
@@ -31,6 +33,29 @@ def read_text(path: str | os.PathLike[str]) -> str:
             f"{path} is not valid {encoding.upper()} at byte {error.start}. Save it as UTF-8."
         ) from None
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_prompt(path: str | os.PathLike[str]) -> str:
+    """Without the blank lines around it, which its author neither sees nor means the model to."""
+    lines = read_text(path).split("\n")
+    filled = [number for number, line in enumerate(lines) if line.strip()]
+    return "\n".join(lines[filled[0] : filled[-1] + 1]) if filled else ""
+
+
+def read_template(path: str | os.PathLike[str]) -> str:
+    """Jinja source, be it the whole file or, as Hugging Face also keeps it, a field of its JSON."""
+    source: object = read_text(path)
+    if re.match(r'\s*\{\s*"', str(source)):
+        with suppress(ValueError, RecursionError, LookupError, TypeError):
+            source = json.loads(str(source)).get("chat_template")
+            if isinstance(source, list):
+                source = {entry["name"]: entry["template"] for entry in source}.get("default")
+    if not isinstance(source, str) or not ("{{" in source or "{%" in source):
+        raise InputError(
+            f"{path} holds no chat template. Give a Jinja file, or a tokenizer_config.json that "
+            'has a "chat_template".'
+        )
+    return source
 
 
 def read_lines(path: str | os.PathLike[str]) -> Iterator[str]:

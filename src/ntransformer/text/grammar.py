@@ -91,4 +91,6 @@ class _Vocabulary:
 
 
 def _reason(matcher: LLMatcher) -> str:
-    return matcher.get_error().partition("\n")[0].rpartition("): ")[2].rstrip(".")[:200]
+    first = matcher.get_error().partition("\n")[0].rpartition("): ")[2]
+    # llguidance goes on to suggest options of its own, which a client cannot set.
+    return first.partition(". Enable ")[0].rstrip(".:")[:200]

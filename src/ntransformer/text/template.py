@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from ntransformer.errors import Error, InputError, ModelError
@@ -117,12 +118,13 @@ class _Template:
     def render(self, chat: list[Message], context: Mapping[str, Any]) -> str:
         chat = [self._adapt(message) for message in chat]
         try:
-            try:
-                return self._compiled({**context, "messages": chat})
-            except TypeError:
-                # A few templates, such as DeepSeek's, join the arguments of a call to a string.
-                chat = [with_arguments_as_text(message) for message in chat]
-                return self._compiled({**context, "messages": chat})
+            # Ministral's template takes the length of a null content, and DeepSeek's joins the
+            # arguments of a call to a string.
+            for mend in (_without_null, with_arguments_as_text):
+                with suppress(TypeError):
+                    return self._compiled({**context, "messages": chat})
+                chat = [mend(message) for message in chat]
+            return self._compiled({**context, "messages": chat})
         except InputError:
             raise
         except Exception as error:  # a template is a program, and can fail in any way
@@ -134,9 +136,11 @@ class _Template:
     def _adapt(self, message: Message) -> Message:
         if message["role"] == "developer" and not self._knows_developer:
             message = message | {"role": "system"}
-        if message["content"] is None and not (self._knows_null and "tool_calls" in message):
-            message = message | {"content": ""}
-        return message
+        return message if self._knows_null and "tool_calls" in message else _without_null(message)
+
+
+def _without_null(message: Message) -> Message:
+    return message | {"content": message["content"] or ""}
 
 
 def _override_source(override: object) -> object:
