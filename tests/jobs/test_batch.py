@@ -40,10 +40,10 @@ def output(tmp_path):
 
 @pytest.fixture
 def run(path, tmp_path, output):
-    def run(content, output=output, progress=silent, path=path):
+    def run(content, output=output, progress=silent, path=path, prompt_cache=None):
         source = tmp_path / "in.jsonl"
         source.write_bytes(content if isinstance(content, bytes) else content.encode())
-        loading = dict.fromkeys(("chat_template", "tokenizer_pre", "prompt_cache"))
+        loading = {"chat_template": None, "tokenizer_pre": None, "prompt_cache": prompt_cache}
         options = Options(device="cpu", threads=1)
         setup = Setup(model=str(path), options=options, parallel=None, loading=loading, defaults={})
         return run_job(source, output, setup, None, progress)
@@ -121,6 +121,24 @@ def test_a_run_resumes_from_an_output_cut_anywhere(run, output):
         assert run(prompts(4)).resumed_rows == cut.count(b"\n")
         assert answers(output) == expected
     assert run(prompts(6)).resumed_rows == 4 and len(records(output)) == 6
+
+
+def test_a_row_is_redone_after_jq_has_taken_it_out(run, output):
+    run(prompts(3))
+    expected, kept = answers(output), output.read_text().splitlines()[1:]
+    compact = (json.dumps(json.loads(line), separators=(",", ":")) for line in kept)
+    output.write_text("\n" + "\n".join(compact) + "\n")
+    assert run(prompts(3)).resumed_rows == 2
+    output.write_text(output.read_text().lstrip())
+    assert answers(output) == expected
+
+
+def test_a_prompt_that_cannot_be_saved_fails_only_its_row(run, tmp_path, monkeypatch):
+    monkeypatch.setattr("ntransformer.engine.saved_prompts.MOST_PROMPTS", 1)
+    rows = ({"prompt": [token] * 20, "max_tokens": 1, "save_prompt": True} for token in (97, 98))
+    content = "".join(json.dumps(row) + "\n" for row in rows) + prompts(2)
+    summary = run(content, prompt_cache=tmp_path / "kv")
+    assert (summary.rows, summary.failed_rows) == (4, 1)
 
 
 @pytest.mark.parametrize("other", [prompts(2), prompts(3, seed=1)], ids=["shorter", "edited"])

@@ -150,6 +150,14 @@ def test_a_restore_that_fails_says_so_and_can_be_repeated(pc):
     assert host.snapshot() == before
 
 
+def test_a_drive_that_has_vanished_does_not_hold_up_the_rest(pc):
+    host, nvme = pc()
+    nvme("setup", SPARE, "-y")
+    (host.root / "sys/bus/pci/devices" / SPARE).rename(host.root / "gone")
+    assert f"Forget {SPARE}" in nvme("restore", "-y")
+    assert not (host.root / handover.NOTES).exists()
+
+
 def test_what_others_gave_to_vfio_is_restored_only_by_name(pc):
     host, nvme = pc()
     nvme("setup", SPARE, "-y")
@@ -170,7 +178,8 @@ def test_boot_settings_are_backed_up_and_undone(pc):
     menu = (host.root / boot.MENU).read_text()
     assert "amd_iommu=off" in menu and "RMForceStaticBar1=1" in menu
     assert host.device(SPARE).driver == "nvme"
-    assert "still changed" in nvme("restore", SPARE)
+    assert "earlier setup --boot" in nvme("setup", SPARE, "--boot", "-y")
+    assert "still changed" in nvme("restore", SPARE, "-y")
     nvme("restore", "-y")
     assert host.snapshot() == before
 

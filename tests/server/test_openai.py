@@ -286,7 +286,9 @@ def test_a_failed_pass_is_reported_and_the_next_request_works(openai, live, chat
     live.puppet.fail_with = StorageError("The disk is gone.")
     with pytest.raises(openai.APIError, match="The disk is gone"):
         list(chat(max_tokens=2, stream=stream))
+    assert live.fetch("/health").status == 503
     assert chat(max_tokens=2).usage.completion_tokens == 2
+    assert live.fetch("/health").status == 200
     assert live.metric("kv_pages_used") == 0
 
 

@@ -1,6 +1,7 @@
 """Each family's tool calls and reasoning, as its real template writes them."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -25,6 +26,7 @@ THINK = ("<think>", "</think>")
 QWEN = (("<s>", "<|im_start|>", "<|im_end|>"), (*THINK, "<tool_call>", "</tool_call>"))
 LLAMA = (("<s>", "<|start_header_id|>", "<|end_header_id|>", "<|python_tag|>", "<|eot_id|>"), ())
 HARMONY = ("<s>", "<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|return|>", "<|call|>")
+GRANITE = "ibm-granite-granite-3.3-2B-Instruct"
 FAMILIES = {
     "Qwen-Qwen2.5-7B-Instruct": QWEN,
     "Qwen-Qwen3-0.6B": QWEN,
@@ -109,7 +111,51 @@ def test_a_call_as_the_template_writes_it_is_read_back(shared, name):
     assert "Wet" in render(message, result)
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, "ibm-granite-granite-3.3-2B-Instruct"])
+def prompt_for(prompter, body):
+    (generation,) = Translator("m", prompter, 9000, {}).begin(CHAT, body, 0).generations
+    return prompter.tokenizer.decode(generation.sequence.request.prompt, special=True)
+
+
+def two_calls():
+    def call(city):
+        arguments = json.dumps({"city": city})
+        return {"id": city * 3, "function": {"name": "weather", "arguments": arguments}}
+
+    reply = {"role": "assistant", "content": None, "tool_calls": [call("Ulm"), call("Aix")]}
+    results = (
+        {"role": "tool", "tool_call_id": city * 3, "content": weather}
+        for city, weather in (("Aix", "Mistral"), ("Ulm", "Drizzle"))
+    )
+    return [QUESTION, reply, *results]
+
+
+@pytest.mark.parametrize("choice", ["auto", "none"])
+@pytest.mark.parametrize("name", [*FAMILIES, GRANITE, "deepseek-ai-DeepSeek-R1-Distill-Llama-8B"])
+def test_earlier_calls_and_their_results_reach_the_prompt(shared, name, choice):
+    prompter = family(shared, name, ("<s>", "</s>"), ())
+    bare = [{"function": {"name": "weather"}}]
+    prompt = prompt_for(prompter, {"messages": two_calls(), "tools": bare, "tool_choice": choice})
+    for city in ("Ulm", "Aix"):
+        assert re.search(rf"city\W+(arg_\w+\W+)*{city}", prompt)
+    assert "Mistral" in prompt and "Drizzle" in prompt
+
+
+def test_where_a_turn_takes_one_call_each_is_followed_by_its_own_result(shared):
+    prompter = family(shared, "meta-llama-Llama-3.1-8B-Instruct")
+    prompt = prompt_for(prompter, {"messages": two_calls(), "tools": OFFER})
+    assert re.findall("Ulm|Aix|Mistral|Drizzle", prompt) == ["Ulm", "Drizzle", "Aix", "Mistral"]
+
+
+def test_a_template_that_tests_for_null_and_then_trips_on_it():
+    source = (
+        "{% for m in messages %}{{ m.content is none }}{{ m.content | length }}"
+        "{{ m.tool_calls | default([]) | length }} {% endfor %}"
+    )
+    prompter = Prompter(byte_pairs(*QWEN), pre=None, chat_template=source)
+    assert "False50 False02 " in prompt_for(prompter, {"messages": two_calls()})
+
+
+@pytest.mark.parametrize("name", [*FAMILIES, GRANITE])
 def test_whatever_a_grammar_allows_is_read_back(shared, name):
     prompter = family(shared, name, ("<s>", "<|tool_call|>", "<|end_of_text|>"), ())
     chance = np.random.default_rng(0)

@@ -107,7 +107,7 @@ def write(address: str | None, model: str, lba: str | None, serial: str | None) 
 @_yes
 def setup(address: str | None, no_iommu: bool, bar1: bool, boot: bool, yes: bool) -> None:
     """Hand a spare drive over to VFIO, until restore or a reboot."""
-    from ntransformer.storage.nvme.boot import options_for, plan_boot
+    from ntransformer.storage.nvme.boot import is_changed, options_for, plan_boot
     from ntransformer.storage.nvme.guards import spare_disk
     from ntransformer.storage.nvme.handover import plan_setup
     from ntransformer.storage.nvme.pci import VFIO_DRIVER
@@ -128,6 +128,8 @@ def setup(address: str | None, no_iommu: bool, bar1: bool, boot: bool, yes: bool
         f"The drive is handed over. Run with GPUNVME_PCI_BDF={device.address}, as root.\n"
         "The way back: sudo ntransformer nvme restore"
     )
+    if is_changed(device.host):
+        console.tell("The boot settings of an earlier setup --boot stand until you restore.")
 
 
 @nvme.command()

@@ -31,6 +31,7 @@ class Dispatcher:
         self._stopped = False
         self.census = engine.loop.census()
         """As of the last step."""
+        self.last_step_failed = False
         self._thread = threading.Thread(target=self._work, name="dispatcher", daemon=True)
         self._thread.start()
 
@@ -81,11 +82,12 @@ class Dispatcher:
         while self._wait_for_work():
             try:
                 for deltas in self._engine.run(self):
-                    self.census = self._engine.loop.census()
+                    self.census, self.last_step_failed = self._engine.loop.census(), False
                     self._deliver(deltas)
                 self.census = self._engine.loop.census()
             except Exception as error:  # those who wait must hear of it, and the next may succeed
                 log.error("A pass failed. %s", error, exc_info=not isinstance(error, Error))
+                self.last_step_failed = True
                 self._fail(error)
 
     def _wait_for_work(self) -> bool:

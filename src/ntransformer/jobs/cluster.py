@@ -21,7 +21,7 @@ from unittest.mock import patch
 from ntransformer.engine.dispatch import Dispatcher
 from ntransformer.engine.generation import Delta
 from ntransformer.engine.loading import Source
-from ntransformer.errors import Error, InputError
+from ntransformer.errors import Error, InputError, first_line
 from ntransformer.jobs.rows import Record, Row, Task
 from ntransformer.jobs.setup import Setup
 from ntransformer.planning.batching import Workload
@@ -130,7 +130,7 @@ def answer(
             ray.init(address, **settings)
     except (OSError, ValueError, RuntimeError, ImportError) as error:
         raise InputError(
-            f"Cannot use Ray at {address}: {_first_line(error)}. "
+            f"Cannot use Ray at {address}: {first_line(error)}. "
             "Give --ray the head node's HOST:PORT, or local."
         ) from None
     try:
@@ -219,12 +219,8 @@ def _dismiss(ray: ModuleType, seat: _Seat, error: Exception, seats: list[_Seat])
     """Returns the job's error if that was the last engine."""
     seat.lost = True
     ray.kill(seat.actor)
-    message = f"Lost the engine on {seat.node}: {_first_line(error)}."
+    message = f"Lost the engine on {seat.node}: {first_line(error)}."
     if any(not each.lost for each in seats):
         log.warning("%s Its rows go to the others.", message)
         return None
     return Error(f"{message}\nNone is left. Mend that, then run the same command to resume.")
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".")[:300] or type(error).__name__

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ntransformer.engine.generation import Delta
-from ntransformer.errors import Error, InputError
+from ntransformer.errors import Error, InputError, StorageError
 from ntransformer.protocol.bodies import dump_json, parse_json
 from ntransformer.protocol.exchange import Exchange
 from ntransformer.protocol.faults import Fault
@@ -78,7 +78,7 @@ class Task:
             return None
         try:
             self._exchange.absorb(delta)
-        except InputError as error:
+        except (InputError, StorageError) as error:  # the second: its prompt could not be saved
             self._exchange.cancel()
             self._fail(error)
             return self.record

@@ -111,7 +111,10 @@ class Body(_Shape):
         try:
             return cls.model_validate({**defaults, **fields})
         except ValidationError as error:
-            fault = error.errors()[-1]
+            faults = error.errors()
+            # Of a union's faults, a wrong word is best answered by the one that lists the words.
+            words = (f for f in faults if f["type"] == "literal_error" and type(f["input"]) is str)
+            fault = next(words, faults[-1])
             where = ".".join(str(part) for part in fault["loc"] if "[" not in str(part))
             reason = fault["msg"].partition(" or instance of")[0]
             found = "" if fault["type"] == "missing" else f", not {fault['input']!r:.60}"

@@ -118,7 +118,7 @@ class Translator:
             variables.setdefault("enable_thinking", body.reasoning_effort != "none")
         tools = _offered_tools(body)
         if tools:
-            variables["tools"] = [{**tool, "type": "function"} for tool in given_tools]
+            variables["tools"] = list(map(_complete, given_tools, body.tools))
         template = self._prompter.template
         messages = for_template(template.source, body.messages, variables.get("tools", ()))
         tokens = template.encode(messages, **variables)
@@ -199,6 +199,14 @@ class Translator:
         from ntransformer.text.grammar import Grammars
 
         return Grammars(self._tokenizer)
+
+
+def _complete(given: dict[str, Any], tool: Tool) -> dict[str, Any]:
+    """Templates count on fields that the API lets a client leave out."""
+    function = dict(given["function"])
+    function["description"] = function.get("description") or ""
+    function["parameters"] = tool.function.parameters
+    return {**given, "type": "function", "function": function}
 
 
 def _offered_tools(body: ChatBody) -> Tools:

@@ -16,6 +16,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
+from starlette.responses import JSONResponse
 
 from ntransformer.engine.core import Engine
 from ntransformer.errors import Error
@@ -131,8 +132,11 @@ class Service:
             "max_model_len": self._engine.loop.context,
         }
 
-    async def _health(self) -> dict[str, str]:
-        return {"status": "ok"}
+    async def _health(self) -> Response:
+        # This route needs no key, so it gives no reason, which might name a path.
+        if self.dispatcher.last_step_failed:
+            return refusal(Fault(503, "engine_error", "The last pass failed. See the log."))
+        return JSONResponse({"status": "ok"})
 
     async def _prometheus(self) -> Response:
         return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)

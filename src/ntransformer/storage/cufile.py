@@ -14,7 +14,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from ntransformer.errors import StorageError
+from ntransformer.errors import StorageError, first_line
 from ntransformer.storage.files import BLOCK, FileReader, OpenFile
 
 log = logging.getLogger(__name__)
@@ -134,7 +134,7 @@ class CufileReader(FileReader):
         try:
             return getattr(self._cufile, function)(*arguments)
         except Exception as error:
-            raise _UnusableError(f"{failure}: {_first_line(error)}") from error
+            raise _UnusableError(f"{failure}: {first_line(error)}") from error
 
     def _on_detach(self, function: str, *arguments: object) -> None:
         def undo() -> None:
@@ -153,12 +153,8 @@ class CufileReader(FileReader):
             count = self._cufile.read(self._handles[file], ring, whole, offset, address - ring)
         except Exception as error:
             raise StorageError(
-                f"Reading {file.path} through cuFile failed: {_first_line(error)}. "
+                f"Reading {file.path} through cuFile failed: {first_line(error)}. "
                 "Check the drive, or use --io direct."
             ) from error
         # Older bindings drop the count. A file that was cut short still shows by its size.
         return file.check(count is None or count >= needed)
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

@@ -118,13 +118,13 @@ class _Template:
     def render(self, chat: list[Message], context: Mapping[str, Any]) -> str:
         chat = [self._adapt(message) for message in chat]
         try:
-            # Ministral's template takes the length of a null content, and DeepSeek's joins the
-            # arguments of a call to a string.
-            for mend in (_without_null, with_arguments_as_text):
-                with suppress(TypeError):
-                    return self._compiled({**context, "messages": chat})
-                chat = [mend(message) for message in chat]
-            return self._compiled({**context, "messages": chat})
+            with suppress(TypeError):
+                return self._compiled({**context, "messages": chat})
+            # DeepSeek's template joins the arguments of a call to a string.
+            with suppress(TypeError):
+                return self._compiled({**context, "messages": [*map(with_arguments_as_text, chat)]})
+            # Ministral's takes the length of a null content.
+            return self._compiled({**context, "messages": [*map(_without_null, chat)]})
         except InputError:
             raise
         except Exception as error:  # a template is a program, and can fail in any way

@@ -97,6 +97,10 @@ def plan_restore(host: Host, address: str | None) -> list[Change]:
     taken = [name for name in notes if name not in (MODULE, SWITCH)]
     changes = []
     for name in [address] if address else taken:
+        if name in notes and not PciDevice(host, name).path.is_dir():
+            forget = partial(_note, host, name, None)
+            changes.append(Change(f"Forget {name}, which is no longer on the bus", forget))
+            continue
         device = host.device(name)
         device.check_is_nvme()
         if name in notes or device.driver != "nvme":

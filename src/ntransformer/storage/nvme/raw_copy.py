@@ -5,7 +5,6 @@ next multiple of 4,096 bytes. The drive holds nothing of ours.
 """
 
 import contextlib
-import hashlib
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,6 +15,7 @@ from typing import NamedTuple
 from ntransformer.errors import StorageError
 from ntransformer.progress import Progress, silent
 from ntransformer.storage.nvme.bus import PAGE
+from ntransformer.stored import digest
 
 log = logging.getLogger(__name__)
 
@@ -79,14 +79,14 @@ class RawCopy:
 
     def forget(self, cache: Path) -> None:
         """All that was known of this drive, which is about to be written to."""
-        for record in (cache / RECORD_FOLDER).glob(f"{_digest(self._drive)}-*"):
+        for record in (cache / RECORD_FOLDER).glob(f"{digest(self._drive)}-*"):
             record.unlink(missing_ok=True)
 
     def _record(self, cache: Path) -> Path:
-        return cache / RECORD_FOLDER / f"{_digest(self._drive)}-{self.lba}"
+        return cache / RECORD_FOLDER / f"{digest(self._drive)}-{self.lba}"
 
     def _identity(self) -> bytes:
-        return _digest([(s.st_ino, s.st_size, s.st_mtime_ns) for s in self._stats]).encode()
+        return digest([(s.st_ino, s.st_size, s.st_mtime_ns) for s in self._stats]).encode()
 
     def _compare(self, fetch: Fetch, pieces: Iterable[Piece], progress: Progress) -> None:
         done = 0
@@ -116,7 +116,3 @@ def _sample(size: int) -> list[int]:
     """The first page, the last, and others evenly between."""
     last = (size - 1) // PAGE
     return sorted({last * index // SAMPLES * PAGE for index in range(SAMPLES + 1)})
-
-
-def _digest(facts: object) -> str:
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
