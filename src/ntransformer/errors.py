@@ -27,3 +27,8 @@ class DeviceError(Error):
 
 class StorageError(Error):
     """Reading or writing a file failed."""
+
+
+def first_line(error: BaseException) -> str:
+    """Of another library's error, to quote inside a sentence of ours."""
+    return str(error).strip().partition("\n")[0].rstrip(".")[:200] or type(error).__name__

@@ -5,8 +5,9 @@ from collections.abc import Callable
 Progress = Callable[[str, int, int], None]
 """Called with a stage, the amount done and the total.
 
-The stages "download", "convert", "write" and "load" count bytes, "prefill" counts tokens and
-"compile" counts kernels. A stage is over when the amount done equals the total.
+The stages "download", "convert", "write", "verify" and "load" count bytes, "prefill" and
+"calibrate" tokens, "compile" kernels and "measure" probes. A stage is over when the amount done
+equals the total.
 """
 
 

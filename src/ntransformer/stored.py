@@ -13,6 +13,13 @@ def cache_folder() -> Path:
     return user_cache_path("ntransformer")
 
 
+def digest(facts: object) -> str:
+    """For the name of a file that holds only while the facts do."""
+    import hashlib
+
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
+
+
 @contextmanager
 def whole_or_not_at_all(
     path: Path, *, durable: bool = False, mode: int = 0o666

@@ -16,6 +16,7 @@ from ntransformer.formats.hub_names import choose_files
 from ntransformer.formats.sources import DEFAULT_MODEL, resolve
 from tests.formats import raw
 from tests.formats.mock_hub import COMMIT
+from tests.models.checkpoints import LLAMA31
 from tests.support.tiny import write_tiny
 
 pytestmark = pytest.mark.usefixtures("hub")
@@ -150,6 +151,20 @@ def test_a_file_in_hugging_faces_own_cache_is_not_fetched_again(hub, get, tmp_pa
     snapshot.mkdir(parents=True)
     (snapshot / "m-Q4_K_M.gguf").write_bytes(WHOLE)
     assert get().samefile(snapshot / "m-Q4_K_M.gguf")
+
+
+@pytest.mark.parametrize("kind", ["gguf", "safetensors"])
+def test_hugging_faces_own_cache_serves_offline(get, tmp_path, monkeypatch, kind):
+    repository = tmp_path / "hub/models--Owner--M-GGUF"
+    snapshot = shutil.copytree(LLAMA31, repository / "snapshots" / COMMIT)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(COMMIT)
+    if kind == "gguf":
+        (snapshot / "m-Q4_K_M.gguf").write_bytes(WHOLE)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert ("w" if kind == "gguf" else "token_embd.weight") in open_model(get()).tensors
+    with pytest.raises(ModelError, match="HF_HUB_OFFLINE"):
+        get(f"{NAME}:Q6_K")
 
 
 def test_a_repository_of_safetensors_is_converted(tmp_path):

@@ -1,6 +1,5 @@
 """Requantized matrices that stream from the disk need a file, so they get one in the cache."""
 
-import hashlib
 import logging
 import os
 import shutil
@@ -20,7 +19,7 @@ from ntransformer.program.rewrites import Requantized
 from ntransformer.progress import Progress
 from ntransformer.runtime.requantizer import Requantizer
 from ntransformer.storage.files import FileReader
-from ntransformer.stored import whole_or_not_at_all
+from ntransformer.stored import digest, whole_or_not_at_all
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +49,7 @@ def with_disk_copy(
     if not made:
         return placement, file.paths
     offsets = pack(made, 0, on_host=False)
-    model, contents = _digest(file.paths[0].resolve()), _digest((calibration_key, offsets))
+    model, contents = digest(file.paths[0].resolve()), digest((calibration_key, offsets))
     path = cache / FOLDER / f"{model}-{contents}.blocks"
     try:
         if not path.is_file() or path.stat().st_size != footprint(made):
@@ -106,10 +105,6 @@ def _write(
         if hasattr(os, "posix_fadvise"):
             os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     progress("write", total, total)
-
-
-def _digest(facts: object) -> str:
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 
 def _no_copy(path: Path, nbytes: int, reason: str) -> StorageError:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ntransformer.errors import Error, ModelError, StorageError
+from ntransformer.errors import Error, ModelError, StorageError, first_line
 from ntransformer.formats.checkpoint import CONFIG, SMALL_FILES, weight_files
 from ntransformer.formats.checkpoint_config import read_config
 from ntransformer.formats.download import TIMEOUT_SECONDS, Download
@@ -49,6 +49,17 @@ def fetch_gguf(repo: str, quant: str, folder: Path, progress: Progress) -> Path 
                 downloads.append(Download(url, target, size, file.lfs.sha256 if file.lfs else None))
         _download(repo, downloads, folder, progress)
     return folder / names[0] if names else None
+
+
+def cached_snapshot(repo: str) -> Path | None:
+    """What Hugging Face's own tools have fetched of the main branch. Needs no network."""
+    from huggingface_hub import constants
+
+    folder = Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
+    try:
+        return folder / "snapshots" / (folder / "refs/main").read_text().strip()
+    except (OSError, ValueError):
+        return None
 
 
 def _download(repo: str, downloads: list[Download], folder: Path, progress: Progress) -> None:
@@ -184,6 +195,6 @@ def _explain(repo: str, cache: Path, error: Exception) -> Error:
     elif status:
         reason = f"the hub answered HTTP {status}. Try again later, or pass a local model"
     else:
-        detail = (str(causes[-1]).splitlines() or [type(error).__name__])[0]
+        detail = first_line(causes[-1])
         reason = f"the connection failed ({detail:.120}). Check the network, or pass a local model"
     return ModelError(f"Cannot download {repo}: {reason}.")

@@ -11,7 +11,7 @@ from ntransformer.errors import ModelError, StorageError
 from ntransformer.formats import diagnosis, hub_names, ollama
 from ntransformer.formats.gguf import open_model, user_path
 from ntransformer.progress import Progress, silent
-from ntransformer.stored import cache_folder
+from ntransformer.stored import cache_folder, digest
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -93,7 +93,7 @@ def _convert_repository(repo: str, type: str, target: Path, progress: Progress) 
 def _from_hub(repo: str, quant: str, progress: Progress, models: Path) -> Path:
     """A link remembers which file a name led to, so that the hub is asked only once."""
     folder = models / "hf" / repo.lower()
-    link = folder / f".choice-{_digest(quant.upper())}"
+    link = folder / f".choice-{digest(quant.upper())}"
 
     def fetch() -> Path:
         from ntransformer.formats.hub import fetch_gguf
@@ -121,17 +121,22 @@ def _from_hub(repo: str, quant: str, progress: Progress, models: Path) -> Path:
     except ModelError as error:
         if not (kept := _kept(repo, quant, folder)):
             raise
-        _log.warning("%s Using %s, which was fetched before.", error, kept.name)
-        return kept
+        _log.warning("%s Using %s, which was fetched before.", error, kept)
+        return _converted_folder(kept, progress, models) if kept.is_dir() else kept
     return chosen()
 
 
 def _kept(repo: str, quant: str, folder: Path) -> Path | None:
-    """A model that was fetched under another name, such as with or without its QUANT."""
-    names = [str(path.relative_to(folder)) for path in folder.rglob("*.gguf")]
-    with contextlib.suppress(ModelError):
-        if files := hub_names.choose_files(repo, quant, names):
-            return folder / files[0]
+    """What was fetched under another name, such as without its QUANT, or by the hub's own tools."""
+    from ntransformer.formats.hub import cached_snapshot
+
+    for place in filter(None, (folder, cached_snapshot(repo))):
+        names = [str(path.relative_to(place)) for path in place.rglob("*.gguf")]
+        with contextlib.suppress(ModelError):
+            if files := hub_names.choose_files(repo, quant, names):
+                return place / files[0]
+        if quant.lower() in ("", "q8_0") and _is_checkpoint(place):
+            return place
     return None
 
 
@@ -141,8 +146,8 @@ def _converted_folder(folder: Path, progress: Progress, models: Path) -> Path:
         files = [(file.name, file.stat()) for file in sorted(folder.iterdir()) if file.is_file()]
     except OSError as error:
         raise diagnosis.unreadable(folder, error) from error
-    place = _digest(str(folder))
-    state = _digest([(name, status.st_size, status.st_mtime_ns) for name, status in files])
+    place = digest(str(folder))
+    state = digest([(name, status.st_size, status.st_mtime_ns) for name, status in files])
     target = models / f"{folder.name[:40]}-{place}-{state}-Q8_0.gguf"
 
     def build() -> None:
@@ -155,12 +160,6 @@ def _converted_folder(folder: Path, progress: Progress, models: Path) -> Path:
                 older.unlink(missing_ok=True)
 
     return _cached(target, build)
-
-
-def _digest(value: object) -> str:
-    import hashlib
-
-    return hashlib.sha256(ascii(value).encode()).hexdigest()[:12]
 
 
 def _cached(target: Path, build: Callable[[], None]) -> Path:

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 
 from ntransformer.formats.quant import F16, Q8_0
 from ntransformer.program.batch import PAGE_SIZE, Capacity
 from ntransformer.program.ops import KvState, Program, Value, inputs
 
 ALIGNMENT = 256
-KV_TYPES = {"f16": F16, "q8_0": Q8_0}
+KV_TYPES = MappingProxyType({"f16": F16, "q8_0": Q8_0})
 
 
 def align(size: int, alignment: int = ALIGNMENT) -> int:
