@@ -83,10 +83,10 @@ def report(runner: Runner, rows: int, depth: int) -> None:
     rates = runner.plan.rates
     ceiling = rates.vram if runner.plan.placement.on_gpu else rates.ram
     print(
-        f"\n{rows} rows at depth {depth} on {runner.device.name}; reads at most {ceiling / 1e9:.0f} GB/s"
-    )
-    print(
-        f"{'op':<36}{'count':>6}{'µs each':>10}{'ms in all':>10}{'MB':>8}{'of ceiling':>11}{'TOP/s':>8}"
+        f"\n{rows} rows at depth {depth} on {runner.device.name}; "
+        f"reads at most {ceiling / 1e9:.0f} GB/s\n"
+        f"{'op':<36}{'count':>6}{'µs each':>10}{'ms in all':>10}{'MB':>8}"
+        f"{'of ceiling':>11}{'TOP/s':>8}"
     )
     total = 0.0
     for row in profile(runner, rows, depth):
@@ -94,7 +94,8 @@ def report(runner: Runner, rows: int, depth: int) -> None:
         print(
             f"{row.kind:<36}{row.count:>6}{row.seconds * 1e6:>10.1f}"
             f"{row.count * row.seconds * 1e3:>10.2f}{row.nbytes / 1e6:>8.1f}"
-            f"{row.nbytes / row.seconds / ceiling:>11.0%}{row.operations / row.seconds / 1e12:>8.2f}"
+            f"{row.nbytes / row.seconds / ceiling:>11.0%}"
+            f"{row.operations / row.seconds / 1e12:>8.2f}"
         )
     batch = batch_of(rows, depth)
     runner.step(batch)

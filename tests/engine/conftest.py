@@ -12,3 +12,9 @@ def cache_home(tmp_path_factory):
         patch.setenv("HF_HOME", os.environ.get("HF_HOME") or str(usual / "huggingface"))
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def every_draft_is_loaded(monkeypatch):
+    """Whether a tiny model's draft would pay is a matter of chance timings."""
+    monkeypatch.setattr("ntransformer.engine.wiring.objection", lambda *_: None)

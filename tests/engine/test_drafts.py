@@ -83,7 +83,7 @@ def test_a_draft_model_and_a_streamed_target_each_give_their_own_logits(file, sm
     options = streaming(file, 0.6, device, small)
     with closing(start(file, options, draft_file=small)) as runner:
         draft, target = runner.draft, runner.capacity
-        assert min(target.rows, target.outputs) >= 257 and not draft.shares_kv
+        assert min(target.rows, target.outputs) > CONTEXT and not draft.shares_kv
         assert (draft.capacity.context, draft.capacity.pages) == (target.context, target.pages)
         found = [(step(draft, *chunk), step(runner, *chunk)) for chunk in chunks]
         assert runner.streamed_bytes > 0 and runner.losses == ()

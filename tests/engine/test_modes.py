@@ -72,6 +72,7 @@ def budget_for_a_quarter(path):
         (shelf,) = plan.placement.experts
         if shelf.ram >= shelf.count / 4:
             return ram, shelf.ram / shelf.count
+    raise AssertionError("no budget holds a quarter of the experts")
 
 
 def test_bench_reports_the_hits_of_the_routing_that_it_imposes(moe):

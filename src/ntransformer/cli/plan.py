@@ -169,7 +169,7 @@ def _speed(plan: "Plan") -> str:
             + " without the draft" * (plan.draft is not None)
         ),
     }
-    if plan.draft is not None:
-        rows["Draft"] = str(plan.draft)
+    if draft := plan.draft or plan.why_no_draft:
+        rows["Draft"] = str(draft)
     lines = (*rows.items(), *(("Lossy", loss) for loss in plan.losses))
     return "\n".join(f"{name:<{_LABEL_WIDTH}}{text}" for name, text in lines)

@@ -140,7 +140,8 @@ def bench(
                 f"The budget allows {runner.capacity.sequences} sequences in a pass, not "
                 f"{parallel}. Lower --parallel or allow more memory."
             )
-        step = cost(plan.placement, plan.rates, plan.assisted_at(parallel), parallel)
+        even = workload.routing == "uniform"
+        step = cost(plan.placement, plan.rates, plan.assisted_at(parallel), parallel, even=even)
         limit = parallel / step.floor_seconds
         speculation = speculation_for(runner, options)
         if speculation and options.draft_k and options.draft_nodes:
@@ -158,7 +159,9 @@ def bench(
             progress("bench", finished, total)
 
         progress("bench", 0, total)
-        timings = [_timing(test, timer.runs(test, workload.repeat, tick), limit) for test in tests]
+        # A token that leaves early moves fewer weights than the limit counts.
+        bound = None if options.early_exit else limit
+        timings = [_timing(test, timer.runs(test, workload.repeat, tick), bound) for test in tests]
         return Report(
             device=runner.device.name,
             plan=plan,
@@ -201,7 +204,7 @@ def _context(tests: list[_Test], options: Options, trained: int) -> int:
     return max(needed, options.ctx_size or 0)
 
 
-def _timing(test: _Test, runs: list[_Run], limit: float) -> Timing:
+def _timing(test: _Test, runs: list[_Run], limit: float | None) -> Timing:
     rates = [run.tokens / run.seconds for run in runs]
     rounds = sorted((run.rounds for run in runs if run.rounds), key=lambda each: each.seconds)
     middle = sorted(runs, key=lambda run: run.tokens / run.seconds)[len(runs) // 2]
@@ -215,7 +218,7 @@ def _timing(test: _Test, runs: list[_Run], limit: float) -> Timing:
         tok_s=median(rates),
         runs=rates,
         streamed_bytes_per_token=median(run.streamed_bytes / run.tokens for run in runs),
-        share_of_limit=median(rates) / limit if test.kind == "decode" else None,
+        share_of_limit=median(rates) / limit if limit and test.kind == "decode" else None,
         rounds=rounds[len(rounds) // 2] if rounds else None,
         experts=hits,
     )

@@ -44,7 +44,7 @@ def _exiting(layers: list[int], threshold: float) -> str:
         return f"{flag} drops nothing: the model has too few layers."
     return (
         f"{flag} lets a token that has settled pass over what is left of layers {layers[0]} to "
-        f"{layers[-1]}, which changes the output."
+        f"{layers[-1]}, which changes the output and can ruin it. Check with 'perplexity'."
     )
 
 

@@ -176,7 +176,7 @@ def _check_cosine(flag: str, value: object) -> None:
     if value is None:
         return
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= 1:
-        raise InputError(f"{flag} is a cosine above 0 and at most 1, such as 0.98, not {value!r}.")
+        raise InputError(f"{flag} is a cosine above 0 and at most 1, not {value!r}.")
 
 
 def _check_count(flag: str, value: object, most: int) -> None:

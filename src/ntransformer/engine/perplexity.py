@@ -48,7 +48,8 @@ def measure(
 ) -> Score:
     """The context is the size of a chunk. Control tokens in the text are read as plain text."""
     size = options.ctx_size or min(DEFAULT_CHUNK, source.spec.context)
-    options = replace(options, ctx_size=size, spec="off")
+    # A draft's memory makes more matrices stream, and so decides which are requantized.
+    options = replace(options, ctx_size=size, spec=options.spec if options.requant_q4k else "off")
     tokenizer = source.prompter(pre=tokenizer_pre).tokenizer
     tokens = tokenizer.encode(text.removesuffix("\n"))
     bos = tokenizer.bos if tokenizer.adds_bos else None
@@ -63,13 +64,14 @@ def _compare(
     source: Source, options: Options, chunks: list[list[int]], progress: Progress
 ) -> Score:
     """One model is loaded at a time, so the budget holds."""
+    unchanged = replace(options.exact(), spec="off")
     exact: list[float] = []
     lossy: list[float] = []
     with closing(Divergence(cache_folder(), source.vocabulary)) as divergence:
         turn = max(1, KEPT_LOGIT_BYTES // (divergence.row_bytes * _scored(chunks[0])))
         for first in range(0, len(chunks), turn):
             some = chunks[first : first + turn]
-            for index, logits, target in _predictions(source, options.exact(), some, progress):
+            for index, logits, target in _predictions(source, unchanged, some, progress):
                 exact.append(_loss(logits, target))
                 divergence.keep(index, logits)
             for index, logits, target in _predictions(source, options, some, progress):

@@ -36,7 +36,7 @@ def open_draft(target: ModelFile, options: Options, progress: Progress) -> Model
     if fault := _difference(target, draft):
         raise ModelError(
             f"{draft.paths[0].name} cannot draft for {target.paths[0].name}: {fault}. "
-            "Choose a draft with the same vocabulary, or use --self-spec."
+            "Choose a draft with the same vocabulary."
         )
     return draft
 
@@ -71,13 +71,13 @@ def speculation_for(runner: "Runner", options: Options) -> Speculation | None:
         )
     predict_draft = None
     if draft is not None and isinstance(plan.draft, ModelDraft):
-        predict_draft = _affine(partial(_pass_seconds, plan.draft.placement, plan.rates))
+        predict_draft = _affine(partial(pass_seconds, plan.draft.placement, plan.rates))
         sizes = {each.placement.program.table.rows for each in (plan, plan.draft)}
         if len(sizes) > 1:
             draft = _WithinVocabulary(draft, min(sizes))
     return Speculation(
         predict=cache(
-            lambda rows: _pass_seconds(plan.placement, plan.rates, rows, plan.assisted_at(rows))
+            lambda rows: pass_seconds(plan.placement, plan.rates, rows, plan.assisted_at(rows))
         ),
         draft=draft,
         predict_draft=predict_draft,
@@ -86,7 +86,7 @@ def speculation_for(runner: "Runner", options: Options) -> Speculation | None:
     )
 
 
-def _pass_seconds(
+def pass_seconds(
     placement: Placement, rates: Rates, rows: int, assisted: Collection[Group] = ()
 ) -> float:
     """The planner counts a GPU's bytes only, so its arithmetic is added here, roughly."""

@@ -12,6 +12,7 @@ from platformdirs import user_cache_path
 from ntransformer.devices.cpu import device as cpu
 from ntransformer.devices.cuda import workspace as cuda
 from ntransformer.engine import readers
+from ntransformer.engine.draft_worth import objection
 from ntransformer.engine.layer_caps import cap_layers
 from ntransformer.engine.losses import describe_losses, redundant_layers
 from ntransformer.engine.machine import Machine
@@ -20,6 +21,7 @@ from ntransformer.engine.options import Options, parse_rate, parse_size
 from ntransformer.errors import BudgetError, DeviceError, InputError
 from ntransformer.formats.gguf import ModelFile
 from ntransformer.models import trace
+from ntransformer.planning.cost import Rates
 from ntransformer.planning.drafts import ModelDraft, SelfDraft
 from ntransformer.planning.layout import Modes, lay_out
 from ntransformer.planning.placement import Budget, Placement
@@ -141,7 +143,8 @@ class _Setup:
         if known is not None and options.skip_threshold is not None:
             dropped = redundant_layers(known.cosines, options.skip_threshold)
             program = without_layers(program, dropped)
-        nodes = max(options.draft_nodes or 0, TREE_NODES if self.draft or self.self_spec else 0)
+        nodes = options.draft_nodes or (TREE_NODES if self.draft or self.self_spec else 0)
+        nodes = min(nodes, self.context * parallel)
         modes = Modes(
             tree_rows=nodes + 1 if nodes and options.spec != "off" else 0,
             draft_model=self.draft,
@@ -160,10 +163,36 @@ class _Setup:
         progress: Progress,
         afresh: bool = False,
     ) -> Plan:
-        (placement, draft), options = self.place(budget), self.options
+        """Unless a size of tree is given, a draft that would not pay is left out."""
+        machine = Machine(gpu, self.threads, self.cache, afresh=afresh, progress=progress)
+        given = readers.assumed_rates(self.options) | given
+        if self.options.draft_nodes or not (self.draft or self.self_spec):
+            return self._plan(budget, machine, given)
+        alone = replace(self, draft=None, options=replace(self.options, self_spec=False))
+        try:
+            drafting = self._plan(budget, machine, given)
+        except BudgetError:
+            if not self.self_spec:
+                raise
+            reason = "--self-spec is off: the budget has no room for a draft."
+            return replace(alone._plan(budget, machine, given), why_no_draft=reason)
+        plain = alone._plan(budget, machine, given, drafting.rates)
+        why = objection(drafting, plain)
+        return replace(plain, why_no_draft=why) if why else drafting
+
+    def _plan(
+        self, budget: Budget, machine: Machine, given: dict[str, float], rates: Rates | None = None
+    ) -> Plan:
+        options = self.options
+        try:
+            placement, draft = self.place(budget)
+        except BudgetError:
+            if options.requant_q4k and self.calibration is None:
+                # Calibration will load the exact model, so the budget to name is that one's.
+                replace(self, options=options.exact()).place(budget)
+            raise
         placement = cap_layers(placement, options.max_vram_layers, options.max_ram_layers)
-        given = readers.assumed_rates(options) | given
-        rates = Machine(gpu, self.threads, self.cache, afresh=afresh, progress=progress).rates(
+        rates = rates or machine.rates(
             placement,
             self.file,
             given,
@@ -243,11 +272,18 @@ def _needs_calibration(plan: Plan) -> bool:
 
 
 def _announce(setup: _Setup, plan: Plan, gpu: "CudaDevice | None") -> None:
-    log.info("%s: %s", "CPU" if gpu is None else gpu.name, plan)
+    log.info(
+        "%s: %.2f GB of weights in VRAM, %.2f in RAM and %.2f on the disk. Predicted: %.3g tok/s.",
+        "CPU" if gpu is None else gpu.name,
+        *(nbytes / 1e9 for nbytes in (plan.vram_bytes, plan.ram_bytes, plan.disk_bytes)),
+        plan.predicted_decode_tok_s,
+    )
     for loss in plan.losses:
         log.warning("%s", loss)
     if isinstance(plan.draft, SelfDraft):
         log.info("%s", plan.draft)
+    elif plan.why_no_draft:
+        log.warning("%s", plan.why_no_draft)
     elif setup.self_spec:
         log.warning("The whole model is resident, so --self-spec has nothing to save and is off.")
 
@@ -284,7 +320,7 @@ def _load(
         reader = readers.open_reader(paths, options, plan, gpu, setup.cache, progress)
         cleanup.callback(reader.close)
         draft_reader = None
-        if setup.draft_file is not None:
+        if setup.draft_file is not None and plan.draft is not None:
             draft_reader = readers.open_file_reader(setup.draft_file.paths, options, plan)
             cleanup.callback(draft_reader.close)
         runner = Runner(
@@ -324,7 +360,8 @@ def _open_gpu(setup: _Setup, cleanup: ExitStack, quiet: bool = False) -> "CudaDe
         if options.device != "auto":
             raise
         expected = quiet or (isinstance(error, NoGpuError) and options.vram is None)
-        log.log(logging.INFO if expected else logging.WARNING, "Running on the CPU. %s", error)
+        reason = str(error).removesuffix(" Use --device cpu.")
+        log.log(logging.INFO if expected else logging.WARNING, "Running on the CPU. %s", reason)
         return None
     return gpu
 

@@ -59,11 +59,17 @@ class Cost:
 
 
 def cost(
-    placement: Placement, rates: Rates, assisted: Collection[Group] = (), rows: int = 1
+    placement: Placement,
+    rates: Rates,
+    assisted: Collection[Group] = (),
+    rows: int = 1,
+    *,
+    even: bool = False,
 ) -> Cost:
+    """`even` says that no expert is likelier than another, which a trained router never does."""
     shares = [placement.matrix_bytes(group.ops) for group in assisted]
     dense = _cost(placement, _tier_bytes(placement), rates, shares, rows)
-    return _with_experts(dense, placement, rates, rows) if placement.experts else dense
+    return _with_experts(dense, placement, rates, rows, even) if placement.experts else dense
 
 
 def cpu_beats_link(rates: Rates) -> bool:
@@ -71,9 +77,9 @@ def cpu_beats_link(rates: Rates) -> bool:
     return rates.link < rates.cpu < math.inf
 
 
-def _with_experts(dense: Cost, placement: Placement, rates: Rates, rows: int) -> Cost:
+def _with_experts(dense: Cost, placement: Placement, rates: Rates, rows: int, even: bool) -> Cost:
     """They are chosen too late to be copied ahead, so their time adds to that of the rest."""
-    found, layers = traffic(placement.experts, rows), len(placement.program.experts)
+    found, layers = traffic(placement.experts, rows, even=even), len(placement.program.experts)
     hits, missed = found.vram / rates.vram, found.ram + found.disk
     if not placement.on_gpu or (rows <= MAILBOX_ROWS and cpu_beats_link(rates)):
         pipe, link_bytes, cpu_bytes = "cpu", 0, missed

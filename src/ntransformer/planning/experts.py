@@ -141,14 +141,14 @@ def share_of_uses(share_of_experts: float) -> float:
     return math.expm1(-SKEW * share_of_experts) / math.expm1(-SKEW)
 
 
-def traffic(shelves: Sequence[Shelf], rows: int) -> Traffic:
+def traffic(shelves: Sequence[Shelf], rows: int, *, even: bool = False) -> Traffic:
     """The more experts a pass uses, the less it matters that the likeliest are the nearest."""
     totals, rows_each = [0.0, 0.0, 0.0], 1.0
     for shelf in shelves:
         op = shelf.ops[0]
         used = 1 - (1 - op.used / op.count) ** rows
         rows_each = rows * op.used / (used * op.count)
-        evenness = (used - op.used / op.count) / max(1e-9, 1 - op.used / op.count)
+        evenness = 1 if even else (used - op.used / op.count) / max(1e-9, 1 - op.used / op.count)
         held = (shelf.vram / shelf.count, (shelf.vram + shelf.ram) / shelf.count)
         near, within_ram = (evenness * f + (1 - evenness) * share_of_uses(f) for f in held)
         for tier, share in enumerate((near, within_ram - near, 1 - within_ram)):

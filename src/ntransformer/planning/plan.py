@@ -46,6 +46,8 @@ class Plan:
     assumed: tuple[str, ...] = field(default=(), repr=False)
     """The rates that were given or guessed instead of measured, which makes this a projection."""
     draft: ModelDraft | SelfDraft | None = field(default=None, repr=False)
+    why_no_draft: str | None = field(default=None, repr=False)
+    """If one was asked for and left out."""
     losses: tuple[str, ...] = field(default=(), repr=False)
     """What each lossy mode drops, a sentence or two for each."""
     cpu_takes_experts: bool = field(default=False, repr=False)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from ntransformer.errors import Error, InputError, ModelError
+from ntransformer.errors import Error, InputError, ModelError, first_line
 from ntransformer.text.masking import Mask
 from ntransformer.text.messages import Message, check_messages, with_arguments_as_text
 from ntransformer.text.named_templates import NAMED_TEMPLATES
@@ -109,7 +109,7 @@ class _Template:
         except Exception as error:  # Python's compiler has limits that Jinja does not check
             line = f" on line {error.lineno}" if hasattr(error, "lineno") else ""
             raise fault(
-                f"The chat template is not valid Jinja{line}: {_reason(error)}. {_REMEDY}"
+                f"The chat template is not valid Jinja{line}: {first_line(error)}. {_REMEDY}"
             ) from error
         self.source = source
         self._knows_developer = re.search(r"""['"]developer['"]""", source) is not None
@@ -129,7 +129,7 @@ class _Template:
             raise
         except Exception as error:  # a template is a program, and can fail in any way
             raise InputError(
-                f"The chat template cannot render these messages: {_reason(error)}. "
+                f"The chat template cannot render these messages: {first_line(error)}. "
                 "Change them, or pass another with --chat-template."
             ) from error
 
@@ -150,7 +150,3 @@ def _override_source(override: object) -> object:
     if name not in NAMED_TEMPLATES:
         raise InputError(f"Unknown chat template {override!r:.60}. {_REMEDY}")
     return NAMED_TEMPLATES[name]
-
-
-def _reason(error: Exception) -> str:
-    return str(error).partition("\n")[0].rstrip(".")[:200] or type(error).__name__
