@@ -27,3 +27,10 @@ def test_it_generates(cli, tmp_path, monkeypatch, line, type, tokens):
     out, err = cli(*words, stdin="Hello\n")
     prompt, new = map(int, STATISTICS.fullmatch("\n".join(err[-2:])).groups())
     assert out.strip() and new == (tokens or 160 - prompt)
+
+
+def test_generating_imports_nothing_that_only_other_commands_need(cli, tiny):
+    _, err = cli("-m", tiny, "-p", "Hello", "-n", 1, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    imported = {line.rpartition("|")[2].strip() for line in err}
+    assert "numpy" in imported
+    assert not imported & {"fastapi", "huggingface_hub", "llguidance", "prompt_toolkit", "pydantic"}
