@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import groupby
+from typing import Any
 
 from ntransformer.formats.quant import Q4_0, QuantType
 from ntransformer.formats.tensor import Tensor
@@ -16,6 +17,7 @@ from ntransformer.program.ops import (
     Pick,
     Program,
     Value,
+    operands,
 )
 
 
@@ -123,16 +125,6 @@ def side_by_side(program: Program, variant: Program) -> Program:
 
 
 def _with_values(op: Op, names: Mapping[Value, Value]) -> Op:
-    def new(value: Value) -> Value:
-        return names.get(value, value)
-
-    match op:
-        case Linear():
-            residual = op.residual and new(op.residual)
-            return replace(op, src=new(op.src), dst=new(op.dst), residual=residual)
-        case Attention():
-            return replace(op, qkv=new(op.qkv), angles=new(op.angles), dst=new(op.dst))
-        case Pick():
-            return Pick(new(op.src), new(op.dst))
-        case _:
-            return replace(op, dst=new(op.dst))
+    values = ((name, each) for name, each in operands(op).items() if isinstance(each, Value))
+    renamed: dict[str, Any] = {name: names.get(value, value) for name, value in values}
+    return replace(op, **renamed)

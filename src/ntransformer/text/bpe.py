@@ -6,7 +6,7 @@ from importlib import import_module
 from types import MappingProxyType
 from typing import Any
 
-from ntransformer.errors import InputError
+from ntransformer.errors import InputError, first_line
 from ntransformer.text.splitting import Splitting
 from ntransformer.text.vocabulary import TAG, Vocabulary, damaged
 
@@ -87,5 +87,4 @@ class BytePairs:
             encoder.pre_tokenizer = cuts.Sequence(steps)
             return encoder.compile() if compiles else encoder
         except Exception as error:  # the library raises the base class
-            reason = str(error).partition("\n")[0][:120]
-            raise damaged("merges", f"does not fit the tokens ({reason})") from error
+            raise damaged("merges", f"does not fit the tokens ({first_line(error)})") from error
