@@ -100,6 +100,11 @@ DEVICE int dot4(u32 a, u32 b, int sum) {
            (i8)(a >> 24) * (i8)(b >> 24);
 }
 
+DEVICE u32 dot4_unsigned(u32 a, u32 b, u32 sum) {
+    for (int bit = 0; bit < 32; bit += 8) sum += (a >> bit & 255) * (b >> bit & 255);
+    return sum;
+}
+
 // Global to shared memory.
 
 DEVICE void copy_async_16(void* shared, const void* global, CALLER) {

@@ -6,7 +6,6 @@ We ask for cubin, not PTX, because a driver rejects PTX from a compiler newer th
 import contextlib
 import hashlib
 import os
-import threading
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,6 +13,7 @@ from pathlib import Path
 from ntransformer.devices.cuda.gpu import INCLUDE_FOLDERS, KERNEL_FOLDER, Kernel
 from ntransformer.errors import DeviceError
 from ntransformer.progress import Progress
+from ntransformer.stored import whole_or_not_at_all
 
 CACHE_FOLDER = "kernels-v1"
 MOST_THREADS = 6
@@ -90,11 +90,8 @@ class Compiler:
             cubin = self._cubins[kernel] = compile_kernel(kernel, self._arch)
             if path := self._path(kernel):
                 # The cache only saves time, so a read-only or full disk is no reason to stop.
-                with contextlib.suppress(OSError):
-                    path.parent.mkdir(parents=True, exist_ok=True)
-                    partial = path.with_suffix(f".{os.getpid()}-{threading.get_ident()}.part")
-                    partial.write_bytes(hashlib.sha256(cubin).digest() + cubin)
-                    partial.replace(path)
+                with contextlib.suppress(OSError), whole_or_not_at_all(path) as file:
+                    file.write(hashlib.sha256(cubin).digest() + cubin)
         return cubin
 
     def _stored(self, kernel: Kernel) -> bytes | None:

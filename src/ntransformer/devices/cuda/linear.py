@@ -130,13 +130,15 @@ def matvec(job: Job, tokens: int, blocks: int, traits: Traits) -> Split | None:
     if job.types[0].is_float:
         pairs = tilings.FLOAT_MATVEC_PAIRS
         return Split(job.kernel("matvec_float", unrolled), job.blocks(2 * pairs), 32 * pairs)
-    for warps, stages in tilings.MATVEC_PIPELINES:
+    for warps, stages, copies in tilings.matvec_pipelines(job.types):
         shared = max(
-            tilings.matvec_shared(type, job.columns, tokens, warps, stages) for type in job.types
+            tilings.matvec_shared(type, job.columns, tokens, warps, stages, copies)
+            for type in job.types
         )
         if shared <= traits.shared_bytes:
             sizes = (("COLUMNS", job.columns), ("WARPS", warps), ("STAGES", stages))
-            kernel = job.kernel("matvec", unrolled, *sizes)
+            memory = (("TABLE_COPIES", copies), ("CHUNK_BYTES", tilings.CHUNK_BYTES))
+            kernel = job.kernel("matvec", unrolled, *sizes, *memory)
             return Split(kernel, _share_out(job, blocks), 32 * warps, shared)
     return None
 

@@ -1,7 +1,7 @@
 """Ways to split a matmul, and the shared memory of each, as in matvec.cu and matmul.cu."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 
@@ -10,8 +10,14 @@ from ntransformer.formats.quant import QuantType
 from ntransformer.program.memory import align
 
 MATVEC_TOKENS = 8
+CHUNK_BYTES = 1280
+"""Of each row, the most that a warp copies in one step."""
+
 MATVEC_PIPELINES = ((16, 4), (16, 2), (12, 2), (8, 2))
 """Warps and stages, from the deepest to the smallest."""
+
+CODEBOOK_PIPELINES = ((16, 2, 32), (16, 2, 16), (16, 2, 1))
+"""With copies of the table as well. Decoding bounds these types, and more stages only delay it."""
 
 FLOAT_MATVEC_PAIRS = 4
 FLOAT_MATMUL_ROWS, FLOAT_MATMUL_TOKENS = 128, 64
@@ -23,8 +29,8 @@ TABLE_WORDS: Mapping[QuantType, int] = MappingProxyType(
         quant.IQ2_XXS: 256 + 128,
         quant.IQ2_XS: 512 + 128,
         quant.IQ2_S: 1024 + 256,
-        quant.IQ3_XXS: 256,
-        quant.IQ3_S: 512,
+        quant.IQ3_XXS: 256 + 128,
+        quant.IQ3_S: 512 + 256,
     }
 )
 OFFSETS: Mapping[QuantType, int] = MappingProxyType(
@@ -70,13 +76,22 @@ BUSY_WARPS = 7
 """On each SM. With fewer, a less efficient tiling is the quicker."""
 
 
-def matvec_shared(type: QuantType, columns: int, tokens: int, warps: int, stages: int) -> int:
+def matvec_pipelines(types: Iterable[QuantType]) -> list[tuple[int, int, int]]:
+    """Warps, stages and copies of the table, the quickest first."""
+    copied = CODEBOOK_PIPELINES if any(type in TABLE_WORDS for type in types) else ()
+    return [*copied, *((warps, stages, 1) for warps, stages in MATVEC_PIPELINES)]
+
+
+def matvec_shared(
+    type: QuantType, columns: int, tokens: int, warps: int, stages: int, copies: int
+) -> int:
     warp_bytes = type.row_bytes(32 * 32)
-    chunk = min(4, max(1, 1280 // warp_bytes)) * warp_bytes
+    chunk = min(4, max(1, CHUNK_BYTES // warp_bytes)) * warp_bytes
     room = align(chunk + 16 - math.gcd(chunk, type.row_bytes(columns), 16), 16)
+    room += 16 if type.block_bytes % 4 else 0
     squares = 4 * 32 * (1 if tokens == 1 else MATVEC_TOKENS)
     inputs = tokens * align(40 * columns // 32, 16)
-    return 4 * TABLE_WORDS.get(type, 0) + squares + warps * stages * 2 * room + inputs
+    return 4 * copies * TABLE_WORDS.get(type, 0) + squares + warps * stages * 2 * room + inputs
 
 
 def matmul_shared(type: QuantType, tiling: Tiling, word_aligned: bool) -> int:
@@ -87,6 +102,6 @@ def matmul_shared(type: QuantType, tiling: Tiling, word_aligned: bool) -> int:
     )
     stride = 16 * (-(-(slice_bytes + 16 - alignment) // 16) | 1)
     inputs = tiling.stages * tiling.tokens * (144 + 16 * OFFSETS.get(type, 0))
-    return (
-        4 * TABLE_WORDS.get(type, 0) + 128 + tiling.teams * (slices * tiling.rows * stride + inputs)
-    )
+    gap = 128 if type.block_bytes % 4 else 0
+    team = gap + slices * (tiling.rows * stride + gap) + inputs
+    return 4 * TABLE_WORDS.get(type, 0) + tiling.teams * team

@@ -20,12 +20,12 @@ DEVICE u32 iq4_values(u32 word, int high) {
 }
 
 struct IQ4_NL : Format<1, 18> {
-    static DEVICE u32 word(Block b, int, int i, const u32*) { return iq4_values(b.word(2, i & 3), i >> 2); }
+    static DEVICE u32 word(Block b, int, int i, Table) { return iq4_values(b.word(2, i & 3), i >> 2); }
     static DEVICE Scales scales(Block b, int) { return one_scale(b.half(0)); }
 };
 
 struct IQ4_XS : Format<8, 136> {
-    static DEVICE u32 word(Block b, int unit, int i, const u32*) {
+    static DEVICE u32 word(Block b, int unit, int i, Table) {
         return iq4_values(b.word(8 + 16 * unit, i & 3), i >> 2);
     }
     static DEVICE Scales scales(Block b, int unit) {
@@ -35,7 +35,7 @@ struct IQ4_XS : Format<8, 136> {
 };
 
 struct MXFP4 : Format<1, 17> {
-    static DEVICE u32 word(Block b, int, int i, const u32*) {
+    static DEVICE u32 word(Block b, int, int i, Table) {
         return look_up_nibbles<MXFP4_VALUES_0, MXFP4_VALUES_1, MXFP4_VALUES_2, MXFP4_VALUES_3>(
             b.word(1, i & 3), i >> 2);
     }
@@ -52,23 +52,28 @@ DEVICE u32 to_selectors(u64 entry, int shift) {
     return permute_bytes(low | low >> 4, high | high >> 4, 0x6420);
 }
 
-// Seven stored signs imply the eighth: their count is even.
-DEVICE u32 with_parity(u32 seven) { return seven | (count_ones(seven) & 1) << 7; }
+// The four of eight selectors that word i needs. Given a shift, the compiler would read the table twice.
+DEVICE u32 selectors_for(int i, u32 eight) { return i & 1 ? permute_bytes(eight, 0, 0x32) : eight; }
 
-// The table is the grid, then each pattern of signs as bit 2 of 8 nibbles.
+// Eight signs as bit 2 of 8 nibbles. Where seven are stored they imply the eighth: the count is even.
+template <int PATTERNS>
+DEVICE u32 sign_selectors(u32 signs) {
+    if (PATTERNS == 128) signs |= (count_ones(signs) & 1) << 7;
+    u32 selectors = 0;
+#pragma unroll
+    for (int bit = 0; bit < 8; bit++) selectors |= (signs >> bit & 1) << (4 * bit + 2);
+    return selectors;
+}
+
+// The table is the grid, then each pattern of signs. `values` takes an offset into each.
 template <int BYTES, int SCALES, int GRID, int PATTERNS>
 struct Iq2 : Format<8, BYTES, SCALES, 0, GRID + PATTERNS> {
+    // The magnitudes are 0x08, 0x19 and 0x2b, so the high nibble numbers them.
     static DEVICE u32 entry(const unsigned long long* grid, int i) {
-        // The magnitudes are 0x08, 0x19 and 0x2b, so the high nibble numbers them.
-        if (i < GRID) return to_selectors(grid[i], 4);
-        const u32 signs = PATTERNS == 128 ? with_parity(i - GRID) : i - GRID;
-        u32 selectors = 0;
-#pragma unroll
-        for (int bit = 0; bit < 8; bit++) selectors |= (signs >> bit & 1) << (4 * bit + 2);
-        return selectors;
+        return i < GRID ? to_selectors(grid[i], 4) : sign_selectors<PATTERNS>(i - GRID);
     }
-    static DEVICE u32 values(const u32* table, u32 index, u32 signs, int i) {
-        return permute_bytes(0x002b1908u, 0x00d5e7f8u, (table[index] | table[GRID + signs]) >> 16 * (i & 1));
+    static DEVICE u32 values(Table table, u32 point, u32 signs, int i) {
+        return permute_bytes(0x002b1908u, 0x00d5e7f8u, selectors_for(i, table.at(point) | table.at(signs, GRID)));
     }
     static DEVICE Scales nibble_scales(float d, u32 both) {
         return {{d * 0.125f * (int)(2 * (both & 15) + 1), d * 0.125f * (int)(2 * (both >> 4) + 1)}, {0, 0}};
@@ -77,9 +82,9 @@ struct Iq2 : Format<8, BYTES, SCALES, 0, GRID + PATTERNS> {
 
 struct IQ2_XXS : Iq2<66, 1, 256, 128> {
     static DEVICE u32 table_word(int i) { return entry(iq2_xxs_grid, i); }
-    static DEVICE u32 word(Block b, int unit, int i, const u32* table) {
+    static DEVICE u32 word(Block b, int unit, int i, Table table) {
         const u32 indices = b.word(2 + 8 * unit), signs = b.word(2 + 8 * unit, 1);
-        return values(table, indices >> 8 * (i >> 1) & 255, signs >> 7 * (i >> 1) & 127, i);
+        return values(table, table.byte(indices, i >> 1), table.field(signs, 7 * (i >> 1), 7), i);
     }
     static DEVICE Scales scales(Block b, int unit) {
         return one_scale(nibble_scales(b.half(0), b.word(2 + 8 * unit, 1) >> 28).scale[0]);
@@ -88,45 +93,53 @@ struct IQ2_XXS : Iq2<66, 1, 256, 128> {
 
 struct IQ2_XS : Iq2<74, 2, 512, 128> {
     static DEVICE u32 table_word(int i) { return entry(iq2_xs_grid, i); }
-    static DEVICE u32 word(Block b, int unit, int i, const u32* table) {
-        const u32 code = b.word(2 + 8 * unit, i >> 2) >> 8 * (i & 2);
-        return values(table, code & 511, code >> 9 & 127, i);
+    static DEVICE u32 word(Block b, int unit, int i, Table table) {
+        const u32 codes = b.word(2 + 8 * unit, i >> 2);
+        return values(table, table.field(codes, 8 * (i & 2), 9), table.field(codes, 8 * (i & 2) + 9, 7), i);
     }
     static DEVICE Scales scales(Block b, int unit) { return nibble_scales(b.half(0), b.byte(66 + unit)); }
 };
 
 struct IQ2_S : Iq2<82, 2, 1024, 256> {
     static DEVICE u32 table_word(int i) { return entry(iq2_s_grid, i); }
-    static DEVICE u32 word(Block b, int unit, int i, const u32* table) {
-        const int group = i >> 1;
-        const u32 index = (b.word(2 + 4 * unit) >> 8 * group & 255) | (b.byte(66 + unit) >> 2 * group & 3) << 8;
-        return values(table, index, b.word(34 + 4 * unit) >> 8 * group & 255, i);
+    static DEVICE u32 word(Block b, int unit, int i, Table table) {
+        const u32 upper = table.field(b.byte(66 + unit), 2 * (i >> 1), 2, 8);
+        const u32 point = table.plus_byte(upper, b.word(2 + 4 * unit), i >> 1);
+        return values(table, point, table.byte(b.word(34 + 4 * unit), i >> 1), i);
     }
     static DEVICE Scales scales(Block b, int unit) { return nibble_scales(b.half(0), b.byte(74 + unit)); }
 };
 
-// Negates the bytes that the low four bits mark. No magnitude is zero, so nothing carries.
-DEVICE u32 apply_signs(u32 magnitudes, u32 signs) {
-    const u32 ones = (signs & 15) * 0x00204081u & 0x01010101u;
-    return (magnitudes ^ ones * 255) + ones;
-}
+// The grid holds four magnitudes to a word, and the signs choose between it and its negation.
+template <int BYTES, int GRID, int PATTERNS>
+struct Iq3 : Format<8, BYTES, 1, 0, GRID + PATTERNS> {
+    static DEVICE u32 entry(const unsigned int* grid, int i) {
+        return i < GRID ? grid[i] : sign_selectors<PATTERNS>(i - GRID) | 0x32103210u;
+    }
+    static DEVICE u32 values(Table table, u32 point, u32 signs, int i) {
+        const u32 magnitudes = table.at(point);
+        // No magnitude is zero, so every byte of the negation borrows one from the next.
+        return permute_bytes(magnitudes, 0x01010100u - magnitudes, selectors_for(i, table.at(signs, GRID)));
+    }
+};
 
-struct IQ3_XXS : Format<8, 98, 1, 0, 256> {
-    static DEVICE u32 table_word(int i) { return iq3_xxs_grid[i]; }
-    static DEVICE u32 word(Block b, int unit, int i, const u32* table) {
-        const u32 index = b.word(2 + 8 * unit, i >> 2) >> 8 * (i & 3) & 255;
-        return apply_signs(table[index], with_parity(b.word(66 + 4 * unit) >> 7 * (i >> 1) & 127) >> 4 * (i & 1));
+struct IQ3_XXS : Iq3<98, 256, 128> {
+    static DEVICE u32 table_word(int i) { return entry(iq3_xxs_grid, i); }
+    static DEVICE u32 word(Block b, int unit, int i, Table table) {
+        const u32 point = table.byte(b.word(2 + 8 * unit, i >> 2), i & 3);
+        return values(table, point, table.field(b.word(66 + 4 * unit), 7 * (i >> 1), 7), i);
     }
     static DEVICE Scales scales(Block b, int unit) {
         return one_scale(b.half(0) * 0.25f * (int)(2 * (b.word(66 + 4 * unit) >> 28) + 1));
     }
 };
 
-struct IQ3_S : Format<8, 110, 1, 0, 512> {
-    static DEVICE u32 table_word(int i) { return iq3_s_grid[i]; }
-    static DEVICE u32 word(Block b, int unit, int i, const u32* table) {
-        const u32 index = (b.word(2 + 8 * unit, i >> 2) >> 8 * (i & 3) & 255) | (b.byte(66 + unit) >> i & 1) << 8;
-        return apply_signs(table[index], b.word(74 + 4 * unit) >> 4 * i);
+struct IQ3_S : Iq3<110, 512, 256> {
+    static DEVICE u32 table_word(int i) { return entry(iq3_s_grid, i); }
+    static DEVICE u32 word(Block b, int unit, int i, Table table) {
+        const u32 upper = table.field(b.byte(66 + unit), i, 1, 8);
+        const u32 point = table.plus_byte(upper, b.word(2 + 8 * unit, i >> 2), i & 3);
+        return values(table, point, table.byte(b.word(74 + 4 * unit), i >> 1), i);
     }
     static DEVICE Scales scales(Block b, int unit) {
         return one_scale(b.half(0) * (int)(2 * (b.byte(106 + (unit >> 1)) >> 4 * (unit & 1) & 15) + 1));
@@ -137,16 +150,15 @@ struct IQ3_S : Format<8, 110, 1, 0, 512> {
 template <int BYTES, int SCALES>
 struct Iq1 : Format<8, BYTES, SCALES, 0, 2048> {
     static DEVICE u32 table_word(int i) { return to_selectors(iq1_grid[i], 0); }
-    static DEVICE u32 values(const u32* table, u32 index, bool minus, int i) {
-        return permute_bytes(minus ? 0xf70007ffu : 0xf9000901u, 0, table[index] >> 16 * (i & 1));
+    static DEVICE u32 values(Table table, u32 point, bool minus, int i) {
+        return permute_bytes(minus ? 0xf70007ffu : 0xf9000901u, 0, selectors_for(i, table.at(point)));
     }
 };
 
 struct IQ1_S : Iq1<50, 1> {
-    static DEVICE u32 word(Block b, int unit, int i, const u32* table) {
-        const u32 extra = b.pair(34 + 2 * unit);
-        const u32 index = (b.word(2 + 4 * unit) >> 8 * (i >> 1) & 255) | (extra >> 3 * (i >> 1) & 7) << 8;
-        return values(table, index, extra >> 15, i);
+    static DEVICE u32 word(Block b, int unit, int i, Table table) {
+        const u32 extra = b.pair(34 + 2 * unit), upper = table.field(extra, 3 * (i >> 1), 3, 8);
+        return values(table, table.plus_byte(upper, b.word(2 + 4 * unit), i >> 1), extra >> 15, i);
     }
     static DEVICE Scales scales(Block b, int unit) {
         return one_scale(b.half(0) * 0.125f * (int)(2 * (b.pair(34 + 2 * unit) >> 12 & 7) + 1));
@@ -154,9 +166,9 @@ struct IQ1_S : Iq1<50, 1> {
 };
 
 struct IQ1_M : Iq1<56, 2> {
-    static DEVICE u32 word(Block b, int unit, int i, const u32* table) {
-        const u32 extra = b.pair(32 + 2 * unit) >> 4 * (i >> 1);
-        return values(table, (b.word(0, unit) >> 8 * (i >> 1) & 255) | (extra & 7) << 8, extra & 8, i);
+    static DEVICE u32 word(Block b, int unit, int i, Table table) {
+        const u32 extra = b.pair(32 + 2 * unit), upper = table.field(extra, 4 * (i >> 1), 3, 8);
+        return values(table, table.plus_byte(upper, b.word(0, unit), i >> 1), extra & 8 << 4 * (i >> 1), i);
     }
     // The block's half is spread over the top nibbles of its four words of scales.
     static DEVICE Scales scales(Block b, int unit) {

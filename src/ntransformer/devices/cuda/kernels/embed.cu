@@ -23,8 +23,7 @@ KERNEL(256, 1) embed(BY_VALUE Embed op) {
     if (at >= op.eighths) return;
     TYPE::load(v, op.rows + (u64)at * 8 * TYPE::BYTES);
 #else
-    u32* table = (u32*)shared_memory();
-    fill_table<TYPE>(table);
+    const Table table = fill_table<TYPE, 256>(shared_memory());
     sync_block();
     await_previous_kernel();
     allow_next_kernel();

@@ -53,10 +53,50 @@ struct Format {
     static DEVICE u32 table_word(int) { return 0; }
 };
 
-// A barrier must follow.
+#ifndef TABLE_COPIES
+#define TABLE_COPIES 1
+#endif
+
+// A codebook in shared memory, with each word TABLE_COPIES times over. Lanes that look up at random
+// in one copy wait for each other's banks, 3.5 turns on average; with 32 each has a bank of its own.
+struct Table {
+    static constexpr u32 STRIDE = 4 * TABLE_COPIES, STRIDE_BITS = TABLE_COPIES == 32 ? 7 : TABLE_COPIES == 16 ? 6 : 2;
+    static_assert(STRIDE == 1 << STRIDE_BITS);
+    const u8* words;
+    u32 own;  // Where this lane's copy of the first word is.
+
+    // The offset of entry (`count` bits of `word`, from bit `from`) << `left`.
+    DEVICE u32 field(u32 word, int from, int count, int left = 0) const {
+        const u32 moved = (u32)(((u64)word << 32 | word) >> ((from - left - STRIDE_BITS) & 31));
+        return mask_and_flip(moved, ((1u << count) - 1) << (left + STRIDE_BITS), own);
+    }
+    // `offset`, advanced by as many entries as byte i of `word` says, in one instruction.
+    DEVICE u32 plus_byte(u32 offset, u32 word, int i) const { return dot4_unsigned(word, STRIDE << 8 * i, offset); }
+    DEVICE u32 byte(u32 word, int i) const { return plus_byte(own, word, i); }
+    DEVICE u32 at(u32 offset, int first = 0) const { return *(const u32*)(words + first * STRIDE + offset); }
+};
+
 template <class T>
-DEVICE void fill_table(u32* table) {
-    for (int i = threadIdx.x; i < T::TABLE_WORDS; i += blockDim.x) table[i] = T::table_word(i);
+constexpr int TABLE_BYTES = T::TABLE_WORDS * Table::STRIDE;
+
+// A barrier must follow.
+template <class T, int THREADS>
+DEVICE Table fill_table(u8* words) {
+    constexpr int PASSES = divide_up(T::TABLE_WORDS, THREADS), QUADS = TABLE_COPIES / 4;
+#pragma unroll 4
+    for (int pass = 0; pass < PASSES; pass++) {
+        const int i = pass * THREADS + threadIdx.x;
+        if (T::TABLE_WORDS % THREADS && i >= T::TABLE_WORDS) break;
+        const u32 word = T::table_word(i);
+        if constexpr (TABLE_COPIES == 1) ((u32*)words)[i] = word;
+        else {
+            // Each lane starts at another place, so that together they use all banks.
+#pragma unroll
+            for (int quad = 0; quad < QUADS; quad++)
+                ((Word4*)words)[i * QUADS + (quad + i * QUADS / 8) % QUADS] = {word, word, word, word};
+        }
+    }
+    return {words, threadIdx.x % TABLE_COPIES * 4};
 }
 
 constexpr u32 SIGNS = 0x80808080u;
@@ -73,31 +113,31 @@ DEVICE u32 centre_five_bits(u32 low, u32 fifth) { return mask_and_flip(low, 0x78
 DEVICE u32 spread_bits(u32 bits, int i) { return (bits >> 4 * i & 15) * 0x10204080u; }
 
 struct Q8_0 : Format<1, 34> {
-    static DEVICE u32 word(Block b, int, int i, const u32*) { return b.word(2, i); }
+    static DEVICE u32 word(Block b, int, int i, Table) { return b.word(2, i); }
     static DEVICE Scales scales(Block b, int) { return one_scale(b.half(0)); }
 };
 
 struct Q4_0 : Format<1, 18> {
-    static DEVICE u32 word(Block b, int, int i, const u32*) { return centre_nibbles(b.word(2, i & 3), i >> 2); }
+    static DEVICE u32 word(Block b, int, int i, Table) { return centre_nibbles(b.word(2, i & 3), i >> 2); }
     static DEVICE Scales scales(Block b, int) { return one_scale(b.half(0) * 0.0625f); }
 };
 
 struct Q4_1 : Format<1, 20, 1, 1> {
-    static DEVICE u32 word(Block b, int, int i, const u32*) { return centre_nibbles(b.word(4, i & 3), i >> 2); }
+    static DEVICE u32 word(Block b, int, int i, Table) { return centre_nibbles(b.word(4, i & 3), i >> 2); }
     static DEVICE Scales scales(Block b, int) {
         return one_scale(b.half(0) * 0.0625f, fmaf(b.half(0), 8, b.half(2)));
     }
 };
 
 struct Q5_0 : Format<1, 22> {
-    static DEVICE u32 word(Block b, int, int i, const u32*) {
+    static DEVICE u32 word(Block b, int, int i, Table) {
         return centre_five_bits(b.moved_word(6, i & 3, 3 - (i & 4)), spread_bits(b.word(2), i));
     }
     static DEVICE Scales scales(Block b, int) { return one_scale(b.half(0) * 0.125f); }
 };
 
 struct Q5_1 : Format<1, 24, 1, 1> {
-    static DEVICE u32 word(Block b, int, int i, const u32*) {
+    static DEVICE u32 word(Block b, int, int i, Table) {
         return centre_five_bits(b.moved_word(8, i & 3, 3 - (i & 4)), spread_bits(b.word(0, 1), i));
     }
     static DEVICE Scales scales(Block b, int) {
@@ -107,7 +147,7 @@ struct Q5_1 : Format<1, 24, 1, 1> {
 
 // The 4-bit scales times the 2-bit codes fit in a byte, so only the offsets go by halves.
 struct Q2_K : Format<8, 84, 1, 2> {
-    static DEVICE u32 word(Block b, int unit, int i, const u32*) {
+    static DEVICE u32 word(Block b, int unit, int i, Table) {
         const u32 codes = b.word(16 + 32 * (unit >> 2), i) >> 2 * (unit & 3) & 0x03030303u;
         return codes * (b.pair(2 * unit) >> 8 * (i >> 2) & 15);
     }
@@ -119,7 +159,7 @@ struct Q2_K : Format<8, 84, 1, 2> {
 };
 
 struct Q3_K : Format<8, 110, 2> {
-    static DEVICE u32 word(Block b, int unit, int i, const u32*) {
+    static DEVICE u32 word(Block b, int unit, int i, Table) {
         const u32 low = b.moved_word(32 + 32 * (unit >> 2), i, 5 - 2 * (unit & 3));
         return mask_and_flip(low, 0x60606060u, ~b.moved_word(0, i, 7 - unit) & SIGNS);
     }
@@ -144,21 +184,21 @@ DEVICE Scales six_bit_scales(BlockView<16> b, int unit, float centre) {
 }
 
 struct Q4_K : Format<8, 144, 1, 1> {
-    static DEVICE u32 word(Block b, int unit, int i, const u32*) {
+    static DEVICE u32 word(Block b, int unit, int i, Table) {
         return centre_nibbles(b.word(16 + 32 * (unit >> 1), i), unit & 1);
     }
     static DEVICE Scales scales(Block b, int unit) { return six_bit_scales(b, unit, 8); }
 };
 
 struct Q5_K : Format<8, 176, 1, 1> {
-    static DEVICE u32 word(Block b, int unit, int i, const u32*) {
+    static DEVICE u32 word(Block b, int unit, int i, Table) {
         return centre_five_bits(b.moved_word(48 + 32 * (unit >> 1), i, 3 - 4 * (unit & 1)), b.word(16, i) * (128 >> unit));
     }
     static DEVICE Scales scales(Block b, int unit) { return six_bit_scales(b, unit, 16); }
 };
 
 struct Q6_K : Format<8, 210, 2> {
-    static DEVICE u32 word(Block b, int unit, int i, const u32*) {
+    static DEVICE u32 word(Block b, int unit, int i, Table) {
         const u32 low = b.moved_word(64 * (unit >> 2) + 32 * (unit & 1), i, 2 - 2 * (unit & 2));
         const u32 high = b.moved_word(128 + 32 * (unit >> 2), i, 6 - 2 * (unit & 3));
         return mask_and_flip(low, 0x3c3c3c3cu, mask_and_flip(high, 0xc0c0c0c0u, SIGNS));

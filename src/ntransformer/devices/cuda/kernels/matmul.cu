@@ -29,7 +29,9 @@ struct Tile {
     static constexpr int PIECES = divide_up(SLICE_BYTES + LEAD_MASK, 16);
     static constexpr int STRIDE = 16 * (PIECES | 1);  // Odd, so that 8 rows use all banks.
     static constexpr int INPUT_BYTES = TOKENS * (SUM_PLANE + T::OFFSETS * PLANE_BYTES);
-    static constexpr int TEAM_BYTES = SLICES * ROWS * STRIDE + STAGES * INPUT_BYTES;
+    // Around each slice, so that what a decoder reads beside a block is never being copied to.
+    static constexpr int GAP = T::ALIGN < 4 ? 128 : 0, SLICE_ROOM = ROWS * STRIDE + GAP;
+    static constexpr int TEAM_BYTES = GAP + SLICES * SLICE_ROOM + STAGES * INPUT_BYTES;
 };
 
 // A step's copies are issued in this many phases, between the sums. In one burst they would fill
@@ -56,10 +58,10 @@ DEVICE void multiply(const Linear& op, const Part& part) {
     const int first_fragment = (blockIdx.y - part.first_block) * (ROWS / 16), first_token = blockIdx.x * TOKENS;
     const int warp_row = warp % ROW_WARPS * 16 * ROW_TILES, warp_token = warp / ROW_WARPS * 16 * TOKEN_TILES;
 
-    u32* table = (u32*)shared_memory();
-    u8* all_teams = (u8*)(table + T::TABLE_WORDS) + 128;  // A decoder may read just before a block.
-    u8* slices = all_teams + team * S::TEAM_BYTES;
-    u8* inputs = slices + S::SLICES * ROWS * S::STRIDE;
+    u8* shared = shared_memory();
+    u8* all_teams = shared + TABLE_BYTES<T>;
+    u8* slices = all_teams + team * S::TEAM_BYTES + S::GAP;
+    u8* inputs = slices + S::SLICES * S::SLICE_ROOM;
 
     const auto row_start = [&](int row) {
         const Pair pair = fragment_pair(part, first_fragment + row / 16, row % 8);
@@ -87,7 +89,7 @@ DEVICE void multiply(const Linear& op, const Part& part) {
             const int row = (round * THREADS + thread) / SHARERS;
             const u8* source = copied_rows[round] + fetched(slice) * S::SLICE_BYTES;
             source += 16 * share - (int)((u64)source & S::LEAD_MASK);
-            u8* target = slices + (slice % S::SLICES * ROWS + row) * S::STRIDE + 16 * share;
+            u8* target = slices + slice % S::SLICES * S::SLICE_ROOM + row * S::STRIDE + 16 * share;
 #pragma unroll
             for (int piece = 0; piece < S::PIECES; piece += SHARERS)
                 if (round % PHASES == phase)
@@ -110,14 +112,14 @@ DEVICE void multiply(const Linear& op, const Part& part) {
 #pragma unroll
         for (int h = 0; h < 2; h++) row_leads[m][h] = (u32)(u64)row_start(warp_row + 16 * m + 8 * h + g);
 
-    fill_table<T>(table);
+    const Table table = fill_table<T, TEAMS * THREADS>(shared);
     await_previous_kernel();
 #pragma unroll
     for (int i = 0; i < (STAGES - 1) * PHASES; i++) fetch(i / PHASES, i % PHASES);
 
     float sums[ROW_TILES][2 * TOKEN_TILES][4] = {};
     for (u32 slice = 0; (int)slice * TEAMS * S::SLICE_STEPS < steps; slice++) {
-        const u8* rows = slices + (slice % S::SLICES * ROWS + warp_row + g) * S::STRIDE;
+        const u8* rows = slices + slice % S::SLICES * S::SLICE_ROOM + (warp_row + g) * S::STRIDE;
         const auto block_of = [&](int m, int h, int unit) {
             const int lead = (row_leads[m][h] + fetched(slice) * S::SLICE_BYTES) & S::LEAD_MASK;
             const int at = unit / T::UNITS * T::BYTES;

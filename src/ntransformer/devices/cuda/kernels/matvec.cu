@@ -11,16 +11,17 @@
 
 constexpr int THREADS = 32 * WARPS, UNITS = COLUMNS / 32;
 
-// A warp's step: as many units as come to about a kilobyte of each row.
+// A warp's step: as many units as fit in CHUNK_BYTES of each row.
 template <class T>
 struct Chunk {
     static constexpr int ROW_BYTES = UNITS / T::UNITS * T::BYTES, WARP_BYTES = 32 / T::UNITS * T::BYTES;
-    static constexpr int ROUNDS = least(4, most(1, 1280 / WARP_BYTES));
+    static constexpr int ROUNDS = least(4, most(1, CHUNK_BYTES / WARP_BYTES));
     static constexpr int BYTES = ROUNDS * WARP_BYTES, COUNT = divide_up(ROW_BYTES, BYTES);
     static constexpr int LAST_BYTES = ROW_BYTES - (COUNT - 1) * BYTES;
     // A chunk starts up to this far past a 16-byte boundary.
     static constexpr int LEAD_MASK = 16 - ((BYTES | ROW_BYTES | 16) & -(BYTES | ROW_BYTES | 16));
-    static constexpr int ROOM = round_up(BYTES + LEAD_MASK, 16);
+    // With a gap, so that what a decoder reads beside a block is never being copied to.
+    static constexpr int FILLED = round_up(BYTES + LEAD_MASK, 16), ROOM = FILLED + (T::ALIGN < 4 ? 16 : 0);
 };
 
 // One row of x. The halves of a unit lie apart so that lanes read adjacent 16 bytes.
@@ -83,8 +84,8 @@ DEVICE void multiply(const Linear& op, const Part& part) {
     using C = Chunk<T>;
     const int lane = threadIdx.x % 32, warp = warp_index(), tokens = TOKENS == 1 ? 1 : op.tokens;
 
-    u32* table = (u32*)shared_memory();
-    float* squares = (float*)(table + T::TABLE_WORDS);
+    u8* shared = shared_memory();
+    float* squares = (float*)(shared + TABLE_BYTES<T>);
     u8* stages = (u8*)(squares + 32 * TOKENS) + warp * (STAGES * 2 * C::ROOM);
     Input* inputs = (Input*)((u8*)(squares + 32 * TOKENS) + WARPS * STAGES * 2 * C::ROOM);
 
@@ -108,7 +109,7 @@ DEVICE void multiply(const Linear& op, const Part& part) {
                 const int lead = (u32)(u64)sources[r] & C::LEAD_MASK, bytes = lead + (last ? C::LAST_BYTES : C::BYTES);
                 u8* target = stages + (2 * stage + r) * C::ROOM + 16 * lane;
 #pragma unroll
-                for (int at = 0; at < C::ROOM; at += 512)
+                for (int at = 0; at < C::FILLED; at += 512)
                     if (at + 512 <= C::LAST_BYTES || at + 16 * lane < bytes) copy_async_16(target + at, sources[r] - lead + at);
                 sources[r] += C::BYTES;
             }
@@ -123,7 +124,7 @@ DEVICE void multiply(const Linear& op, const Part& part) {
 
 #pragma unroll
     for (int stage = 0; stage < STAGES; stage++) fetch(stage);
-    fill_table<T>(table);
+    const Table table = fill_table<T, THREADS>(shared);
     if (op.norm)
         for (int at = 32 * threadIdx.x; at < COLUMNS; at += 32 * THREADS) prefetch_to_l2(op.norm + at);
     await_previous_kernel();

@@ -112,6 +112,7 @@ DEVICE u32 round_to_tf32(float value) {
 
 // sum + the dot product of four signed bytes with four signed bytes.
 DEVICE int dot4(u32 a, u32 b, int sum) { return __dp4a((int)a, (int)b, sum); }
+DEVICE u32 dot4_unsigned(u32 a, u32 b, u32 sum) { return __dp4a(a, b, sum); }
 
 // Global to shared memory, in the background. Both addresses are multiples of 16. A thread's
 // copies are committed in groups, and have landed once it has waited for their group.
