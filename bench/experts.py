@@ -39,7 +39,7 @@ class Recorder:
 
 def record(file: ModelFile, texts: list[str], tokens: int) -> np.ndarray:
     """[layers, tokens, used]."""
-    tokenizer = Prompter(file.metadata).tokenizer
+    tokenizer = Prompter(file.metadata, pre=None, chat_template=None).tokenizer
     with closing(start(file, Options(device="cpu", ctx_size=tokens, spec="off"))) as runner:
         recorder = runner.watcher = Recorder(runner.plan)
         pages, rows = tuple(range(-(-tokens // PAGE_SIZE))), runner.capacity.rows
@@ -82,9 +82,11 @@ def replay(plan: Plan, chosen: np.ndarray) -> tuple[float, float]:
         frequencies.record(0, chosen[:, token : token + 1])
         for coming, going in under_way:
             near[coming], near[going] = True, False
+        is_time = frequencies.time_to_swap()
         under_way = [
             swap
             for shelf, own in zip(shelves, members, strict=True)
+            if is_time
             for swap in frequencies.swaps(own[~near[own]], own[near[own]], plan.most_swaps(shelf))
         ]
         swapped += len(under_way)

@@ -106,3 +106,23 @@ def test_imposed_routing_is_no_kinder_to_a_cache_than_a_real_model(local, low, h
         assert low < uses[-32:].sum() / uses.sum() <= high
         assert all(len(set(row)) == 8 for row in layer[:50])
     assert (routing.chosen == routing.foreseen).mean() == pytest.approx(0.89, abs=0.01)
+
+
+@pytest.mark.parametrize("local", [False, True])
+def test_swaps_go_on_only_while_they_pay(local):
+    layers, count, most = 48, 128, 14
+    chosen = draw_routing(layers, count, 8, 400, local=local).chosen.astype(np.intp)
+    frequencies, numbers = Frequencies(layers, count), np.arange(layers * count)
+    near, swaps, hits = numbers % count < count // 4, [], []
+    for token in range(400):
+        hits.append(near[chosen[:, token] + count * np.arange(layers)[:, None]].mean())
+        frequencies.record(0, chosen[:, token : token + 1])
+        pairs = []
+        if frequencies.time_to_swap():
+            pairs = frequencies.swaps(numbers[~near], numbers[near], most)
+        for coming, going in pairs:
+            near[coming], near[going] = True, False
+        swaps.append(len(pairs))
+    assert (np.mean(swaps[:60]) > 0.9 * most) == local
+    assert np.mean(swaps[-100:]) < most / 4
+    assert np.mean(hits[-100:]) == pytest.approx(0.48 if local else 0.25, abs=0.02)

@@ -108,7 +108,8 @@ class ExpertCache:
             self._arrivals.settle()
         if self._swaps is not None:
             self._swaps.settle()
-            self._swaps.start(self._frequencies)
+            if self._frequencies.time_to_swap():
+                self._swaps.start(self._frequencies)
         self._in_pass = False
 
     def close(self) -> None:
