@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -27,7 +28,10 @@ if TYPE_CHECKING:
 CACHE_NAME = "rates-v1.json"
 CACHE_SECONDS = 7 * 24 * 3600
 PROBE_BYTES = 512 << 20
-"""The most that a probe reads over and over: well past any cache."""
+"""The most that a probe of the link copies over and over. A GPU's own reads take twice this."""
+
+CPU_PROBE_FACTOR = 4
+"""The cores read this many times as much, since a server's cache holds 300 MB."""
 
 Measured = dict[str, float]
 
@@ -74,9 +78,13 @@ class Machine:
             ops = (program.ops[op] for op in group.ops)
             kinds = [f"{t.type.name} {t.rows}x{t.columns}" for op in ops for t in matrices(op)]
             key = f"cpu{' and link' * bool(linked)}: {host}, {self._threads} threads, {kinds}"
-            key += f", {_scale(placement.budget.ram)}"
+            # A model that fits the caches is timed from them too.
+            weights = sum(tensor.nbytes for tensor in file.tensors.values())
+            span = min(CPU_PROBE_FACTOR * PROBE_BYTES, placement.budget.ram, weights)
+            key += f", {_scale(span // CPU_PROBE_FACTOR)}"
             names = ["cpu", "cpu_many", "ram", *(["link"] if linked else [])]
-            needed.append(_Probe(key, names, lambda: self._cpu(placement, program, group, linked)))
+            measure = partial(self._cpu, placement, program, group, span, linked)
+            needed.append(_Probe(key, names, measure))
         elif linked is not None:
             key = f"link: {host}, {_scale(placement.passing_vram)}"
             needed.append(_Probe(key, ["link"], lambda: _link(linked, placement)))
@@ -89,11 +97,15 @@ class Machine:
         return Rates(**found)
 
     def _cpu(
-        self, placement: Placement, program: Program, group: Group, gpu: "CudaDevice | None"
+        self,
+        placement: Placement,
+        program: Program,
+        group: Group,
+        room: int,
+        gpu: "CudaDevice | None",
     ) -> Measured:
         from ntransformer.engine import probes
 
-        room = min(PROBE_BYTES, placement.budget.ram)
         with (
             closing(CpuDevice(self._threads)) as device,
             closing(probes.CpuProbe(device, program, group.ops, room)) as cpu,
