@@ -16,7 +16,6 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
-from platformdirs import user_cache_path
 from prompts import PROMPTS
 
 from ntransformer.engine.calibration import Calibrator
@@ -25,6 +24,7 @@ from ntransformer.engine.model import Model
 from ntransformer.engine.options import Options
 from ntransformer.engine.perplexity import split
 from ntransformer.engine.wiring import plan_model
+from ntransformer.stored import cache_folder
 
 CONTEXT = 512
 
@@ -36,7 +36,7 @@ def modes(
     yield "--requant-q4k", replace(exact, requant_q4k=True)
     # A threshold that drops nothing makes it calibrate, and leaves the whole program.
     program = plan_model(source.file, replace(exact, skip_threshold=1)).placement.program
-    cosines = Calibrator(source.file, program, CONTEXT, user_cache_path("ntransformer")).recall()
+    cosines = Calibrator(source.file, program, CONTEXT, cache_folder()).recall()
     ranked = sorted(list(cosines.cosines.values())[1:-1], reverse=True)
     for count in given.skip_layers:
         threshold = math.floor(ranked[count - 1] * 1e4) / 1e4
@@ -80,7 +80,7 @@ def main() -> None:
     parser.add_argument("--ram")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--skip-layers", type=int, nargs="*", default=[1, 3, 6], metavar="COUNT")
-    parser.add_argument("--early-exit", type=float, nargs="*", default=[0.95, 0.93])
+    parser.add_argument("--early-exit", type=float, nargs="*", default=[0.99, 0.95])
     parser.add_argument("--only", choices=("speed", "quality"))
     parser.add_argument("--text", type=Path)
     parser.add_argument("--chunks", type=int, default=2)

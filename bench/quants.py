@@ -10,7 +10,6 @@ import ctypes
 from contextlib import closing
 
 import numpy as np
-from platformdirs import user_cache_path
 
 from ntransformer.devices.base import Device
 from ntransformer.engine.probes import median_seconds
@@ -20,6 +19,7 @@ from ntransformer.formats.tensor import Tensor
 from ntransformer.program.batch import Batch, Capacity, Span
 from ntransformer.program.ops import Embed, Linear, Program, Value, matrices
 from ntransformer.storage.available import usable_cores
+from ntransformer.stored import cache_folder
 
 WIDTH, HIDDEN = 4096, 14_336
 DISTINCT_ROWS = 64
@@ -33,7 +33,7 @@ def open_device(name: str) -> Device:
     from ntransformer.devices.cuda.device import CudaDevice
     from ntransformer.devices.cuda.driver import Driver
 
-    return CudaDevice(Driver(0, user_cache_path("ntransformer")))
+    return CudaDevice(Driver(0, cache_folder()))
 
 
 def chain_of_ffns(type: quant.QuantType, layers: int) -> Program:

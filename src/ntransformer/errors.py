@@ -32,3 +32,7 @@ class StorageError(Error):
 def first_line(error: BaseException) -> str:
     """Of another library's error, to quote inside a sentence of ours."""
     return str(error).strip().partition("\n")[0].rstrip(".")[:200] or type(error).__name__
+
+
+def closed_model() -> InputError:
+    return InputError("The model is closed. Load it again to use it.")

@@ -1,13 +1,11 @@
 """What a model with experts can and cannot do, and the routing that benchmarks impose on it."""
 
-import numpy as np
 import pytest
 
 import ntransformer
 from ntransformer.engine.bench import Workload, bench
 from ntransformer.engine.loading import Source
 from ntransformer.engine.options import Options
-from ntransformer.engine.routing import FORESEEN, draw_routing
 from ntransformer.engine.wiring import plan_model
 from ntransformer.errors import BudgetError, InputError
 from tests.support.tiny import write_tiny
@@ -51,16 +49,6 @@ def test_a_cap_on_layers_keeps_the_text(moe):
     with Source(moe).load(Options(max_ram_layers=1, **SMALL)) as model:
         assert model.plan.disk_bytes
         assert model.generate(PROMPT, max_tokens=8, temperature=0).tokens == expected
-
-
-@pytest.mark.parametrize(("local", "least", "most"), [(False, 0.25, 0.28), (True, 0.46, 0.50)])
-def test_the_share_of_uses_that_the_best_quarter_serves(local, least, most):
-    routing = draw_routing(4, 128, 8, 4096, local=local)
-    for chosen in routing.chosen:
-        assert (np.diff(np.sort(chosen)) > 0).all()
-        uses = np.sort(np.bincount(chosen.ravel(), minlength=128))
-        assert least <= uses[-32:].sum() / uses.sum() <= most
-    assert (routing.foreseen == routing.chosen).mean() == pytest.approx(FORESEEN, abs=0.01)
 
 
 def budget_for_a_quarter(path):

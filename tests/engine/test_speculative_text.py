@@ -235,6 +235,10 @@ def test_a_real_model_gives_the_plain_text(smollm2, source):
     "device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True
 )
 def test_a_real_models_tree_logits_are_those_of_its_paths(smollm2, device):
-    prompt = Source(smollm2[0]).prompter(pre=None).tokenizer.encode(TEXT)[:70]
-    check, nodes = (assert_same_bits, 32) if device == "cpu" else (assert_within_tolerance, 256)
-    check(*tree_and_path_logits(smollm2[0], device, prompt, nodes))
+    text = Source(smollm2[0]).prompter(pre=None).tokenizer.encode(TEXT)
+    if device == "cpu":
+        assert_same_bits(*tree_and_path_logits(smollm2[0], device, text[:70], 32))
+        return
+    # One tree's share of top tokens is uncertain by more than a point, so eight are pooled.
+    trees = [tree_and_path_logits(smollm2[0], device, text[:n], 256) for n in range(70, 150, 10)]
+    assert_within_tolerance(*map(np.concatenate, zip(*trees, strict=True)))

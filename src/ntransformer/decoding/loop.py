@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol, TypeVar
 from ntransformer.decoding.scheduler import Scheduler
 from ntransformer.decoding.sequence import Sequence, Update
 from ntransformer.decoding.speculation import Speculation, Speculator
-from ntransformer.errors import InputError
+from ntransformer.errors import closed_model
 from ntransformer.program.batch import PAGE_SIZE, Batch, Capacity, ExpertUses, StepResult
 
 T = TypeVar("T")
@@ -70,7 +70,7 @@ class Loop:
 
     def check_open(self) -> None:
         if self._closed:
-            raise InputError("The model is closed. Load it again to use it.")
+            raise closed_model()
 
     def close(self) -> None:
         """Waits for the step under way, if any. Unfinished runs fail when next they are read."""

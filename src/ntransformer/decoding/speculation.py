@@ -27,7 +27,7 @@ _MARGIN = 0.05
 """Tokens that a tree must be expected to gain for each sequence."""
 _READING_SHARE = 0.0125
 """And what a draft may spend on reading the text, with nothing to show that it will pay."""
-USUAL_DEPTH, USUAL_TOKENS = 3, 3.0
+_USUAL_DEPTH, _USUAL_TOKENS = 3, 3.0
 """A fair draft's short chain, and the tokens that a round then gives."""
 _SURE_TIME = 0.6
 """If that round would cut the time to less than this share, the difference may go on reading."""
@@ -213,8 +213,8 @@ class Speculator:
         if (step := self._settings.predict_draft) is None or unread <= 0:
             return 0.0
         count, predict = len(sequences), self._settings.predict
-        usual = predict(count * (1 + USUAL_DEPTH)) + USUAL_DEPTH * step(count)
-        share = _READING_SHARE + max(0.0, _SURE_TIME - usual / USUAL_TOKENS / predict(count))
+        usual = predict(count * (1 + _USUAL_DEPTH)) + _USUAL_DEPTH * step(count)
+        share = _READING_SHARE + max(0.0, _SURE_TIME - usual / _USUAL_TOKENS / predict(count))
         left = max(each.max_length - len(each.tokens) for each in sequences)
         return step(unread) / predict(count) - share * min(left, 2 * HORIZON)
 

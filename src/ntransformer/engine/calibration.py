@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import os
 import zipfile
 from collections.abc import Callable, Mapping
 from contextlib import closing
@@ -24,6 +23,7 @@ from ntransformer.progress import Progress
 from ntransformer.runtime.runner import Runner
 from ntransformer.runtime.survey import Survey
 from ntransformer.storage.files import FileReader
+from ntransformer.stored import whole_or_not_at_all
 
 FOLDER = "calibration-v1"
 """The version covers the text and the formulas too."""
@@ -105,14 +105,8 @@ class Calibrator:
             }
 
     def _store(self, means: Mapping[str, NDArray[np.float32]]) -> None:
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        partial = self._path.with_suffix(f".{os.getpid()}.part")
-        try:
-            with partial.open("wb") as stream:
-                np.savez(stream, allow_pickle=False, **means)
-            partial.replace(self._path)
-        finally:
-            partial.unlink(missing_ok=True)
+        with whole_or_not_at_all(self._path) as stream:
+            np.savez(stream, allow_pickle=False, **means)
 
     def _interpret(self, means: Mapping[str, NDArray[np.float32]]) -> Calibration:
         program = self._program

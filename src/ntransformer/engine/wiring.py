@@ -7,8 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from platformdirs import user_cache_path
-
 from ntransformer.devices.cpu import device as cpu
 from ntransformer.devices.cuda import workspace as cuda
 from ntransformer.engine import readers
@@ -35,6 +33,7 @@ from ntransformer.runtime.early_exit import EarlyExit
 from ntransformer.runtime.requantizer import Requantizer
 from ntransformer.runtime.runner import Runner, Watcher
 from ntransformer.storage import available
+from ntransformer.stored import cache_folder
 
 if TYPE_CHECKING:
     from ntransformer.devices.cuda.device import CudaDevice
@@ -89,7 +88,7 @@ class _Setup:
             )
         options = fit_modes(options, program)
         threads = options.threads or available.usable_cores()
-        cache = user_cache_path("ntransformer")
+        cache = cache_folder()
         setup = cls(file, options, program, options.context(spec.context), threads, cache)
         if draft_file is not None and options.spec == "auto" and not options.self_spec:
             draft = trace(draft_file.metadata, draft_file.tensors)[1]

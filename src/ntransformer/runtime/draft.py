@@ -4,17 +4,13 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from ntransformer.devices.base import Device, Executor
-from ntransformer.errors import InputError
+from ntransformer.errors import closed_model
 from ntransformer.planning.drafts import ModelDraft
 from ntransformer.program.batch import Batch, Capacity, StepResult
 from ntransformer.program.ops import Program
 from ntransformer.progress import Progress
 from ntransformer.runtime.weights import Weights
 from ntransformer.storage.reader import Reader
-
-
-def closed_model() -> InputError:
-    return InputError("The model has been closed. Load it again.")
 
 
 class Draft:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from ntransformer.devices.base import Device, Executor, Stretch
+from ntransformer.errors import closed_model
 from ntransformer.planning.drafts import ModelDraft, SelfDraft
 from ntransformer.planning.plan import Plan
 from ntransformer.planning.schedule import Schedule, schedule
@@ -17,7 +18,7 @@ from ntransformer.program.ops import Experts, Group
 from ntransformer.program.rewrites import side_by_side
 from ntransformer.progress import Progress, silent
 from ntransformer.runtime.assist import Assistant
-from ntransformer.runtime.draft import Draft, closed_model
+from ntransformer.runtime.draft import Draft
 from ntransformer.runtime.experts.cache import ExpertCache
 from ntransformer.runtime.requantizer import Requantizer
 from ntransformer.runtime.stream import Stream

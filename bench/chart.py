@@ -1,0 +1,33 @@
+"""Draws docs/performance.svg from the rows of docs/performance.md that have a ratio.
+
+python bench/chart.py      (needs matplotlib)
+"""
+
+import re
+from pathlib import Path
+
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+
+DOCS = Path(__file__).resolve().parents[1] / "docs"
+ROW = re.compile(r"^\| ([^|]+) \| ([^|]+) \|.*\*\*([\d.]+) ×\*\*", re.MULTILINE)
+
+
+def main() -> None:
+    rows = ROW.findall((DOCS / "performance.md").read_text())[::-1]
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "0", "font.size": 10}):
+        figure = Figure(figsize=(8.5, 0.8 + 0.27 * len(rows)), layout="constrained")
+        axes = figure.subplots()
+        colours = ["#e09f3e" if "prefill" in test else "#33658a" for _, test, _ in rows]
+        labels = [f"{model}, {test}" for model, test, _ in rows]
+        bars = axes.barh(labels, [float(ratio) for *_, ratio in rows], color=colours)
+        axes.bar_label(bars, fmt="%.2f ×", padding=3)
+        axes.axvline(1, color="black", linewidth=1)
+        axes.set_xlabel("Speed as a multiple of llama.cpp's")
+        axes.margins(x=0.1, y=0.01)
+        axes.spines[["top", "right"]].set_visible(False)
+        figure.savefig(DOCS / "performance.svg", metadata={"Date": None, "Creator": None})
+
+
+if __name__ == "__main__":
+    main()
