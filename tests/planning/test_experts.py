@@ -123,6 +123,6 @@ def test_swaps_go_on_only_while_they_pay(local):
         for coming, going in pairs:
             near[coming], near[going] = True, False
         swaps.append(len(pairs))
-    assert (np.mean(swaps[:60]) > 0.9 * most) == local
+    assert (np.mean(swaps[:60]) > most / 2) == local
     assert np.mean(swaps[-100:]) < most / 4
     assert np.mean(hits[-100:]) == pytest.approx(0.48 if local else 0.25, abs=0.02)

@@ -15,7 +15,7 @@ from ntransformer.planning.cost import Rates, assistable
 from ntransformer.planning.plan import make_plan
 from ntransformer.program.batch import Batch, Capacity, Span
 from ntransformer.program.ops import matrices
-from ntransformer.runtime import weights
+from ntransformer.runtime import loader
 from ntransformer.runtime.ring import Ring
 from ntransformer.runtime.runner import Runner
 from ntransformer.runtime.stream import Stream
@@ -267,7 +267,7 @@ def host_buffers(monkeypatch):
         alive.add(buffer := HostBuffer(nbytes))
         return buffer
 
-    monkeypatch.setattr(weights, "HostBuffer", tracked)
+    monkeypatch.setattr(loader, "HostBuffer", tracked)
     return alive
 
 
@@ -323,8 +323,8 @@ def test_loading_reports_every_byte():
 
 
 def test_large_weights_are_uploaded_in_pieces(monkeypatch):
-    monkeypatch.setattr(weights, "PIECE", 4096)
-    monkeypatch.setattr(weights, "PIECES_IN_FLIGHT", weights.FEWEST_PIECES)
+    monkeypatch.setattr(loader, "PIECE", 4096)
+    monkeypatch.setattr(loader, "PIECES_IN_FLIGHT", loader.FEWEST_PIECES)
     for seed in range(6):
         with closing(Rig(True, "V", seed=seed)) as rig:
             rig.step()
