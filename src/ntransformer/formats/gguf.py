@@ -39,18 +39,19 @@ def open_model(path: str | os.PathLike[str]) -> ModelFile:
     paths = _shard_paths(given)
     _check_present(given, paths)
 
-    metadata: Mapping[str, object] = {}
+    first = given
     tensors: dict[str, Tensor] = {}
     for shard, shard_path in enumerate(paths):
         header = given if shard == number else _read_shard(shard_path, shard, count)
         if shard == 0:
-            metadata = header.metadata
+            first = header
         for tensor in _tensors(header, shard):
             if tensors.setdefault(tensor.name, tensor) is not tensor:
                 raise diagnosis.damaged(shard_path, f"tensor {tensor.name!r:.80} appears twice")
         if len(tensors) > MAX_TENSORS:
             raise diagnosis.over_limit(shard_path, f"{len(tensors):,} tensors in all", MAX_TENSORS)
 
+    metadata = first.whole_metadata()
     diagnosis.check_is_model(paths[0], metadata)
     if not tensors:
         raise ModelError(f"{given.path} holds no tensors, only metadata. Get the model's own GGUF.")
@@ -74,8 +75,9 @@ def read_metadata(path: str | os.PathLike[str]) -> Mapping[str, object]:
         first = _shard_paths(header)[0]
         _check_present(header, (first,))
         header = _read_shard(first, 0, count)
-    diagnosis.check_is_model(header.path, header.metadata)
-    return MappingProxyType(header.metadata)
+    metadata = header.whole_metadata()
+    diagnosis.check_is_model(header.path, metadata)
+    return MappingProxyType(metadata)
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:

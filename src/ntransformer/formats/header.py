@@ -7,7 +7,9 @@ against a limit and against the file's size before anything is allocated for it.
 import os
 import stat
 import struct
+from array import array
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, BinaryIO
@@ -49,6 +51,18 @@ class Entry:
 
 
 @dataclass(frozen=True, slots=True)
+class _Undecoded:
+    """An array of strings, each with its length before it, between two of the edges."""
+
+    data: bytearray
+    edges: "array[int]"
+
+    def decode(self) -> list[str]:
+        data = self.data
+        return [data[a + 8 : b].decode("utf-8", "replace") for a, b in pairwise(self.edges)]
+
+
+@dataclass(frozen=True, slots=True)
 class Header:
     path: Path
     file_bytes: int
@@ -56,6 +70,13 @@ class Header:
     entries: tuple[Entry, ...]
     alignment: int
     end: int
+
+    def whole_metadata(self) -> dict[str, object]:
+        """With its arrays of strings, whose time and memory a damaged file is not worth."""
+        for key, value in self.metadata.items():
+            if isinstance(value, _Undecoded):
+                self.metadata[key] = value.decode()
+        return self.metadata
 
     @property
     def data_start(self) -> int:
@@ -137,26 +158,32 @@ class _Parser:
         data = self._take(count * item.itemsize)
         return np.frombuffer(data, np.uint8) != 0 if kind == _BOOL else np.frombuffer(data, item)
 
-    def _string_array(self, count: int) -> list[str]:
-        """`_string` inlined: vocabularies make this loop nearly all of the parser's time."""
+    def _string_array(self, count: int) -> _Undecoded:
+        """Vocabularies make this loop nearly all of the parser's time."""
         self._strings = self._within(self._strings + count, MAX_STRINGS, "strings in its arrays")
-        read, length_of = self._file.read, struct.Struct("<Q").unpack
-        position, stop = self._position, min(self._file_bytes, MAX_HEADER_BYTES)
-        strings = []
-        try:
-            for _ in range(count):
-                (length,) = length_of(read(8))
-                position += 8 + length
-                if position > stop or length > MAX_STRING_BYTES:
-                    self._within(length, MAX_STRING_BYTES, "bytes in a string")
-                    self._check_end(position)
-                strings.append(read(length).decode("utf-8", "replace"))
-        except struct.error:
-            raise self._cut_short() from None
-        if self._file.tell() != position:
-            raise self._cut_short()
-        self._position = position
-        return strings
+        first, length_at = self._position, struct.Struct("<Q").unpack_from
+        room = min(self._file_bytes, MAX_HEADER_BYTES) - first
+        data, edges, end, held = bytearray(), array("I", [0]), 0, 0
+
+        def hold(nbytes: int) -> int:
+            self._check_end(first + nbytes)
+            data.extend(self._file.read(min(2 * nbytes, room) - len(data)))
+            if len(data) < nbytes:
+                raise self._cut_short()
+            return len(data)
+
+        for _ in range(count):
+            if end + 8 > held:
+                held = hold(end + 8)
+            (length,) = length_at(data, end)
+            end += 8 + length
+            if end > held or length > MAX_STRING_BYTES:
+                self._within(length, MAX_STRING_BYTES, "bytes in a string")
+                held = hold(end)
+            edges.append(end)
+        del data[end:]
+        self._position = self._file.seek(first + end)
+        return _Undecoded(data, edges)
 
     def _string(self, limit: int, what: str) -> str:
         return self._take(self._within(self._number("Q"), limit, what)).decode("utf-8", "replace")
