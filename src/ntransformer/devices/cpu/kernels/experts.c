@@ -1,7 +1,8 @@
 // dst[t][i] = down(activate(gate(x), up(x))) of token t's i-th expert, if it is in the directory.
 // Layout: the uses of the experts at hand are sorted by expert, and staged in that order.
 // Split:  a task for each tile of each expert's gate and up, then one for each tile of its down.
-//         All experts share these two rounds. For one token, the caller stages by itself.
+//         All experts share these two rounds. For one token, the caller stages by itself, and the
+//         first round goes in half tiles: a few small experts are too few tiles to share evenly.
 // Needs:  widths a multiple of 32, and at most MAX_EXPERTS.   Limit: as for Linear.
 #include "matmul.h"
 #include "pool.h"
@@ -19,6 +20,7 @@ typedef struct {
 typedef struct {
     const Experts *op;
     int uses, groups;
+    int parts;      // tasks for each tile of gate and up
     int32_t *order; // token * used + i of each sorted use
     Group *group;
     float *hidden;
@@ -72,16 +74,17 @@ INLINE vf activate(const Experts *op, vf gate, vf up) {
     return gate * sigmoid(1.702f * gate) * (up + 1);
 }
 
-static void run_hidden_tile(const void *context, int index) {
+static void run_hidden_tile(const void *context, int task) {
     const Job *job = context;
     const Experts *op = job->op;
-    int tiles = tiles_of(&op->stacks[GATE]);
+    int tiles = tiles_of(&op->stacks[GATE]), index = task / job->parts;
     Group group = job->group[index / tiles];
     Matrix gate = matrix_of(op, group.expert, GATE), up = matrix_of(op, group.expert, UP);
     int token = job->src.tokens == 1 ? 0 : group.first;
     Choice choice;
     Products gates[TILE_TOKENS], ups[TILE_TOKENS];
     choose_rows(&gate, group.count, index % tiles, &choice);
+    if (job->parts == 2) keep_half(&gate, task % 2, &choice);
     multiply(&gate, &choice, &job->src, token, group.count, gates);
     multiply(&up, &choice, &job->src, token, group.count, ups);
     for (int t = 0; t < group.count; t++) {
@@ -134,7 +137,9 @@ EXPORT void ISA(nt_experts)(const Step *step, const Experts *op) {
     reserve_form(&job.staged_hidden, &op->stacks[DOWN], &free);
 
     pool_for(step->pool, stage_src, &job, job.src.tokens);
-    pool_for(step->pool, run_hidden_tile, &job, job.groups * tiles_of(&op->stacks[GATE]));
+    job.parts = step->rows == 1 && !job.src.forms[FLOATS] ? 2 : 1;
+    int hidden_tiles = job.groups * tiles_of(&op->stacks[GATE]);
+    pool_for(step->pool, run_hidden_tile, &job, hidden_tiles * job.parts);
     pool_for(step->pool, stage_hidden, &job, CEIL_DIV(job.uses, FEW_USES));
     pool_for(step->pool, run_down_tile, &job, job.groups * tiles_of(&op->stacks[DOWN]));
 }

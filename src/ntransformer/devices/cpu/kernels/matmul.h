@@ -100,6 +100,12 @@ static void choose_rows(const Matrix *matrix, int tokens, int tile, Choice *choi
     }
 }
 
+// Leaves only that half of the tile's rows.
+INLINE void keep_half(const Matrix *matrix, int half, Choice *choice) {
+    choice->adjacent = false;
+    for (int i = 0; i < LANES; i++) choice->rows[(1 - half) * LANES + i] = matrix->rows;
+}
+
 static void add_bias(const Matrix *matrix, const Choice *choice, int tokens, Products *products) {
     float biases[TILE_ROWS];
     for (int i = 0; i < TILE_ROWS; i++)
@@ -127,8 +133,10 @@ static void multiply(const Matrix *matrix, const Choice *choice, const Staged *s
         tile.slab_stride = staged->tokens;
         if (tokens > 1) type->multiply_many(&tile, products);
         else
-            for (int half = 0; half < 2; half++)
-                products[0][half] = type->multiply_one(&tile, half);
+            for (int half = 0; half < 2; half++) {
+                bool empty = choice->rows[half * LANES] >= matrix->rows;
+                products[0][half] = empty ? (vf){0} : type->multiply_one(&tile, half);
+            }
     }
     if (matrix->bias) add_bias(matrix, choice, tokens, products);
 }

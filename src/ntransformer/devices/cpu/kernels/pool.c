@@ -118,13 +118,14 @@ static int claim(Worker *from, bool own, int *first) {
 
 // The job is read only after a claim: it cannot be replaced until that claim is reported done.
 static void work(Pool *pool, int self) {
-    int done = 0;
     for (int turn = 0; turn < pool->threads; turn++) {
         Worker *from = &pool->workers[(self + turn) % pool->threads];
+        int done = 0;
         for (int first, count; (count = claim(from, turn == 0, &first)); done += count)
             for (int index = first; index < first + count; index++) pool->task(pool->job, index);
+        // At once, or the last thread would keep all waiting while it looks at empty shares.
+        if (done) add_and_wake(&pool->unfinished, -done);
     }
-    if (done) add_and_wake(&pool->unfinished, -done);
 }
 
 static void *serve(void *argument) {
