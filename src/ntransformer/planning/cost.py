@@ -12,11 +12,14 @@ from ntransformer.program.ops import Group
 KERNEL_SECONDS = 3e-6
 """What a GPU kernel costs beyond its bytes, in starting and draining."""
 
-HANDOFF_SECONDS = 1.5e-4
-"""Passing activations to the CPU and back."""
+HANDOFF_SECONDS = 7e-4
+"""Passing activations to the CPU and back, and starting the GPU again from cold caches."""
 
 MAILBOX_SECONDS = 3e-5
 """The same for experts, through the mailbox."""
+
+CHOICES_SECONDS = 1.5e-4
+"""Reading a router's choices back from the GPU, and starting the copies of its experts."""
 
 MANY_ROWS = 16
 """The row count that `Rates.cpu_many` is measured at."""
@@ -87,7 +90,7 @@ def _with_experts(dense: Cost, placement: Placement, rates: Rates, rows: int, ev
         own, floor = max(hits, missed / rates.cpu_at(found.rows_each)), missed / rates.ram
     else:
         pipe, link_bytes, cpu_bytes = "link", missed, 0
-        waiting, own, floor = HANDOFF_SECONDS, hits + missed / rates.link, missed / rates.link
+        waiting, own, floor = CHOICES_SECONDS, hits + missed / rates.link, missed / rates.link
     seconds = dense.seconds + own + (layers * waiting if missed else 0)
     disk = (dense.disk_bytes + found.disk) / rates.disk
     bottleneck = pipe if own > max(dense.seconds, hits) else dense.bottleneck
