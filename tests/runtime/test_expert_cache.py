@@ -42,11 +42,11 @@ def path(tmp_path_factory):
 class FlakyReader(FileReader):
     reads_left = -1
 
-    def read(self, extents):
+    def read(self, extents, early=False):
         self.reads_left -= 1
         if self.reads_left == 0:
             raise StorageError("the drive failed")
-        return super().read(extents)
+        return super().read(extents, early=early)
 
 
 def start(path, target, vram=0.0, ram=0.0, *, spares=4, assist="off", dense=None, reader=None):

@@ -130,6 +130,28 @@ def test_cancel_drops_queued_reads_and_waits_for_running_ones(path, monkeypatch)
     assert finished == [CHUNK]
 
 
+def test_early_reads_go_a_few_at_a_time_and_hold_up_no_other(path, monkeypatch):
+    started, proceed, real = threading.Semaphore(0), threading.Event(), os.preadv
+
+    def slow(descriptor, buffers, offset):
+        if offset:
+            started.release()
+            proceed.wait(10)
+        return real(descriptor, buffers, offset)
+
+    monkeypatch.setattr(os, "preadv", slow)
+    buffer = HostBuffer(SIZE + BLOCK)
+    blocks = [Extent(0, at, BLOCK, buffer.address + at) for at in range(0, 40 * BLOCK, BLOCK)]
+    with closing(FileReader([path], direct=False)) as reader:
+        early = reader.read(blocks[1:], early=True)
+        assert all(started.acquire(timeout=10) for _ in range(files.EARLY_THREADS))
+        reader.read(blocks[:1]).wait()
+        assert not started.acquire(timeout=0.1) and not buffer.array[BLOCK:].any()
+        proceed.set()
+        early.wait()
+    assert buffer.array[: 40 * BLOCK].tobytes() == DATA[: 40 * BLOCK]
+
+
 def cached_bytes(path):
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as mapped:
         pages = np.zeros(-(-len(mapped) // mmap.PAGESIZE), np.uint8)

@@ -22,6 +22,9 @@ log = logging.getLogger(__name__)
 BLOCK = 4096
 CHUNK = 4 << 20
 THREADS = 16
+EARLY_THREADS = 4
+"""Many reads at once all end together, and the disk then idles until the next are known."""
+
 NO_DIRECT_IO = (errno.EINVAL, errno.EFAULT, errno.ENOTSUP, errno.ENOSYS)
 
 
@@ -97,6 +100,7 @@ class FileReader:
         self._lock = threading.Lock()
         self._unfinished: deque[Future[None]] = deque()
         self._pool = ThreadPoolExecutor(THREADS, THREAD_PREFIX + "file")
+        self._early_pool = ThreadPoolExecutor(EARLY_THREADS, THREAD_PREFIX + "early")
         self._files: list[OpenFile] = []
         try:
             for path in paths:
@@ -107,8 +111,8 @@ class FileReader:
             self.close()
             raise
 
-    def read(self, extents: Sequence[Extent]) -> _Chunks:
-        futures = []
+    def read(self, extents: Sequence[Extent], *, early: bool = False) -> _Chunks:
+        pool, futures = self._early_pool if early else self._pool, []
         for extent in extents:
             lead = extent.offset % BLOCK
             for skip in range(-lead, extent.nbytes, CHUNK):
@@ -117,7 +121,7 @@ class FileReader:
                     min(CHUNK, extent.nbytes - skip),
                     extent.address + skip,
                 )
-                futures.append(self._submit(self._files[extent.shard], *chunk))
+                futures.append(self._submit(pool, self._files[extent.shard], *chunk))
         return _Chunks(futures)
 
     def read_small(self, shard: int, offset: int, nbytes: int) -> bytes:
@@ -135,15 +139,18 @@ class FileReader:
         wait([future for future in futures if not future.cancel()])
 
     def close(self) -> None:
-        self._pool.shutdown(cancel_futures=True)
+        for pool in (self._early_pool, self._pool):
+            pool.shutdown(cancel_futures=True)
         while self._files:
             self._files.pop().close()
 
-    def _submit(self, file: OpenFile, offset: int, needed: int, address: int) -> Future[None]:
+    def _submit(
+        self, pool: ThreadPoolExecutor, file: OpenFile, offset: int, needed: int, address: int
+    ) -> Future[None]:
         with self._lock:
             while self._unfinished and self._unfinished[0].done():
                 self._unfinished.popleft()
-            self._unfinished.append(self._pool.submit(self._fill, file, offset, needed, address))
+            self._unfinished.append(pool.submit(self._fill, file, offset, needed, address))
             return self._unfinished[-1]
 
     def _open_direct(self, file: OpenFile) -> None:

@@ -28,8 +28,11 @@ class Reading(Protocol):
 
 
 class Reader(Protocol):
-    def read(self, extents: Sequence[Extent]) -> Reading:
-        """Starts reading and returns at once. Reads are served in about the order asked."""
+    def read(self, extents: Sequence[Extent], *, early: bool = False) -> Reading:
+        """Starts reading and returns at once. Reads are served in about the order asked.
+
+        `early` ones are not needed yet. They keep closely to their order, and hold up no other.
+        """
 
     def read_small(self, shard: int, offset: int, nbytes: int) -> bytes:
         """For a few kilobytes that are needed now, ahead of all queued reads."""

@@ -16,7 +16,7 @@ class Arrivals:
     def __contains__(self, number: int) -> bool:
         return number in self._under_way
 
-    def request(self, numbers: Iterable[int]) -> None:
+    def request(self, numbers: Iterable[int], *, early: bool = False) -> None:
         """Starts reading them in order, as far as there are slots."""
         store = self._store
         for number in numbers:
@@ -28,7 +28,7 @@ class Arrivals:
             slot = slots.take_ram()
             targets = zip(store.matrices(number), store.in_ram(number, slot).tolist(), strict=True)
             extents = [Extent(t.shard, t.offset, t.nbytes, address) for t, address in targets]
-            self._under_way[number] = slot, self._reader.read(extents)
+            self._under_way[number] = slot, self._reader.read(extents, early=early)
             self.read_bytes += slots.shelf.expert_bytes
 
     def wait(self, number: int) -> int:

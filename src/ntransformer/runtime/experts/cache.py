@@ -138,8 +138,9 @@ class ExpertCache:
         self._misses += int(uses[on_disk].sum())
         cold: list[int] = numbers[on_disk].tolist()
         arrivals.drop_all_but(cold)
+        arrivals.request(cold)
         foreseen = self._foresee(layer + 1)
-        arrivals.request(cold + foreseen)
+        arrivals.request(foreseen, early=True)
         worker.run(layer, numbers[in_ram].tolist(), store.ram[numbers[in_ram]].tolist())
         # A quarter at a time, so that the disk has reads queued while these are multiplied.
         most = max(1, store.slots_of(layer * store.count).shelf.spare_ram // 4)
@@ -149,7 +150,8 @@ class ExpertCache:
             for number in wave:
                 self._dismiss(number, busy)
                 cold.remove(number)
-            arrivals.request(cold + foreseen)
+            arrivals.request(cold)
+            arrivals.request(foreseen, early=True)
 
     def _foresee(self, layer: int) -> list[int]:
         """The experts on the disk that the layer is likely to choose."""
@@ -169,6 +171,6 @@ class ExpertCache:
         if self._batch.rows > MAILBOX_ROWS:
             # Such a pass is about to want nearly all experts of the later layers.
             held = held[held // store.count <= number // store.count]
-        if self._swaps is not None:
-            held = held[~np.isin(held, self._swaps.coming)]
+        if self._swaps is not None and (coming := self._swaps.coming):
+            held = held[~np.isin(held, coming)]
         self._arrivals.dismiss(number, self._frequencies.weaker(number, held), busy)

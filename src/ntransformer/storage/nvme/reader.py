@@ -73,9 +73,10 @@ class RawReader:
         self._attached.close()
         self._ring, self._submitter = range(0), None
 
-    def read(self, extents: Sequence[Extent]) -> Reading:
+    def read(self, extents: Sequence[Extent], *, early: bool = False) -> Reading:
         runs = [self._run(extent) for extent in extents if extent.address in self._ring]
-        steps = [self._files.read([e for e in extents if e.address not in self._ring]).wait]
+        others = [extent for extent in extents if extent.address not in self._ring]
+        steps = [self._files.read(others, early=early).wait]
         if runs and self._submitter is not None:
             steps += [self._submitter.start(runs).wait, *self._flush]
         return _InTurn(steps)
