@@ -243,3 +243,25 @@ def test_importing_the_package_imports_nothing_heavy():
     output = subprocess.check_output([sys.executable, "-c", code], cwd=source, text=True)
     assert output.strip() == "set()"
     assert all(hasattr(ntransformer, name) for name in ntransformer.__all__)
+
+
+@pytest.mark.parametrize("form", [str, Path])
+def test_a_chat_template_may_be_a_file(path, tmp_path, form):
+    (tmp_path / "t.jinja").write_text("Say {{ messages[0].content }}")
+    with ntransformer.load(path, device="cpu", chat_template=form(tmp_path / "t.jinja")) as model:
+        reply = model.chat([{"role": "user", "content": "hi"}], max_tokens=8, temperature=0)
+        assert reply.tokens == model.generate("Say hi", max_tokens=8, temperature=0).tokens
+
+
+@pytest.mark.parametrize(
+    ("template", "fault"),
+    [("chatlm", "Unknown"), ("no.jinja", "no file"), ("a/\0", "NUL"), (3, "text or a path")],
+)
+def test_a_bad_chat_template_is_refused_at_load(path, template, fault):
+    with pytest.raises(ntransformer.InputError, match=fault):
+        ntransformer.load(path, device="cpu", chat_template=template)
+
+
+def test_a_path_with_a_nul_is_refused():
+    with pytest.raises(ntransformer.InputError, match="NUL"):
+        ntransformer.load("a\0b")

@@ -1,6 +1,5 @@
 """The flags that `serve`, `batch` and plain generation share, for prompts and for sampling."""
 
-import os
 from typing import Any
 
 import click
@@ -64,9 +63,7 @@ def read_defaults(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read_template(value: str | None) -> str | None:
-    from ntransformer.text.files import read_template
+    """Read here, since the workers of a cluster may not have the file."""
+    from ntransformer.text.files import given_template
 
-    if value is None or "{{" in value or "{%" in value:
-        return value and console.repair(value)
-    is_path = os.path.isfile(value) or "/" in value or value.endswith(".jinja")  # noqa: PTH113
-    return read_template(value) if is_path else value
+    return value and console.repair(given_template(value))

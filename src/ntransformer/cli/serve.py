@@ -86,12 +86,7 @@ def serve(**given: Any) -> None:
             cleanup.enter_context(interrupt.ends_the_process())
             if given["parallel"] is None:
                 options = source.for_server(options)
-            # A template that was asked for must work. The model's own may be absent.
-            asked = loading["chat_template"] is not None
-            engine = source.start(
-                options, check=lambda prompter, _: asked and prompter.template, **loading
-            )
-            cleanup.enter_context(closing(engine))
+            engine = cleanup.enter_context(closing(source.start(options, **loading)))
         service = Service(engine, defaults, access, limits)
         cleanup.enter_context(closing(service.dispatcher))
         if not given["quiet"]:

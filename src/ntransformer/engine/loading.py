@@ -28,6 +28,7 @@ from ntransformer.planning.batching import (
 )
 from ntransformer.planning.plan import Plan
 from ntransformer.progress import Progress, silent
+from ntransformer.text.files import given_template
 
 if TYPE_CHECKING:
     from ntransformer.engine.saved_prompts import SavedPrompts
@@ -85,15 +86,18 @@ class Source:
         self,
         options: Options,
         *,
-        chat_template: str | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
         tokenizer_pre: str | None = None,
         prompt_cache: str | os.PathLike[str] | None = None,
         check: Callable[[Prompter, int], object] | None = None,
     ) -> Engine:
         """`check` gets the prompter and the context before any weight is read, and may raise."""
+        template = None if chat_template is None else given_template(chat_template)
 
         def prepare() -> Prompter:
-            prompter = self.prompter(pre=tokenizer_pre, chat_template=chat_template)
+            prompter = self.prompter(pre=tokenizer_pre, chat_template=template)
+            if template is not None:
+                prompter.template  # noqa: B018 - one that was asked for must work
             if check is not None:
                 check(prompter, options.context(self.spec.context))
             return prompter
@@ -167,7 +171,7 @@ def load(
     skip_threshold: float | None = None,
     early_exit: float | None = None,
     requant_q4k: bool = False,
-    chat_template: str | None = None,
+    chat_template: str | os.PathLike[str] | None = None,
     tokenizer_pre: str | None = None,
     prompt_cache: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
@@ -196,6 +200,8 @@ def load(
         early_exit=early_exit,
         requant_q4k=requant_q4k,
     )
+    if not isinstance(chat_template, str | os.PathLike | None):
+        raise InputError(f"chat_template must be text or a path, not {chat_template!r:.40}.")
     if not isinstance(prompt_cache, str | os.PathLike | None):
         raise InputError(f"prompt_cache must be the path of a folder, not {prompt_cache!r:.40}.")
     return Source(ollama.with_store(model, os.environ), progress or silent).load(

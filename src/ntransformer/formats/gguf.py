@@ -8,7 +8,7 @@ from itertools import pairwise
 from pathlib import Path
 from types import MappingProxyType
 
-from ntransformer.errors import ModelError
+from ntransformer.errors import InputError, ModelError
 from ntransformer.formats import diagnosis
 from ntransformer.formats.header import MAGIC, MAX_TENSORS, Entry, Header, align, read_header
 from ntransformer.formats.quant import SUPPORTED
@@ -82,6 +82,8 @@ def read_metadata(path: str | os.PathLike[str]) -> Mapping[str, object]:
 
 def user_path(path: str | os.PathLike[str]) -> Path:
     """Expands `~`. Unlike `Path.expanduser`, it leaves `~name` alone if there is no such user."""
+    if "\0" in os.fsdecode(path):
+        raise InputError(f"{os.fspath(path)!r:.200} is no path, since it holds a NUL character.")
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 

@@ -58,6 +58,16 @@ def read_template(path: str | os.PathLike[str]) -> str:
     return source
 
 
+def given_template(value: str | os.PathLike[str]) -> str:
+    """Jinja source and names stand for themselves, and a file for the template in it."""
+    if not isinstance(value, str):
+        return read_template(value)
+    if "{{" in value or "{%" in value:
+        return value
+    is_path = os.path.isfile(value) or "/" in value or value.endswith(".jinja")  # noqa: PTH113
+    return read_template(value) if is_path else value
+
+
 def read_lines(path: str | os.PathLike[str]) -> Iterator[str]:
     """The lines of such a file, one at a time. A bad byte becomes a lone surrogate in its line."""
     with _opened(path) as (file, _, encoding):
@@ -74,6 +84,8 @@ def read_lines(path: str | os.PathLike[str]) -> Iterator[str]:
 @contextmanager
 def _opened(path: str | os.PathLike[str]) -> Iterator[tuple[io.BufferedReader, bytes, str]]:
     """The file, its first bytes and its encoding."""
+    if "\0" in os.fspath(path):
+        raise InputError(f"{os.fspath(path)!r:.200} is no path, since it holds a NUL character.")
     try:
         with Path(path).expanduser().open("rb") as file:
             # The head alone decides, so that a model given by mistake is not read into memory.
