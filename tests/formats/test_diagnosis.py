@@ -1,5 +1,6 @@
 import os
 import struct
+import subprocess
 import tracemalloc
 
 import pytest
@@ -98,6 +99,15 @@ def test_a_cut_download_gives_both_sizes(tmp_path):
     size = path.stat().st_size
     os.truncate(path, 500_000)
     assert refusal(path).match(f"should have {size:,} bytes but has 500,000")
+
+
+@pytest.mark.parametrize("digits", [1, 2])
+def test_the_command_that_joins_many_pieces_keeps_their_order(tmp_path, digits):
+    for number in range(1, 13):
+        (tmp_path / f"m.gguf.part{number:0{digits}}of12").write_text(f"{number} ")
+    command = str(refusal(tmp_path / "m.gguf.part11of12").value).partition("first: ")[2]
+    subprocess.run(["bash", "-c", command], cwd=tmp_path, check=True)
+    assert (tmp_path / "m.gguf").read_text().split() == [str(n) for n in range(1, 13)]
 
 
 @pytest.mark.parametrize("given", ["m.gguf", "m.gguf.part1of2", "m.gguf.part2of2"])

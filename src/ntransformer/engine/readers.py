@@ -41,7 +41,10 @@ def open_reader(
     if name in ("auto", "direct", "buffered"):
         return open_file_reader(paths, options, plan)
     if not plan.placement.disk_ring:
-        log.warning("No layer streams from the disk, so --io %s is not used.", name)
+        log.warning("No layer streams from the disk, so nothing is read through --io %s.", name)
+        # A raw drive is opened all the same, so that a small model can try out its set-up.
+        if name == "cufile":
+            return open_file_reader(paths, options, plan)
     if name == "cufile" and gpu is None:
         log.warning("No GPUDirect Storage (the model runs on the CPU); using direct reads.")
         return open_file_reader(paths, options, plan)

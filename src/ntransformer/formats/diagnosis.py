@@ -1,5 +1,6 @@
 """Says what a file is when it is not the model that was wanted, and what to do about it."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -168,9 +169,14 @@ def _unjoined(path: Path) -> ModelError | None:
     if piece is None:
         return None
     whole, mark = piece["whole"], piece["mark"]
+    rest = "*"
+    # A glob would put piece 10 before piece 2, unless the numbers are padded.
+    if many := re.search(r"of([1-9]\d+)$", path.name):
+        first = path.with_name(f"{whole}{mark}1of{many[1]}")
+        rest = f"{{1..{many[1]}}}of{many[1]}" if os.path.lexists(first) else rest
     return ModelError(
         f"{path} is one piece of a file, and the pieces must be joined first: "
-        f"cat '{whole}{mark}'* > '{whole}'"
+        f"cat '{whole}{mark}'{rest} > '{whole}'"
     )
 
 
