@@ -155,6 +155,17 @@ def test_empty_arrays_and_broken_utf8_are_tolerated(tmp_path):
     assert [list(metadata[key]) for key in "abc"] == [["x\ufffd"], [], []]
 
 
+PIECES = st.sampled_from([b"a", b"\xe6\x97", b"\xa5", b"\0\1\2\3", b"\4\5\6\7", bytes(range(8))])
+
+
+@given(st.lists(st.lists(PIECES, max_size=3).map(b"".join), max_size=4))
+@settings(deadline=None)
+def test_each_string_of_an_array_is_decoded_as_if_alone(scratch, strings):
+    packed = b"".join(struct.pack("<Q", len(each)) + each for each in strings)
+    scratch.write_bytes(raw.build([raw.key("k", raw.array(raw.STRING, len(strings), packed))]))
+    assert read_metadata(scratch)["k"] == [each.decode(errors="replace") for each in strings]
+
+
 def test_a_llama_3_sized_vocabulary_parses_quickly(tmp_path):
     keys = [
         raw.key(name, raw.array(raw.STRING, count, raw.string(text) * count))

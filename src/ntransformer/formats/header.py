@@ -39,6 +39,9 @@ _NUMBER_FORMATS = MappingProxyType(
     {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", _BOOL: "?", 10: "Q", 11: "q", 12: "d"}
 )
 
+_SEAM = "\0\1\2\3\4\5\6\7"
+"""Its characters all differ, so no two occurrences can overlap."""
+
 
 @dataclass(frozen=True, slots=True)
 class Entry:
@@ -58,7 +61,12 @@ class _Undecoded:
     edges: "array[int]"
 
     def decode(self) -> list[str]:
-        data = self.data
+        """All in one go, with a seam in place of each length, unless a string holds the seam."""
+        data, starts = self.data, np.frombuffer(self.edges, np.uint32)[:-1]
+        np.ndarray(max(0, len(data) - 7), "S8", data, strides=(1,))[starts] = _SEAM.encode()
+        strings = data.decode("utf-8", "replace").split(_SEAM, len(starts) + 1)[1:]
+        if len(strings) == len(starts):
+            return strings
         return [data[a + 8 : b].decode("utf-8", "replace") for a, b in pairwise(self.edges)]
 
 
