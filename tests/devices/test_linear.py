@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from ntransformer.devices.cuda import tilings
 from ntransformer.formats import quant
 from ntransformer.formats.quant import BF16, F16, F32, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0
 from ntransformer.formats.random_blocks import random_rows
@@ -184,6 +185,26 @@ def test_residual_after_several_weights(rig, rng):
 @pytest.mark.parametrize("type", [F16, Q8_0, Q6_K], ids=names)
 def test_a_row_for_each_output(rig, rng, type):
     check(rig, rng, (type,), (301,), 256, SOME_ROWS, norm=True, per_output=True)
+
+
+COMMON_TYPES = [(Q8_0,), (Q4_K,), (Q5_K,), (Q6_K,), (Q4_K, Q6_K)]
+
+
+@pytest.mark.parametrize("target", [REAL_GPU])
+@pytest.mark.parametrize("tiling", range(len(tilings.TILINGS)))
+@pytest.mark.parametrize("types", COMMON_TYPES, ids=names)
+def test_every_tiling(rig, rng, monkeypatch, types, tiling):
+    """A large card picks some only for matrices that take racecheck many minutes."""
+    monkeypatch.setattr(tilings, "TILINGS", tilings.TILINGS[tiling:][:1])
+    check(rig, rng, types, (141,) * len(types), 2048, (130,), norm=True)
+
+
+@pytest.mark.parametrize("target", [REAL_GPU])
+@pytest.mark.parametrize("pipeline", range(len(tilings.MATVEC_PIPELINES)))
+@pytest.mark.parametrize("types", COMMON_TYPES, ids=names)
+def test_every_pipeline(rig, rng, monkeypatch, types, pipeline):
+    monkeypatch.setattr(tilings, "MATVEC_PIPELINES", tilings.MATVEC_PIPELINES[pipeline:])
+    check(rig, rng, types, (141,) * len(types), 8192, (1, 4), norm=True)
 
 
 @pytest.mark.parametrize("target", [REAL_GPU])
