@@ -10,7 +10,9 @@ import shlex
 import subprocess
 import sys
 import termios
+import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -43,6 +45,10 @@ class Terminal:
 
     def type(self, keys):
         self.wait_for(self._prompt)
+        # Python misses a signal that comes in the instant between the prompt and the read.
+        status = Path(f"/proc/{self.process.pid}/status")
+        while not re.search(r"State:\s+[SZ]", status.read_text()):
+            time.sleep(0.001)
         self.press(keys)
 
     def chat_after(self, keys):
