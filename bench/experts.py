@@ -14,11 +14,11 @@ from pathlib import Path
 
 import numpy as np
 
-from ntransformer.engine.options import Options
 from ntransformer.engine.prompts import Prompter
 from ntransformer.engine.wiring import plan_model, start
 from ntransformer.errors import BudgetError
-from ntransformer.formats.gguf import ModelFile, open_model
+from ntransformer.formats.gguf.model_file import ModelFile, open_model
+from ntransformer.options.loading import Options
 from ntransformer.planning.frequencies import Frequencies
 from ntransformer.planning.plan import Plan
 from ntransformer.program.batch import PAGE_SIZE, Batch, Span
@@ -41,7 +41,7 @@ def record(file: ModelFile, texts: list[str], tokens: int) -> np.ndarray:
     """[layers, tokens, used]."""
     tokenizer = Prompter(file.metadata, pre=None, chat_template=None).tokenizer
     with closing(start(file, Options(device="cpu", ctx_size=tokens, spec="off"))) as runner:
-        recorder = runner.watcher = Recorder(runner.plan)
+        recorder = runner.hook = Recorder(runner.plan)
         pages, rows = tuple(range(-(-tokens // PAGE_SIZE))), runner.capacity.rows
         for ids in (tokenizer.encode(text)[:tokens] for text in texts):
             for first in range(0, len(ids), rows):
@@ -60,8 +60,8 @@ def plan_for(file: ModelFile, share: float, link: str) -> Plan:
         except BudgetError:
             low = middle
             continue
-        shelves = plan.placement.experts
-        if sum(shelf.vram for shelf in shelves) <= share * sum(shelf.count for shelf in shelves):
+        pools = plan.placement.experts
+        if sum(pool.vram for pool in pools) <= share * sum(pool.count for pool in pools):
             low, best = middle, plan
         else:
             high = middle
@@ -71,11 +71,11 @@ def plan_for(file: ModelFile, share: float, link: str) -> Plan:
 def replay(plan: Plan, chosen: np.ndarray) -> tuple[float, float]:
     """The share of uses that hit, and the swaps in a pass."""
     layers, tokens, _ = chosen.shape
-    shelves, count = plan.placement.experts, plan.placement.program.experts[0].count
+    pools, count = plan.placement.experts, plan.placement.program.experts[0].count
     frequencies, near = Frequencies(layers, count), np.zeros(layers * count, bool)
-    members = [shelf.members() for shelf in shelves]
-    for shelf, own in zip(shelves, members, strict=True):
-        near[own[: shelf.vram]] = True
+    members = [pool.members() for pool in pools]
+    for pool, own in zip(pools, members, strict=True):
+        near[own[: pool.vram]] = True
     hits, swapped, under_way = 0, 0, []
     for token in range(tokens):
         hits += near[chosen[:, token] + count * np.arange(layers)[:, None]].sum()
@@ -85,9 +85,9 @@ def replay(plan: Plan, chosen: np.ndarray) -> tuple[float, float]:
         is_time = frequencies.time_to_swap()
         under_way = [
             swap
-            for shelf, own in zip(shelves, members, strict=True)
+            for pool, own in zip(pools, members, strict=True)
             if is_time
-            for swap in frequencies.swaps(own[~near[own]], own[near[own]], plan.most_swaps(shelf))
+            for swap in frequencies.swaps(own[~near[own]], own[near[own]], plan.most_swaps(pool))
         ]
         swapped += len(under_way)
     return hits / chosen.size, swapped / tokens
@@ -113,10 +113,10 @@ def main() -> None:
     )
     for share in (0.25, 0.5):
         plan = plan_for(file, share, given.link)
-        shelves = plan.placement.experts
-        cached = sum(shelf.vram for shelf in shelves) / sum(shelf.count for shelf in shelves)
+        pools = plan.placement.experts
+        cached = sum(pool.vram for pool in pools) / sum(pool.count for pool in pools)
         hits, swaps = replay(plan, chosen)
-        print(f"{cached:>7.1%}{hits:>8.1%}{sum(map(plan.most_swaps, shelves)):>12}{swaps:>14.1f}")
+        print(f"{cached:>7.1%}{hits:>8.1%}{sum(map(plan.most_swaps, pools)):>12}{swaps:>14.1f}")
 
 
 if __name__ == "__main__":

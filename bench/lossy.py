@@ -18,13 +18,13 @@ from pydoc_data.topics import topics
 import numpy as np
 from prompts import PROMPTS
 
-from ntransformer.engine.calibration import Calibrator
+from ntransformer.compression.calibration import Calibrator
 from ntransformer.engine.loading import Source
 from ntransformer.engine.model import Model
-from ntransformer.engine.options import Options
-from ntransformer.engine.perplexity import split
 from ntransformer.engine.wiring import plan_model
+from ntransformer.options.loading import Options
 from ntransformer.stored import cache_folder
+from ntransformer.tools.perplexity import split
 
 CONTEXT = 512
 

@@ -13,12 +13,11 @@ from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 
-from ntransformer.engine.options import Options
-from ntransformer.engine.probes import median_seconds
 from ntransformer.engine.wiring import start
-from ntransformer.formats.gguf import open_model
-from ntransformer.program.batch import PAGE_SIZE, Batch, Draw, Span
-from ntransformer.program.memory import cell_bytes
+from ntransformer.formats.gguf.model_file import open_model
+from ntransformer.hardware.probes import median_seconds
+from ntransformer.options.loading import Options
+from ntransformer.program.batch import PAGE_SIZE, Batch, SamplingParams, Span
 from ntransformer.program.ops import Attention, Linear, Op, matrices
 from ntransformer.runtime.runner import Runner
 
@@ -46,7 +45,7 @@ def kind_of(op: Op) -> str:
 def batch_of(rows: int, depth: int, first: int = 0) -> Batch:
     pages = tuple(range(-(-(depth + rows) // PAGE_SIZE)))
     tokens = tuple((first + 7 * row) % 256 for row in range(rows))
-    return Batch((Span(tokens, depth, pages),), (rows - 1,), (Draw(),))
+    return Batch((Span(tokens, depth, pages),), (rows - 1,), (SamplingParams(),))
 
 
 def profile(runner: Runner, rows: int, depth: int) -> Iterator[Row]:
@@ -62,10 +61,10 @@ def profile(runner: Runner, rows: int, depth: int) -> Iterator[Row]:
     runner.drain()
     for kind, ops in kinds.items():
         repeated = ops * -(-LEAST_OPS // len(ops))
-        stretch = executor.bind(repeated, runner.weights.on_device)
+        subgraph = executor.bind(repeated, runner.weights.on_device)
 
-        def run(stretch=stretch) -> None:
-            stretch.run()
+        def run(subgraph=subgraph) -> None:
+            subgraph.run()
             executor.fence().wait()
 
         run()
@@ -74,7 +73,7 @@ def profile(runner: Runner, rows: int, depth: int) -> Iterator[Row]:
         weights = sum(weight.rows * weight.columns for weight in matrices(op))
         operations = 2 * weights * (1 if op.dst.per_output else rows)
         if isinstance(op, Attention):
-            nbytes = (depth + rows) * cell_bytes(op.kv, runner.capacity.kv_type)
+            nbytes = (depth + rows) * op.kv.token_bytes(runner.capacity.kv_type)
             operations = 4 * op.dst.width * rows * (depth + (rows + 1) // 2)
         yield Row(kind, len(ops), median_seconds(run) / len(repeated), nbytes, operations)
 

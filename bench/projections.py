@@ -11,8 +11,9 @@ from functools import partial
 from ntransformer.devices.cuda.workspace import workspace_bytes
 from ntransformer.engine.speculation import pass_seconds
 from ntransformer.engine.wiring import ASSUMED_VRAM_OVERHEAD
-from ntransformer.formats import synth, writer
+from ntransformer.formats.gguf import writer
 from ntransformer.formats.quant import F32
+from ntransformer.formats.synth import shapes as synth
 from ntransformer.formats.tensor import Tensor
 from ntransformer.models import trace
 from ntransformer.planning.cost import Rates

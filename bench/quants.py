@@ -12,12 +12,12 @@ from contextlib import closing
 import numpy as np
 
 from ntransformer.devices.base import Device
-from ntransformer.engine.probes import median_seconds
 from ntransformer.formats import quant
-from ntransformer.formats.random_blocks import random_rows
+from ntransformer.formats.synth.random_blocks import random_rows
 from ntransformer.formats.tensor import Tensor
+from ntransformer.hardware.probes import median_seconds
 from ntransformer.program.batch import Batch, Capacity, Span
-from ntransformer.program.ops import Embed, Linear, Program, Value, matrices
+from ntransformer.program.ops import Activation, Embed, Linear, Program, Value, matrices
 from ntransformer.storage.available import usable_cores
 from ntransformer.stored import cache_folder
 
@@ -41,7 +41,9 @@ def chain_of_ffns(type: quant.QuantType, layers: int) -> Program:
     for layer in range(layers):
         gate, up = (Tensor(f"{name}.{layer}", type, (HIDDEN, WIDTH)) for name in ("gate", "up"))
         down = Tensor(f"down.{layer}", type, (WIDTH, HIDDEN))
-        ops.append(Linear(ops[0].dst, (gate, up), Value(len(ops), HIDDEN), gated=True))
+        ops.append(
+            Linear(ops[0].dst, (gate, up), Value(len(ops), HIDDEN), activation=Activation.SILU)
+        )
         ops.append(Linear(ops[-1].dst, (down,), Value(len(ops), WIDTH)))
     return Program(tuple(ops), (), (), ops[-1].dst)
 
@@ -68,13 +70,13 @@ def bytes_per_second(device: Device, type: quant.QuantType, layers: int, rows: i
     }
     addresses = {w.name: upload(device, w, contents[w.shape]) for w in weights}
     with closing(device.executor(program, Capacity(rows, 1, 1, rows, 0))) as executor:
-        stretch = executor.bind(program.ops, addresses)
+        subgraph = executor.bind(program.ops, addresses)
         embeddings = random.standard_normal((rows, WIDTH), np.float32).view(np.uint8)
         executor.begin(Batch((Span((0,) * rows, 0, ()),)), embeddings)
 
         def run() -> None:
             for _ in range(4):
-                stretch.run()
+                subgraph.run()
             executor.fence().wait()
 
         return 4 * sum(weight.nbytes for weight in weights) / median_seconds(run)

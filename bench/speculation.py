@@ -27,13 +27,13 @@ import ntransformer
 from ntransformer.decoding.loop import Loop
 from ntransformer.decoding.sampling import GREEDY, Sampling
 from ntransformer.decoding.sequence import Request, Sequence
-from ntransformer.decoding.speculation import DEPTH
 from ntransformer.engine.loading import Source
-from ntransformer.engine.options import Options
 from ntransformer.engine.speculation import speculation_for
 from ntransformer.engine.wiring import plan_model, start
+from ntransformer.options.loading import Options
 from ntransformer.program.batch import Batch, Span
 from ntransformer.runtime.runner import Runner
+from ntransformer.speculation.speculator import DEPTH
 
 NEAR_TIE = 0.5
 """In logits: the runner-up is at least 60% as likely as the winner."""
@@ -262,7 +262,7 @@ def main() -> None:
         parser.add_argument(flag, type=int)
     parser.add_argument("--self-spec", action="store_true")
     parser.add_argument("--no-lookup", dest="lookup", action="store_false")
-    parser.add_argument("--no-stand-ins", dest="stand_ins", action="store_false")
+    parser.add_argument("--no-stand-ins", dest="low_bit_copies", action="store_false")
     parser.add_argument("--share", type=float, help="memory for this share of the weights")
     parser.add_argument("-n", type=int, default=48, help="tokens of each reply")
     parser.add_argument("--prompts", type=int, help="only the first so many")

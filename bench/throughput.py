@@ -23,7 +23,7 @@ from ntransformer import Error
 from ntransformer.decoding.sampling import Sampling
 from ntransformer.decoding.sequence import Request, Sequence
 from ntransformer.engine.loading import Source
-from ntransformer.engine.options import Options
+from ntransformer.options.loading import Options
 from ntransformer.planning.batching import Workload
 
 

@@ -21,9 +21,7 @@ def digest(facts: object) -> str:
 
 
 @contextmanager
-def whole_or_not_at_all(
-    path: Path, *, durable: bool = False, mode: int = 0o666
-) -> Iterator[BinaryIO]:
+def atomic_write(path: Path, *, durable: bool = False, mode: int = 0o666) -> Iterator[BinaryIO]:
     """The file gets its name once it is complete, and with `durable` once it is on the disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
     # Not the process's id: containers that share a cache have the same ones.

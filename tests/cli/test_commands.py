@@ -9,7 +9,7 @@ import pytest
 import ntransformer
 from ntransformer.cli import bars
 from ntransformer.cli.reply import Printer
-from ntransformer.formats.gguf import open_model
+from ntransformer.formats.gguf.model_file import open_model
 from tests.support.tiny import write_tiny
 
 

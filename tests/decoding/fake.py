@@ -56,7 +56,7 @@ class FakeStepper:
         seen = [tokens for span in batch.spans for tokens in self._write(span)]
         return self._answer(batch, [seen[row] for row in batch.outputs])
 
-    def move_cells(self, moves):
+    def move_kv(self, moves):
         for source, target in moves:
             self._cells[target] = self._cells[source]
 

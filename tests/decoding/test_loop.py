@@ -7,9 +7,9 @@ import pytest
 
 from ntransformer.decoding.loop import Loop
 from ntransformer.decoding.sequence import READ_AHEAD, Request, Sequence
-from ntransformer.decoding.speculation import Speculation
 from ntransformer.errors import ContextError, InputError
 from ntransformer.program.batch import PAGE_SIZE, Capacity, ExpertUses
+from ntransformer.speculation.speculator import Speculation
 from tests.decoding.fake import FakeDraft, FakeStepper, expected
 
 
@@ -186,7 +186,7 @@ def test_a_steer_that_fails_ends_only_its_own_sequence():
             raise InputError("No way on.")
 
     _, loop = make()
-    steered = Sequence(Request(prompt=[1], steers=(steer,)), loop.context)
+    steered = Sequence(Request(prompt=[1], processors=(steer,)), loop.context)
     plain = Sequence(Request(prompt=[2], max_tokens=5), loop.context)
     list(loop.run([steered, plain]))
     assert (len(steered.tokens), str(steered.error)) == (3, "No way on.")

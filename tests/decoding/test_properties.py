@@ -8,13 +8,13 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from ntransformer.cache.pool import PagePool
 from ntransformer.decoding.loop import Loop
-from ntransformer.decoding.pool import PagePool
 from ntransformer.decoding.sampling import Sampling
 from ntransformer.decoding.sequence import Request, Sequence
-from ntransformer.decoding.speculation import Speculation
 from ntransformer.errors import StorageError
 from ntransformer.program.batch import Capacity
+from ntransformer.speculation.speculator import Speculation
 from tests.decoding.fake import FakeDraft, FakeStepper, digest, expected
 
 SETTINGS = settings(

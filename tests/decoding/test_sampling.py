@@ -5,7 +5,7 @@ import pytest
 
 from ntransformer.decoding.sampling import Sampler, Sampling
 from ntransformer.errors import InputError
-from ntransformer.program.batch import Draw
+from ntransformer.program.batch import SamplingParams
 
 
 @pytest.mark.parametrize(
@@ -30,7 +30,7 @@ def test_bad_settings_are_refused(setting):
 
 @pytest.mark.parametrize("temperature", [0, -1, 1e-40])
 def test_no_temperature_is_greedy(temperature):
-    assert Sampler(Sampling(temperature=temperature)).draw([1]) == Draw()
+    assert Sampler(Sampling(temperature=temperature)).draw([1]) == SamplingParams()
 
 
 def test_numpy_numbers_become_plain_ones():

@@ -3,11 +3,11 @@
 import pytest
 
 from ntransformer.decoding.loop import Loop
-from ntransformer.decoding.repeats import Repeats
 from ntransformer.decoding.sampling import Sampling
 from ntransformer.decoding.sequence import Request
-from ntransformer.decoding.speculation import Speculation
 from ntransformer.program.batch import Capacity
+from ntransformer.speculation.repeats import Repeats
+from ntransformer.speculation.speculator import Speculation
 from tests.decoding import fake
 from tests.decoding.fake import FakeDraft, FakeStepper
 from tests.decoding.test_loop import finish

@@ -1,7 +1,8 @@
 """A whole transformer with random weights, built op by op."""
 
-from ntransformer.formats.random_blocks import random_rows
-from ntransformer.program.ops import Angles, Attention, KvState, Linear, Norm, Rope
+from ntransformer.formats.synth.random_blocks import random_rows
+from ntransformer.program.ops import Attention, Linear, Norm, Rope, RopeTable
+from ntransformer.program.states import KvState
 from tests.support.devices import Sketch
 
 WIDTH, HIDDEN, VOCABULARY = 256, 512, 1000
@@ -22,7 +23,7 @@ def transformer(rng, type, layers=2, head_size=64):
         return sketch.add(Linear(src, weights, dst, norm, gated, residual)).dst
 
     rope = Rope(head_size, 1e4, factors=sketch.vector(rng.uniform(1, 8, head_size // 2)))
-    angles = sketch.add(Angles(rope, sketch.value(head_size))).dst
+    angles = sketch.add(RopeTable(rope, sketch.value(head_size))).dst
     x, kv = sketch.embedded, KvState(heads // 2, head_size)
     for layer in range(layers):
         qkv = linear(x, WIDTH, WIDTH // 2, WIDTH // 2, normed=True)

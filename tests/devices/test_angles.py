@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from ntransformer.program.batch import Batch, Capacity, Span
-from ntransformer.program.ops import Angles, Rope
+from ntransformer.program.ops import Rope, RopeTable
 from tests.devices.tolerance import F32_ROUNDING, assert_within
 from tests.support import reference
 from tests.support.devices import Sketch, begin, pages_for
@@ -24,10 +24,10 @@ def test_angles(rig, rng, dims, base, scale, has_factors, yarn):
     sketch = Sketch(32)
     factors = rng.uniform(1, 8, dims // 2).astype(np.float32) if has_factors else None
     rope = Rope(dims, base, scale, sketch.vector(factors) if has_factors else None, *yarn)
-    op = sketch.add(Angles(rope, sketch.value(dims)))
+    op = sketch.add(RopeTable(rope, sketch.value(dims)))
     program, pages = sketch.program(), pages_for(CONTEXT)
     executor = rig.executor(program, Capacity(64, 1, 4, CONTEXT, 4 * pages))
-    stretch = rig.bind(executor, [op], sketch.stored)
+    subgraph = rig.bind(executor, [op], sketch.stored)
 
     def span(index, start, count, parents=None):
         own = range(index * pages, index * pages + pages_for(start + count))
@@ -40,7 +40,7 @@ def test_angles(rig, rng, dims, base, scale, has_factors, yarn):
     ]:
         batch = Batch(spans)
         begin(executor, program, batch)
-        stretch.run()
+        subgraph.run()
         positions = reference.positions(batch)
         # The angle may be formed in F32: a power, a quotient and two products. Then its sine.
         radians = reference.turns(rope, positions, factors).repeat(2, axis=1)

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from ntransformer.program.batch import PAGE_SIZE, Batch, Capacity, Span
-from ntransformer.program.ops import Angles, Attention, KvState, Rope
+from ntransformer.program.ops import Attention, Rope, RopeTable
+from ntransformer.program.states import KvState
 from tests.devices import tolerance
 from tests.support import reference
 from tests.support.devices import REAL_GPU, Sketch, begin, pages_for
@@ -21,7 +22,7 @@ class Layers:
     ):  # fmt: skip
         sketch, self._rng, self._kv_type = Sketch(32), rng, kv_type
         self._rope = Rope(rotated or head_size, 1e4)
-        angles = sketch.add(Angles(self._rope, sketch.value(self._rope.dims))).dst
+        angles = sketch.add(RopeTable(self._rope, sketch.value(self._rope.dims))).dst
         kv, ops = KvState(kv_heads, head_size, window), []
         self._sinks = rng.normal(3, 2, heads).astype(np.float32) if sinks else None
         held = (head_size**-0.5, sketch.vector(self._sinks) if sinks else None)
@@ -51,7 +52,7 @@ class Layers:
         rotation = reference.angles(self._rope, reference.positions(batch)).astype(np.float32)
         begin(executor, self._program, batch)
         executor.write(self._layers[0][0].angles, rotation)
-        for op, stretch, cache in self._layers:
+        for op, subgraph, cache in self._layers:
             qkv = self._rng.standard_normal((batch.rows, op.qkv.width), np.float32)
             qkv[:, : op.dst.width] *= 0 if census else sharpness
             if census:
@@ -59,7 +60,7 @@ class Layers:
                 one_hot = np.tile(np.eye(op.kv.head_size)[cells % op.kv.head_size], op.kv.heads)
                 qkv[:, -one_hot.shape[1] :] = one_hot
             executor.write(op.qkv, qkv)
-            stretch.run()
+            subgraph.run()
             queries = cache.store(op, batch, qkv.astype(np.float64), rotation)
             if verify:
                 error = functools.partial(tolerance.attention, self._kv_type)
@@ -77,7 +78,7 @@ class Layers:
             start += count
 
     def move(self, moves):
-        self._executor.move_cells(moves)
+        self._executor.move_kv(moves)
         for _, _, cache in self._layers:
             cache.move(moves)
 

@@ -12,8 +12,8 @@ import pytest
 
 from ntransformer.devices.cuda.gpu import KERNEL_FOLDER, Kernel, Traits
 from ntransformer.formats import quant
-from ntransformer.formats.convert import convert
-from ntransformer.formats.gguf import open_model
+from ntransformer.formats.convert.converter import convert
+from ntransformer.formats.gguf.model_file import open_model
 from ntransformer.program.batch import Capacity
 from tests.devices.programs import transformer
 from tests.models.programs import program_of

@@ -18,11 +18,12 @@ from ntransformer.devices.cpu import library
 from ntransformer.devices.cpu.device import CpuDevice, supported_isas, workspace_bytes
 from ntransformer.errors import DeviceError, InputError, ModelError
 from ntransformer.formats.quant import F16, F32, Q4_K, Q6_K, Q8_0, SUPPORTED
-from ntransformer.formats.random_blocks import random_rows
+from ntransformer.formats.synth.random_blocks import random_rows
 from ntransformer.formats.tensor import Tensor
 from ntransformer.program.batch import Batch, Capacity, Span
 from ntransformer.program.memory import kv_bytes, lay_out_scratch
-from ntransformer.program.ops import KvState, Linear, Program, Value
+from ntransformer.program.ops import Linear, Program, Value
+from ntransformer.program.states import KvState
 from tests.devices.programs import transformer
 from tests.support.devices import begin, capacity_for, chain
 
@@ -48,12 +49,12 @@ class Matmul:
         )
         address = address or device.allocate(data.nbytes)
         ctypes.memmove(address, data.tobytes(), data.nbytes)
-        self.stretch = self.executor.bind([self.op], {"w": address})
+        self.subgraph = self.executor.bind([self.op], {"w": address})
 
     def __call__(self, x):
         self.executor.begin(Batch((Span((0,) * len(x), 0, ()),)), NO_EMBEDDINGS)
         self.executor.write(self.op.src, x)
-        self.stretch.run()
+        self.subgraph.run()
         return self.executor.read(self.op.dst)
 
 
@@ -109,7 +110,7 @@ def test_ctrl_c_ends_a_long_op_and_leaves_the_pool_usable(rng):
     device, rows, size = CpuDevice(2, "plain"), 1024, 8192
     op = Linear(Value(0, size), (Tensor("w", F16, (size, size)),), Value(1, size))
     executor = device.executor(Program((op,), (), (), op.dst), Capacity(rows, 1, 1, rows, pages=0))
-    stretch = executor.bind([op], {"w": device.allocate(2 * size * size)})
+    subgraph = executor.bind([op], {"w": device.allocate(2 * size * size)})
     executor.begin(Batch((Span((0,) * rows, 0, ()),)), NO_EMBEDDINGS)
     executor.write(op.dst, np.float32(1))
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -117,7 +118,7 @@ def test_ctrl_c_ends_a_long_op_and_leaves_the_pool_usable(rng):
     try:
         with pytest.raises(KeyboardInterrupt):
             key.start()
-            stretch.run()
+            subgraph.run()
     finally:
         key.join()
         signal.signal(signal.SIGINT, previous)
@@ -238,7 +239,7 @@ def test_a_batch_beyond_the_capacity_is_refused(device, rng):
         with pytest.raises(ValueError, match=r"batch|pool"):
             begin(executor, program, batch)
     with pytest.raises(ValueError, match="pool"):
-        executor.move_cells([(0, 16)])
+        executor.move_kv([(0, 16)])
 
 
 @pytest.mark.parametrize("closed", ["device", "executor"])
@@ -247,7 +248,7 @@ def test_running_after_close_is_an_error(device, rng, closed):
     matmul(np.ones((1, 32), np.float32))
     (device if closed == "device" else matmul.executor).close()
     with pytest.raises(DeviceError, match="closed"):
-        matmul.stretch.run()
+        matmul.subgraph.run()
 
 
 def test_the_read_rate_accounts_for_the_time_taken(device):

@@ -9,21 +9,21 @@ import pytest
 from ntransformer.devices.cpu import pool
 from ntransformer.devices.cpu.device import CpuDevice, supported_isas
 from ntransformer.formats.quant import F16, Q4_K, Q8_0, SUPPORTED
-from ntransformer.formats.random_blocks import random_rows
+from ntransformer.formats.synth.random_blocks import random_rows
 from ntransformer.formats.tensor import Tensor
-from ntransformer.program.batch import PAGE_SIZE, Batch, Capacity, Draw, Span
+from ntransformer.program.batch import PAGE_SIZE, Batch, Capacity, SamplingParams, Span
 from ntransformer.program.mailbox import MAILBOX, Mailbox
 from ntransformer.program.ops import (
-    Angles,
     Attention,
     Experts,
-    KvState,
     Linear,
     Norm,
     Rope,
+    RopeTable,
     Stack,
-    directory,
+    pointer_table,
 )
+from ntransformer.program.states import KvState
 from ntransformer.storage.memory import view
 from tests.devices.programs import VOCABULARY, transformer
 from tests.support.devices import Sketch, begin, capacity_for, chain, pages_for
@@ -68,11 +68,11 @@ def test_a_matmul_row_ignores_its_batch_threads_and_addresses(open_device, rng, 
     def multiply(threads, skew, cuts):
         device = open_device(threads)
         executor = device.executor(program, capacity_for(rows))
-        stretch = executor.bind([op], place(device, sketch.stored, skew))
+        subgraph = executor.bind([op], place(device, sketch.stored, skew))
         for part in np.split(x, cuts):
             begin(executor, program, chain(len(part)))
             executor.write(op.src, part)
-            stretch.run()
+            subgraph.run()
             yield executor.read(op.dst)
 
     expected = np.concatenate([*multiply(1, 0, range(1, rows))])
@@ -88,19 +88,19 @@ class Attender:
     def __init__(self, device, heads, kv, kv_type):
         sketch = Sketch(32)
         qkv = sketch.input((heads + 2 * kv.heads) * kv.head_size)
-        angles = sketch.add(Angles(Rope(16, 1e4), sketch.value(16)))
+        angles = sketch.add(RopeTable(Rope(16, 1e4), sketch.value(16)))
         dst = sketch.value(heads * kv.head_size)
         self.op = sketch.add(Attention(qkv, angles.dst, dst, heads, kv, 0, kv.head_size**-0.5))
         self.program = sketch.program()
         pages = 2 * pages_for(self.CONTEXT)
         capacity = Capacity(self.CONTEXT, 1, 2, self.CONTEXT, pages, kv_type)
         self.executor = device.executor(self.program, capacity)
-        self.stretch = self.executor.bind([angles, self.op], {})
+        self.subgraph = self.executor.bind([angles, self.op], {})
 
     def run(self, qkv, *spans):
         begin(self.executor, self.program, Batch(spans))
         self.executor.write(self.op.qkv, qkv)
-        self.stretch.run()
+        self.subgraph.run()
         return self.executor.read(self.op.dst)
 
     def extend(self, qkv, start, pages, parents=None):
@@ -168,13 +168,13 @@ def test_logits_of_a_prompt_equal_those_of_single_steps(open_device, rng, type):
     def logits(threads, chunk, pages):
         device = open_device(threads)
         executor = device.executor(program, capacity_for(len(tokens), len(tokens)))
-        stretch = executor.bind(program.ops, place(device, stored))
+        subgraph = executor.bind(program.ops, place(device, stored))
         for start in range(0, len(tokens), chunk):
             part = tokens[start : start + chunk]
-            outputs, draws = tuple(range(len(part))), (Draw(),) * len(part)
+            outputs, draws = tuple(range(len(part))), (SamplingParams(),) * len(part)
             batch = Batch((Span(tuple(part), start, pages),), outputs, draws, keep_logits=True)
             executor.begin(batch, stored["table"][part])
-            stretch.run()
+            subgraph.run()
             yield executor.finish().logits
 
     stepwise = np.concatenate([*logits(1, 1, (0, 1, 2))])
@@ -185,7 +185,9 @@ def test_pausing_at_every_chance_changes_nothing(open_device, rng, monkeypatch):
     program, stored = transformer(rng, Q4_K)
     tokens = rng.integers(0, VOCABULARY, 150).tolist()
     span = Span(tuple(tokens), 0, tuple(range(pages_for(len(tokens)))))
-    batch = Batch((span,), tuple(range(len(tokens))), (Draw(),) * len(tokens), keep_logits=True)
+    batch = Batch(
+        (span,), tuple(range(len(tokens))), (SamplingParams(),) * len(tokens), keep_logits=True
+    )
 
     def logits(threads):
         device = open_device(threads)
@@ -216,9 +218,9 @@ def test_an_experts_row_ignores_its_batch_the_directory_and_the_mailbox(
     program, at_hand = sketch.program(), entries.copy()
     executor, table = (
         device.executor(program, capacity_for(rows)),
-        {directory(0): at_hand.ctypes.data},
+        {pointer_table(0): at_hand.ctypes.data},
     )
-    stretch = executor.bind([op], table)
+    subgraph = executor.bind([op], table)
     x, choices = rng.standard_normal((rows, size), np.float32), np.zeros((rows, 4), np.float32)
     choices[np.arange(rows), rng.integers(0, used, rows)] = rng.integers(1, count, rows)
 
@@ -229,7 +231,7 @@ def test_an_experts_row_ignores_its_batch_the_directory_and_the_mailbox(
         executor.write(op.dst, np.float32("nan"))
         for wave in waves:
             at_hand[:] = entries * np.isin(range(count), wave)[:, None]
-            stretch.run()
+            subgraph.run()
         return executor.read(op.dst)
 
     expected = results(slice(None))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ntransformer.formats import quant
-from ntransformer.formats.random_blocks import random_rows
+from ntransformer.formats.synth.random_blocks import random_rows
 from tests.devices.tolerance import F32_ROUNDING, assert_within, block_peaks
 from tests.support import reference
 from tests.support.devices import Sketch, capacity_for, chain
@@ -15,11 +15,11 @@ def test_rows_decode_as_gguf_does(rig, rng, type):
     width = 2304 if type.block_size == 256 else 2336
     sketch = Sketch(width, type)
     executor = rig.executor(sketch.program(), capacity_for(33))
-    stretch = executor.bind(sketch.ops[:1], {})
+    subgraph = executor.bind(sketch.ops[:1], {})
     for rows in (1, 33, 2):
         data = random_rows(type, rows, width, rng)
         executor.begin(chain(rows), data)
-        stretch.run()
+        subgraph.run()
         expected = reference.decode(type, data)
         tolerance = 0 if type.is_float else 4 * F32_ROUNDING * block_peaks(expected, 32)
         assert_within(executor.read(sketch.embedded), expected, tolerance, f"{rows} rows")

@@ -1,4 +1,4 @@
-"""`Route`, `Experts` and `Mix`."""
+"""`Route`, `Experts` and `CombineExperts`."""
 
 from dataclasses import replace
 
@@ -6,10 +6,18 @@ import numpy as np
 import pytest
 
 from ntransformer.formats.quant import F16, MXFP4, Q4_K, Q6_K, Q8_0
-from ntransformer.formats.random_blocks import random_rows
+from ntransformer.formats.synth.random_blocks import random_rows
 from ntransformer.formats.tensor import Tensor
 from ntransformer.program.batch import Routing
-from ntransformer.program.ops import Experts, Mix, Norm, Route, Stack, directory, vectors
+from ntransformer.program.ops import (
+    CombineExperts,
+    Experts,
+    Norm,
+    Route,
+    Stack,
+    pointer_table,
+    vectors,
+)
 from tests.devices import tolerance
 from tests.devices.tolerance import F32_ROUNDING, assert_within
 from tests.support import reference
@@ -73,7 +81,7 @@ def test_mix(rig, rng, present):
     widths = {"results": used * width, "choices": 2 * used}
     widths |= {name: 1 if name == "shared_gate" else width for name in present}
     values = {name: sketch.input(size) for name, size in widths.items()}
-    op = sketch.add(Mix(dst=sketch.value(width), layer=0, scale=0.22, **values))
+    op = sketch.add(CombineExperts(dst=sketch.value(width), layer=0, scale=0.22, **values))
     given = {name: rng.standard_normal((6, size), np.float32) for name, size in widths.items()}
     expected = reference.mix(op, **{name: x.astype(np.float64) for name, x in given.items()})
     actual = run_alone(rig, sketch, op, {values[name]: x for name, x in given.items()})
@@ -116,7 +124,7 @@ class Mixture:
         executor.write(op.dst, np.full((len(x), op.dst.width), -7, np.float32))
         for wave in waves or [range(op.count)]:
             entries = self._entries * np.isin(np.arange(op.count), wave)[:, None]
-            table = {directory(0): self._rig.place(entries, aligned=True)}
+            table = {pointer_table(0): self._rig.place(entries, aligned=True)}
             executor.bind([op], self._vectors | table).run()
         results = executor.read(op.dst)
         executor.finish()

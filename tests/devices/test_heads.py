@@ -1,9 +1,10 @@
-"""The ops around attention: `Heads` before it and `Gate` after it."""
+"""The ops around attention: `QkNorm` before it and `Gate` after it."""
 
 import numpy as np
 import pytest
 
-from ntransformer.program.ops import Gate, Heads, KvState, Norm
+from ntransformer.program.ops import Gate, Norm, QkNorm
+from ntransformer.program.states import KvState
 from tests.devices.tolerance import F32_ROUNDING, assert_within
 from tests.support import reference
 from tests.support.devices import Sketch, run_alone
@@ -18,7 +19,7 @@ def test_heads(rig, rng, head_size, halves, normed, gated):
     gains = rng.uniform(0.5, 1.5, (2, head_size)).astype(np.float32)
     norms = [Norm(sketch.vector(gain), 1e-2) if normed else None for gain in gains]
     src = sketch.input((heads * (1 + gated) + 2) * head_size)
-    op = sketch.add(Heads(src, sketch.value(5 * head_size), heads, kv, halves, *norms, gated))
+    op = sketch.add(QkNorm(src, sketch.value(5 * head_size), heads, kv, halves, *norms, gated))
     for rows in (1, 19):
         x = rng.standard_normal((rows, src.width), np.float32)
         expected = reference.arrange_heads(op, x.astype(np.float64), *gains)

@@ -6,7 +6,7 @@ import pytest
 from ntransformer.devices.cuda import tilings
 from ntransformer.formats import quant
 from ntransformer.formats.quant import BF16, F16, F32, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0
-from ntransformer.formats.random_blocks import random_rows
+from ntransformer.formats.synth.random_blocks import random_rows
 from ntransformer.program.ops import Linear, Norm
 from tests.devices import tolerance
 from tests.support import reference
@@ -86,7 +86,7 @@ def check(
     program, most = sketch.program(), max(row_counts)
     capacity = capacity_for(most + 3, most) if per_output else capacity_for(most)
     executor = rig.executor(program, capacity)
-    stretch = rig.bind(executor, [op], sketch.stored)
+    subgraph = rig.bind(executor, [op], sketch.stored)
 
     for rows in row_counts:
         x = inputs(rng, rows, columns, block).astype(np.float32)
@@ -95,7 +95,7 @@ def check(
         executor.write(src, x)
         if residual:
             executor.write(added, base)
-        stretch.run()
+        subgraph.run()
         actual = executor.read(dst)
         np.testing.assert_array_equal(executor.read(src), x, "the input was overwritten")
 

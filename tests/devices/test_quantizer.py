@@ -10,7 +10,7 @@ from ntransformer.devices.base import READ_PAST_END
 from ntransformer.devices.cpu.library import supported_isas
 from ntransformer.devices.cpu.quantizer import TARGETS, Quantizer
 from ntransformer.formats.quant import F32, Q2_K, Q3_K, Q4_0, Q4_K, SUPPORTED
-from ntransformer.formats.random_blocks import random_rows
+from ntransformer.formats.synth.random_blocks import random_rows
 from ntransformer.formats.tensor import Tensor
 
 # Of normal values, as a share of their square. Rounding between each group's extremes gives

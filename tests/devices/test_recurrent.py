@@ -38,13 +38,13 @@ class Layer:
         states = (channels * (taps - 1), heads * head_size**2)
         self._program = replace(sketch.program(), recurrents=states)
         self._executor = rig.executor(self._program, Capacity(80, 1, 3, 80, 5))
-        self._stretch = rig.bind(self._executor, [self.convolve, self.rule], sketch.stored)
+        self._subgraph = rig.bind(self._executor, [self.convolve, self.rule], sketch.stored)
 
     def step(self, spans, x):
         batch = Batch(tuple(Span((0,) * n, start, (), recurrent=s) for s, start, n in spans))
         begin(self._executor, self._program, batch)
         self._executor.write(self.src, x)
-        self._stretch.run()
+        self._subgraph.run()
         results = [self._executor.read(op.dst) for op in (self.convolve, self.rule)]
         self._executor.finish()
         return results

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ntransformer.errors import DeviceError
-from ntransformer.program.batch import MAX_PENALIZED, MAX_RANKED, Draw
+from ntransformer.program.batch import MAX_PENALIZED, MAX_RANKED, SamplingParams
 from tests.support import reference
 from tests.support.devices import Sketch, begin, capacity_for, chain
 
@@ -58,14 +58,24 @@ def test_greedy_takes_the_lowest_id_among_equals(rig, rng, vocabulary):
     logits = rng.uniform(-9, -2, (len(winners), vocabulary))
     for row, ids in zip(logits, winners, strict=True):
         row[list(ids)] = -1
-    assert sampler.check(logits, [Draw()] * len(winners)) == [min(ids) for ids in winners]
-    assert sampler.check(logits[1], [Draw(top_k=5, top_p=0.5, min_p=0.5, key=1)]) == [last]
+    assert sampler.check(logits, [SamplingParams()] * len(winners)) == [min(ids) for ids in winners]
+    assert sampler.check(logits[1], [SamplingParams(top_k=5, top_p=0.5, min_p=0.5, key=1)]) == [
+        last
+    ]
 
 
 @both_vocabularies
 def test_runners_up_are_ranked_by_the_score_that_the_draw_maximizes(rig, rng, vocabulary):
     logits = (4 * rng.standard_normal(vocabulary)).astype(np.float32)
-    draws = keyed(rng, [Draw(), Draw(0.7, top_k=40), Draw(1.3, top_k=5), Draw(1.0, top_k=1)])
+    draws = keyed(
+        rng,
+        [
+            SamplingParams(),
+            SamplingParams(0.7, top_k=40),
+            SamplingParams(1.3, top_k=5),
+            SamplingParams(1.0, top_k=1),
+        ],
+    )
     result = Sampler(rig, vocabulary).step(logits, draws, ranked=MAX_RANKED)
     for draw, token, ranked in zip(draws, result.tokens, result.ranked, strict=True):
         kept = np.argsort(-logits)[: draw.top_k or None]
@@ -80,7 +90,7 @@ def test_runners_up_are_ranked_by_the_score_that_the_draw_maximizes(rig, rng, vo
 def test_zeros_of_either_sign_are_equal(rig):
     logits = np.full(SMALL, -1.0)
     logits[[3, 200]] = -0.0, 0.0
-    draws = [Draw(), Draw(1.0, top_k=1, key=key_favouring(3))]
+    draws = [SamplingParams(), SamplingParams(1.0, top_k=1, key=key_favouring(3))]
     assert Sampler(rig, SMALL).check(logits, draws) == [3, 3]
 
 
@@ -88,21 +98,21 @@ def test_zeros_of_either_sign_are_equal(rig):
 def test_filters_alone_and_together(rig, rng, vocabulary):
     draws = [
         *(
-            Draw(),
-            Draw(1.0),
-            Draw(0.01),
-            Draw(50.0),
-            Draw(0.7, 40, 0.9),
-            Draw(1.5, 2000, 0.8, 0.01),
+            SamplingParams(),
+            SamplingParams(1.0),
+            SamplingParams(0.01),
+            SamplingParams(50.0),
+            SamplingParams(0.7, 40, 0.9),
+            SamplingParams(1.5, 2000, 0.8, 0.01),
         ),
-        *(Draw(3.0, top_k=k) for k in (1, 40, 1025, vocabulary, vocabulary + 7)),
-        *(Draw(2.0, top_p=p) for p in (1e-6, 0.5, 0.999)),
-        *(Draw(2.0, min_p=p) for p in (0.05, 1.0)),
+        *(SamplingParams(3.0, top_k=k) for k in (1, 40, 1025, vocabulary, vocabulary + 7)),
+        *(SamplingParams(2.0, top_p=p) for p in (1e-6, 0.5, 0.999)),
+        *(SamplingParams(2.0, min_p=p) for p in (0.05, 1.0)),
     ]
     sampler = Sampler(rig, vocabulary)
     for shift in (0, -40) if vocabulary == LARGE else (0, -40, 40, 1000):
         sampler.check(3 * rng.standard_normal((len(draws), vocabulary)) + shift, keyed(rng, draws))
-    sampler.check(3 * rng.standard_normal(vocabulary), keyed(rng, [Draw(0.7, 40, 0.9)]))
+    sampler.check(3 * rng.standard_normal(vocabulary), keyed(rng, [SamplingParams(0.7, 40, 0.9)]))
 
 
 @pytest.mark.parametrize(
@@ -118,10 +128,10 @@ def test_each_filter_cuts_at_exactly_the_right_token(rig, rng, vocabulary, kept)
     mass = np.cumsum(weights)
     reaching, wider = mass[kept - 1] - weights[kept - 1] / 2, min(2 * kept, vocabulary)
     filters = [
-        Draw(0.8, top_k=kept),
-        Draw(0.8, top_p=reaching / mass[-1]),
-        Draw(0.8, top_k=wider, top_p=reaching / mass[wider - 1]),
-        Draw(0.8, min_p=weights[kept - 1 : kept + 1].mean()),
+        SamplingParams(0.8, top_k=kept),
+        SamplingParams(0.8, top_p=reaching / mass[-1]),
+        SamplingParams(0.8, top_k=wider, top_p=reaching / mass[wider - 1]),
+        SamplingParams(0.8, min_p=weights[kept - 1 : kept + 1].mean()),
     ]
     inside, outside = ranked[kept - 1 : kept + 1]
     keys = key_favouring(inside), key_favouring(outside)
@@ -137,7 +147,7 @@ def test_tokens_tied_at_a_cut_are_all_kept(rig, rng, vocabulary):
     ids = rng.permutation(vocabulary)[: 2 + vocabulary // 50]
     logits[ids] = [1.0, 0.5, *[0.0] * (len(ids) - 2)]
     tied = [ids[2:].min(), ids[2:].max()]
-    filters = [Draw(1.0, top_k=3), Draw(1.0, top_p=0.6)]
+    filters = [SamplingParams(1.0, top_k=3), SamplingParams(1.0, top_p=0.6)]
     draws = [replace(draw, key=key_favouring(token)) for draw in filters for token in tied]
     assert Sampler(rig, vocabulary).check(logits, draws) == tied * 2
 
@@ -146,11 +156,11 @@ def test_tokens_tied_at_a_cut_are_all_kept(rig, rng, vocabulary):
 @pytest.mark.parametrize("spread", [0, 1e-3])
 def test_flat_distributions(rig, rng, vocabulary, spread):
     draws = [
-        Draw(1.0),
-        Draw(0.7, 40, 0.9),
-        Draw(1.0, 1500),
-        Draw(1.0, 0, 0.9),
-        Draw(1.0, min_p=0.5),
+        SamplingParams(1.0),
+        SamplingParams(0.7, 40, 0.9),
+        SamplingParams(1.0, 1500),
+        SamplingParams(1.0, 0, 0.9),
+        SamplingParams(1.0, min_p=0.5),
     ]
     logits = 2.5 + spread * rng.standard_normal(vocabulary)
     Sampler(rig, vocabulary).check(logits, keyed(rng, draws))
@@ -163,15 +173,15 @@ def test_penalties(rig, rng, vocabulary):
     logits[1::2] -= 10
     best = np.argsort(-logits)[:, :MAX_PENALIZED].tolist()
     draws = [
-        Draw(temperature, 40, 0.9, penalty=1.8, penalized=tuple(ids[:count]))
+        SamplingParams(temperature, 40, 0.9, penalty=1.8, penalized=tuple(ids[:count]))
         for ids, temperature, count in zip(
             best, [0, 0, 0.3, 0.3] * 2, [1] * 4 + [MAX_PENALIZED] * 4, strict=True
         )
     ]
     tokens = sampler.check(logits, keyed(rng, draws))
     assert tokens[:2] == [ids[1] for ids in best[:2]]
-    rewarded = Draw(penalty=0.25, penalized=(best[0][9],))
-    harmless = Draw(penalty=1.0, penalized=tuple(best[0]))
+    rewarded = SamplingParams(penalty=0.25, penalized=(best[0][9],))
+    harmless = SamplingParams(penalty=1.0, penalized=tuple(best[0]))
     assert sampler.check(logits[0], [rewarded, harmless]) == [best[0][9], best[0][0]]
 
     kept = sampler.step(logits, draws, keep_logits=True).logits
@@ -184,7 +194,7 @@ def test_draws_follow_the_distribution(rig, rng):
     sampler, ids = Sampler(rig, SMALL), rng.permutation(SMALL)[:8]
     logits = np.full(SMALL, -1.0)
     logits[ids] = np.linspace(0, 2, 8)
-    draws = [Draw(0.8, top_k=8, key=key) for key in range(32 * MOST_DRAWS)]
+    draws = [SamplingParams(0.8, top_k=8, key=key) for key in range(32 * MOST_DRAWS)]
     tokens = [
         token
         for first in range(0, len(draws), MOST_DRAWS)
@@ -198,7 +208,9 @@ def test_draws_follow_the_distribution(rig, rng):
 
 
 @both_vocabularies
-@pytest.mark.parametrize("draw", [Draw(), Draw(0.7, 40, 0.9)], ids=["greedy", "sampled"])
+@pytest.mark.parametrize(
+    "draw", [SamplingParams(), SamplingParams(0.7, 40, 0.9)], ids=["greedy", "sampled"]
+)
 def test_a_non_finite_logit_is_an_error(rig, rng, vocabulary, draw):
     sampler, logits = Sampler(rig, vocabulary), rng.standard_normal((2, vocabulary))
     for bad, row, token in [(np.nan, 0, 0), (np.nan, 1, -1), (np.inf, 1, 77), (-np.inf, 0, 150)]:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ntransformer.formats.quant import F16, Q4_K, Q8_0
-from ntransformer.program.batch import Batch, Capacity, Draw, Span
+from ntransformer.program.batch import Batch, Capacity, SamplingParams, Span
 from ntransformer.program.ops import Attention, Linear
 from tests.devices import tolerance
 from tests.devices.programs import VOCABULARY, transformer
@@ -22,7 +22,10 @@ def conversation(rng):
         return Span(tokens, start, PAGES[sequence], parents)
 
     def batch(outputs, *spans):
-        draws = [Draw(rng.choice([0, 0.8]), 40, key=int(rng.integers(1 << 62))) for _ in outputs]
+        draws = [
+            SamplingParams(rng.choice([0, 0.8]), 40, key=int(rng.integers(1 << 62)))
+            for _ in outputs
+        ]
         return Batch(spans, tuple(outputs), tuple(draws), keep_logits=bool(outputs))
 
     return [
@@ -40,15 +43,15 @@ def conversation(rng):
 
 def run(rig, program, stored, batches, ops_in_a_stretch):
     executor, ops = rig.executor(program, CAPACITY), program.ops
-    stretches = [
+    subgraphs = [
         rig.bind(executor, ops[first : first + ops_in_a_stretch], stored)
         for first in range(0, len(ops), ops_in_a_stretch)
     ]
     results = []
     for batch in batches:
         executor.begin(batch, stored["table"][[t for span in batch.spans for t in span.tokens]])
-        for stretch in stretches:
-            stretch.run()
+        for subgraph in subgraphs:
+            subgraph.run()
         results.append(executor.finish())
     return results
 

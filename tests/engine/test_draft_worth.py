@@ -3,10 +3,10 @@
 import pytest
 
 from ntransformer.engine import draft_worth, wiring
-from ntransformer.engine.machine import Machine
-from ntransformer.engine.options import Options
 from ntransformer.errors import BudgetError
-from ntransformer.formats.gguf import open_model
+from ntransformer.formats.gguf.model_file import open_model
+from ntransformer.hardware.machine import Machine
+from ntransformer.options.loading import Options
 from ntransformer.planning.cost import Rates
 from tests.engine.test_drafts import streaming
 from tests.support.tiny import write_tiny

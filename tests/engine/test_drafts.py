@@ -8,13 +8,13 @@ import pytest
 
 from ntransformer.devices.cuda import presence
 from ntransformer.devices.cuda.gpu import Memory
-from ntransformer.engine.options import Options
 from ntransformer.engine.wiring import plan_model, start
 from ntransformer.errors import BudgetError, InputError
-from ntransformer.formats.gguf import open_model
+from ntransformer.formats.gguf.model_file import open_model
 from ntransformer.formats.quant import F16
+from ntransformer.options.loading import Options
 from ntransformer.planning.placement import Tier
-from ntransformer.program.batch import Batch, Draw, Span
+from ntransformer.program.batch import Batch, SamplingParams, Span
 from tests.emulation import EmulatedGpu
 from tests.engine.test_wiring import small_machine, warnings  # noqa: F401 - a fixture
 from tests.runtime.test_exactness import assert_same_bits
@@ -66,7 +66,7 @@ def streaming(file, share, device="cpu", draft_file=None, **given):
 
 def step(stepper, first, rows):
     span = Span(TOKENS[first : first + rows], first, (2, 0, 1))
-    return stepper.step(Batch((span,), tuple(range(rows)), (Draw(),) * rows, True)).logits
+    return stepper.step(Batch((span,), tuple(range(rows)), (SamplingParams(),) * rows, True)).logits
 
 
 def plain_logits(file, chunks, device="cpu"):
@@ -97,7 +97,7 @@ def test_a_draft_model_moves_its_own_cells(file, small):
         step(runner.draft, 0, 3)
         tree = Span((5, TOKENS[3]), 3, (2, 0, 1), parents=(-1, -1))
         runner.draft.step(Batch((tree,)))
-        runner.draft.move_cells([(tree.slot(4), tree.slot(3))])
+        runner.draft.move_kv([(tree.slot(4), tree.slot(3))])
         assert_same_bits(step(runner.draft, 4, 1), plain_logits(small, [(0, 4), (4, 1)])[1])
     with pytest.raises(InputError, match="closed"):
         step(runner.draft, 0, 1)
@@ -124,7 +124,7 @@ def test_drafting_with_itself_leaves_verification_exact(tmp_path, device):
     with closing(start(file, streaming(file, 0.9, device, self_spec=True))) as runner:
         draft = runner.draft
         assert draft.shares_kv and draft.capacity == runner.capacity
-        assert runner.plan.draft.stand_ins and runner.plan.draft_bytes
+        assert runner.plan.draft.low_bit_copies and runner.plan.draft_bytes
         assert_same_bits(step(runner, *chunks[0]), expected[0])
         for chunk, exact in zip(chunks[1:], expected[1:], strict=True):
             streamed = runner.streamed_bytes
@@ -136,11 +136,11 @@ def test_drafting_with_itself_leaves_verification_exact(tmp_path, device):
 def test_stand_ins_draft_better_than_dropping_and_more_memory_better_still(file):
     exact = plain_logits(file, [(0, 20), (20, 8)])[1]
 
-    def draft_error(share, stand_ins):
-        options = streaming(file, share, self_spec=True, stand_ins=stand_ins)
+    def draft_error(share, low_bit_copies):
+        options = streaming(file, share, self_spec=True, low_bit_copies=low_bit_copies)
         with closing(start(file, options)) as runner:
-            assert bool(runner.plan.draft.stand_ins) == stand_ins
-            assert bool(runner.plan.draft.dropped) == (share < 0.45 or not stand_ins)
+            assert bool(runner.plan.draft.low_bit_copies) == low_bit_copies
+            assert bool(runner.plan.draft.dropped) == (share < 0.45 or not low_bit_copies)
             step(runner, 0, 20)
             found = step(runner.draft, 20, 8)
             assert_same_bits(step(runner, 20, 8), exact)
@@ -154,7 +154,7 @@ def test_stand_ins_for_rows_that_do_not_divide_into_k_blocks(tmp_path):
     file = open_model(write_tiny(tmp_path / "m.gguf", type=F16, layers=6, width=192, heads=6))
     exact = plain_logits(file, [(0, 8)])[0]
     with closing(start(file, streaming(file, 0.7, self_spec=True))) as runner:
-        assert "Q4_0" in {matrix.type.name for matrix in runner.plan.draft.stand_ins}
+        assert "Q4_0" in {matrix.type.name for matrix in runner.plan.draft.low_bit_copies}
         assert 0 < error(step(runner.draft, 0, 8), exact) < 0.05
 
 

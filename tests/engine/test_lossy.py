@@ -7,15 +7,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ntransformer.engine import calibration, disk_copy
-from ntransformer.engine.options import Options
+from ntransformer.compression import calibration, disk_copy, requantizer
 from ntransformer.engine.wiring import plan_model, start
 from ntransformer.errors import StorageError
-from ntransformer.formats.gguf import open_model
+from ntransformer.formats.gguf.model_file import open_model
 from ntransformer.formats.quant import Q4_K
+from ntransformer.options.loading import Options
 from ntransformer.planning.placement import Tier
 from ntransformer.program.ops import matrices
-from ntransformer.runtime import requantizer
 from tests.engine.test_drafts import (  # noqa: F401 - fixtures
     CONTEXT,
     device,
@@ -98,7 +97,7 @@ def test_exiting_before_idle_layers_loses_nothing_and_spares_their_bytes(tmp_pat
             [op for op, t in placement.tiers.items() if t != placement.home]
         )
         assert runner.streamed_bytes < 0.95 * len(chunks) * whole
-        assert runner.watcher.layers_passed_over == 2 * runner.watcher.rows == 14
+        assert runner.hook.layers_passed_over == 2 * runner.hook.rows == 14
         assert "layers 5 to 6" in runner.losses[0]
 
 
@@ -106,7 +105,7 @@ def test_a_row_exits_as_it_would_alone_and_leaves_no_hole(file):
     def run(threshold, chunks):
         with closing(start(file, streaming(file, 0.3, early_exit=threshold))) as runner:
             logits = np.concatenate([step(runner, *chunk) for chunk in chunks])
-            return logits, runner.watcher.layers_passed_over
+            return logits, runner.hook.layers_passed_over
 
     (exact,) = plain_logits(file, [(0, 40)])
     assert_same_bits(run(1, [(0, 40)])[0], exact)

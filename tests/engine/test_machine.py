@@ -6,9 +6,9 @@ import pytest
 
 from ntransformer.devices.cuda.device import CudaDevice
 from ntransformer.devices.cuda.gpu import Memory
-from ntransformer.engine import machine, probes
-from ntransformer.engine.machine import CACHE_NAME, CACHE_SECONDS, Machine
-from ntransformer.formats.gguf import open_model
+from ntransformer.formats.gguf.model_file import open_model
+from ntransformer.hardware import machine, probes
+from ntransformer.hardware.machine import CACHE_NAME, CACHE_SECONDS, Machine
 from ntransformer.models import trace
 from ntransformer.planning.placement import Budget
 from ntransformer.program.batch import Capacity

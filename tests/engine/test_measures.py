@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import ntransformer
-from ntransformer.engine import bench, perplexity
 from ntransformer.engine.loading import Source
-from ntransformer.engine.options import Options
-from ntransformer.formats.synth_vocabulary import LLAMA3
+from ntransformer.formats.synth.vocabulary import LLAMA3
+from ntransformer.options.loading import Options
 from ntransformer.runtime.runner import Runner
+from ntransformer.tools import bench, perplexity
 from tests.support.tiny import write_tiny
 
 

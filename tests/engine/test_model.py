@@ -12,7 +12,7 @@ import pytest
 
 import ntransformer
 from ntransformer.decoding.loop import Loop
-from ntransformer.formats.synth_vocabulary import LLAMA3
+from ntransformer.formats.synth.vocabulary import LLAMA3
 from ntransformer.runtime.runner import Runner
 from tests.support.tiny import write_tiny
 

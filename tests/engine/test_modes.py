@@ -3,11 +3,11 @@
 import pytest
 
 import ntransformer
-from ntransformer.engine.bench import Workload, bench
 from ntransformer.engine.loading import Source
-from ntransformer.engine.options import Options
 from ntransformer.engine.wiring import plan_model
 from ntransformer.errors import BudgetError, InputError
+from ntransformer.options.loading import Options
+from ntransformer.tools.bench import Workload, bench
 from tests.support.tiny import write_tiny
 
 pytestmark = pytest.mark.usefixtures("cache_home")
@@ -57,9 +57,9 @@ def budget_for_a_quarter(path):
             plan = plan_model(Source(path).file, Options(ram=ram, spec="off", **SMALL))
         except BudgetError:
             continue
-        (shelf,) = plan.placement.experts
-        if shelf.ram >= shelf.count / 4:
-            return ram, shelf.ram / shelf.count
+        (pool,) = plan.placement.experts
+        if pool.ram >= pool.count / 4:
+            return ram, pool.ram / pool.count
     raise AssertionError("no budget holds a quarter of the experts")
 
 

@@ -2,8 +2,8 @@ import math
 
 import pytest
 
-from ntransformer.engine.options import Options, parse_rate, parse_size
 from ntransformer.errors import InputError
+from ntransformer.options.loading import Options, parse_rate, parse_size
 
 
 @pytest.mark.parametrize(

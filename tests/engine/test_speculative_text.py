@@ -10,14 +10,14 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import ntransformer
+from ntransformer.compression.calibration_text import TEXT
 from ntransformer.decoding.tree import gather
-from ntransformer.engine.calibration_text import TEXT
 from ntransformer.engine.loading import Source
-from ntransformer.engine.options import Options
 from ntransformer.engine.wiring import plan_model, start
-from ntransformer.formats.convert import convert
-from ntransformer.formats.synth_vocabulary import LLAMA3
-from ntransformer.program.batch import Batch, Draw, Span
+from ntransformer.formats.convert.converter import convert
+from ntransformer.formats.synth.vocabulary import LLAMA3
+from ntransformer.options.loading import Options
+from ntransformer.program.batch import Batch, SamplingParams, Span
 from tests.engine.test_drafts import device, small_machine  # noqa: F401 - fixtures
 from tests.runtime.test_exactness import assert_same_bits
 from tests.support.tiny import write_tiny
@@ -153,7 +153,9 @@ def tree_and_path_logits(path, device, prompt, nodes):
 
         def step(span):
             rows = len(span.tokens)
-            return runner.step(Batch((span,), tuple(range(rows)), (Draw(),) * rows, True)).logits
+            return runner.step(
+                Batch((span,), tuple(range(rows)), (SamplingParams(),) * rows, True)
+            ).logits
 
         runner.step(Batch((Span(tuple(prompt[:first]), 0, pages),)))
         tokens, parents, line = [prompt[-1]], [-1], [0]
@@ -170,7 +172,7 @@ def tree_and_path_logits(path, device, prompt, nodes):
 
         tree = Span(tuple(tokens), first, pages, tuple(parents))
         together = step(tree)
-        runner.move_cells(gather(tree, line))
+        runner.move_kv(gather(tree, line))
         return np.concatenate([together, step(after)]), np.concatenate(alone)
 
 

@@ -6,11 +6,12 @@ import pytest
 from ntransformer.devices.cuda import presence
 from ntransformer.devices.cuda.device import CudaDevice
 from ntransformer.devices.cuda.gpu import Memory
-from ntransformer.engine import machine, probes, readers, wiring
-from ntransformer.engine.options import Options
+from ntransformer.engine import wiring
 from ntransformer.engine.wiring import plan_model, start
 from ntransformer.errors import BudgetError, DeviceError, InputError
-from ntransformer.formats.gguf import open_model
+from ntransformer.formats.gguf.model_file import open_model
+from ntransformer.hardware import machine, probes, readers
+from ntransformer.options.loading import Options
 from ntransformer.storage import available
 from tests.emulation import EmulatedGpu
 from tests.support.tiny import write_tiny
@@ -134,7 +135,7 @@ def test_a_run_allocates_no_more_vram_than_its_budget_and_frees_it(file, card):
     overhead = whole.placement.budget.vram_overhead
     room = whole.placement.workspace + whole.vram_bytes // 2
     with closing(start(file, Options(vram=overhead + room, cpu_assist="on"))) as runner:
-        assert isinstance(runner.device, CudaDevice) and runner.plan.assisted_at(1)
+        assert isinstance(runner.device, CudaDevice) and runner.plan.offloaded_at(1)
         used = sum(n for address, n in card.allocations.items() if address not in card.mapped)
         assert room - MIB < used <= room + 256
     assert not card.allocations and not card.link.pinned

@@ -11,7 +11,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from huggingface_hub import constants
 
-from ntransformer.formats.sources import DEFAULT_MODEL
+from ntransformer.sources.resolve import DEFAULT_MODEL
 from tests.models.checkpoints import LLAMA31
 
 COMMIT = "1" * 40

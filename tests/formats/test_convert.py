@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 from ntransformer.errors import InputError, ModelError
-from ntransformer.formats.checkpoint import read_tensors
-from ntransformer.formats.convert import convert
-from ntransformer.formats.gguf import open_model
-from ntransformer.formats.hub import fetch_checkpoint
+from ntransformer.formats.convert.checkpoint import read_tensors
+from ntransformer.formats.convert.converter import convert
+from ntransformer.formats.gguf.model_file import open_model
 from ntransformer.models import trace
 from ntransformer.progress import silent
+from ntransformer.sources.hub import fetch_checkpoint
 from ntransformer.text.tokenizer import Tokenizer
 from tests.models.checkpoints import LLAMA31, copy_checkpoint, edit_json
 from tests.models.forward import tensor_bytes, tensor_values
@@ -60,7 +60,7 @@ def test_each_type_holds_the_weights_to_its_precision(tmp_path, exact, type, err
 
 
 def test_shards_and_small_pieces_give_the_same_tensors(folder, exact, monkeypatch):
-    monkeypatch.setattr("ntransformer.formats.convert._PIECE_VALUES", 1)
+    monkeypatch.setattr("ntransformer.formats.convert.converter._PIECE_VALUES", 1)
     tensors = weights() | {"model.layers.0.self_attn.rotary_emb.inv_freq": np.ones(16, "f2")}
     files = {name: f"part-{index % 2}.safetensors" for index, name in enumerate(tensors)}
     for file in set(files.values()):

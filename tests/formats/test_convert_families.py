@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from ntransformer.errors import ModelError
-from ntransformer.formats.convert import convert
-from ntransformer.formats.gguf import open_model
+from ntransformer.formats.convert.converter import convert
+from ntransformer.formats.gguf.model_file import open_model
 from ntransformer.program.ops import Route
 from tests.models.checkpoints import edit_json
 from tests.models.forward import tensor_bytes
@@ -29,7 +29,7 @@ def converted(folder, type="f32", name="out.gguf"):
 def test_small_pieces_give_the_same_tensors(tmp_path, monkeypatch, name):
     folder = checkpoint(tmp_path, name)
     whole = converted(folder)
-    monkeypatch.setattr("ntransformer.formats.convert._PIECE_VALUES", 1500)
+    monkeypatch.setattr("ntransformer.formats.convert.converter._PIECE_VALUES", 1500)
     assert converted(folder, name="pieces").paths[0].read_bytes() == whole.paths[0].read_bytes()
 
 

@@ -6,8 +6,8 @@ import tracemalloc
 import pytest
 
 from ntransformer.errors import ModelError
-from ntransformer.formats import header
-from ntransformer.formats.gguf import open_model
+from ntransformer.formats.gguf import header
+from ntransformer.formats.gguf.model_file import open_model
 from tests.formats import raw
 from tests.formats.timing import within
 from tests.models.checkpoints import LLAMA31

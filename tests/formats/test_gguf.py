@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from ntransformer.errors import ModelError
-from ntransformer.formats import writer
-from ntransformer.formats.gguf import open_model, read_metadata
+from ntransformer.formats.gguf import writer
+from ntransformer.formats.gguf.model_file import open_model, read_metadata
 from ntransformer.formats.quant import SUPPORTED
 from ntransformer.formats.tensor import Tensor
 from tests.formats import raw

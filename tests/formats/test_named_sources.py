@@ -10,10 +10,10 @@ from huggingface_hub import constants
 import ntransformer
 from ntransformer.engine.loading import Source
 from ntransformer.errors import ModelError, StorageError
-from ntransformer.formats import download, ollama
-from ntransformer.formats.gguf import open_model
-from ntransformer.formats.hub_names import choose_files
-from ntransformer.formats.sources import DEFAULT_MODEL, resolve
+from ntransformer.formats.gguf.model_file import open_model
+from ntransformer.sources import download, ollama
+from ntransformer.sources.hub_names import choose_files
+from ntransformer.sources.resolve import DEFAULT_MODEL, resolve
 from tests.formats import raw
 from tests.formats.mock_hub import COMMIT
 from tests.models.checkpoints import LLAMA31

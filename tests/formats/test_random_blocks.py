@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from ntransformer.formats.quant import Q4_K, SUPPORTED
-from ntransformer.formats.random_blocks import random_rows
+from ntransformer.formats.synth.random_blocks import random_rows
 
 each_type = pytest.mark.parametrize("type", SUPPORTED, ids=lambda type: type.name)
 

@@ -12,9 +12,9 @@ import pytest
 from huggingface_hub import constants
 
 from ntransformer.errors import ModelError, StorageError
-from ntransformer.formats.convert import convert
-from ntransformer.formats.gguf import open_model
-from ntransformer.formats.sources import CACHE_FOLDER, DEFAULT_MODEL, resolve
+from ntransformer.formats.convert.converter import convert
+from ntransformer.formats.gguf.model_file import open_model
+from ntransformer.sources.resolve import CACHE_FOLDER, DEFAULT_MODEL, resolve
 from tests.formats.mock_hub import point_at
 from tests.models.checkpoints import copy_checkpoint, edit_json
 
@@ -48,7 +48,7 @@ def test_a_download_reports_as_it_goes(hub, tmp_path, monkeypatch):
 def test_a_warm_cache_needs_no_network_and_no_heavy_import(hub, tmp_path):
     path = resolve(None, cache=tmp_path / "ntransformer")
     script = (
-        "import sys; from ntransformer.formats.sources import resolve; print(resolve(None));"
+        "import sys; from ntransformer.sources.resolve import resolve; print(resolve(None));"
         "print(sorted({'huggingface_hub', 'gguf', 'tokenizers'} & set(sys.modules)))"
     )
     settings = {"XDG_CACHE_HOME": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}

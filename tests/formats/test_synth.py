@@ -11,13 +11,14 @@ import numpy as np
 import pytest
 
 from ntransformer.errors import InputError, StorageError
-from ntransformer.formats import parallel_write, quant
-from ntransformer.formats.gguf import open_model
-from ntransformer.formats.mixes import MIXES, matrix_types
-from ntransformer.formats.random_model import random_model, write_random
-from ntransformer.formats.shape import Mixture
-from ntransformer.formats.synth import SHAPES, TYPES, describe, synthesize
-from ntransformer.formats.synth_vocabulary import CHATML
+from ntransformer.formats import quant
+from ntransformer.formats.architectures.mixes import MIXES, matrix_types
+from ntransformer.formats.architectures.shape import Mixture
+from ntransformer.formats.gguf import parallel_write
+from ntransformer.formats.gguf.model_file import open_model
+from ntransformer.formats.synth.random_model import random_model, write_random
+from ntransformer.formats.synth.shapes import SHAPES, TYPES, describe, synthesize
+from ntransformer.formats.synth.vocabulary import CHATML
 from ntransformer.text.tokenizer import Tokenizer
 from tests.models.forward import forward, tensor_bytes, tensor_values
 from tests.models.programs import exact_logits

@@ -5,11 +5,11 @@ import os
 import pytest
 
 import ntransformer
-from ntransformer.engine.options import Options
 from ntransformer.errors import InputError, StorageError
 from ntransformer.jobs import local
 from ntransformer.jobs.job import run_job
 from ntransformer.jobs.setup import Setup
+from ntransformer.options.loading import Options
 from ntransformer.progress import silent
 from tests.server.live import HELLO
 from tests.support.tiny import write_tiny
@@ -188,7 +188,7 @@ def test_a_full_disk_loses_no_finished_row(run, output, monkeypatch):
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(StorageError, match="No space"):
-        patch.setattr("ntransformer.jobs.ledger.os.write", write)
+        patch.setattr("ntransformer.jobs.results_file.os.write", write)
         run(prompts(5))
     assert run(prompts(5)).resumed_rows == 2 and len(records(output)) == 5
 

@@ -6,9 +6,9 @@ import pytest
 
 from ntransformer.devices.cuda import presence
 from ntransformer.devices.cuda.gpu import Memory
-from ntransformer.engine import machine, probes
-from ntransformer.formats.convert import convert
-from ntransformer.formats.gguf import open_model
+from ntransformer.formats.convert.converter import convert
+from ntransformer.formats.gguf.model_file import open_model
+from ntransformer.hardware import machine, probes
 from tests.emulation import EmulatedGpu, find_compiler
 from tests.models.programs import merge_tensors
 from tests.models.seeded import LOGITS, MERGED, recipes, write_checkpoint

@@ -3,7 +3,7 @@
 import gguf
 import numpy as np
 
-from ntransformer.formats.gguf import open_model
+from ntransformer.formats.gguf.model_file import open_model
 
 
 def tensor_bytes(model, name):

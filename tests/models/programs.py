@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ntransformer.formats import writer
+from ntransformer.formats.gguf import writer
 from ntransformer.formats.tensor import Tensor
 from ntransformer.models import trace
 from ntransformer.program.batch import Batch, Span

@@ -20,12 +20,15 @@ MXFP4_TOLERANCE = 0.15
 
 FEATURES = {
     "biases": (ops.Linear, lambda op: replace(op, biases=())),
-    "scales": (ops.Embed | ops.Linear | ops.Route | ops.Mix, lambda op: replace(op, scale=1.0)),
-    "ramp": (ops.Angles, lambda op: replace(op, rope=replace(op.rope, ramp=None))),
-    "magnitude": (ops.Angles, lambda op: replace(op, rope=replace(op.rope, magnitude=1.0))),
-    "halves": (ops.Heads, lambda op: replace(op, halves=0)),
-    "query norm": (ops.Heads, lambda op: replace(op, query_norm=None)),
-    "key norm": (ops.Heads, lambda op: replace(op, key_norm=None)),
+    "scales": (
+        ops.Embed | ops.Linear | ops.Route | ops.CombineExperts,
+        lambda op: replace(op, scale=1.0),
+    ),
+    "ramp": (ops.RopeTable, lambda op: replace(op, rope=replace(op.rope, ramp=None))),
+    "magnitude": (ops.RopeTable, lambda op: replace(op, rope=replace(op.rope, magnitude=1.0))),
+    "halves": (ops.QkNorm, lambda op: replace(op, halves=0)),
+    "query norm": (ops.QkNorm, lambda op: replace(op, query_norm=None)),
+    "key norm": (ops.QkNorm, lambda op: replace(op, key_norm=None)),
     "window": (ops.Attention, lambda op: replace(op, kv=replace(op.kv, window=None))),
     "sinks": (ops.Attention, lambda op: replace(op, sinks=None)),
     "sigmoid": (ops.Route, lambda op: replace(op, sigmoid=False)),
@@ -33,7 +36,7 @@ FEATURES = {
     "normalizing": (ops.Route, lambda op: replace(op, normalized=False)),
     "limit": (ops.Experts, lambda op: replace(op, limit=op.limit and 1e9)),
     "expert bias": (ops.Experts, lambda op: replace(op, up=replace(op.up, bias=None))),
-    "shared gate": (ops.Mix, lambda op: replace(op, shared_gate=None)),
+    "shared gate": (ops.CombineExperts, lambda op: replace(op, shared_gate=None)),
 }
 
 

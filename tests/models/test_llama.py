@@ -5,7 +5,7 @@ import pytest
 
 import ntransformer
 from ntransformer.devices.cuda.presence import NoGpuError, check_driver
-from ntransformer.formats.convert import convert
+from ntransformer.formats.convert.converter import convert
 from tests.models.checkpoints import DATA, LLAMA31, copy_checkpoint
 from tests.models.forward import forward
 

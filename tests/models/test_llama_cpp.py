@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ntransformer.program.ops import Angles, Attention
+from ntransformer.program.ops import Attention, RopeTable
 from tests.models.programs import exact_logits, program_of
 from tests.models.seeded import MERGED, recipes
 
@@ -37,7 +37,7 @@ def as_llama_cpp_runs(program, architecture):
     """It rounds gpt-oss's YaRN ramp to whole pairs, and ignores any other family's window."""
 
     def change(op):
-        if isinstance(op, Angles) and op.rope.ramp:
+        if isinstance(op, RopeTable) and op.rope.ramp:
             first, last = op.rope.ramp
             return replace(op, rope=replace(op.rope, ramp=(math.floor(first), math.ceil(last))))
         if isinstance(op, Attention) and architecture != "gpt-oss":

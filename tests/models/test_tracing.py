@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from ntransformer.errors import ModelError
-from ntransformer.formats.gguf import open_model
+from ntransformer.formats.gguf.model_file import open_model
 from ntransformer.formats.quant import F16, F32
-from ntransformer.formats.synth import describe
+from ntransformer.formats.synth.shapes import describe
 from ntransformer.formats.tensor import Tensor
 from ntransformer.models import trace
 from ntransformer.program.ops import Embed, Linear

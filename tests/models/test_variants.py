@@ -8,7 +8,7 @@ import pytest
 
 from ntransformer.errors import ModelError
 from ntransformer.formats.quant import F32
-from ntransformer.formats.synth import describe
+from ntransformer.formats.synth.shapes import describe
 from ntransformer.formats.tensor import Tensor
 from ntransformer.models import trace
 from ntransformer.program import ops
@@ -38,7 +38,10 @@ def first(program, kind):
 def test_the_shared_expert_lies_between_the_route_and_the_routed_ones(traced):
     program = traced("qwen35moe")[1]
     assert [group.kind for group in program.groups] == ["attention", "experts"] * 3 + ["head"]
-    assert kinds(program, program.groups[1]) == "Linear Route Linear Linear Linear Experts Mix"
+    assert (
+        kinds(program, program.groups[1])
+        == "Linear Route Linear Linear Linear Experts CombineExperts"
+    )
     assert kinds(program, program.groups[2]) == "Linear Convolve DeltaRule Linear"
     assert program.recurrents == (10 * 32 * 3, 6 * 32 * 32) * 2
 
@@ -51,7 +54,7 @@ def test_routes_are_counted_without_the_dense_layers(traced):
 
 def test_families_that_rotate_neighbours_need_no_heads_op(traced):
     for name in ("mixtral", "granite"):
-        assert not any(isinstance(op, ops.Heads) for op in traced(name)[1].ops)
+        assert not any(isinstance(op, ops.QkNorm) for op in traced(name)[1].ops)
 
 
 @pytest.mark.parametrize("name", ["glm4moe", "qwen35", "qwen35moe"])
@@ -97,7 +100,7 @@ def test_the_real_settings_of_gpt_oss():
     model = describe("gpt-oss-120b", "mxfp4")
     program = trace(model.metadata, model.tensors)[1]
     assert [state.window for state in program.states] == [128, None] * 18
-    rope = first(program, ops.Angles).rope
+    rope = first(program, ops.RopeTable).rope
     assert rope.ramp == pytest.approx((8.0928, 17.398), abs=1e-3)
     assert (rope.scale, rope.magnitude) == (1 / 32, 1 + 0.1 * math.log(32))
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ntransformer.engine import gpu_nvme
+from ntransformer.hardware import gpu_nvme
 from ntransformer.storage.files import FileReader
 from ntransformer.storage.memory import HostBuffer, view
 from ntransformer.storage.nvme.bar1 import Bar1

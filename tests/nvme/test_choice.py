@@ -11,17 +11,18 @@ import ntransformer
 from ntransformer.cli import main
 from ntransformer.devices.cuda import presence
 from ntransformer.devices.cuda.gpu import Memory
-from ntransformer.engine import doctor, machine, probes
-from ntransformer.engine.gpunvme_variables import with_gpunvme
 from ntransformer.engine.layer_caps import cap_layers
-from ntransformer.engine.options import Options
 from ntransformer.engine.wiring import start
 from ntransformer.errors import Error, InputError
-from ntransformer.formats.gguf import open_model
+from ntransformer.formats.gguf.model_file import open_model
+from ntransformer.hardware import machine, probes
+from ntransformer.options.gpunvme_variables import with_gpunvme
+from ntransformer.options.loading import Options
 from ntransformer.planning.placement import Budget, Tier, op_sizes, place
 from ntransformer.planning.schedule import schedule
 from ntransformer.program.batch import Capacity
 from ntransformer.storage.nvme import pci, vfio
+from ntransformer.tools import doctor
 from tests.emulation import EmulatedGpu
 from tests.nvme.drive import SoftDrive
 from tests.nvme.fake_host import GPU, SPARE, gaming_pc

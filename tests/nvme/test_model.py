@@ -14,9 +14,9 @@ import pytest
 from ntransformer.devices.cpu.device import CpuDevice
 from ntransformer.devices.cuda import executor
 from ntransformer.devices.cuda.nvme import NvmeKernel
-from ntransformer.engine import gpu_nvme
 from ntransformer.errors import StorageError
-from ntransformer.formats.gguf import open_model
+from ntransformer.formats.gguf.model_file import open_model
+from ntransformer.hardware import gpu_nvme
 from ntransformer.models import trace
 from ntransformer.planning.cost import Rates
 from ntransformer.planning.plan import make_plan

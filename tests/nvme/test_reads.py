@@ -7,8 +7,8 @@ from contextlib import ExitStack, closing, contextmanager
 import numpy as np
 import pytest
 
-from ntransformer.engine import gpu_nvme
 from ntransformer.errors import StorageError
+from ntransformer.hardware import gpu_nvme
 from ntransformer.storage.memory import HostBuffer
 from ntransformer.storage.nvme import pump
 from ntransformer.storage.nvme.controller import Controller

@@ -2,9 +2,10 @@
 
 import functools
 
-from ntransformer.formats import synth, writer
+from ntransformer.formats.architectures.shape import Shape
+from ntransformer.formats.gguf import writer
 from ntransformer.formats.quant import F32, Q8_0
-from ntransformer.formats.shape import Shape
+from ntransformer.formats.synth import shapes as synth
 from ntransformer.formats.tensor import Tensor
 from ntransformer.models import trace
 from ntransformer.planning.packing import footprint

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from ntransformer.devices.cpu import device as cpu
 from ntransformer.devices.cuda import workspace as cuda
 from ntransformer.errors import BudgetError
-from ntransformer.formats import synth
+from ntransformer.formats.synth import shapes as synth
 from ntransformer.planning.layout import Modes, lay_out
 from ntransformer.planning.packing import footprint
 from ntransformer.planning.placement import Budget, Tier, op_sizes
@@ -38,12 +38,12 @@ def device_bytes(placement, draft):
     on_gpu=st.booleans(),
     source=st.sampled_from([{}, {"draft_model": DRAFT}, {"self_spec": {}}]),
     requantize=st.booleans(),
-    stand_ins=st.booleans(),
+    low_bit_copies=st.booleans(),
 )
-def test_every_mode_keeps_to_the_budget(share, on_gpu, source, requantize, stand_ins):
+def test_every_mode_keeps_to_the_budget(share, on_gpu, source, requantize, low_bit_copies):
     workspace = cuda.workspace_bytes if on_gpu else partial(cpu.workspace_bytes, threads=2)
     limit = int(share * WEIGHTS) + workspace(MODEL, SMALL)
-    modes = Modes(tree_rows=33, requantize=requantize, stand_ins=stand_ins, **source)
+    modes = Modes(tree_rows=33, requantize=requantize, low_bit_copies=low_bit_copies, **source)
     try:
         budget = Budget(GIB, limit) if on_gpu else Budget(limit)
         placement, draft = lay_out(MODEL, budget, SMALL, workspace, modes)
@@ -54,15 +54,15 @@ def test_every_mode_keeps_to_the_budget(share, on_gpu, source, requantize, stand
         ops = placement.program.ops
         resident = {m for op in placement.ops_in(placement.home) for m in matrices(ops[op])}
         used = {matrix for op in draft.program.ops for matrix in matrices(op)}
-        assert used <= resident | set(draft.stand_ins)
+        assert used <= resident | set(draft.low_bit_copies)
 
 
-@pytest.mark.parametrize("stand_ins", [False, True])
-def test_the_groups_that_matter_least_are_streamed(stand_ins):
+@pytest.mark.parametrize("low_bit_copies", [False, True])
+def test_the_groups_that_matter_least_are_streamed(low_bit_copies):
     importance = {(g.kind, g.layer): 1e-6 if g.layer in (2, 5) else 1.0 for g in MODEL.groups}
     workspace = partial(cpu.workspace_bytes, threads=2)
     budget = Budget(int(0.99 * WEIGHTS) + workspace(MODEL, SMALL))
-    modes = Modes(self_spec=importance, stand_ins=stand_ins)
+    modes = Modes(self_spec=importance, low_bit_copies=low_bit_copies)
     placement, _ = lay_out(MODEL, budget, SMALL, workspace, modes)
     streamed = set(placement.ops_in(Tier.DISK))
     assert {g.layer for g in MODEL.groups if streamed & set(g.ops)} == {2, 5}

@@ -7,9 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ntransformer.devices.cuda.workspace import workspace_bytes
-from ntransformer.engine.routing import draw_routing
 from ntransformer.errors import BudgetError
-from ntransformer.formats import synth
+from ntransformer.formats.synth import shapes as synth
 from ntransformer.models import trace
 from ntransformer.planning import experts
 from ntransformer.planning.cost import Rates
@@ -18,6 +17,7 @@ from ntransformer.planning.packing import footprint
 from ntransformer.planning.placement import Budget, Tier, op_sizes, place
 from ntransformer.planning.plan import make_plan
 from ntransformer.program.batch import Capacity
+from ntransformer.tools.routing import draw_routing
 
 GIB = 1 << 30
 CAPACITY = Capacity(rows=2048, outputs=256, sequences=64, context=4096, pages=256)
@@ -46,9 +46,9 @@ def test_every_expert_is_held_once_and_within_the_budget(ram, vram):
         except BudgetError as error:
             flag, least = re.search(r"--(v?ram) (\d+)MiB", str(error)).groups()
             ram, vram = (int(least) << 20, vram) if flag == "ram" else (ram, int(least) << 20)
-    shelves, sizes = placement.experts, op_sizes(program)
-    assert len(shelves) == 2
-    assert all(min(shelf.vram, shelf.ram, shelf.disk) >= 0 for shelf in shelves)
+    pools, sizes = placement.experts, op_sizes(program)
+    assert len(pools) == 2
+    assert all(min(pool.vram, pool.ram, pool.disk) >= 0 for pool in pools)
     plan = make_plan(placement, RATES)
     assert plan.vram_bytes + plan.ram_bytes + plan.disk_bytes == size
 
@@ -57,18 +57,18 @@ def test_every_expert_is_held_once_and_within_the_budget(ram, vram):
     held[Tier.RAM] += placement.disk_ring + footprint([program.table]) * (
         placement.table_tier == Tier.RAM
     )
-    assert held[Tier.RAM] + experts.ram_taken(program, shelves) <= ram
-    slots = sum(shelf.vram * shelf.slot_bytes for shelf in shelves) + placement.passing_vram
+    assert held[Tier.RAM] + experts.ram_taken(program, pools) <= ram
+    slots = sum(pool.vram * pool.slot_bytes for pool in pools) + placement.passing_vram
     assert held[Tier.VRAM] + slots + placement.budget.vram_overhead <= (vram or 0)
     if placement.caches_experts:
-        assert all(s.spare_ram >= 2 and (s.spare_vram >= 2) == bool(vram) for s in shelves)
+        assert all(s.spare_ram >= 2 and (s.spare_vram >= 2) == bool(vram) for s in pools)
 
 
 def test_what_every_token_needs_comes_before_any_expert():
     placement = placed(qwen("q8_0")[0], 42 * GIB, 11 * GIB)
-    (shelf,) = placement.experts
+    (pool,) = placement.experts
     assert set(placement.tiers.values()) == {Tier.VRAM}
-    assert shelf.vram > shelf.count / 4
+    assert pool.vram > pool.count / 4
     assert not placement.uses_disk
 
 
@@ -82,10 +82,10 @@ def test_the_cpu_takes_the_misses_where_it_is_the_quicker():
 
 
 def test_a_prompt_wants_nearly_every_expert_and_a_token_few():
-    shelves = placed(qwen("q8_0")[0], 42 * GIB, 11 * GIB).experts
-    size = shelves[0].expert_bytes
-    assert sum(experts.traffic(shelves, 1)[:3]) == pytest.approx(48 * 8 * size)
-    assert experts.traffic(shelves, 512).ram == pytest.approx(shelves[0].ram * size)
+    pools = placed(qwen("q8_0")[0], 42 * GIB, 11 * GIB).experts
+    size = pools[0].expert_bytes
+    assert sum(experts.traffic(pools, 1)[:3]) == pytest.approx(48 * 8 * size)
+    assert experts.traffic(pools, 512).ram == pytest.approx(pools[0].ram * size)
 
 
 def test_frequency_outweighs_one_recent_use_and_then_fades():

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from ntransformer.devices.cuda.workspace import workspace_bytes
-from ntransformer.planning.cost import Rates, assistable, cost
+from ntransformer.planning.cost import Rates, cost, offloadable
 from ntransformer.planning.placement import Budget, Tier, place
 from ntransformer.planning.plan import make_plan
 from ntransformer.planning.schedule import schedule
@@ -46,7 +46,7 @@ def test_a_pipe_stalls_only_at_the_seam_of_its_ring(mix, vram, ram, on_disk):
     plan = make_plan(placed(mix, vram, ram), rates(12e9))
     assert plan.vram_bytes > 0 and plan.ram_bytes > 0 and bool(plan.disk_bytes) == on_disk
     assert (plan.bottleneck == "disk") == on_disk
-    for assisted in {(), plan.assisted_at(1)}:
+    for assisted in {(), plan.offloaded_at(1)}:
         order = schedule(plan.placement, assisted)
         for ring in (order.link, order.disk):
             assert sum(slot.lag == 1 for slot in ring) <= 1
@@ -66,20 +66,20 @@ def test_beside_a_fast_link_both_finish_together():
 
 def test_the_share_falls_to_nothing_as_rows_grow():
     plan = make_plan(placed(), rates(12e9))
-    shares = [len(plan.assisted_at(rows)) for rows in (1, 3, 16, 32, 33, 512)]
+    shares = [len(plan.offloaded_at(rows)) for rows in (1, 3, 16, 32, 33, 512)]
     assert shares == sorted(shares, reverse=True) and shares[0] > shares[2] > shares[-1] == 0
-    assert set(plan.assisted_at(1)) <= set(assistable(plan.placement))
+    assert set(plan.offloaded_at(1)) <= set(offloadable(plan.placement))
 
 
 def test_the_cpu_takes_no_group_that_would_leave_the_link_idle():
     """At 16 rows a group keeps it for 66 ms, and the ring is full after 16."""
-    assert not make_plan(placed(), rates(50e9)).assisted_at(16)
+    assert not make_plan(placed(), rates(50e9)).offloaded_at(16)
 
 
 def test_assist_can_be_refused_and_forced():
-    assert not make_plan(placed(), rates(6.5e9), "off").assisted_at(1)
-    assert not make_plan(placed(), rates(800e9), "auto").assisted_at(1)
-    assert make_plan(placed(), rates(800e9), "on").assisted_at(1)
+    assert not make_plan(placed(), rates(6.5e9), "off").offloaded_at(1)
+    assert not make_plan(placed(), rates(800e9), "auto").offloaded_at(1)
+    assert make_plan(placed(), rates(800e9), "on").offloaded_at(1)
 
 
 @pytest.mark.parametrize("vram", [23, 6])

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from ntransformer.devices.cpu import workspace as cpu
 from ntransformer.devices.cuda import workspace as cuda
 from ntransformer.errors import BudgetError
-from ntransformer.planning.cost import Rates, assistable
+from ntransformer.planning.cost import Rates, offloadable
 from ntransformer.planning.packing import BLOCK, footprint, pack
 from ntransformer.planning.placement import Budget, Tier, place, spread
 from ntransformer.planning.plan import make_plan
@@ -115,7 +115,7 @@ def assert_live_slots_are_apart(slots, ring):
 @thorough
 @given(placements(), st.integers(1, 3))
 def test_a_schedule_runs_each_op_once_from_a_slot_of_its_own(placement, stride):
-    assisted = assistable(placement)[1::stride]
+    assisted = offloadable(placement)[1::stride]
     order, on_cpu = schedule(placement, assisted), {op for g in assisted for op in g.ops}
     assert [op for s in order.segments for op in s.ops] == list(range(len(placement.program.ops)))
     assert {op for s in order.segments if s.assisted for op in s.ops} == on_cpu

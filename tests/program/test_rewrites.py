@@ -1,6 +1,6 @@
 import pytest
 
-from ntransformer.formats.gguf import open_model
+from ntransformer.formats.gguf.model_file import open_model
 from ntransformer.models import FAMILIES, trace
 from ntransformer.program.ops import inputs
 from ntransformer.program.rewrites import with_own_values

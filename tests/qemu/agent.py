@@ -32,8 +32,8 @@ from ntransformer.storage.reader import Extent
 
 PRELOADED = (
     *("tokenizers", "jinja2.sandbox", "ntransformer.engine.loading", "ntransformer.engine.wiring"),
-    *("ntransformer.engine.gpu_nvme", "ntransformer.engine.reader_bench"),
-    *("ntransformer.engine.bench", "ntransformer.storage.nvme.survey"),
+    *("ntransformer.hardware.gpu_nvme", "ntransformer.tools.reader_bench"),
+    *("ntransformer.tools.bench", "ntransformer.storage.nvme.survey"),
 )
 DM_DEV_CREATE, DM_TABLE_LOAD = 0xC138FD03, 0xC138FD09
 

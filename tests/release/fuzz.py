@@ -17,7 +17,7 @@ import numpy as np
 
 import ntransformer
 from ntransformer.errors import Error
-from ntransformer.formats.header import read_header
+from ntransformer.formats.gguf.header import read_header
 from ntransformer.models import FAMILIES
 from tests.support.tiny import write_tiny
 

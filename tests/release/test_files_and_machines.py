@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import ntransformer
-from ntransformer.formats.gguf import open_model
-from ntransformer.stored import whole_or_not_at_all
+from ntransformer.formats.gguf.model_file import open_model
+from ntransformer.stored import atomic_write
 from tests.runtime.test_exactness import split
 from tests.support.tiny import write_tiny
 
@@ -94,7 +94,7 @@ def test_two_first_runs_at_once_agree_and_leave_a_whole_cache(cli, tmp_path):
 
 def test_an_interrupted_write_leaves_the_earlier_file(tmp_path):
     (tmp_path / "file").write_text("old")
-    with pytest.raises(KeyboardInterrupt), whole_or_not_at_all(tmp_path / "file") as file:
+    with pytest.raises(KeyboardInterrupt), atomic_write(tmp_path / "file") as file:
         file.write(b"new")
         raise KeyboardInterrupt
     assert [each.read_text() for each in tmp_path.iterdir()] == ["old"]

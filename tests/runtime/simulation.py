@@ -146,7 +146,7 @@ class Link(Queue):
             self.submit(partial(ctypes.memmove, dst, src, nbytes))
 
 
-class Stretch:
+class Subgraph:
     def __init__(self, run):
         self.run = run
 
@@ -160,7 +160,7 @@ class Executor(Queue):
         self.before_op = lambda: None
 
     def bind(self, ops, addresses):
-        return Stretch(partial(self._launch, ops, dict(addresses)))
+        return Subgraph(partial(self._launch, ops, dict(addresses)))
 
     def begin(self, batch, embeddings):
         self._rows = batch.rows

@@ -13,12 +13,12 @@ import ntransformer
 from ntransformer.devices.cpu.device import CpuDevice
 from ntransformer.devices.cuda.device import CudaDevice
 from ntransformer.errors import StorageError
-from ntransformer.formats import writer
-from ntransformer.formats.gguf import open_model
+from ntransformer.formats.gguf import writer
+from ntransformer.formats.gguf.model_file import open_model
 from ntransformer.models import trace
-from ntransformer.planning.cost import Rates, assistable
+from ntransformer.planning.cost import Rates, offloadable
 from ntransformer.planning.plan import make_plan
-from ntransformer.program.batch import Batch, Capacity, Draw, Span
+from ntransformer.program.batch import Batch, Capacity, SamplingParams, Span
 from ntransformer.runtime.runner import Runner
 from ntransformer.storage.files import FileReader
 from tests.engine.conftest import cache_home  # noqa: F401 - a fixture
@@ -53,7 +53,7 @@ def start(path, target, mix, *, direct=True, depth=2, assist=False):
     placement = by_hand(program, CAPACITY, mix, on_gpu=target.is_cuda, depth=depth)
     plan = make_plan(placement, Rates(1e9, 1e9, 1e9, 1e9, 1e9, 1e9), "off")
     if assist:
-        groups = tuple(assistable(placement))
+        groups = tuple(offloadable(placement))
         plan = replace(plan, assisted={1: groups, 4: groups[:1]})
     device = open_device(target, path.parents[1] / "kernels")
     return Runner(
@@ -63,7 +63,7 @@ def start(path, target, mix, *, direct=True, depth=2, assist=False):
 
 def step(runner, start, rows):
     span = Span(TOKENS[start : start + rows], start, (2, 0, 1))
-    return runner.step(Batch((span,), tuple(range(rows)), (Draw(),) * rows, True)).logits
+    return runner.step(Batch((span,), tuple(range(rows)), (SamplingParams(),) * rows, True)).logits
 
 
 def logits(path, target, mix, **how):

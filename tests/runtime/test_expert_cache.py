@@ -8,13 +8,13 @@ import pytest
 
 from ntransformer.devices.cpu.device import CpuDevice
 from ntransformer.errors import StorageError
-from ntransformer.formats.gguf import open_model
+from ntransformer.formats.gguf.model_file import open_model
 from ntransformer.formats.quant import Q4_0, Q8_0
 from ntransformer.models import trace
 from ntransformer.planning.cost import Rates
-from ntransformer.planning.experts import shelves_of
+from ntransformer.planning.experts import pools_of
 from ntransformer.planning.plan import make_plan
-from ntransformer.program.batch import Batch, Capacity, Draw, Routing, Span
+from ntransformer.program.batch import Batch, Capacity, Routing, SamplingParams, Span
 from ntransformer.runtime.runner import Runner
 from ntransformer.storage.files import FileReader
 from tests.planning.models import by_hand
@@ -29,7 +29,7 @@ LAYERS, EXPERTS, USED = 3, 8, 2
 
 @pytest.fixture(scope="module")
 def path(tmp_path_factory):
-    """The last layer's experts are smaller, which makes two shelves."""
+    """The last layer's experts are smaller, which makes two pools."""
 
     def type_of(name):
         return Q4_0 if name.startswith("blk.2.ffn_down") else Q8_0
@@ -54,7 +54,7 @@ def start(path, target, vram=0.0, ram=0.0, *, spares=4, assist="off", dense=None
     file, on_gpu = open_model(path), target.is_cuda
     program = trace(file.metadata, file.tensors)[1]
     spares *= (vram if on_gpu else ram) < 1
-    shelves = tuple(
+    pools = tuple(
         replace(
             s,
             vram=int(vram * s.count),
@@ -62,10 +62,10 @@ def start(path, target, vram=0.0, ram=0.0, *, spares=4, assist="off", dense=None
             spare_vram=spares * on_gpu,
             spare_ram=spares,
         )
-        for s in shelves_of(program)
+        for s in pools_of(program)
     )
     placement = by_hand(program, CAPACITY, dense or "RV"[on_gpu], on_gpu=on_gpu, depth=2)
-    plan = make_plan(replace(placement, experts=shelves), Rates(*[1e9] * 6), assist)
+    plan = make_plan(replace(placement, experts=pools), Rates(*[1e9] * 6), assist)
     device = open_device(target, path.parents[1] / "kernels")
     cpu = CpuDevice(2) if plan.cpu_takes_experts else None
     return Runner(plan, device, reader or FileReader(file.paths, direct=True), cpu)
@@ -73,7 +73,7 @@ def start(path, target, vram=0.0, ram=0.0, *, spares=4, assist="off", dense=None
 
 def step(runner, first, rows, routing=None):
     span = Span(TOKENS[first : first + rows], first, (2, 0, 1))
-    batch = Batch((span,), tuple(range(rows)), (Draw(),) * rows, True, routing=routing)
+    batch = Batch((span,), tuple(range(rows)), (SamplingParams(),) * rows, True, routing=routing)
     return runner.step(batch).logits
 
 

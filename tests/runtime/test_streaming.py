@@ -11,7 +11,7 @@ import pytest
 
 from ntransformer.errors import InputError, StorageError
 from ntransformer.planning import schedule as scheduling
-from ntransformer.planning.cost import Rates, assistable
+from ntransformer.planning.cost import Rates, offloadable
 from ntransformer.planning.plan import make_plan
 from ntransformer.program.batch import Batch, Capacity, Span
 from ntransformer.program.ops import matrices
@@ -45,7 +45,7 @@ class Rig:
         if lands is not None:
             self.reader = simulation.RingReader(world, lands)
         if assist:
-            groups = tuple(assistable(placement))
+            groups = tuple(offloadable(placement))
             self.plan = replace(self.plan, assisted={1: groups, 4: groups[::2], 8: ()})
             self.cpu = simulation.Device(world, linked=False, assists=True)
         self.runner = Runner(self.plan, self.device, self.reader, self.cpu, **more)
@@ -98,7 +98,7 @@ def test_the_cpu_takes_a_share_that_changes_with_the_rows(mix, depth):
             for rows in (1, 1, 3, 4, 1, 40, 8, 2, 1):
                 before = rig.cpu.made.computed
                 rig.step(rows)
-                assert rig.cpu.made.computed - before == 2 * len(rig.plan.assisted_at(rows))
+                assert rig.cpu.made.computed - before == 2 * len(rig.plan.offloaded_at(rows))
         assert rig.cpu.made.computed and rig.world.faults == []
 
 

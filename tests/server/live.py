@@ -11,8 +11,8 @@ from dataclasses import replace
 
 from ntransformer.decoding.loop import Loop
 from ntransformer.engine.loading import Source
-from ntransformer.engine.options import Options
-from ntransformer.formats.synth_vocabulary import CHATML
+from ntransformer.formats.synth.vocabulary import CHATML
+from ntransformer.options.loading import Options
 from ntransformer.server.app import Limits, Service
 from ntransformer.server.guards import Access
 from ntransformer.server.listener import Server, listen

@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from ntransformer.protocol.translator import Translator
+from ntransformer.protocol.request_parser import RequestParser
 from ntransformer.server import answer
 from ntransformer.server.guards import Access
 from tests.server.live import HELLO, fetch, send, serve_command, serving, until
@@ -154,14 +154,14 @@ def test_a_long_prefill_gets_headers_at_once_and_then_comments(live, monkeypatch
 
 
 def test_nothing_of_a_request_outlives_it(live, monkeypatch):
-    begun, begin = weakref.WeakSet(), Translator.begin
+    begun, begin = weakref.WeakSet(), RequestParser.begin
 
     def watched(*arguments):
         exchange = begin(*arguments)
         begun.update([exchange, *(each.sequence for each in exchange.generations)])
         return exchange
 
-    monkeypatch.setattr(Translator, "begin", watched)
+    monkeypatch.setattr(RequestParser, "begin", watched)
     with closing(live.send(TEXT, {"prompt": "a", "max_tokens": 900, "stream": True})) as leaver:
         leaver.getresponse().read(1)
         assert len(begun) == 2

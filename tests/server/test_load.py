@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import ntransformer
-from ntransformer.formats.gguf import open_model
+from ntransformer.formats.gguf.model_file import open_model
 from ntransformer.server.guards import Access
 from tests.server.live import metric, send, serve_command, serving, until
 

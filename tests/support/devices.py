@@ -12,13 +12,13 @@ from ntransformer.devices.cpu.device import CpuDevice, supported_isas
 from ntransformer.errors import DeviceError
 from ntransformer.formats.quant import F32
 from ntransformer.formats.tensor import Tensor
-from ntransformer.program.batch import PAGE_SIZE, Batch, Capacity, Draw, Span
+from ntransformer.program.batch import PAGE_SIZE, Batch, Capacity, SamplingParams, Span
 from ntransformer.program.ops import (
     Attention,
     Embed,
+    GatherRows,
     Group,
     Linear,
-    Pick,
     Program,
     Value,
     matrices,
@@ -96,7 +96,7 @@ class Sketch:
 
     def pick(self, src=None):
         src = src or self.embedded
-        return self.add(Pick(src, self.value(src.width, per_output=True)))
+        return self.add(GatherRows(src, self.value(src.width, per_output=True)))
 
     def program(self, vocabulary=32):
         """Adds a head, unless the last op is one."""
@@ -154,10 +154,10 @@ def capacity_for(rows, outputs=1):
     return Capacity(rows, outputs, 1, pages_for(rows) * PAGE_SIZE, pages_for(rows))
 
 
-def chain(rows, outputs=(), draws=None, keep_logits=False):
+def chain(rows, outputs=(), draws=None):
     """A batch of one new sequence."""
     span = Span((0,) * rows, 0, tuple(range(pages_for(rows))))
-    return Batch((span,), tuple(outputs), tuple(draws or [Draw()] * len(outputs)), keep_logits)
+    return Batch((span,), tuple(outputs), tuple(draws or [SamplingParams()] * len(outputs)))
 
 
 def run_alone(rig, sketch, op, given, batch=None):

@@ -75,7 +75,7 @@ def visible(span, window=None):
 
 
 def arrange_heads(op, src, query_norm=None, key_norm=None):
-    """For `Heads`. The norms are its weights."""
+    """For `QkNorm`. The norms are its weights."""
     heads = src.reshape(len(src), -1, op.kv.head_size)
     step = 2 if op.gated else 1
     queries, (keys, values) = (
@@ -135,10 +135,10 @@ def route(op, logits, bias=None, imposed=None):
 
 def activate(op, gate, up):
     """The hidden value of an expert."""
-    if op.limit is None:
+    if op.activation.name == "SILU":
         return silu(gate) * up
-    gate = np.minimum(gate, op.limit)
-    return gate * sigmoid(1.702 * gate) * (np.clip(up, -op.limit, op.limit) + 1)
+    gate = np.minimum(gate, 7)
+    return gate * sigmoid(1.702 * gate) * (np.clip(up, -7, 7) + 1)
 
 
 def experts(op, x, choices, weight):
@@ -237,7 +237,7 @@ def gumbel_noise(keys, tokens):
 
 
 def choose(logits, draw):
-    """The token that `Draw`'s docstring describes."""
+    """The token that `SamplingParams`'s docstring describes."""
     logits, penalized = logits.astype(np.float64), list(draw.penalized)
     old = logits[penalized]
     logits[penalized] = np.where(old > 0, old / draw.penalty, old * draw.penalty)
@@ -270,7 +270,7 @@ class Model:
             values[op.dst] = self._run(op, batch, values)
         return values[self._program.logits]
 
-    def move_cells(self, moves):
+    def move_kv(self, moves):
         for cache in self._caches:
             cache.move(moves)
 
@@ -302,7 +302,7 @@ class Model:
             case ops.Embed():
                 tokens = [token for span in batch.spans for token in span.tokens]
                 return weight(op.table)[tokens] * op.scale
-            case ops.Angles():
+            case ops.RopeTable():
                 return angles(op.rope, positions(batch), weight(op.rope.factors))
             case ops.Linear():
                 x = self._normed(op, values)
@@ -311,7 +311,7 @@ class Model:
                     for matrix, bias in zip_longest(op.weights, op.biases)
                 ]
                 return combine(op, products, values.get(op.residual))
-            case ops.Heads():
+            case ops.QkNorm():
                 norms = (norm and weight(norm.weight) for norm in (op.query_norm, op.key_norm))
                 return arrange_heads(op, values[op.src], *norms)
             case ops.Attention():
@@ -334,8 +334,8 @@ class Model:
                 return route(op, values[op.logits], weight(op.bias), imposed)
             case ops.Experts():
                 return experts(op, self._normed(op, values), values[op.choices], weight)
-            case ops.Mix():
+            case ops.CombineExperts():
                 given = (op.results, op.choices, op.shared, op.shared_gate, op.residual)
                 return mix(op, *map(values.get, given))
-            case ops.Pick():
+            case ops.GatherRows():
                 return values[op.src][list(batch.outputs)]

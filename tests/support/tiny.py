@@ -4,11 +4,11 @@ from pathlib import Path
 
 import numpy as np
 
-from ntransformer.formats.layouts import LAYOUTS
+from ntransformer.formats.architectures.layouts import LAYOUTS
+from ntransformer.formats.architectures.shape import DeltaNet, Llama3Scaling, Mixture, Shape
 from ntransformer.formats.quant import Q8_0
-from ntransformer.formats.random_model import random_model, write_random
-from ntransformer.formats.shape import DeltaNet, Llama3Scaling, Mixture, Shape
-from ntransformer.formats.synth_vocabulary import CHATML
+from ntransformer.formats.synth.random_model import random_model, write_random
+from ntransformer.formats.synth.vocabulary import CHATML
 
 WITH_EXPERTS = ("qwen3moe", "qwen35moe", "granitemoe", "glm4moe", "gpt-oss")
 

@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 from ntransformer.errors import InputError
-from ntransformer.formats.gguf import read_metadata
+from ntransformer.formats.gguf.model_file import read_metadata
 from ntransformer.text.template import ChatTemplate
 from ntransformer.text.tokenizer import Tokenizer
 from tests.support.tiny import write_tiny

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from ntransformer.engine.prompts import Prompter
-from ntransformer.protocol.translator import CHAT, Translator
+from ntransformer.protocol.request_parser import CHAT, RequestParser
 from ntransformer.text.replies import ReplyParser, Text
 from ntransformer.text.reply_forms import HERMES, Call, form_of
 from ntransformer.text.tool_prompt import for_template
@@ -63,12 +63,14 @@ def family(shared, name, control=None, tags=None):
 
 def converse(prompter, body, choose):
     """Runs a request with no model. `choose` picks each token from those that are allowed."""
-    exchange = Translator("m", prompter, 9000, {}).begin(CHAT, {"messages": [QUESTION]} | body, 0)
+    exchange = RequestParser("m", prompter, 9000, {}).begin(
+        CHAT, {"messages": [QUESTION]} | body, 0
+    )
     (generation,) = exchange.generations
     sequence = generation.sequence
     while not exchange.done:
         logits = np.zeros(prompter.tokenizer.size, np.float32)
-        for steer in sequence.request.steers:
+        for steer in sequence.request.processors:
             steer(logits, sequence.tokens[sequence.stats.prompt_tokens :])
         exchange.absorb(generation.absorb(sequence.accept(choose(logits), None)))
     return exchange.response()["choices"][0]["message"]
@@ -112,7 +114,7 @@ def test_a_call_as_the_template_writes_it_is_read_back(shared, name):
 
 
 def prompt_for(prompter, body):
-    (generation,) = Translator("m", prompter, 9000, {}).begin(CHAT, body, 0).generations
+    (generation,) = RequestParser("m", prompter, 9000, {}).begin(CHAT, body, 0).generations
     return prompter.tokenizer.decode(generation.sequence.request.prompt, special=True)
 
 

@@ -17,7 +17,7 @@ from ntransformer.errors import Error, InputError
 
 if TYPE_CHECKING:
     from ntransformer.engine.model import Model
-    from ntransformer.engine.options import Options
+    from ntransformer.options.loading import Options
 
 CHANNEL = 3
 GRACE_SECONDS = 5
@@ -91,7 +91,7 @@ class _Worker:
 
     def _load(self, name: str, options: dict[str, Any]) -> bytes:
         from ntransformer.engine.loading import Source
-        from ntransformer.formats.ollama import with_store
+        from ntransformer.sources.ollama import with_store
 
         self.close()
         if "draft_model" in options:
@@ -145,8 +145,8 @@ def _check(options: dict[str, Any]) -> None:
 
 
 def _engine_options(options: dict[str, Any]) -> "Options":
-    from ntransformer.engine.gpunvme_variables import with_gpunvme
-    from ntransformer.engine.options import Options
+    from ntransformer.options.gpunvme_variables import with_gpunvme
+    from ntransformer.options.loading import Options
 
     chosen = _only(options, [field.name for field in fields(Options)])
     return Options(**with_gpunvme(chosen, os.environ))

@@ -33,7 +33,7 @@ def batch(**given: Any) -> None:
     IN has a JSON object on each line: an OpenAI batch request, {"prompt": ...} or
     {"messages": ...}. To resume, run the same command again.
     """
-    from ntransformer.formats.gguf import user_path
+    from ntransformer.formats.gguf.model_file import user_path
     from ntransformer.jobs.job import run_job
     from ntransformer.jobs.setup import Setup
 

@@ -10,8 +10,8 @@ from ntransformer.cli.bars import Bars
 from ntransformer.cli.plan import PIPES, describe, rates_line
 
 if TYPE_CHECKING:
-    from ntransformer.engine.bench import Report
-    from ntransformer.engine.options import Options
+    from ntransformer.options.loading import Options
+    from ntransformer.tools.bench import Report
 
 _ASKING_FOR_SPECULATION = ("spec", "draft_model", "self_spec", "draft_k", "draft_nodes")
 
@@ -63,8 +63,8 @@ def _counts(_context: click.Context, _flag: click.Parameter, value: str) -> tupl
 @flags.verbosity
 def bench(**given: Any) -> None:
     """Time prefill and decoding against this machine's ceilings."""
-    from ntransformer.engine import bench as engine
     from ntransformer.engine.loading import Source
+    from ntransformer.tools import bench as engine
 
     options = flags.read_options(given)
     if given["readers"]:
@@ -90,7 +90,7 @@ def bench(**given: Any) -> None:
 
 def _bench_readers(given: dict[str, Any], options: "Options") -> None:
     from ntransformer.engine.loading import Source
-    from ntransformer.engine.reader_bench import time_readers
+    from ntransformer.tools.reader_bench import time_readers
 
     with Bars(given["quiet"]) as bars:
         timings = time_readers(Source(given["model"], bars).file, options, bars)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import click
 from click.shell_completion import shell_complete
 
-from ntransformer.engine.options import READERS
-from ntransformer.program.memory import KV_TYPES
+from ntransformer.options.loading import READERS
+from ntransformer.program.states import KV_TYPES
 
 _PATHS = ("MODEL", "FILE", "FOLDER", "PATH", "TEMPLATE", "IN", "OUT")
 _CHOICES = (

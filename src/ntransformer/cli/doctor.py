@@ -17,7 +17,7 @@ from ntransformer.cli import console, flags
 @flags.as_json
 def doctor(model: str | None, as_json: bool) -> None:
     """Say what holds this machine back, and what to do. Only reads."""
-    from ntransformer.engine.doctor import examine
+    from ntransformer.tools.doctor import examine
 
     findings = examine(model or ".")
     if as_json:

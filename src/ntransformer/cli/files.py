@@ -28,7 +28,7 @@ def convert(source: str, output: str, type_name: str, force: bool, quiet: bool) 
 
     SOURCE is a folder of safetensors, or OWNER/REPO to download.
     """
-    from ntransformer.formats import convert as converter
+    from ntransformer.formats.convert import converter
 
     with Bars(quiet) as bars:
         path = converter.convert(source, output, type_name, bars, force)
@@ -60,7 +60,7 @@ def synth(
 
     The file times a machine as the real one would, with nothing to download.
     """
-    from ntransformer.formats.synth import synthesize
+    from ntransformer.formats.synth.shapes import synthesize
 
     with Bars(quiet) as bars:
         path = synthesize(shape, type_name, output, bars, layers=layers, overwrite=force)

@@ -12,7 +12,7 @@ from ntransformer.cli import console
 from ntransformer.stored import cache_folder
 
 if TYPE_CHECKING:
-    from ntransformer.engine.options import Options
+    from ntransformer.options.loading import Options
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
@@ -31,7 +31,7 @@ def _show_log(_context: click.Context, _flag: click.Parameter, verbose: bool) ->
 
 
 def _with_store(_context: click.Context, _flag: click.Parameter, name: str | None) -> str | None:
-    from ntransformer.formats.ollama import with_store
+    from ntransformer.sources.ollama import with_store
 
     return with_store(name, os.environ)
 
@@ -143,8 +143,8 @@ CONTEXT_HELP = "Tokens of context. Default: 4096, at most the model's."
 
 
 def read_options(flags: dict[str, Any]) -> "Options":
-    from ntransformer.engine.gpunvme_variables import with_gpunvme
-    from ntransformer.engine.options import Options
+    from ntransformer.options.gpunvme_variables import with_gpunvme
+    from ntransformer.options.loading import Options
 
     given = {field.name: flags.get(field.name) for field in fields(Options)}
     chosen: dict[str, Any] = {name: value for name, value in given.items() if value is not None}

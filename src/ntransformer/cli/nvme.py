@@ -64,9 +64,9 @@ def check(address: str | None, as_json: bool) -> None:
 def write(address: str | None, model: str, lba: str | None, serial: str | None) -> None:
     """Copy a model to a spare drive, DESTROYING what is there."""
 
-    from ntransformer.engine.gpunvme_variables import DRIVE, LBA
     from ntransformer.engine.loading import Source
-    from ntransformer.engine.options import parse_whole
+    from ntransformer.options.gpunvme_variables import DRIVE, LBA
+    from ntransformer.options.loading import parse_whole
     from ntransformer.storage.nvme.guards import spare_disk
     from ntransformer.storage.nvme.raw_copy import RawCopy
     from ntransformer.storage.nvme.write import write_copy
@@ -164,7 +164,7 @@ def _parse(address: str | None) -> str | None:
 
 
 def _drive(address: str | None) -> "PciDevice":
-    from ntransformer.engine.gpunvme_variables import DRIVE
+    from ntransformer.options.gpunvme_variables import DRIVE
 
     address = _parse((os.environ.get(DRIVE) or None) if address is None else address)
     if address is None:

@@ -69,7 +69,7 @@ def serve(**given: Any) -> None:
     Requests that overlap share each pass over the weights.
     """
     from ntransformer.engine.loading import Source
-    from ntransformer.engine.options import parse_size
+    from ntransformer.options.loading import parse_size
     from ntransformer.server.app import Limits, Service
     from ntransformer.server.listener import Server, listen
 

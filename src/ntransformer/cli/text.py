@@ -20,8 +20,8 @@ from ntransformer.cli.bars import Bars
 def perplexity(**given: Any) -> None:
     """Score a text as llama-perplexity does."""
     from ntransformer.engine.loading import Source
-    from ntransformer.engine.perplexity import measure
     from ntransformer.text.files import read_text
+    from ntransformer.tools.perplexity import measure
 
     options, text = flags.read_options(given), read_text(given["file"])
     with Bars(given["quiet"]) as bars:
@@ -59,8 +59,8 @@ def tokenize(**given: Any) -> None:
 
     Only the model's vocabulary is read.
     """
-    from ntransformer.formats.gguf import read_metadata
-    from ntransformer.formats.sources import resolve
+    from ntransformer.formats.gguf.model_file import read_metadata
+    from ntransformer.sources.resolve import resolve
     from ntransformer.text.tokenizer import Tokenizer
 
     text = flags.read_prompt(given["prompt"], given["file"])

@@ -1,1 +1,1 @@
-"""From requests to batches and back: scheduling, KV pages and prefix reuse."""
+"""From requests to batches and back: scheduling, verification and the generation loop."""

@@ -10,9 +10,9 @@ from typing import NamedTuple, Protocol, TypeVar
 
 from ntransformer.decoding.scheduler import Scheduler
 from ntransformer.decoding.sequence import Sequence, Update
-from ntransformer.decoding.speculation import Speculation, Speculator
 from ntransformer.errors import closed_model
 from ntransformer.program.batch import PAGE_SIZE, Batch, Capacity, ExpertUses, StepResult
+from ntransformer.speculation.speculator import Speculation, Speculator
 
 T = TypeVar("T")
 
@@ -33,12 +33,12 @@ class Stepper(Protocol):
 
     def step(self, batch: Batch) -> StepResult: ...
 
-    def move_cells(self, moves: Listing[tuple[int, int]]) -> None: ...
+    def move_kv(self, moves: Listing[tuple[int, int]]) -> None: ...
 
     def close(self) -> None: ...
 
 
-class Census(NamedTuple):
+class SchedulerStats(NamedTuple):
     running: int
     """Sequences that hold pages."""
     held_pages: int
@@ -58,12 +58,10 @@ class Loop:
         self._stepper = stepper
         self._closed = False
         self._passes = 0
-        if self.capacity.recurrent:
+        if self.capacity.states > 0:
             # A wrong guess could not be taken out of the states again.
             speculation = None
-        self._speculator = speculation and Speculator(
-            speculation, self.scheduler, stepper.move_cells
-        )
+        self._speculator = speculation and Speculator(speculation, self.scheduler, stepper.move_kv)
         self._lock = threading.RLock()
         # Locks are not fair. Whoever waits for `_lock` holds this, so the last owner cannot barge.
         self._turnstile = threading.Lock()
@@ -107,15 +105,15 @@ class Loop:
             for sequence in active:
                 sequence.cancel()
 
-    def census(self) -> Census:
+    def census(self) -> SchedulerStats:
         """First takes back the pages of sequences that are over."""
 
-        def count() -> Census:
+        def count() -> SchedulerStats:
             scheduler = self.scheduler
             scheduler.books_open = True
             scheduler.reap()
             scheduler.books_open = False
-            return Census(
+            return SchedulerStats(
                 sum(bool(sequence.pages) for sequence in scheduler.sequences),
                 self.capacity.pages - scheduler.pool.available,
                 self._passes,
@@ -170,12 +168,16 @@ class Loop:
         scheduler.books_open = True
         chosen, batch = scheduler.schedule()
         # A step changes recurrent states in place, so one that fails spoils them.
-        scheduler.books_open = self.capacity.recurrent and bool(chosen)
+        scheduler.books_open = self.capacity.states > 0 and bool(chosen)
         if not chosen:
             return
 
-        # A tree's rows are drawn on the device, where nothing steers them.
-        speculator = None if batch.keep_logits else self._speculator
+        # A tree's rows are drawn on the device, where nothing processors them.
+        speculator = (
+            None
+            if any(s.request.processors or s.request.logits_from is not None for s in chosen)
+            else self._speculator
+        )
         began, streamed = perf_counter(), self._stepper.streamed_bytes
         uses = self._stepper.expert_uses
         if speculator:
@@ -191,7 +193,7 @@ class Loop:
         if speculator and speculator.forest:
             updates = speculator.commit(speculator.forest, batch, result)
         else:
-            updates = scheduler.commit(chosen, batch, result)
+            updates = scheduler.commit(chosen, batch, result, self._stepper.logits)
         for update in updates:
             update.sequence.deliver(update)
         scheduler.books_open = False

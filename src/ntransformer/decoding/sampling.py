@@ -1,13 +1,13 @@
-"""A request's sampler settings, and the `Draw` they make for each token."""
+"""A request's sampler settings, and the `SamplingParams` they make for each token."""
 
 import math
 from dataclasses import dataclass
 from numbers import Integral, Real
 
 from ntransformer.errors import InputError
-from ntransformer.program.batch import MAX_PENALIZED, Draw
+from ntransformer.program.batch import MAX_PENALIZED, SamplingParams
 
-GREEDY = Draw()
+GREEDY = SamplingParams()
 
 _MASK = 2**64 - 1
 _MAX_TOP_K = 2**31 - 1
@@ -48,13 +48,15 @@ class Sampler:
         self.penalizes = self._penalty != 1
         self._stream = _mix(_mix(int(settings.seed)) + choice)
 
-    def draw(self, tokens: list[int], length: int | None = None) -> Draw:
+    def draw(self, tokens: list[int], length: int | None = None) -> SamplingParams:
         """For the token that follows `tokens`, which may be just the end of `length` tokens."""
         penalized = tuple(set(tokens[-MAX_PENALIZED:])) if self.penalizes else ()
         if self._greedy:
-            return Draw(penalty=self._penalty, penalized=penalized) if penalized else GREEDY
+            return (
+                SamplingParams(penalty=self._penalty, penalized=penalized) if penalized else GREEDY
+            )
         key = _mix(self._stream + (len(tokens) if length is None else length))
-        return Draw(*self._filters, key, self._penalty, penalized)
+        return SamplingParams(*self._filters, key, self._penalty, penalized)
 
 
 def _mix(value: int) -> int:

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-from ntransformer.decoding.pool import PagePool
-from ntransformer.decoding.prefixes import ROOT, PrefixIndex
+from ntransformer.cache.pool import PagePool
+from ntransformer.cache.prefixes import ROOT, PrefixIndex
 from ntransformer.decoding.sampling import GREEDY
 from ntransformer.decoding.sequence import Sequence, Update
-from ntransformer.program.batch import PAGE_SIZE, Batch, Capacity, Draw, Span, StepResult
+from ntransformer.program.batch import PAGE_SIZE, Batch, Capacity, SamplingParams, Span, StepResult
 
 TWIN_TOKENS = 4 * PAGE_SIZE
 """A prompt sits out a pass if another is about to compute at least this much of it."""
@@ -52,9 +52,9 @@ class Scheduler:
         chosen: list[Sequence] = []
         spans: list[Span] = []
         outputs: list[int] = []
-        draws: list[Draw] = []
+        draws: list[SamplingParams] = []
         underway: set[tuple[int, ...]] = set()
-        rows, keep_logits = 0, False
+        rows = 0
         for sequence in self.sequences:
             if sequence.allowance <= 0:
                 continue
@@ -79,8 +79,6 @@ class Scheduler:
             for cell in range(wanted, end):
                 outputs.append(rows + cell - start)
                 draws.append(sequence.sampler.draw(tokens) if cell == len(tokens) - 1 else GREEDY)
-                keep_logits |= sequence.request.logits_from is not None
-                keep_logits |= bool(sequence.request.steers)
             rows += end - start
             if (
                 rows == capacity.rows
@@ -88,9 +86,11 @@ class Scheduler:
                 or len(spans) == capacity.sequences
             ):
                 break
-        return chosen, Batch(tuple(spans), tuple(outputs), tuple(draws), keep_logits)
+        return chosen, Batch(tuple(spans), tuple(outputs), tuple(draws))
 
-    def commit(self, chosen: list[Sequence], batch: Batch, result: StepResult) -> list[Update]:
+    def commit(
+        self, chosen: list[Sequence], batch: Batch, result: StepResult, read
+    ) -> list[Update]:
         """Records a step that has succeeded."""
         updates = []
         last = 0
@@ -103,12 +103,12 @@ class Scheduler:
             if end > sequence.wanted:
                 first, last = last, last + end - sequence.wanted
                 sequence.wanted = end
-                if result.logits is not None and sequence.request.logits_from is not None:
-                    logits = result.logits[first:last]
+                if sequence.request.logits_from is not None:
+                    logits = read(range(first, last))
             if end < len(sequence.tokens):
                 updates.append(Update(sequence, (), logits))
-            elif sequence.request.steers and result.logits is not None:
-                row, draw = result.logits[last - 1], batch.draws[last - 1]
+            elif sequence.request.processors:
+                row, draw = read(range(last - 1, last))[0], batch.draws[last - 1]
                 updates.append(sequence.accept_steered(row, draw, logits))
             else:
                 updates.append(sequence.accept(result.tokens[last - 1], logits))
@@ -160,7 +160,7 @@ class Scheduler:
 
     def _reuses(self, sequence: Sequence) -> bool:
         """Pages are of no use without the recurrent states that went with them."""
-        return sequence.request.reuse_prefix and not self.capacity.recurrent
+        return sequence.request.reuse_prefix and not self.capacity.states
 
     def _next_stretch(self, sequence: Sequence) -> tuple[int, ...] | None:
         """Names what it computes next, if that could as well come from the cache."""
@@ -182,7 +182,7 @@ class Scheduler:
         missing = -(-len(sequence.tokens) // PAGE_SIZE) - len(sequence.pages)
         # Without a page to spare for each that still grows, a newcomer would be evicted at once.
         spare = sum(map(_will_grow, chosen)) if arriving else 0
-        needs_states = arriving and self.capacity.recurrent
+        needs_states = arriving and self.capacity.states > 0
         while self.pool.available < missing + spare or (needs_states and not self._free_states):
             victim = self._victim({sequence, *chosen})
             if victim is None:

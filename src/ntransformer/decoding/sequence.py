@@ -7,12 +7,12 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ntransformer.decoding.repeats import Repeats
+from ntransformer.decoding.logits_processors import LogitsProcessor
 from ntransformer.decoding.sampling import Sampler, Sampling
-from ntransformer.decoding.steering import Steer
 from ntransformer.errors import ContextError, Error, InputError
-from ntransformer.program.batch import Draw
-from ntransformer.program.draws import draw_token
+from ntransformer.program.batch import SamplingParams
+from ntransformer.program.sampling import draw_token
+from ntransformer.speculation.repeats import Repeats
 
 FinishReason = Literal["stop", "length"]
 
@@ -32,7 +32,7 @@ class Request:
     logits_from: int | None = None
     """Asks for the logits that follow each token from this index on."""
     reuse_prefix: bool = True
-    steers: tuple[Steer, ...] = ()
+    processors: tuple[LogitsProcessor, ...] = ()
 
     def check(self, context: int) -> None:
         limit, length = self.max_tokens, len(self.prompt)
@@ -138,12 +138,12 @@ class Sequence:
         return Update(self, (token,), logits, "length" if full else None)
 
     def accept_steered(
-        self, row: NDArray[np.float32], draw: Draw, logits: NDArray[np.float32] | None
+        self, row: NDArray[np.float32], draw: SamplingParams, logits: NDArray[np.float32] | None
     ) -> Update:
-        """Draws again from the last token's logits, once the request's steers have changed them."""
+        """Draws again from the last token's logits, once the request's processors have changed them."""
         row, drawn = row.copy(), self.tokens[self.stats.prompt_tokens :]
         try:
-            for steer in self.request.steers:
+            for steer in self.request.processors:
                 steer(row, drawn)
         except Error as error:
             self.error = error

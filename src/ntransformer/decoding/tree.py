@@ -4,7 +4,7 @@ from collections.abc import Sequence as Listing
 from operator import attrgetter
 
 from ntransformer.decoding.sequence import Sequence
-from ntransformer.program.batch import MAX_PENALIZED, Batch, Draw, Span
+from ntransformer.program.batch import MAX_PENALIZED, Batch, SamplingParams, Span
 
 
 class Node:
@@ -20,7 +20,7 @@ class Node:
         self.depth: int = 0 if parent is None else parent.depth + 1
         self.chance = chance
         """That the whole path to here is accepted."""
-        self.draw: Draw | None = None
+        self.draw: SamplingParams | None = None
         self.cell = -1
         """Once the draft has run it: where its KV lies, counted from the root's."""
         self.guesses: Listing[tuple[int, float]] = ()
@@ -53,7 +53,7 @@ class Forest:
         self.nodes.sort(key=attrgetter("chance"), reverse=True)
         return self.nodes
 
-    def draw(self, node: Node) -> Draw:
+    def draw(self, node: Node) -> SamplingParams:
         """The very draw that plain decoding would make after this node's path."""
         if node.draw is None:
             sequence = self.sequences[node.owner]
@@ -65,7 +65,7 @@ class Forest:
     def batch(self, chosen: list[list[Node]]) -> Batch:
         """Each tree's likeliest path comes first, so that its KV seldom has to move."""
         spans: list[Span] = []
-        draws: list[Draw] = []
+        draws: list[SamplingParams] = []
         for sequence, root, nodes in zip(self.sequences, self.roots, chosen, strict=True):
             below: dict[Node | None, list[Node]] = {}
             for node in reversed(nodes):

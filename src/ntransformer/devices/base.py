@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ntransformer.errors import DeviceError
-from ntransformer.program.batch import Batch, Capacity, StepResult
+from ntransformer.program.batch import Batch, Capacity, Replay, StepResult
 from ntransformer.program.ops import Op, Program, Value
 from ntransformer.progress import Progress, silent
 
@@ -57,7 +57,7 @@ class Link(Queue, Protocol):
         """From device to host."""
 
 
-class Stretch(Protocol):
+class Subgraph(Protocol):
     """Consecutive ops, bound to the addresses of their weights."""
 
     def run(self) -> None:
@@ -65,18 +65,25 @@ class Stretch(Protocol):
 
 
 class Executor(Queue, Protocol):
-    """Owns the scratch and the KV of one program. A step is begin, the stretches, then finish."""
+    """Holds the scratch and the states of one program and its draft.
 
-    def bind(self, ops: Sequence[Op], addresses: Mapping[str, int]) -> Stretch:
+    A step is begin, the subgraphs, then finish.
+    """
+
+    @property
+    def capacity(self) -> Capacity:
+        """As asked for, but with fewer checkpoints if the system would not pin them all."""
+
+    def bind(self, ops: Sequence[Op], addresses: Mapping[str, int]) -> Subgraph:
         """`addresses` gives each of the ops' matrices and vectors by name."""
 
     def begin(self, batch: Batch, embeddings: NDArray[np.uint8]) -> None:
-        """`embeddings` is [rows, row bytes]: each token's row of the table, as stored."""
+        """`embeddings` is [rows, row bytes]: a token's row of each of `Program.tables`, as stored."""
 
     def finish(self) -> StepResult:
         """Draws the tokens and waits for the step. A non-finite logit is a `DeviceError`."""
 
-    def move_cells(self, moves: Sequence[tuple[int, int]]) -> None:
+    def move_kv(self, moves: Sequence[tuple[int, int]]) -> None:
         """Copies KV from slot to slot in every layer, one (source, target) after the other."""
 
     def read_page(self, page: int) -> bytes:
@@ -85,8 +92,22 @@ class Executor(Queue, Protocol):
     def write_page(self, page: int, data: bytes) -> None:
         """Takes what `read_page` gave, for the same program and KV type."""
 
-    def read(self, value: Value) -> NDArray[np.float32]:
-        """A copy of the value's rows for the batch that has begun, once its writer is done."""
+    def replay(self, paths: Sequence[Replay]) -> None:
+        """Brings the states to where they would be, to the bit, had the paths run as chains."""
+
+    def copy_state(self, target: int, source: int | None) -> None:
+        """From one slot of recurrent states to another, live or a checkpoint. None is zeros."""
+
+    def read_state(self, slot: int) -> bytes:
+        """Of a checkpoint, as `RecurrentLayout` has it."""
+
+    def write_state(self, slot: int, data: bytes) -> None: ...
+
+    def read(self, value: Value, rows: range | None = None) -> NDArray[np.float32]:
+        """A copy of the value's rows, or of some, once its writer is done.
+
+        The logits, before any penalty, can be read until the next step begins.
+        """
 
     def write(self, value: Value, rows: NDArray[np.float32]) -> None:
         """Sets the value as if an op had written it."""
@@ -115,6 +136,6 @@ class Device(Protocol):
     def executor(
         self, program: Program, capacity: Capacity, progress: Progress = silent
     ) -> Executor:
-        """Reserves exactly what the device's `workspace_bytes` says, KV included."""
+        """Reserves exactly what the device's `workspace_bytes` says, and the checkpoints."""
 
     def close(self) -> None: ...

@@ -33,10 +33,10 @@ def objection(drafting: Plan, plain: Plan) -> str | None:
         right = SELF_RIGHT * max(0.0, 1 - lacking / USELESS_SHARE)
     else:
         flag, step, right = "--draft-model", pass_seconds(draft.placement, rates, 1), MODEL_RIGHT
-    alone = pass_seconds(plain.placement, rates, 1, plain.assisted_at(1))
+    alone = pass_seconds(plain.placement, rates, 1, plain.offloaded_at(1))
     for depth in DEPTHS:
         rows = 1 + depth
-        seconds = depth * step + pass_seconds(placement, rates, rows, drafting.assisted_at(rows))
+        seconds = depth * step + pass_seconds(placement, rates, rows, drafting.offloaded_at(rows))
         if WORTHWHILE * seconds < alone * sum(right**guess for guess in range(rows)):
             return None
     return (

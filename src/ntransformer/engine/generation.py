@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ntransformer.decoding import sequence as decoding
+from ntransformer.decoding.logits_processors import LogitsProcessor
 from ntransformer.decoding.sampling import Sampling
 from ntransformer.decoding.sequence import FinishReason, Request, Stats, Update
-from ntransformer.decoding.steering import Steer
+from ntransformer.engine.logprobs import Logprob, score
 from ntransformer.engine.prompts import Prompt, Prompter, is_chat
-from ntransformer.engine.scores import Score, score
 from ntransformer.progress import Progress
 from ntransformer.text.stream import TextStream
 
@@ -63,7 +63,7 @@ class Extras:
     """What a request over HTTP or in a batch may ask for beyond the settings."""
 
     choice: int = 0
-    steers: tuple[Steer, ...] = ()
+    processors: tuple[LogitsProcessor, ...] = ()
     logprobs: int | None = None
     """Scores each new token, and so many of the likeliest in its place."""
     score_prompt: bool = False
@@ -81,7 +81,7 @@ class Delta(NamedTuple):
 
     generation: "Generation"
     text: str
-    scores: list[Score]
+    scores: list[Logprob]
     """Of the tokens that begin in the text."""
     tokens: int
     """How many were drawn, whether their text is settled or not."""
@@ -112,14 +112,14 @@ class Generation:
             max_tokens=token_limit(prompt, settings),
             end_tokens=frozenset() if settings.get("ignore_eos") else tokenizer.end_tokens,
             choice=extras.choice,
-            steers=extras.steers,
+            processors=extras.processors,
             logits_from=None if extras.logprobs is None else first_scored,
         )
         self.sequence = decoding.Sequence(request, context)
         self.save_prompt = bool(settings.get("save_prompt"))
-        self.prompt_scores: list[Score] = []
+        self.prompt_scores: list[Logprob] = []
         """Of the prompt's tokens from the second on."""
-        self.end_score: Score | None = None
+        self.end_score: Logprob | None = None
         self._text = TextStream(
             tokenizer,
             settings.get("stop") or (),
@@ -128,7 +128,7 @@ class Generation:
         )
         self._best = extras.logprobs or 0
         self._next_scored = first_scored + 1
-        self._unsettled: list[Score] = []
+        self._unsettled: list[Logprob] = []
         self._settled = 0
         self._pieces: list[str] = []
         self._tokens: list[int] = []

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ntransformer.planning.placement import (
     RING_DEPTH,
-    Home,
+    DeviceMemory,
     Placement,
     Tier,
     op_sizes,
@@ -20,7 +20,9 @@ def cap_layers(placement: Placement, in_vram: int | None, in_ram: int | None) ->
     if in_vram is not None and placement.on_gpu:
         moved = _excess(placement, sizes, Tier.VRAM, in_vram)
         kept = frozenset(placement.ops_in(Tier.VRAM)) - moved
-        home = Home(placement.capacity, kept, _ring(placement.link_ring, sizes, moved), room=0)
+        home = DeviceMemory(
+            placement.capacity, kept, _ring(placement.link_ring, sizes, moved), room=0
+        )
         placement = settle(program, placement.budget, home, placement.workspace)
     if in_ram is not None:
         moved = _excess(placement, sizes, Tier.RAM, in_ram)

@@ -5,21 +5,18 @@ import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ntransformer import __version__
 from ntransformer.decoding.loop import Loop
 from ntransformer.engine.core import Engine
+from ntransformer.engine.draft_files import open_draft
 from ntransformer.engine.model import Model
-from ntransformer.engine.options import Options
 from ntransformer.engine.prompts import Prompter
-from ntransformer.engine.speculation import open_draft, speculation_for
+from ntransformer.engine.speculation import speculation_for
 from ntransformer.errors import InputError, ModelError
-from ntransformer.formats import ollama
-from ntransformer.formats.gguf import ModelFile, open_model
-from ntransformer.formats.sources import resolve
+from ntransformer.formats.gguf.model_file import ModelFile, open_model
 from ntransformer.models import trace
+from ntransformer.options.loading import Options
 from ntransformer.planning.batching import (
     MOST_SEQUENCES,
     Workload,
@@ -28,11 +25,9 @@ from ntransformer.planning.batching import (
 )
 from ntransformer.planning.plan import Plan
 from ntransformer.progress import Progress, silent
+from ntransformer.sources import ollama
+from ntransformer.sources.resolve import resolve
 from ntransformer.text.files import given_template
-
-if TYPE_CHECKING:
-    from ntransformer.engine.saved_prompts import SavedPrompts
-    from ntransformer.runtime.runner import Runner
 
 
 class Source:
@@ -111,11 +106,6 @@ class Source:
         if prompt_cache is not None:
             from ntransformer.engine.saved_prompts import prepare_folder
 
-            if self._recurrent:
-                raise InputError(
-                    "This model has recurrent layers, whose states cannot be saved with a prompt. "
-                    "Leave --prompt-cache out."
-                )
             folder = prepare_folder(prompt_cache)
         # The tokenizer is built while the driver makes its context, which takes as long.
         with ThreadPoolExecutor(1, "tokenizer") as background:
@@ -124,19 +114,12 @@ class Source:
 
             runner = start(self.file, options, report, draft_file=draft)
         loop = Loop(runner, speculation_for(runner, options))
-        saved = None if folder is None else self._saved_prompts(folder, options, loop, runner)
+        saved = None
+        if folder is not None:
+            from ntransformer.engine.saved_prompts import open_saved_prompts
+
+            saved = open_saved_prompts(folder, self.file, options, loop, runner)
         return Engine(self.name, loop, prepared.result(), runner.plan, saved)
-
-    def _saved_prompts(
-        self, folder: Path, options: Options, loop: Loop, runner: "Runner"
-    ) -> "SavedPrompts":
-        from ntransformer.engine.calibration import identify
-        from ntransformer.engine.saved_prompts import SavedPrompts
-
-        # What a lossy mode computes depends on the placement too, which its description gives.
-        lossy = (options.skip_threshold, options.early_exit, runner.plan.losses)
-        facts = (__version__, identify(self.file), runner.device.name, options.kv_type, lossy)
-        return SavedPrompts(folder, repr(facts), loop, runner)
 
     def prompter(self, *, pre: str | None, chat_template: str | None = None) -> Prompter:
         if known := self._prompters.get((pre, chat_template)):

@@ -3,8 +3,8 @@
 import logging
 from dataclasses import replace
 
-from ntransformer.engine.options import Options
 from ntransformer.errors import InputError
+from ntransformer.options.loading import Options
 from ntransformer.program.ops import Program
 
 log = logging.getLogger(__name__)

@@ -18,9 +18,9 @@ import numpy as np
 from ntransformer.decoding.loop import Loop
 from ntransformer.decoding.sequence import Sequence
 from ntransformer.errors import StorageError
-from ntransformer.formats.gguf import user_path
+from ntransformer.formats.gguf.model_file import user_path
 from ntransformer.program.batch import PAGE_SIZE
-from ntransformer.stored import whole_or_not_at_all
+from ntransformer.stored import atomic_write
 
 log = logging.getLogger(__name__)
 
@@ -96,7 +96,7 @@ class SavedPrompts:
             )
         path = self._folder / f"{self._stem}-{hashlib.sha256(tokens.tobytes()).hexdigest()[:16]}.kv"
         try:
-            with whole_or_not_at_all(path, durable=True, mode=0o600) as file:
+            with atomic_write(path, durable=True, mode=0o600) as file:
                 file.write(_HEADER.pack(_MAGIC, VERSION, self._key, len(pages), self._page_bytes))
                 file.write(tokens.tobytes())
                 for number, page in enumerate(pages):
@@ -140,6 +140,14 @@ class SavedPrompts:
             reason = "it is damaged" if isinstance(error, struct.error) else error
             log.warning("Not using %s: %s.", path, getattr(error, "strerror", None) or reason)
             self._tokens.pop(path, None)
+
+
+def open_saved_prompts(folder, file, options, loop, runner):
+    from ntransformer.compression.calibration import identify
+
+    lossy = (options.skip_threshold, options.early_exit, runner.plan.losses)
+    facts = ("0.1.0", identify(file), runner.device.name, options.kv_type, lossy)
+    return SavedPrompts(folder, repr(facts), loop, runner)
 
 
 def prepare_folder(folder: str | os.PathLike[str]) -> Path:

@@ -6,61 +6,26 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import TYPE_CHECKING
 
-from ntransformer.decoding.drafter import Draft
-from ntransformer.decoding.speculation import Speculation
-from ntransformer.engine.options import Options
-from ntransformer.errors import ModelError
-from ntransformer.formats.gguf import ModelFile, open_model
-from ntransformer.formats.sources import resolve
+from ntransformer.options.loading import Options
 from ntransformer.planning.cost import Rates, cost
 from ntransformer.planning.drafts import DRAFT_ROWS, ModelDraft, SelfDraft
 from ntransformer.planning.placement import Placement
 from ntransformer.program.batch import Batch, StepResult
 from ntransformer.program.ops import Group
-from ntransformer.progress import Progress
-from ntransformer.text.vocabulary import Kind, read_numbers, read_strings
+from ntransformer.speculation.drafter import Draft
+from ntransformer.speculation.speculator import Speculation
 
 if TYPE_CHECKING:
     from ntransformer.runtime.runner import Runner
 
 log = logging.getLogger(__name__)
 
-MOST_PADDING = 0.1
-"""Sizes of one family pad their vocabularies differently, by up to this share."""
-
-
-def open_draft(target: ModelFile, options: Options, progress: Progress) -> ModelFile | None:
-    if options.draft_model is None or options.spec != "auto":
-        return None
-    draft = open_model(resolve(options.draft_model, progress))
-    if fault := _difference(target, draft):
-        raise ModelError(
-            f"{draft.paths[0].name} cannot draft for {target.paths[0].name}: {fault}. "
-            "Choose a draft with the same vocabulary."
-        )
-    return draft
-
-
-def _difference(target: ModelFile, draft: ModelFile) -> str | None:
-    """Control and padding tokens may differ: releases rename them, and a draft only guesses."""
-    ours, theirs = (read_strings(file.metadata, "tokens") for file in (target, draft))
-    if abs(len(ours) - len(theirs)) > MOST_PADDING * max(len(ours), len(theirs)):
-        return f"its vocabulary has {len(theirs):,} tokens, and the model's {len(ours):,}"
-    kinds = [
-        read_numbers(file.metadata, "token_type", len(texts))
-        for file, texts in ((target, ours), (draft, theirs))
-    ]
-    for token, (one, other) in enumerate(zip(ours, theirs, strict=False)):
-        if one != other and all(each is None or each[token] == Kind.NORMAL for each in kinds):
-            return f"its token {token} is {other!r:.30}, and the model's is {one!r:.30}"
-    return None
-
 
 def speculation_for(runner: "Runner", options: Options) -> Speculation | None:
     if options.spec == "off":
         return None
     plan = runner.plan
-    if runner.capacity.recurrent:
+    if runner.capacity.states:
         return None
     draft: Draft | None = runner.draft
     if isinstance(plan.draft, SelfDraft) and plan.draft.dropped:
@@ -77,7 +42,7 @@ def speculation_for(runner: "Runner", options: Options) -> Speculation | None:
             draft = _WithinVocabulary(draft, min(sizes))
     return Speculation(
         predict=cache(
-            lambda rows: pass_seconds(plan.placement, plan.rates, rows, plan.assisted_at(rows))
+            lambda rows: pass_seconds(plan.placement, plan.rates, rows, plan.offloaded_at(rows))
         ),
         draft=draft,
         predict_draft=predict_draft,
@@ -129,5 +94,5 @@ class _WithinVocabulary:
         ranked = [[each for each in best if each[0] < size] for best in result.ranked or ()]
         return replace(result, ranked=ranked)
 
-    def move_cells(self, moves: Sequence[tuple[int, int]]) -> None:
-        self._draft.move_cells(moves)
+    def move_kv(self, moves: Sequence[tuple[int, int]]) -> None:
+        self._draft.move_kv(moves)

@@ -7,37 +7,37 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ntransformer.compression.early_exit import EarlyExit
+from ntransformer.compression.losses import describe_losses, redundant_layers
+from ntransformer.compression.requantizer import Requantizer
 from ntransformer.devices.cpu import device as cpu
 from ntransformer.devices.cuda import workspace as cuda
-from ntransformer.engine import readers
 from ntransformer.engine.draft_worth import objection
 from ntransformer.engine.layer_caps import cap_layers
-from ntransformer.engine.losses import describe_losses, redundant_layers
-from ntransformer.engine.machine import Machine
 from ntransformer.engine.modes import check_draft, fit_modes
-from ntransformer.engine.options import Options, parse_rate, parse_size
 from ntransformer.errors import BudgetError, DeviceError, InputError
-from ntransformer.formats.gguf import ModelFile
+from ntransformer.formats.gguf.model_file import ModelFile
+from ntransformer.hardware import readers
+from ntransformer.hardware.machine import Machine
 from ntransformer.models import trace
+from ntransformer.options.loading import Options, parse_rate, parse_size
 from ntransformer.planning.cost import Rates
 from ntransformer.planning.drafts import ModelDraft, SelfDraft
 from ntransformer.planning.layout import Modes, lay_out
 from ntransformer.planning.placement import Budget, Placement
 from ntransformer.planning.plan import Plan, make_plan
 from ntransformer.program.batch import PAGE_SIZE, Capacity
-from ntransformer.program.memory import KV_TYPES
 from ntransformer.program.ops import Program, matrices
 from ntransformer.program.rewrites import Requantized, without_layers
+from ntransformer.program.states import KV_TYPES
 from ntransformer.progress import Progress, silent
-from ntransformer.runtime.early_exit import EarlyExit
-from ntransformer.runtime.requantizer import Requantizer
-from ntransformer.runtime.runner import Runner, Watcher
+from ntransformer.runtime.runner import Hook, Runner
 from ntransformer.storage import available
 from ntransformer.stored import cache_folder
 
 if TYPE_CHECKING:
+    from ntransformer.compression.calibration import Calibration, Calibrator
     from ntransformer.devices.cuda.device import CudaDevice
-    from ntransformer.engine.calibration import Calibration, Calibrator
 
 log = logging.getLogger(__name__)
 
@@ -103,7 +103,7 @@ class _Setup:
         return self.options.self_spec and self.options.spec == "auto"
 
     def calibrator(self) -> "Calibrator":
-        from ntransformer.engine.calibration import Calibrator
+        from ntransformer.compression.calibration import Calibrator
 
         return Calibrator(self.file, self.program, self.context, self.cache)
 
@@ -113,7 +113,7 @@ class _Setup:
         plain = replace(options.exact(), spec="off", cpu_assist="off", parallel=1)
         exact = _Setup(self.file, plain, self.program, calibrator.context, self.threads, self.cache)
 
-        def load(survey: Watcher) -> Runner:
+        def load(survey: Hook) -> Runner:
             with ExitStack() as cleanup:
                 gpu = _open_gpu(exact, cleanup, quiet=True)
                 plan = exact.plan(_budget(plain, gpu, within_means=True), gpu, {}, progress)
@@ -137,7 +137,7 @@ class _Setup:
             if options.kv_tokens
             else pages * parallel,
             kv_type=options.kv_type,
-            recurrent=bool(program.recurrents),
+            states=parallel if program.recurrents else 0,
         )
         if known is not None and options.skip_threshold is not None:
             dropped = redundant_layers(known.cosines, options.skip_threshold)
@@ -148,7 +148,7 @@ class _Setup:
             tree_rows=nodes + 1 if nodes and options.spec != "off" else 0,
             draft_model=self.draft,
             self_spec=(known.importance if known else {}) if self.self_spec else None,
-            stand_ins=options.stand_ins,
+            low_bit_copies=options.low_bit_copies,
             requantize=options.requant_q4k,
         )
         on_cpu = partial(cpu.workspace_bytes, threads=self.threads)
@@ -259,8 +259,8 @@ def start(
             if setup.calibration is not None or not _needs_calibration(plan):
                 _announce(setup, plan, gpu)
                 threshold = options.early_exit
-                watcher = EarlyExit(plan.placement.program, threshold) if threshold else None
-                return _load(setup, plan, gpu, cleanup, progress, watcher)
+                hook = EarlyExit(plan.placement.program, threshold) if threshold else None
+                return _load(setup, plan, gpu, cleanup, progress, hook)
         # A model that fits needs none, so it is only now known. It takes the device for itself.
         setup = setup.calibrated(options, progress)
 
@@ -293,15 +293,15 @@ def _load(
     gpu: "CudaDevice | None",
     cleanup: ExitStack,
     progress: Progress,
-    watcher: Watcher | None,
+    hook: Hook | None,
 ) -> Runner:
     """On success the runner takes over what `cleanup` holds."""
     options, paths = setup.options, setup.file.paths
     with ExitStack() as loading:
         requantizer = None
         if setup.calibration is not None and _needs_calibration(plan):
+            from ntransformer.compression.disk_copy import with_disk_copy
             from ntransformer.devices.cpu.quantizer import Quantizer
-            from ntransformer.engine.disk_copy import with_disk_copy
 
             quantizer = loading.enter_context(closing(Quantizer(setup.threads)))
             requantizer = Requantizer(quantizer, setup.calibration.columns)
@@ -332,7 +332,7 @@ def _load(
             progress,
             draft_reader=draft_reader,
             requantizer=requantizer,
-            watcher=watcher,
+            hook=hook,
         )
     cleanup.pop_all()
     return runner

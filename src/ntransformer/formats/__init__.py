@@ -1,1 +1,1 @@
-"""Model files: GGUF, its quantized types and where files come from."""
+"""Model files: GGUF, its quantized types, and the two ways to make one."""

@@ -25,7 +25,7 @@ from ntransformer.errors import Error, InputError, first_line
 from ntransformer.jobs.rows import Record, Row, Task
 from ntransformer.jobs.setup import Setup
 from ntransformer.planning.batching import Workload
-from ntransformer.protocol.translator import Translator
+from ntransformer.protocol.request_parser import RequestParser
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ class Worker:
         except Error as error:  # Ray would bury the message in a traceback
             self._error = error
             return
-        self._translator = Translator.of(engine, setup.defaults)
+        self._translator = RequestParser.of(engine, setup.defaults)
         self._dispatcher = Dispatcher(engine)
         self._room = engine.loop.capacity.sequences
 

@@ -11,7 +11,7 @@ from time import perf_counter
 from ntransformer.engine.loading import Source
 from ntransformer.errors import InputError
 from ntransformer.jobs import local
-from ntransformer.jobs.ledger import Ledger
+from ntransformer.jobs.results_file import ResultsFile
 from ntransformer.jobs.rows import Row, count_rows, read_rows
 from ntransformer.jobs.setup import Setup
 from ntransformer.progress import Progress
@@ -41,7 +41,7 @@ def run_job(
     rows = count_rows(source_path)
     source = Source(setup.model, progress)
     with ExitStack() as cleanup:
-        ledger = cleanup.enter_context(closing(Ledger(output, rows)))
+        ledger = cleanup.enter_context(closing(ResultsFile(output, rows)))
         sample, resumed = _sample(ledger.pending(read_rows(source_path))), ledger.done
         if others := ledger.models - {source.name}:
             log.warning("%s holds results from %s. They are kept.", output, min(others))

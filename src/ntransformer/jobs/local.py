@@ -7,7 +7,7 @@ from typing import Any
 from ntransformer.engine.core import Engine
 from ntransformer.engine.generation import Generation
 from ntransformer.jobs.rows import Record, Row, Task
-from ntransformer.protocol.translator import Translator
+from ntransformer.protocol.request_parser import RequestParser
 
 _MOST_HELD = 1024
 """Records of bad rows, which take no step and so would pile up without one."""
@@ -17,7 +17,7 @@ def answer(
     engine: Engine, defaults: Mapping[str, Any], rows: Iterable[Row]
 ) -> Generator[list[Record], None, None]:
     """Yields the records that each step completes. Rows are read only as there is room."""
-    translator, unread = Translator.of(engine, defaults), iter(rows)
+    parser, unread = RequestParser.of(engine, defaults), iter(rows)
     tasks: dict[Generation, Task] = {}
     finished: list[Record] = []
     paused = True
@@ -25,7 +25,7 @@ def answer(
     def generations() -> Iterator[Generation]:
         nonlocal paused
         for row in unread:
-            task = Task(row, translator)
+            task = Task(row, parser)
             for generation in task.generations:
                 if task.record is None:
                     tasks[generation] = task

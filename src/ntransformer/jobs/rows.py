@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from ntransformer.engine.generation import Delta
 from ntransformer.errors import Error, InputError, StorageError
+from ntransformer.protocol.api_errors import ApiError
 from ntransformer.protocol.bodies import dump_json, parse_json
-from ntransformer.protocol.exchange import Exchange
-from ntransformer.protocol.faults import Fault
-from ntransformer.protocol.translator import CHAT, TEXT, Translator
+from ntransformer.protocol.request_parser import CHAT, TEXT, RequestParser
+from ntransformer.protocol.response_builder import ResponseBuilder
 from ntransformer.text.files import read_lines
 
 ID_PREFIX = "batch_req_"
@@ -59,15 +59,15 @@ def count_rows(path: Path) -> int:
 class Task:
     """A row on its way to its `record`. A bad row has that from the start, and no generations."""
 
-    def __init__(self, row: Row, translator: Translator) -> None:
+    def __init__(self, row: Row, parser: RequestParser) -> None:
         self._row = row
         self._custom_id: object = f"row-{row.number}"
-        self._exchange: Exchange | None = None
+        self._exchange: ResponseBuilder | None = None
         self.record: Record | None = None
         try:
             url, body = self._read()
             # Rows that are alike get different samples, and a second run gets the same ones.
-            self._exchange = translator.begin(url, body, seed=row.number)
+            self._exchange = parser.begin(url, body, seed=row.number)
         except Error as error:
             self._fail(error)
         self.generations = self._exchange.generations if self._exchange else []
@@ -104,7 +104,7 @@ class Task:
         return url or (CHAT if "messages" in body else TEXT), body | {"stream": False}
 
     def _fail(self, error: Error) -> None:
-        fault = Fault.of(error)
+        fault = ApiError.of(error)
         line = self._line(None, {"code": fault.code, "message": fault.message})
         self.record = Record(line, failed=True)
 

@@ -10,10 +10,10 @@ from typing import Any
 from ntransformer.engine.core import Engine
 from ntransformer.engine.generation import MAX_TOKENS
 from ntransformer.engine.loading import Source
-from ntransformer.engine.options import Options
 from ntransformer.jobs.rows import Row, Task
+from ntransformer.options.loading import Options
 from ntransformer.planning.batching import Workload
-from ntransformer.protocol.translator import Translator
+from ntransformer.protocol.request_parser import RequestParser
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +33,8 @@ class Setup:
         prompter = source.prompter(pre=self.loading["tokenizer_pre"], chat_template=template)
         if template is not None or all('"messages"' in row.text for row in sample):
             prompter.template  # noqa: B018 - a bad or missing one is the job's fault, not a row's
-        translator = Translator(source.name, prompter, context, self.defaults, can_save=True)
-        requests = [g.sequence.request for row in sample for g in Task(row, translator).generations]
+        parser = RequestParser(source.name, prompter, context, self.defaults, can_save=True)
+        requests = [g.sequence.request for row in sample for g in Task(row, parser).generations]
         if not requests:
             return Workload(1, 1, 1)
         prompts = [request.prompt for request in requests]

@@ -6,16 +6,17 @@ from types import MappingProxyType
 from ntransformer.errors import ModelError
 from ntransformer.formats.tensor import Tensor
 from ntransformer.models.blocks import Net
-from ntransformer.models.glm4moe import glm4moe
+from ntransformer.models.glm4moe import glm4moe, glm4moe_draft_head
 from ntransformer.models.gpt_oss import gpt_oss
 from ntransformer.models.granite import granite
 from ntransformer.models.llama import llama
 from ntransformer.models.qwen2 import qwen2
 from ntransformer.models.qwen3 import qwen3
-from ntransformer.models.qwen35 import qwen35
+from ntransformer.models.qwen35 import qwen35, qwen35_draft_head
 from ntransformer.models.settings import Settings
 from ntransformer.models.spec import Spec, read_spec
 from ntransformer.program.ops import Program
+from ntransformer.program.rewrites import with_head
 from ntransformer.program.tracer import Node, Tracer
 
 FAMILIES: Mapping[str, Callable[[Net], Node]] = MappingProxyType(
@@ -35,8 +36,13 @@ FAMILIES: Mapping[str, Callable[[Net], Node]] = MappingProxyType(
 )
 """By `general.architecture`."""
 
+DRAFT_HEADS: Mapping[str, Callable[[Net], Node]] = MappingProxyType(
+    {"qwen35": qwen35_draft_head, "qwen35moe": qwen35_draft_head, "glm4moe": glm4moe_draft_head}
+)
+
 
 def trace(metadata: Mapping[str, object], tensors: Mapping[str, Tensor]) -> tuple[Spec, Program]:
+    """The model without any draft head."""
     architecture = str(metadata.get("general.architecture", "(none given)"))
     if architecture not in FAMILIES:
         raise ModelError(
@@ -46,3 +52,26 @@ def trace(metadata: Mapping[str, object], tensors: Mapping[str, Tensor]) -> tupl
     settings, tracer = Settings(metadata, architecture), Tracer(tensors)
     spec = read_spec(settings)
     return spec, tracer.finish(FAMILIES[architecture](Net(tracer, settings, spec)))
+
+
+def draft_head_tensors(spec: Spec, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Those of the layer after the model's last, if that is a draft head. A file may declare one
+    and leave it out, and a side file has it alone."""
+    prefix = f"blk.{spec.layers}."
+    if spec.architecture not in DRAFT_HEADS or f"{prefix}nextn.eh_proj.weight" not in tensors:
+        return {}
+    return {name: tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+
+def add_draft_head(
+    program: Program, metadata: Mapping[str, object], tensors: Mapping[str, Tensor]
+) -> Program:
+    """`tensors` are the model's, with `draft_head_tensors` among them."""
+    settings = Settings(metadata, str(metadata["general.architecture"]))
+    spec = read_spec(settings)
+    outside = {name: tensor for name, tensor in tensors.items() if not name.startswith("blk.")}
+    tracer = Tracer(outside | draft_head_tensors(spec, tensors), after=program)
+    for name in outside:
+        tracer.ignore(name)
+    head = tracer.finish(DRAFT_HEADS[spec.architecture](Net(tracer, settings, spec)))
+    return with_head(program, head)

@@ -1,6 +1,6 @@
 """The parts that families share. Each ends a group, the unit that the planner places."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from ntransformer.formats.tensor import Tensor
@@ -8,7 +8,8 @@ from ntransformer.models.delta_net import gated_delta_net
 from ntransformer.models.experts import mixture
 from ntransformer.models.rope import read_rope
 from ntransformer.models.scope import Scope
-from ntransformer.program.ops import KvState, Rope
+from ntransformer.program.ops import Activation, Rope
+from ntransformer.program.states import KvState
 from ntransformer.program.tracer import Node
 
 
@@ -47,7 +48,7 @@ class Block(Scope):
             projected = self.project(x, attn_q=queries, attn_k=keys, attn_v=keys)
         query_norm, key_norm = (self.rms(f"attn_{n}_norm", size) if normed else None for n in "qk")
         moved = rope.dims if halves else 0
-        qkv = tracer.heads(projected, heads, kv, moved, (query_norm, key_norm), gated)
+        qkv = tracer.qk_norm(projected, heads, kv, moved, (query_norm, key_norm), gated)
         scores = self.vector("attn_sinks.weight", heads) if sinks else None
         mixed = tracer.attend(qkv, heads, kv, rope, scale or size**-0.5, scores)
         if gated:
@@ -58,17 +59,21 @@ class Block(Scope):
         return self._end("attention", gated_delta_net(self, x))
 
     def ffn(
-        self, x: Node, *, sigmoid: bool = False, normalized: bool = True, limit: float | None = None
+        self,
+        x: Node,
+        *,
+        sigmoid: bool = False,
+        normalized: bool = True,
+        activation: Activation = Activation.SILU,
     ) -> Node:
         """A mixture of experts in the layers where the file has one, else a gated FFN.
 
-        `sigmoid` and `normalized` are `Route`'s, for a file that does not say. `limit` is that of
-        `Experts`.
+        `sigmoid` and `normalized` are `Route`'s, for a file that does not say.
         """
         first = self.settings.count("leading_dense_block_count", 0)
         if self.settings.has("expert_count") and self.layer >= first:
-            return self._end("experts", mixture(self, x, sigmoid, normalized, limit))
-        return self._end("ffn", self.swiglu(x))
+            return self._end("experts", mixture(self, x, sigmoid, normalized, activation))
+        return self._end("ffn", self.gated_ffn(x, activation))
 
     def _window(self, full_every: int) -> int | None:
         settings, key = self.settings, "attention.sliding_window"
@@ -103,11 +108,32 @@ class Net(Scope):
 
     def head(self, x: Node) -> Node:
         """With no `output` tensor, the embedding table is the head."""
-        table, picked = self._table(), self.tracer.pick(x)
-        if self.has("output"):
-            logits = self.project(picked, output=table.rows)
+        return self._logits(x, self, "output" if self.has("output") else "token_embd")
+
+    def draft_head(self, layer: Callable[[Block, Node], Node]) -> Node:
+        """From a token and the hidden state before it, the logits of the token after it.
+
+        `layer` is the family's own. Each next guess starts from the head's last hidden state.
+        """
+        block, tracer, width = Block(self, self.spec.layers), self.tracer, self.spec.width
+        table = self._table()
+        if block.has("nextn.embed_tokens"):
+            table = block.matrix("nextn.embed_tokens", table.rows, width)
+        token = block.norm(tracer.embed(table), "nextn.enorm")
+        hidden, state = tracer.recall(width)
+        both = tracer.concatenate(token, block.norm(hidden, "nextn.hnorm"))
+        x = layer(block, block.project(both, **{"nextn.eh_proj": width}))
+        if block.has("nextn.shared_head_norm"):
+            x = block.norm(x, "nextn.shared_head_norm")
         else:
-            logits = self.tracer.linear(picked, table)
+            x = self.norm(x, "output_norm")
+        tracer.remember(x, state)
+        if block.has("nextn.shared_head_head"):
+            return self._logits(x, block, "nextn.shared_head_head")
+        return self.head(x)
+
+    def _logits(self, x: Node, scope: Scope, name: str) -> Node:
+        logits = scope.project(self.tracer.gather(x), **{name: self._table().rows})
         self.tracer.end_group("head", None)
         return logits
 

@@ -20,7 +20,15 @@ def gated_delta_net(block: Scope, x: Node) -> Node:
     require(1 < taps <= MAX_TAPS, f"a convolution of {taps} taps, not 2 to {MAX_TAPS}")
 
     channels = 2 * key_heads * size + values
-    parts = block.project(x, attn_qkv=channels, attn_gate=values, ssm_beta=heads, ssm_alpha=heads)
+    # Newer dense files merge each pair into one matrix, whose products stand in the same order.
+    rows = {"attn_qkv_gate": channels + values}
+    if not block.has("attn_qkv_gate"):
+        rows = {"attn_qkv": channels, "attn_gate": values}
+    if block.has("ssm_beta_alpha"):
+        rows |= {"ssm_beta_alpha": 2 * heads}
+    else:
+        rows |= {"ssm_beta": heads, "ssm_alpha": heads}
+    parts = block.project(x, **rows)
     qkv = tracer.convolve(parts, block.vector("ssm_conv1d.weight", channels, taps))
     decay, bias = block.vector("ssm_a", heads), block.vector("ssm_dt.bias", heads)
     mixed = tracer.delta_rule(qkv, parts, key_heads, decay, bias, block.rms("ssm_norm", size))

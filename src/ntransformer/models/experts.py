@@ -3,7 +3,7 @@
 from ntransformer.errors import ModelError
 from ntransformer.models.scope import Scope
 from ntransformer.models.settings import require
-from ntransformer.program.ops import Stack
+from ntransformer.program.ops import Activation, Stack
 from ntransformer.program.tracer import Node
 
 MAX_EXPERTS = 512
@@ -12,17 +12,17 @@ MAX_USED = 16
 _SOFTMAX, _SIGMOID, _SOFTMAX_OF_CHOSEN = 1, 2, 3
 
 
-def mixture(block: Scope, x: Node, sigmoid: bool, normalized: bool, limit: float | None) -> Node:
+def mixture(block: Scope, x: Node, sigmoid: bool, normalized: bool, activation: Activation) -> Node:
     tracer, count = block.tracer, block.settings.count("expert_count")
     choices = _route(block, x, count, sigmoid, normalized)
     # The shared expert comes first, so that the GPU runs it while the CPU runs routed ones.
     shared = gate = None
     if block.has("ffn_gate_shexp"):
-        shared = block.swiglu(x, "_shexp")
+        shared = block.gated_ffn(x, activation, "_shexp")
         if block.has("ffn_gate_inp_shexp"):
             gate = tracer.linear(x, tracer.row(f"{block.prefix}ffn_gate_inp_shexp.weight", x.width))
-    results = tracer.experts(x, choices, *_stacks(block, count, x.width), limit)
-    return tracer.mix(results, choices, shared, gate)
+    results = tracer.experts(x, choices, *_stacks(block, count, x.width), activation)
+    return tracer.combine(results, choices, shared, gate)
 
 
 def _route(block: Scope, x: Node, count: int, sigmoid: bool, normalized: bool) -> Node:

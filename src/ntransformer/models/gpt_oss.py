@@ -1,6 +1,7 @@
 """gpt-oss: attention sinks, a sliding window in every other layer, and clamped experts."""
 
 from ntransformer.models.blocks import Net
+from ntransformer.program.ops import Activation
 from ntransformer.program.tracer import Node
 
 
@@ -11,5 +12,5 @@ def gpt_oss(net: Net) -> Node:
     for block in net.blocks():
         normed = block.norm(x, "attn_norm")
         x = x + block.attention(normed, rope, halves=True, sinks=True, full_every=2)
-        x = x + block.ffn(block.norm(x, "post_attention_norm"), limit=7.0)
+        x = x + block.ffn(block.norm(x, "post_attention_norm"), activation=Activation.CLAMPED)
     return net.head(net.norm(x, "output_norm"))

@@ -1,12 +1,10 @@
 """Finds a model's tensors by the names that GGUF gives them."""
 
-from dataclasses import replace
-
 from ntransformer.errors import ModelError
 from ntransformer.formats.tensor import Tensor
 from ntransformer.models.settings import Settings
 from ntransformer.models.spec import Spec
-from ntransformer.program.ops import Norm
+from ntransformer.program.ops import Activation, Norm
 from ntransformer.program.tracer import Node, Tracer
 
 COLUMN_MULTIPLE = 32
@@ -48,7 +46,7 @@ class Scope:
         return Norm(self.vector(f"{name}.weight", size), self.spec.norm_epsilon)
 
     def norm(self, x: Node, name: str) -> Node:
-        return replace(x, norm=self.rms(name, x.width))
+        return self.tracer.norm(x, self.rms(name, x.width))
 
     def project(self, x: Node, **rows: int) -> Node:
         """Multiplies by each named matrix, of that many rows, and adds its bias if it has one."""
@@ -56,8 +54,8 @@ class Scope:
         biases = tuple(self.bias(name, count) for name, count in rows.items())
         return self.tracer.linear(x, *weights, biases=biases)
 
-    def swiglu(self, x: Node, suffix: str = "") -> Node:
+    def gated_ffn(self, x: Node, activation: Activation, suffix: str = "") -> Node:
         gate = self.matrix(f"ffn_gate{suffix}", None, x.width)
         up = self.matrix(f"ffn_up{suffix}", gate.rows, x.width)
-        hidden = self.tracer.linear(x, gate, up, gated=True)
+        hidden = self.tracer.activate(self.tracer.linear(x, gate, up), activation)
         return self.project(hidden, **{f"ffn_down{suffix}": x.width})

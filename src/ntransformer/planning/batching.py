@@ -12,7 +12,7 @@ from ntransformer.planning.drafts import ModelDraft
 from ntransformer.planning.placement import Placement, place
 from ntransformer.planning.plan import Plan
 from ntransformer.program.batch import PAGE_SIZE, Capacity
-from ntransformer.program.memory import kv_bytes, recurrent_bytes
+from ntransformer.program.memory import RecurrentLayout, kv_bytes
 
 MOST_SEQUENCES = 256
 """Beyond this a pass is bound by arithmetic, so more would only cost memory."""
@@ -94,12 +94,14 @@ def _with_room(plan: Plan, sequences: int, tokens: int) -> Placement | None:
         programs.append(plan.draft.placement.program)
 
     def states(capacity: Capacity) -> int:
-        return sum(kv_bytes(p, capacity) + sum(recurrent_bytes(p, capacity)) for p in programs)
+        return sum(
+            kv_bytes(p, capacity) + RecurrentLayout.of(p).device_bytes(capacity) for p in programs
+        )
 
     others = old.workspace + plan.draft_bytes - states(old.capacity)
     wanted = replace(old.capacity, pages=max(old.capacity.pages, -(-tokens // PAGE_SIZE)))
-    if wanted.recurrent:
-        wanted = replace(wanted, sequences=sequences)
+    if wanted.states:
+        wanted = replace(wanted, sequences=sequences, states=sequences)
     try:
         new = place(old.program, old.budget, wanted, lambda capacity: others + states(capacity))
     except BudgetError:

@@ -137,7 +137,7 @@ def _cost(
     return Cost(pipes[bottleneck], floor, bottleneck, link_bytes, cpu_bytes, disk_bytes)
 
 
-def assistable(placement: Placement) -> list[Group]:
+def offloadable(placement: Placement) -> list[Group]:
     """The FFN groups that lie wholly in RAM, beside a GPU."""
     return [
         group
@@ -148,11 +148,11 @@ def assistable(placement: Placement) -> list[Group]:
     ]
 
 
-def choose_assisted(
+def choose_offloaded(
     placement: Placement, rates: Rates, rows: int, *, forced: bool = False
 ) -> tuple[Group, ...]:
     """The evenly spaced groups whose going to the CPU makes a pass of `rows` quickest."""
-    groups = assistable(placement)
+    groups = offloadable(placement)
     if not groups:
         return ()
     held, sizes = _tier_bytes(placement), [placement.matrix_bytes(group.ops) for group in groups]

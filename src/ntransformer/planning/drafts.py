@@ -10,14 +10,14 @@ from ntransformer.formats.tensor import Tensor
 from ntransformer.planning.packing import footprint
 from ntransformer.planning.placement import Budget, Placement, Tier, op_sizes
 from ntransformer.program.batch import Capacity
-from ntransformer.program.memory import KV_TYPES
 from ntransformer.program.ops import Group, Program, matrices
 from ntransformer.program.rewrites import (
+    with_draft,
     with_fewer_bits,
     with_matrices,
-    with_own_values,
     without_groups,
 )
+from ntransformer.program.states import KV_TYPES
 
 Workspace = Callable[[Program, Capacity], int]
 Importance = Mapping[tuple[str, int | None], float]
@@ -26,8 +26,8 @@ Importance = Mapping[tuple[str, int | None], float]
 DRAFT_ROWS, DRAFT_OUTPUTS = 256, 64
 """A draft model's largest batch: a chunk of the prompt, and a level of a tree."""
 
-STAND_IN_TYPES = (Q2_K, Q3_K, Q4_K)
-STAND_IN_SHARE = 0.7
+LOW_BIT_TYPES = (Q2_K, Q3_K, Q4_K)
+LOW_BIT_SHARE = 0.7
 """A stand-in larger than this share of its matrix saves too little to be worth streaming for."""
 
 _SQUARED_ERRORS = MappingProxyType({Q4_K: 0.005, Q4_0: 0.007, Q3_K: 0.023, Q2_K: 0.088})
@@ -48,18 +48,18 @@ class ModelDraft:
 
 @dataclass(frozen=True, slots=True)
 class SelfDraft:
-    """`program` runs on the target's executor, with its resident matrices and `stand_ins`."""
+    """`program` runs on the target's executor, with its resident matrices and `low_bit_copies`."""
 
     program: Program
-    stand_ins: tuple[Tensor, ...]
+    low_bit_copies: tuple[Tensor, ...]
     dropped: tuple[Group, ...]
 
     @property
     def nbytes(self) -> int:
-        return footprint(self.stand_ins)
+        return footprint(self.low_bit_copies)
 
     def __str__(self) -> str:
-        types = Counter(matrix.type.name for matrix in self.stand_ins)
+        types = Counter(matrix.type.name for matrix in self.low_bit_copies)
         made = ", ".join(f"{count} {type}" for type, count in sorted(types.items())) or "no"
         return (
             f"The draft has {made} stand-ins for streamed matrices "
@@ -106,7 +106,7 @@ def choose_self_draft(
     room: int,
     most_streamed: int | None,
     *,
-    stand_ins: bool,
+    low_bit_copies: bool,
 ) -> tuple[frozenset[int], SelfDraft]:
     """The ops that stay on the device, and the draft. `room` must hold the head.
 
@@ -119,7 +119,7 @@ def choose_self_draft(
     kept = {op for g in program.groups if g.layer is None for op in g.ops if op in sizes}
     room -= sum(sizes[op] for op in kept)
     ladders = [
-        _forms(program, streamed_as, g, importance.get((g.kind, g.layer), 1.0), stand_ins)
+        _forms(program, streamed_as, g, importance.get((g.kind, g.layer), 1.0), low_bit_copies)
         for g in body
     ]
     chosen = [ladder[0] for ladder in ladders]
@@ -142,7 +142,7 @@ def choose_self_draft(
     forms = dict(zip(body, chosen, strict=True))
     kept |= {op for group in body if forms[group].resident for op in group.ops if op in sizes}
     draft, made = program, list[Tensor]()
-    for type in STAND_IN_TYPES:
+    for type in LOW_BIT_TYPES:
         ops = {op for group in body if forms[group].type == type for op in group.ops}
         draft = with_matrices(draft, ops, type)
         made += (matrix for op in sorted(ops) for matrix in matrices(draft.ops[op]))
@@ -152,7 +152,7 @@ def choose_self_draft(
         if op not in kept and size <= room:
             kept.add(op)
             room -= size
-    draft = with_own_values(without_groups(draft, set(dropped)), program)
+    draft = with_draft(program, without_groups(draft, set(dropped))).draft
     return frozenset(kept), SelfDraft(draft, tuple(made), dropped)
 
 
@@ -161,16 +161,16 @@ def _gain(now: _Form, larger: _Form) -> float:
 
 
 def _forms(
-    program: Program, streamed_as: Program, group: Group, importance: float, stand_ins: bool
+    program: Program, streamed_as: Program, group: Group, importance: float, low_bit_copies: bool
 ) -> list[_Form]:
     """From dropped to resident."""
     own, passing = (
         [m for i in group.ops for m in matrices(p.ops[i])] for p in (program, streamed_as)
     )
     forms = [_Form(0, importance)]
-    for type in STAND_IN_TYPES if stand_ins else ():
+    for type in LOW_BIT_TYPES if low_bit_copies else ():
         made = [with_fewer_bits(matrix, type) for matrix in own]
-        if all(m.nbytes <= STAND_IN_SHARE * p.nbytes for m, p in zip(made, passing, strict=True)):
+        if all(m.nbytes <= LOW_BIT_SHARE * p.nbytes for m, p in zip(made, passing, strict=True)):
             error = _PRODUCTS * sum(_SQUARED_ERRORS[matrix.type] for matrix in made) / len(made)
             forms.append(_Form(footprint(made), importance * error, type))
     whole = _Form(footprint(own), 0.0, resident=True)

@@ -11,7 +11,7 @@ from ntransformer.formats.tensor import Tensor
 from ntransformer.planning.frequencies import Numbers
 from ntransformer.planning.packing import BLOCK
 from ntransformer.program.memory import align
-from ntransformer.program.ops import Experts, Group, Linear, Program, Route, Value
+from ntransformer.program.ops import Activation, Experts, Group, Linear, Program, Route, Value
 
 ENTRY_BYTES = 24
 """Of an expert in a directory."""
@@ -25,7 +25,7 @@ SKEW = 2.44
 
 
 @dataclass(frozen=True, slots=True)
-class Shelf:
+class ExpertPool:
     """The layers whose experts have one size, and so can take one another's slots."""
 
     ops: tuple[Experts, ...]
@@ -76,11 +76,11 @@ def rooms(op: Experts) -> list[int]:
     return [align(nbytes, BLOCK) + BLOCK for nbytes in matrix_bytes(op)]
 
 
-def shelves_of(program: Program) -> list[Shelf]:
+def pools_of(program: Program) -> list[ExpertPool]:
     by_size: dict[tuple[int, ...], list[Experts]] = {}
     for op in program.experts:
         by_size.setdefault(matrix_bytes(op), []).append(op)
-    return [Shelf(tuple(ops)) for ops in by_size.values()]
+    return [ExpertPool(tuple(ops)) for ops in by_size.values()]
 
 
 def directory_bytes(ops: Sequence[Experts]) -> int:
@@ -95,64 +95,64 @@ def routers(program: Program) -> list[tuple[Linear, Route]]:
 
 def least_bytes(program: Program) -> int:
     """What experts need of every tier that they pass through."""
-    spares = sum(FEWEST_SPARES * shelf.slot_bytes for shelf in shelves_of(program))
+    spares = sum(FEWEST_SPARES * pool.slot_bytes for pool in pools_of(program))
     return directory_bytes(program.experts) + spares
 
 
-def foresight_bytes(program: Program) -> int:
+def prefetcher_bytes(program: Program) -> int:
     """The copy of the routers in RAM that predicts which experts to read from the disk."""
     return sum(4 * route.logits.width * route.src.width for _, route in routers(program))
 
 
-def fill_vram(program: Program, room: int) -> list[Shelf]:
+def fill_vram(program: Program, room: int) -> list[ExpertPool]:
     """`room` is at least `least_bytes`."""
-    shelves = shelves_of(program)
+    pools = pools_of(program)
     room -= directory_bytes(program.experts)
-    counts = _divide(shelves, [shelf.count for shelf in shelves], room, always_spare=False)
-    return [replace(s, vram=n, spare_vram=m) for s, (n, m) in zip(shelves, counts, strict=True)]
+    counts = _divide(pools, [pool.count for pool in pools], room, always_spare=False)
+    return [replace(s, vram=n, spare_vram=m) for s, (n, m) in zip(pools, counts, strict=True)]
 
 
-def fill_ram(program: Program, shelves: Sequence[Shelf], room: int) -> list[Shelf]:
+def fill_ram(program: Program, pools: Sequence[ExpertPool], room: int) -> list[ExpertPool]:
     """With what VRAM does not hold, since no expert is held twice."""
-    wanted = [shelf.count - shelf.vram for shelf in shelves]
+    wanted = [pool.count - pool.vram for pool in pools]
     if not any(wanted):
-        return list(shelves)
-    swapping = any(shelf.spare_vram for shelf in shelves)
+        return list(pools)
+    swapping = any(pool.spare_vram for pool in pools)
     least = least_bytes(program) - directory_bytes(program.experts)
     room -= directory_bytes(program.experts)
-    counts = _divide(shelves, wanted, room, always_spare=swapping)
+    counts = _divide(pools, wanted, room, always_spare=swapping)
     if [held for held, _ in counts] != wanted:
-        room = max(least, room - foresight_bytes(program))
-        counts = _divide(shelves, wanted, room, always_spare=True)
-    return [replace(s, ram=n, spare_ram=m) for s, (n, m) in zip(shelves, counts, strict=True)]
+        room = max(least, room - prefetcher_bytes(program))
+        counts = _divide(pools, wanted, room, always_spare=True)
+    return [replace(s, ram=n, spare_ram=m) for s, (n, m) in zip(pools, counts, strict=True)]
 
 
-def reads_ahead(shelves: Sequence[Shelf]) -> bool:
-    return any(shelf.disk and shelf.spare_ram > FEWEST_SPARES for shelf in shelves)
+def reads_ahead(pools: Sequence[ExpertPool]) -> bool:
+    return any(pool.disk and pool.spare_ram > FEWEST_SPARES for pool in pools)
 
 
-def ram_taken(program: Program, shelves: Sequence[Shelf]) -> int:
-    slots = sum((shelf.ram + shelf.spare_ram) * shelf.slot_bytes for shelf in shelves)
-    foresight = foresight_bytes(program) if reads_ahead(shelves) else 0
-    return slots + directory_bytes(program.experts) + foresight
+def ram_taken(program: Program, pools: Sequence[ExpertPool]) -> int:
+    slots = sum((pool.ram + pool.spare_ram) * pool.slot_bytes for pool in pools)
+    prefetcher = prefetcher_bytes(program) if reads_ahead(pools) else 0
+    return slots + directory_bytes(program.experts) + prefetcher
 
 
 def share_of_uses(share_of_experts: float) -> float:
     return math.expm1(-SKEW * share_of_experts) / math.expm1(-SKEW)
 
 
-def traffic(shelves: Sequence[Shelf], rows: int, *, even: bool = False) -> Traffic:
+def traffic(pools: Sequence[ExpertPool], rows: int, *, even: bool = False) -> Traffic:
     """The more experts a pass uses, the less it matters that the likeliest are the nearest."""
     totals, rows_each = [0.0, 0.0, 0.0], 1.0
-    for shelf in shelves:
-        op = shelf.ops[0]
+    for pool in pools:
+        op = pool.ops[0]
         used = 1 - (1 - op.used / op.count) ** rows
         rows_each = rows * op.used / (used * op.count)
         evenness = 1 if even else (used - op.used / op.count) / max(1e-9, 1 - op.used / op.count)
-        held = (shelf.vram / shelf.count, (shelf.vram + shelf.ram) / shelf.count)
+        held = (pool.vram / pool.count, (pool.vram + pool.ram) / pool.count)
         near, within_ram = (evenness * f + (1 - evenness) * share_of_uses(f) for f in held)
         for tier, share in enumerate((near, within_ram - near, 1 - within_ram)):
-            totals[tier] += share * used * shelf.count * shelf.expert_bytes
+            totals[tier] += share * used * pool.count * pool.expert_bytes
     vram, ram, disk = map(round, totals)
     return Traffic(vram, ram, disk, rows_each)
 
@@ -165,16 +165,16 @@ def as_dense(op: Experts) -> Program:
         Tensor(f"matrix {index}", stack.tensor.type, shape)
         for index, (stack, shape) in enumerate(zip(op.stacks, shapes, strict=True))
     )
-    first = Linear(Value(0, width), (gate, up), Value(1, hidden), gated=True)
+    first = Linear(Value(0, width), (gate, up), Value(1, hidden), activation=Activation.SILU)
     second = Linear(first.dst, (down,), Value(2, width))
     return Program((first, second), (Group("ffn", 0, range(2)),), (), second.dst)
 
 
 def _divide(
-    shelves: Sequence[Shelf], wanted: Sequence[int], room: int, *, always_spare: bool
+    pools: Sequence[ExpertPool], wanted: Sequence[int], room: int, *, always_spare: bool
 ) -> list[tuple[int, int]]:
-    """The experts and the spare slots of each shelf. All get the same share of what they want."""
-    sizes = [shelf.slot_bytes for shelf in shelves]
+    """The experts and the spare slots of each pool. All get the same share of what they want."""
+    sizes = [pool.slot_bytes for pool in pools]
     everything = sum(count * size for count, size in zip(wanted, sizes, strict=True))
     if everything <= room and not always_spare:
         return [(count, 0) for count in wanted]

@@ -15,8 +15,8 @@ from ntransformer.planning.drafts import (
 from ntransformer.planning.packing import footprint
 from ntransformer.planning.placement import (
     Budget,
+    DeviceMemory,
     Extras,
-    Home,
     Placement,
     Tier,
     divide_home,
@@ -25,7 +25,7 @@ from ntransformer.planning.placement import (
 )
 from ntransformer.program.batch import Capacity
 from ntransformer.program.ops import Program, matrices
-from ntransformer.program.rewrites import side_by_side, with_matrices
+from ntransformer.program.rewrites import with_matrices
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +34,7 @@ class Modes:
     """What one verification should hold."""
     draft_model: Program | None = None
     self_spec: Importance | None = None
-    stand_ins: bool = True
+    low_bit_copies: bool = True
     requantize: bool = False
     """Matrices that do not stay on the device become Q4_K, if that is smaller."""
 
@@ -80,7 +80,7 @@ def _with_self_draft(
     program: Program,
     streamed_as: Program,
     budget: Budget,
-    home: Home,
+    home: DeviceMemory,
     room: int,
     workspace: Workspace,
     modes: Modes,
@@ -106,10 +106,10 @@ def _with_self_draft(
             modes.self_spec or {},
             room - reserved,
             most_streamed,
-            stand_ins=modes.stand_ins,
+            low_bit_copies=modes.low_bit_copies,
         )
         final = _mixed(program, streamed_as, kept)
-        needed = workspace(side_by_side(final, draft.program), home.capacity)
+        needed = workspace(replace(final, draft=draft.program), home.capacity)
         if needed <= reserved:
             return settle(final, budget, replace(home, kept=kept), needed), draft
         reserved = needed

@@ -6,7 +6,7 @@ from enum import StrEnum
 
 from ntransformer.errors import BudgetError
 from ntransformer.planning import experts
-from ntransformer.planning.experts import Shelf
+from ntransformer.planning.experts import ExpertPool
 from ntransformer.planning.packing import BLOCK, footprint
 from ntransformer.program.batch import Capacity
 from ntransformer.program.ops import Group, Program, matrices, vectors
@@ -57,21 +57,21 @@ class Placement:
     """Bytes of VRAM that streamed weights pass through."""
     disk_ring: int
     """Bytes of RAM that weights from the disk pass through."""
-    experts: tuple[Shelf, ...] = ()
+    experts: tuple[ExpertPool, ...] = ()
     """They get what the matrices that every token needs have left of each tier."""
 
     @property
     def caches_experts(self) -> bool:
-        return any(shelf.spare_vram or shelf.spare_ram for shelf in self.experts)
+        return any(pool.spare_vram or pool.spare_ram for pool in self.experts)
 
     @property
     def passing_vram(self) -> int:
         """The bytes of VRAM that weights come into while the model runs."""
-        return self.link_ring + sum(shelf.spare_vram * shelf.slot_bytes for shelf in self.experts)
+        return self.link_ring + sum(pool.spare_vram * pool.slot_bytes for pool in self.experts)
 
     @property
     def uses_disk(self) -> bool:
-        return self.disk_ring > 0 or any(shelf.disk for shelf in self.experts)
+        return self.disk_ring > 0 or any(pool.disk for pool in self.experts)
 
     @property
     def on_gpu(self) -> bool:
@@ -105,7 +105,7 @@ PLAIN = Extras()
 
 
 @dataclass(frozen=True, slots=True)
-class Home:
+class DeviceMemory:
     """How the device's own memory is divided."""
 
     capacity: Capacity
@@ -139,7 +139,7 @@ def divide_home(
     wanted: Capacity,
     workspace: Callable[[Capacity], int],
     extras: Extras = PLAIN,
-) -> Home:
+) -> DeviceMemory:
     sizes = op_sizes(program)
     passing = op_sizes(extras.streamed_as) if extras.streamed_as else sizes
     on_gpu = budget.vram is not None
@@ -152,27 +152,27 @@ def divide_home(
     def reserved(capacity: Capacity) -> int:
         return workspace(capacity) + (extras.draft_bytes(capacity) if extras.draft_bytes else 0)
 
-    all_experts = sum(shelf.count * shelf.slot_bytes for shelf in experts.shelves_of(program))
+    all_experts = sum(pool.count * pool.slot_bytes for pool in experts.pools_of(program))
     beside_weights = limit - fixed - sum(sizes.values()) - all_experts
     for capacity, depth in _attempts(wanted, extras.tree_rows, reserved, limit, beside_weights):
         room = limit - fixed - reserved(capacity)
         if split := _split(program, sizes, passing, room, depth, first, most_ring):
-            return Home(capacity, split.kept, split.ring, room - split.ring)
+            return DeviceMemory(capacity, split.kept, split.ring, room - split.ring)
     smallest = _with_rows(wanted, FEWEST_ROWS)
     least = fixed + reserved(smallest) + max(passing.values())
     draft = reserved(smallest) - workspace(smallest)
     raise too_small("--vram" if on_gpu else "--ram", limit, least, wanted.context, draft)
 
 
-def settle(program: Program, budget: Budget, home: Home, workspace: int) -> Placement:
+def settle(program: Program, budget: Budget, home: DeviceMemory, workspace: int) -> Placement:
     """Finds a tier for all that does not stay on the device."""
     sizes, on_gpu = op_sizes(program), budget.vram is not None
     rest = {op: size for op, size in sizes.items() if op not in home.kept}
     least = experts.least_bytes(program)
     left = least + max(0, home.room - sum(sizes[op] for op in home.kept))
     if on_gpu:
-        shelves = experts.fill_vram(program, left)
-        cached = program.experts if any(shelf.spare_vram for shelf in shelves) else []
+        pools = experts.fill_vram(program, left)
+        cached = program.experts if any(pool.spare_vram for pool in pools) else []
         # The CPU keeps its own copy of the norms of what it may compute.
         norms = footprint(
             v for op in (*(program.ops[i] for i in rest), *cached) for v in vectors(op)
@@ -183,9 +183,9 @@ def settle(program: Program, budget: Budget, home: Home, workspace: int) -> Plac
             raise too_small("--ram", budget.ram, fixed + max(rest.values(), default=0), None)
         left = budget.ram - norms - host.ring - sum(sizes[op] for op in host.kept)
     else:
-        shelves, host = experts.shelves_of(program), _Split(home.kept, home.ring)
-    shelves = experts.fill_ram(program, shelves, left)
-    spare_ram = 0 if host.ring else left - experts.ram_taken(program, shelves)
+        pools, host = experts.pools_of(program), _Split(home.kept, home.ring)
+    pools = experts.fill_ram(program, pools, left)
+    spare_ram = 0 if host.ring else left - experts.ram_taken(program, pools)
 
     tiers = {op: Tier.RAM if op in host.kept else Tier.DISK for op in sizes}
     if on_gpu:
@@ -196,7 +196,7 @@ def settle(program: Program, budget: Budget, home: Home, workspace: int) -> Plac
             table_tier = tier
     rings = (home.ring if on_gpu else 0, host.ring)
     return Placement(
-        program, budget, home.capacity, workspace, tiers, table_tier, *rings, tuple(shelves)
+        program, budget, home.capacity, workspace, tiers, table_tier, *rings, tuple(pools)
     )
 
 

@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ntransformer.planning.cost import Cost, Rates, choose_assisted, cost, cpu_beats_link
+from ntransformer.planning.cost import Cost, Rates, choose_offloaded, cost, cpu_beats_link
 from ntransformer.planning.drafts import ModelDraft, SelfDraft
-from ntransformer.planning.experts import Shelf
+from ntransformer.planning.experts import ExpertPool
 from ntransformer.planning.placement import Placement, Tier
 from ntransformer.program.memory import kv_bytes
 from ntransformer.program.ops import Experts, Group, matrices
 
-ASSISTED_ROWS = (1, 2, 4, 8, 16, 32)
+OFFLOAD_ROWS = (1, 2, 4, 8, 16, 32)
 """A batch uses the CPU's share for the first of these that holds it. Past them, there is none."""
 
 SWAP_SHARE = 1 / 4
@@ -40,7 +40,7 @@ class Plan:
     placement: Placement = field(repr=False)
     rates: Rates = field(repr=False)
     assisted: Mapping[int, tuple[Group, ...]] = field(repr=False)
-    """The groups that the CPU computes, for each of `ASSISTED_ROWS`."""
+    """The groups that the CPU computes, for each of `OFFLOAD_ROWS`."""
     decode: Cost = field(repr=False)
     """Of a pass of one row."""
     assumed: tuple[str, ...] = field(default=(), repr=False)
@@ -53,12 +53,12 @@ class Plan:
     cpu_takes_experts: bool = field(default=False, repr=False)
     """In a pass of few rows, those that the GPU lacks."""
 
-    def most_swaps(self, shelf: Shelf) -> int:
+    def most_swaps(self, pool: ExpertPool) -> int:
         """Between RAM and VRAM during one pass. Reads from the disk keep half of the spare RAM."""
-        share = SWAP_SHARE * len(shelf.ops) / len(self.placement.program.experts)
-        affordable = share * self.decode.seconds * self.rates.link / (2 * shelf.expert_bytes)
-        spare_ram = shelf.spare_ram // 2 if shelf.disk else shelf.spare_ram
-        return int(min(max(1, affordable), shelf.spare_vram, spare_ram))
+        share = SWAP_SHARE * len(pool.ops) / len(self.placement.program.experts)
+        affordable = share * self.decode.seconds * self.rates.link / (2 * pool.expert_bytes)
+        spare_ram = pool.spare_ram // 2 if pool.disk else pool.spare_ram
+        return int(min(max(1, affordable), pool.spare_vram, spare_ram))
 
     @property
     def draft_bytes(self) -> int:
@@ -69,14 +69,14 @@ class Plan:
     def kv_bytes(self) -> int:
         return kv_bytes(self.placement.program, self.placement.capacity)
 
-    def assisted_at(self, rows: int) -> tuple[Group, ...]:
+    def offloaded_at(self, rows: int) -> tuple[Group, ...]:
         return next((groups for most, groups in self.assisted.items() if rows <= most), ())
 
     def shares(self) -> list[Share]:
         """The map of the tiers. Cached experts are shown as if spread evenly over the layers."""
         placement = self.placement
         dense = [
-            Share(g.kind, g.layer, tier, placement.matrix_bytes(ops), g in self.assisted_at(1))
+            Share(g.kind, g.layer, tier, placement.matrix_bytes(ops), g in self.offloaded_at(1))
             for g in placement.program.groups
             for tier in Tier
             if (ops := [op for op in g.ops if placement.tiers.get(op) == tier])
@@ -92,12 +92,12 @@ class Plan:
                 "experts",
                 numbers[op.layer],
                 tier,
-                count * shelf.expert_bytes // len(shelf.ops),
+                count * pool.expert_bytes // len(pool.ops),
                 tier == Tier.RAM and self.cpu_takes_experts,
             )
-            for shelf in placement.experts
-            for op in shelf.ops
-            for tier, count in zip(Tier, (shelf.vram, shelf.ram, shelf.disk), strict=True)
+            for pool in placement.experts
+            for op in pool.ops
+            for tier, count in zip(Tier, (pool.vram, pool.ram, pool.disk), strict=True)
             if count
         ]
         return dense + experts
@@ -107,8 +107,8 @@ def make_plan(
     placement: Placement, rates: Rates, cpu_assist: str = "auto", assumed: tuple[str, ...] = ()
 ) -> Plan:
     assisted = {
-        rows: choose_assisted(placement, rates, rows, forced=cpu_assist == "on" and rows == 1)
-        for rows in (() if cpu_assist == "off" else ASSISTED_ROWS)
+        rows: choose_offloaded(placement, rates, rows, forced=cpu_assist == "on" and rows == 1)
+        for rows in (() if cpu_assist == "off" else OFFLOAD_ROWS)
     }
     decode = cost(placement, rates, assisted.get(1, ()))
     program = placement.program
@@ -116,10 +116,10 @@ def make_plan(
     for op, tier in placement.tiers.items():
         held |= dict.fromkeys(matrices(program.ops[op]), tier)
     vram, ram, disk = (sum(t.nbytes for t in held if held[t] == tier) for tier in Tier)
-    for shelf in placement.experts:
-        vram += shelf.vram * shelf.expert_bytes
-        ram += shelf.ram * shelf.expert_bytes
-        disk += shelf.disk * shelf.expert_bytes
+    for pool in placement.experts:
+        vram += pool.vram * pool.expert_bytes
+        ram += pool.ram * pool.expert_bytes
+        disk += pool.disk * pool.expert_bytes
     may_hand_off = placement.on_gpu and placement.caches_experts and cpu_assist != "off"
     return Plan(
         vram_bytes=vram,

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 PAGE_SIZE = 16
-"""KV cells in a page. `Span.slot` finds a sequence's cell in the pool."""
+"""Tokens in a page of KV. `Span.slot` finds a token's slot in the pool."""
 
 MAX_PENALIZED = 64
 """The most tokens that one draw may penalize."""
@@ -23,22 +23,31 @@ class Capacity:
     outputs: int
     sequences: int
     context: int
-    """Cells in one sequence."""
+    """Tokens in one sequence."""
     pages: int
     """In the pool that all sequences share."""
     kv_type: str = "f16"
-    recurrent: bool = False
-    """The model also keeps states that pages do not hold, for at most `sequences` at a time."""
+    states: int = 0
+    """Slots for the recurrent states of running sequences, if the model has any."""
+    checkpoints: int = 0
+    """Further slots, numbered on from those. They lie in host memory, and are never run from."""
+    journal: int = 0
+    """Guesses that can wait for their verdict, outside the recurrent states."""
+    states_only_guess: bool = False
+    """Only a draft head reads the recurrent states, so without them a prefix can still be resumed."""
 
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """One sequence's new tokens. They fill its cells from `start` on.
+    """One sequence's new tokens, from index `start` on.
 
-    By default the cells form a chain: each sees all before it, and its position is its index.
-    With `parents`, the last len(parents) cells, the new ones included, form a tree below that
+    By default the tokens form a chain: each sees all before it, and its position is its index.
+    With `parents`, the last len(parents) tokens, all new ones included, form a tree below that
     chain. parents[i] is an earlier index into the tree, or -1 for the chain's end. A node sees the
     chain, its ancestors and itself, and its position is the chain's length plus its depth.
+
+    A chain changes the recurrent states in place. A tree leaves them at the chain's end, and node i
+    writes row `journal` + i of the journal, where later steps of the same tree find it.
     """
 
     tokens: tuple[int, ...]
@@ -46,8 +55,12 @@ class Span:
     pages: tuple[int, ...]
     parents: tuple[int, ...] | None = None
     recurrent: int = 0
-    """Which of `Capacity.sequences` sets of recurrent states is this sequence's. A span that starts
-    at cell 0 finds it zeroed; any other must follow the last one, and be a chain."""
+    """The slot of its recurrent states. A chain from index 0 takes them for zero. A tree always
+    reads them, so one below an empty chain needs them zeroed first."""
+    journal: int = 0
+    checkpoints: tuple[tuple[int, int], ...] = ()
+    """Of a chain: (length, slot), rising, with start < length <= end. Each slot is given the
+    recurrent states as they are after that many of the sequence's tokens."""
 
     @property
     def end(self) -> int:
@@ -57,8 +70,8 @@ class Span:
     def chain_length(self) -> int:
         return self.end - len(self.parents or ())
 
-    def slot(self, cell: int) -> int:
-        return self.pages[cell // PAGE_SIZE] * PAGE_SIZE + cell % PAGE_SIZE
+    def slot(self, index: int) -> int:
+        return self.pages[index // PAGE_SIZE] * PAGE_SIZE + index % PAGE_SIZE
 
     def positions(self) -> list[int]:
         """Of the new tokens."""
@@ -95,8 +108,15 @@ class Span:
         return intervals
 
 
+class Replay(NamedTuple):
+    """An accepted path: the rows of the journal to apply, in order, to a slot's recurrent states."""
+
+    slot: int
+    rows: tuple[int, ...]
+
+
 @dataclass(frozen=True, slots=True)
-class Draw:
+class SamplingParams:
     """How to choose a token from a row of logits. The default is greedy.
 
     1. The logit of each `penalized` token is divided by `penalty` if positive, else multiplied.
@@ -137,9 +157,8 @@ class Batch:
     spans: tuple[Span, ...]
     outputs: tuple[int, ...] = ()
     """The rows whose next token is wanted."""
-    draws: tuple[Draw, ...] = ()
+    draws: tuple[SamplingParams, ...] = ()
     """One for each output."""
-    keep_logits: bool = False
     ranked: int = 0
     """How many of each draw's best tokens to report, at most `MAX_RANKED`. Drafts use them."""
     routing: Routing | None = None
@@ -166,8 +185,6 @@ class ExpertUses(NamedTuple):
 class StepResult:
     tokens: list[int]
     """One for each output."""
-    logits: NDArray[np.float32] | None = None
-    """[outputs, vocabulary], before any penalty, if the batch asked for them."""
     ranked: list[list[tuple[int, float]]] | None = None
     """For each output, (token, score) from the winner down, if the batch asked for them.
 

@@ -1,15 +1,13 @@
-"""Where activations and KV lie, worked out from the program alone."""
+"""Where activations and states lie, worked out from the program alone."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from types import MappingProxyType
+from itertools import accumulate
 
-from ntransformer.formats.quant import F16, Q8_0
 from ntransformer.program.batch import PAGE_SIZE, Capacity
-from ntransformer.program.ops import KvState, Program, Value, inputs
+from ntransformer.program.ops import Op, Program, Value, inputs
 
 ALIGNMENT = 256
-KV_TYPES = MappingProxyType({"f16": F16, "q8_0": Q8_0})
 
 
 def align(size: int, alignment: int = ALIGNMENT) -> int:
@@ -25,17 +23,33 @@ class Scratch:
 def lay_out_scratch(program: Program, capacity: Capacity) -> Scratch:
     """Gives each value the lowest gap that is free from its writer to its last reader.
 
-    An op's output never overlaps its inputs.
+    An op's output never overlaps its inputs. A draft never runs at once with its program, so their
+    values may overlap, but for the logits that they share.
     """
-    last_reader = {value: index for index, op in enumerate(program.ops) for value in inputs(op)}
-    last_reader[program.logits] = len(program.ops)
     offsets: dict[Value, int] = {}
+    total = _lay_out(program.ops, program.logits, capacity, offsets)
+    if program.draft:
+        total = max(total, _lay_out(program.draft.ops, program.logits, capacity, offsets))
+    return Scratch(offsets, total)
+
+
+def _lay_out(
+    ops: Sequence[Op], logits: Value, capacity: Capacity, offsets: dict[Value, int]
+) -> int:
+    def size_of(value: Value) -> int:
+        return align(4 * value.width * (capacity.outputs if value.per_output else capacity.rows))
+
+    last_reader = {value: index for index, op in enumerate(ops) for value in inputs(op)}
+    last_reader[logits] = len(ops)
     live: list[tuple[int, int, int]] = []
+    if logits in offsets:
+        live.append((offsets[logits], offsets[logits] + size_of(logits), len(ops)))
     total = 0
-    for index, op in enumerate(program.ops):
+    for index, op in enumerate(ops):
+        if op.dst in offsets:
+            continue
         live = sorted(entry for entry in live if entry[2] >= index)
-        size = align(4 * op.dst.width * (capacity.outputs if op.dst.per_output else capacity.rows))
-        offset = 0
+        size, offset = size_of(op.dst), 0
         for start, end, _ in live:
             if offset + size <= start:
                 break
@@ -43,19 +57,35 @@ def lay_out_scratch(program: Program, capacity: Capacity) -> Scratch:
         offsets[op.dst] = offset
         live.append((offset, offset + size, last_reader.get(op.dst, index)))
         total = max(total, offset + size)
-    return Scratch(offsets, total)
-
-
-def cell_bytes(state: KvState, kv_type: str) -> int:
-    """One token's keys and values in one layer."""
-    return 2 * state.heads * KV_TYPES[kv_type].row_bytes(state.head_size)
-
-
-def recurrent_bytes(program: Program, capacity: Capacity) -> list[int]:
-    """Of each recurrent state, for all sequences."""
-    return [align(4 * values * capacity.sequences) for values in program.recurrents]
+    return total
 
 
 def kv_bytes(program: Program, capacity: Capacity) -> int:
-    cells = capacity.pages * PAGE_SIZE
-    return sum(align(cells * cell_bytes(state, capacity.kv_type)) for state in program.states)
+    tokens = capacity.pages * PAGE_SIZE
+    return sum(align(tokens * state.token_bytes(capacity.kv_type)) for state in program.states)
+
+
+@dataclass(frozen=True, slots=True)
+class RecurrentLayout:
+    """A slot holds all of one sequence's recurrent states, and a row of the journal all that one
+    guess would do to them. The offsets are in bytes, one for each of `Program.recurrents`."""
+
+    in_slot: tuple[int, ...]
+    slot_bytes: int
+    in_journal_row: tuple[int, ...]
+    journal_row_bytes: int
+
+    @classmethod
+    def of(cls, program: Program) -> "RecurrentLayout":
+        states = program.recurrents
+        *in_slot, slot = accumulate((align(4 * s.values) for s in states), initial=0)
+        *in_row, row = accumulate((align(4 * s.journal_values) for s in states), initial=0)
+        return cls(tuple(in_slot), slot, tuple(in_row), row)
+
+    def device_bytes(self, capacity: Capacity) -> int:
+        """The live slots and the journal, which are part of an executor's workspace."""
+        return capacity.states * self.slot_bytes + capacity.journal * self.journal_row_bytes
+
+    def checkpoint_bytes(self, capacity: Capacity) -> int:
+        """Always in host memory, and no part of the workspace."""
+        return capacity.checkpoints * self.slot_bytes

@@ -1,17 +1,35 @@
 """The ops that a device must run, and the flat program made of them.
 
-Ops are coarse on purpose: each is about one kernel at one row, so there is no fusing left for a
-device to discover.
+A model is traced into plain ops, and `fusion.fuse` folds norms, activations, scales and sums into
+their neighbours, so that at one row each op is about one kernel. What cannot be folded runs as is.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from enum import IntEnum
+from typing import Any
 
 from ntransformer.formats.tensor import Tensor
+from ntransformer.program.states import KvState, RecurrentState
+
+
+class Activation(IntEnum):
+    """How a gate g and the value u beside it make a hidden value. Kernels know the numbers."""
+
+    SILU = 1
+    """silu(g) · u."""
+    GELU = 2
+    """g · (1 + tanh(sqrt(2 / π) · (g + 0.044715 g³))) / 2 · u."""
+    CLAMPED = 3
+    """g · sigmoid(1.702 g) · (u + 1), with g held below 7 and u within ±7, as in gpt-oss."""
 
 
 @dataclass(frozen=True, slots=True)
 class Value:
-    """F32 activations, `width` to a row and rows contiguous. One op writes it, once."""
+    """F32 activations, `width` to a row and rows contiguous. One op writes it, once.
+
+    An op that only changes state has a `dst` of no width.
+    """
 
     id: int
     width: int
@@ -45,16 +63,6 @@ class Rope:
 
 
 @dataclass(frozen=True, slots=True)
-class KvState:
-    """What an attention layer keeps for every token: a key and a value for each head."""
-
-    heads: int
-    head_size: int
-    window: int | None = None
-    """A token sees only itself and the window - 1 positions before it."""
-
-
-@dataclass(frozen=True, slots=True)
 class Embed:
     """Decodes each token's row of `table`. The rows come with the batch; the table stays away."""
 
@@ -64,10 +72,49 @@ class Embed:
 
 
 @dataclass(frozen=True, slots=True)
-class Angles:
+class RopeTable:
     """Each token's rotation as (cos, sin) pairs, worked out once for all layers."""
 
     rope: Rope
+    dst: Value
+
+
+@dataclass(frozen=True, slots=True)
+class RmsNorm:
+    src: Value
+    dst: Value
+    norm: Norm
+
+
+@dataclass(frozen=True, slots=True)
+class Add:
+    src: Value
+    branch: Value
+    dst: Value
+
+
+@dataclass(frozen=True, slots=True)
+class Scale:
+    src: Value
+    dst: Value
+    factor: float
+
+
+@dataclass(frozen=True, slots=True)
+class Activate:
+    """The first half of `src` has the gates, and the second half their values."""
+
+    src: Value
+    dst: Value
+    activation: Activation
+
+
+@dataclass(frozen=True, slots=True)
+class Concatenate:
+    """Each row of `dst` is that of `left` and then that of `right`."""
+
+    left: Value
+    right: Value
     dst: Value
 
 
@@ -76,22 +123,26 @@ class Linear:
     """Multiplies `src`, normed first if there is a `norm`, by each of `weights`.
 
     The products stand side by side in `dst`, which is (product + bias) · scale + residual.
-    If `gated` there are two and `dst` is silu(first) · second, with no bias, scale or residual.
+    With an `activation` there are two, a gate and its value, and no bias, scale or residual.
     """
 
     src: Value
     weights: tuple[Tensor, ...]
     dst: Value
     norm: Norm | None = None
-    gated: bool = False
+    activation: Activation | None = None
     residual: Value | None = None
     biases: tuple[Tensor | None, ...] = ()
     """Empty, or one for each of `weights`."""
     scale: float = 1.0
 
+    @property
+    def gated(self) -> bool:
+        return self.activation is not None
+
 
 @dataclass(frozen=True, slots=True)
-class Heads:
+class QkNorm:
     """Brings queries, keys and values into the form that `Attention` takes.
 
     Each query and key is normed by itself. Then its first `halves` values are interleaved, value
@@ -130,6 +181,18 @@ class Attention:
 
 
 @dataclass(frozen=True, slots=True)
+class StoreKv:
+    """Stores K and V as `Attention` does, and attends to nothing."""
+
+    qkv: Value
+    angles: Value
+    dst: Value
+    heads: int
+    kv: KvState
+    state: int
+
+
+@dataclass(frozen=True, slots=True)
 class Gate:
     """Multiplies each head of `src` by the sigmoid of what follows its query in `gates`."""
 
@@ -144,7 +207,7 @@ class Convolve:
     """silu of a causal convolution along the tokens, of each of the first `dst.width` values.
 
     `weight` is [channels, taps], the last tap for the newest token. The inputs that later tokens
-    need are kept in `Program.recurrents[state]`, taps - 1 for each channel.
+    need are kept in `Program.recurrents[state]`, a `History` of taps - 1 rows.
     """
 
     src: Value
@@ -179,6 +242,28 @@ class DeltaRule:
     @property
     def head_size(self) -> int:
         return self.dst.width // self.heads
+
+
+@dataclass(frozen=True, slots=True)
+class Recall:
+    """Gives each token what `Remember` has of the token before it: its parent, in a tree.
+
+    That is zero before a sequence's first token. If the token before is itself new in this step,
+    it is that one's row of `src`. Without a `src`, no new token may follow another.
+    """
+
+    src: Value | None
+    dst: Value
+    state: int
+
+
+@dataclass(frozen=True, slots=True)
+class Remember:
+    """Keeps the rows for `Recall`, in `Program.recurrents[state]`, a `History` of one row."""
+
+    src: Value
+    dst: Value
+    state: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -230,12 +315,9 @@ class Stack:
 class Experts:
     """Runs a gated FFN for each of a token's `choices`. The results stand side by side in `dst`.
 
-    The matrices are found through a table, at the address named `directory(layer)`: for each
+    The matrices are found through a table, at the address named `pointer_table(layer)`: for each
     expert three 64-bit addresses, of gate, up and down. Where they are 0, that part of `dst` is
     left alone, so the op may be run several times over with different experts at hand.
-
-    The hidden value is silu(gate) · up. With a `limit` it is g · sigmoid(1.702 g) · (u + 1), where
-    g is gate held below the limit and u is up held within ± the limit.
     """
 
     src: Value
@@ -246,7 +328,7 @@ class Experts:
     down: Stack
     layer: int
     norm: Norm | None = None
-    limit: float | None = None
+    activation: Activation = Activation.SILU
 
     @property
     def count(self) -> int:
@@ -262,7 +344,7 @@ class Experts:
 
 
 @dataclass(frozen=True, slots=True)
-class Mix:
+class CombineExperts:
     """(sum of weight · result, in the order chosen, + shared · sigmoid(gate)) · scale + residual.
 
     `shared_gate` is one value wide. Without it the shared expert counts in full.
@@ -279,26 +361,51 @@ class Mix:
 
 
 @dataclass(frozen=True, slots=True)
-class Pick:
+class GatherRows:
     """Keeps the rows whose output the batch wants."""
 
     src: Value
     dst: Value
 
 
+@dataclass(frozen=True, slots=True)
+class Send:
+    """Puts `src` in the mailbox for the other device: see mailbox.py. No model traces to this."""
+
+    src: Value
+    dst: Value
+
+
+@dataclass(frozen=True, slots=True)
+class Receive:
+    """Takes `dst` from the mailbox, where the other device has left it."""
+
+    dst: Value
+
+
 Op = (
     Embed
-    | Angles
+    | RopeTable
+    | RmsNorm
+    | Add
+    | Scale
+    | Activate
+    | Concatenate
     | Linear
-    | Heads
+    | QkNorm
     | Attention
+    | StoreKv
     | Gate
     | Convolve
     | DeltaRule
+    | Recall
+    | Remember
     | Route
     | Experts
-    | Mix
-    | Pick
+    | CombineExperts
+    | GatherRows
+    | Send
+    | Receive
 )
 
 
@@ -306,7 +413,8 @@ Op = (
 class Group:
     """Consecutive ops whose matrices the planner treats as one.
 
-    The kinds are "attention" (recurrent layers too), "ffn", "experts" and "head".
+    The kinds are "attention" (recurrent layers too), "ffn", "experts", "head", and "mtp" for what
+    a draft head does in every pass.
     """
 
     kind: str
@@ -320,23 +428,36 @@ class Program:
     groups: tuple[Group, ...]
     states: tuple[KvState, ...]
     logits: Value
-    recurrents: tuple[int, ...] = ()
-    """States that a sequence carries from token to token, each as a count of F32 values."""
+    recurrents: tuple[RecurrentState, ...] = ()
+    draft: "Program | None" = None
+    """Guesses at the next tokens on this program's executor: a draft head, or the model's own
+    resident part. It has these states and these logits, and otherwise values of its own."""
+
+    @property
+    def every_op(self) -> tuple[Op, ...]:
+        """What an executor must be able to run."""
+        return self.ops + self.draft.ops if self.draft else self.ops
 
     @property
     def experts(self) -> list[Experts]:
-        return [op for op in self.ops if isinstance(op, Experts)]
+        """By layer, so the draft's come last."""
+        return [op for op in self.every_op if isinstance(op, Experts)]
 
     @property
     def table(self) -> Tensor:
-        return next(op.table for op in self.ops if isinstance(op, Embed))
+        return self.tables[0]
+
+    @property
+    def tables(self) -> list[Tensor]:
+        """The model's embedding table, and then a draft head's if that has its own."""
+        return list(dict.fromkeys(op.table for op in self.every_op if isinstance(op, Embed)))
 
     @property
     def vectors(self) -> list[Tensor]:
-        return list(dict.fromkeys(vector for op in self.ops for vector in vectors(op)))
+        return list(dict.fromkeys(vector for op in self.every_op for vector in vectors(op)))
 
 
-def directory(layer: int) -> str:
+def pointer_table(layer: int) -> str:
     """The name under which `Executor.bind` is given the table of an `Experts` op."""
     return f"experts of {layer}"
 
@@ -347,6 +468,13 @@ def operands(op: Op) -> dict[str, object]:
 
 def inputs(op: Op) -> tuple[Value, ...]:
     return tuple(v for name, v in operands(op).items() if isinstance(v, Value) and name != "dst")
+
+
+def with_values(op: Op, names: Mapping[Value, Value]) -> Op:
+    """The op with some of its values renamed."""
+    values = ((name, each) for name, each in operands(op).items() if isinstance(each, Value))
+    renamed: dict[str, Any] = {name: names[value] for name, value in values if value in names}
+    return replace(op, **renamed) if renamed else op
 
 
 def matrices(op: Op) -> tuple[Tensor, ...]:
@@ -360,9 +488,11 @@ def vectors(op: Op) -> tuple[Tensor, ...]:
     match op:
         case Linear():
             held = (op.norm, *op.biases)
-        case Angles():
+        case RmsNorm():
+            held = (op.norm,)
+        case RopeTable():
             held = (op.rope.factors,)
-        case Heads():
+        case QkNorm():
             held = (op.query_norm, op.key_norm)
         case Attention():
             held = (op.sinks,)

@@ -1,23 +1,29 @@
-"""Programs made from programs: with groups left out, or with matrices of fewer bits."""
+"""Programs made from programs: with groups left out, with matrices of fewer bits, or a draft."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
-from itertools import groupby
-from typing import Any
+from itertools import count, groupby
 
 from ntransformer.formats.quant import Q4_0, QuantType
 from ntransformer.formats.tensor import Tensor
 from ntransformer.program.ops import (
-    Angles,
+    Add,
     Attention,
+    Convolve,
+    DeltaRule,
     Embed,
+    GatherRows,
     Group,
     Linear,
     Op,
-    Pick,
     Program,
+    Recall,
+    Remember,
+    RmsNorm,
+    RopeTable,
+    StoreKv,
     Value,
-    operands,
+    with_values,
 )
 
 
@@ -58,10 +64,10 @@ def with_matrices(program: Program, ops: Collection[int], type: QuantType) -> Pr
 
 def residual_stream(program: Program, group: Group) -> tuple[Value, Value]:
     """What a layer's group adds its result to, and the sum."""
-    last = program.ops[group.ops[-1]]
-    if not isinstance(last, Linear) or last.residual is None:
-        raise ValueError(f"{group} does not end in a sum")
-    return last.residual, last.dst
+    match last := program.ops[group.ops[-1]]:
+        case Linear(residual=Value() as before) | Add(src=before):
+            return before, last.dst
+    raise ValueError(f"{group} does not end in a sum")
 
 
 def layers_of(program: Program) -> list[Layer]:
@@ -76,7 +82,7 @@ def layers_of(program: Program) -> list[Layer]:
 
 
 def without_groups(program: Program, dropped: Collection[Group]) -> Program:
-    """Each dropped group hands its input on unchanged. The others keep their KV states' numbers."""
+    """Each dropped group hands its input on unchanged. The others keep their states' numbers."""
     passed: dict[Value, Value] = {}
     ops: list[Op] = []
     groups: list[Group] = []
@@ -85,46 +91,72 @@ def without_groups(program: Program, dropped: Collection[Group]) -> Program:
         if group in dropped:
             before, after = residual_stream(program, group)
             passed[after] = passed.get(before, before)
-            ops += (op for op in members if isinstance(op, Embed | Angles))
+            ops += (op for op in members if isinstance(op, Embed | RopeTable))
         else:
-            ops += (_with_values(op, passed) for op in members)
+            ops += (with_values(op, passed) for op in members)
             groups.append(replace(group, ops=range(len(ops) - len(members), len(ops))))
     return replace(program, ops=tuple(ops), groups=tuple(groups))
 
 
 def without_layers(program: Program, layers: Collection[int]) -> Program:
-    """Their KV goes too."""
+    """Their states go too."""
     program = without_groups(program, {g for g in program.groups if g.layer in layers})
-    used = [op.state for op in program.ops if isinstance(op, Attention)]
-    ops = (
-        replace(op, state=used.index(op.state)) if isinstance(op, Attention) else op
-        for op in program.ops
+    paged = [op.state for op in program.ops if isinstance(op, Attention)]
+    recurrent = [op.state for op in program.ops if isinstance(op, Convolve | DeltaRule)]
+
+    def renumbered(op: Op) -> Op:
+        if isinstance(op, Attention):
+            return replace(op, state=paged.index(op.state))
+        if isinstance(op, Convolve | DeltaRule):
+            return replace(op, state=recurrent.index(op.state))
+        return op
+
+    return replace(
+        program,
+        ops=tuple(map(renumbered, program.ops)),
+        states=tuple(program.states[state] for state in paged),
+        recurrents=tuple(program.recurrents[state] for state in recurrent),
     )
-    return replace(program, ops=tuple(ops), states=tuple(program.states[state] for state in used))
 
 
-def with_own_values(variant: Program, program: Program) -> Program:
-    """Renames all of the variant's values but the logits, so that it shares none with `program`."""
-    first = 1 + max(op.dst.id for op in program.ops)
-    names = {op.dst: replace(op.dst, id=first + op.dst.id) for op in variant.ops[:-1]}
-    return replace(variant, ops=tuple(_with_values(op, names) for op in variant.ops))
+def with_draft(program: Program, draft: Program) -> Program:
+    """`draft` has the program's states. It is given the program's logits, and values of its own."""
+    first = _next_id(program)
+    names = {op.dst: replace(op.dst, id=first + op.dst.id) for op in draft.ops}
+    names[draft.logits] = program.logits
+    ops = tuple(with_values(op, names) for op in draft.ops)
+    return replace(program, draft=replace(draft, ops=ops, logits=program.logits))
 
 
-def side_by_side(program: Program, variant: Program) -> Program:
-    """What to make an executor of, so that it can run either. It is never run itself.
+def with_head(program: Program, head: Program) -> Program:
+    """Makes a draft head the program's draft. `head` has the program's states, and then its own.
 
-    `variant` comes from `with_own_values` and has the program's head. The two never run at once, so
-    their activations may overlap, except that the variant's head must not write the logits over
-    its own input. A last op that reads that input keeps them apart.
+    The head needs KV for every token, from the model's hidden state at the token before. So each
+    pass ends with the head's ops as far as storing that, and remembers the last hidden state. The
+    head's state is then kept, reused and saved with the model's, and never has to catch up.
     """
-    *body, head = variant.ops
-    if not isinstance(head, Linear):
-        raise ValueError("the variant does not end in a head")
-    reader = Pick(head.src, Value(-1, 1, per_output=True))
-    return Program((*body, *program.ops, reader), (), program.states, program.logits)
+    (hidden,) = (op for op in program.ops if isinstance(op, GatherRows))
+    (output,) = (op for op in program.ops if isinstance(op, Linear) and op.src == hidden.dst)
+    (recall,) = (op for op in head.ops if isinstance(op, Recall))
+    attention = next(op for op in head.ops if isinstance(op, Attention))
+    before = head.ops[: head.ops.index(attention)]
+    ids = count(_next_id(program))
+
+    normed = Value(next(ids), hidden.src.width)
+    assert output.norm is not None
+    added: list[Op] = [RmsNorm(hidden.src, normed, output.norm)]
+    names = {op.dst: replace(op.dst, id=next(ids)) for op in before}
+    for op in (with_values(op, names) for op in before):
+        added.append(replace(op, src=normed) if isinstance(op, Recall) else op)
+    qkv, angles = names[attention.qkv], names[attention.angles]
+    added += (
+        StoreKv(qkv, angles, Value(next(ids), 0), attention.heads, attention.kv, attention.state),
+        Remember(normed, Value(next(ids), 0), recall.state),
+    )
+    ops = (*program.ops, *added)
+    groups = (*program.groups, Group("mtp", None, range(len(program.ops), len(ops))))
+    return with_draft(Program(ops, groups, head.states, program.logits, head.recurrents), head)
 
 
-def _with_values(op: Op, names: Mapping[Value, Value]) -> Op:
-    values = ((name, each) for name, each in operands(op).items() if isinstance(each, Value))
-    renamed: dict[str, Any] = {name: names.get(value, value) for name, value in values}
-    return replace(op, **renamed)
+def _next_id(program: Program) -> int:
+    return 1 + max(op.dst.id for op in program.ops)

@@ -6,37 +6,45 @@ from dataclasses import dataclass, replace
 from ntransformer.errors import ModelError
 from ntransformer.formats.quant import F32
 from ntransformer.formats.tensor import Tensor
+from ntransformer.program.fusion import fuse
 from ntransformer.program.ops import (
-    Angles,
+    Activate,
+    Activation,
+    Add,
     Attention,
+    CombineExperts,
+    Concatenate,
     Convolve,
     DeltaRule,
     Embed,
     Experts,
     Gate,
+    GatherRows,
     Group,
-    Heads,
-    KvState,
     Linear,
-    Mix,
     Norm,
     Op,
-    Pick,
     Program,
+    QkNorm,
+    Recall,
+    Remember,
+    RmsNorm,
     Rope,
+    RopeTable,
     Route,
+    Scale,
     Stack,
     Value,
 )
+from ntransformer.program.states import DeltaState, History, KvState, RecurrentState
 
 
 @dataclass(frozen=True, slots=True)
 class Node:
-    """What a model's function passes around. A norm waits here for the matmul that applies it."""
+    """What a model's function passes around."""
 
     tracer: "Tracer"
     value: Value
-    norm: Norm | None = None
 
     @property
     def width(self) -> int:
@@ -52,13 +60,15 @@ class Node:
 class Tracer:
     """Records ops, and checks each tensor against the shape that its use implies."""
 
-    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+    def __init__(self, tensors: Mapping[str, Tensor], after: Program | None = None) -> None:
+        """States and routers are numbered on from those of `after`."""
         self._tensors = tensors
         self._unused = set(tensors)
         self._ops: list[Op] = []
         self._groups: list[Group] = []
-        self._states: list[KvState] = []
-        self._recurrents: list[int] = []
+        self._states: list[KvState] = list(after.states) if after else []
+        self._recurrents: list[RecurrentState] = list(after.recurrents) if after else []
+        self._first_route = len(after.experts) if after else 0
         self._angles: dict[Rope, Value] = {}
         self._routes: dict[Value, int] = {}
 
@@ -103,15 +113,21 @@ class Tracer:
     def embed(self, table: Tensor) -> Node:
         return self._emit(Embed(table, self._value(table.columns)))
 
-    def linear(
-        self, x: Node, *weights: Tensor, gated: bool = False, biases: tuple[Tensor | None, ...] = ()
-    ) -> Node:
-        width = weights[0].rows if gated else sum(weight.rows for weight in weights)
-        dst = self._value(width, x.value.per_output)
-        biases = biases if any(biases) else ()
-        return self._emit(Linear(x.value, weights, dst, x.norm, gated, biases=biases))
+    def norm(self, x: Node, norm: Norm) -> Node:
+        return self._emit(RmsNorm(x.value, self._like(x, x.width), norm))
 
-    def heads(
+    def linear(self, x: Node, *weights: Tensor, biases: tuple[Tensor | None, ...] = ()) -> Node:
+        dst = self._like(x, sum(weight.rows for weight in weights))
+        return self._emit(Linear(x.value, weights, dst, biases=biases if any(biases) else ()))
+
+    def activate(self, x: Node, activation: Activation) -> Node:
+        return self._emit(Activate(x.value, self._like(x, x.width // 2), activation))
+
+    def concatenate(self, left: Node, right: Node) -> Node:
+        dst = self._like(left, left.width + right.width)
+        return self._emit(Concatenate(left.value, right.value, dst))
+
+    def qk_norm(
         self,
         qkv: Node,
         heads: int,
@@ -124,13 +140,13 @@ class Tracer:
         if not (halves or any(norms) or gated):
             return qkv
         dst = self._value((heads + 2 * kv.heads) * kv.head_size)
-        return self._emit(Heads(qkv.value, dst, heads, kv, halves, *norms, gated))
+        return self._emit(QkNorm(qkv.value, dst, heads, kv, halves, *norms, gated))
 
     def attend(
         self, qkv: Node, heads: int, kv: KvState, rope: Rope, scale: float, sinks: Tensor | None
     ) -> Node:
         if rope not in self._angles:
-            self._angles[rope] = self._emit(Angles(rope, self._value(rope.dims))).value
+            self._angles[rope] = self._emit(RopeTable(rope, self._value(rope.dims))).value
         self._states.append(kv)
         dst, state = self._value(heads * kv.head_size), len(self._states) - 1
         angles = self._angles[rope]
@@ -140,14 +156,14 @@ class Tracer:
         return self._emit(Gate(x.value, gates.value, self._value(x.width), head_size))
 
     def convolve(self, x: Node, weight: Tensor) -> Node:
-        state = self._recurrent(weight.rows * (weight.columns - 1))
+        state = self._recurrent(History(weight.rows, weight.columns - 1))
         return self._emit(Convolve(x.value, weight, self._value(weight.rows), state))
 
     def delta_rule(
         self, qkv: Node, gates: Node, key_heads: int, decay: Tensor, decay_bias: Tensor, norm: Norm
     ) -> Node:
         heads, size = decay.columns, norm.weight.columns
-        dst, state = self._value(heads * size), self._recurrent(heads * size * size)
+        dst, state = self._value(heads * size), self._recurrent(DeltaState(heads, size))
         return self._emit(
             DeltaRule(qkv.value, gates.value, dst, key_heads, heads, decay, decay_bias, norm, state)
         )
@@ -164,41 +180,48 @@ class Tracer:
         scale: float,
     ) -> Node:
         dst = self._value(2 * used)
-        layer = self._routes.setdefault(dst, len(self._routes))
+        layer = self._routes.setdefault(dst, self._first_route + len(self._routes))
         return self._emit(
             Route(logits.value, x.value, dst, layer, sigmoid, bias, normalized, scale)
         )
 
     def experts(
-        self, x: Node, choices: Node, gate: Stack, up: Stack, down: Stack, limit: float | None
+        self, x: Node, choices: Node, gate: Stack, up: Stack, down: Stack, activation: Activation
     ) -> Node:
         dst, layer = self._value(choices.width // 2 * x.width), self._routes[choices.value]
         return self._emit(
-            Experts(x.value, choices.value, dst, gate, up, down, layer, x.norm, limit)
+            Experts(x.value, choices.value, dst, gate, up, down, layer, None, activation)
         )
 
-    def mix(self, results: Node, choices: Node, shared: Node | None, gate: Node | None) -> Node:
+    def combine(self, results: Node, choices: Node, shared: Node | None, gate: Node | None) -> Node:
         dst, layer = self._value(results.width // (choices.width // 2)), self._routes[choices.value]
         extras = (shared.value if shared else None, gate.value if gate else None)
-        return self._emit(Mix(results.value, choices.value, dst, layer, *extras))
+        return self._emit(CombineExperts(results.value, choices.value, dst, layer, *extras))
 
-    def pick(self, x: Node) -> Node:
-        picked = self._emit(Pick(x.value, self._value(x.width, per_output=True)))
-        return replace(picked, norm=x.norm)
+    def recall(self, width: int) -> tuple[Node, int]:
+        """With the number of its state, for `remember`."""
+        state = self._recurrent(History(width, 1))
+        return self._emit(Recall(None, self._value(width), state)), state
+
+    def remember(self, x: Node, state: int) -> None:
+        self._emit(Remember(x.value, self._value(0), state))
+
+    def gather(self, x: Node) -> Node:
+        return self._emit(GatherRows(x.value, self._value(x.width, per_output=True)))
 
     def add(self, x: Node, branch: Node) -> Node:
-        """Folds the sum into the op that has just made `branch`."""
-        last = self._maker(branch)
-        if isinstance(last, Embed) or x.norm or x.width != branch.width:
-            raise TypeError("a sum needs an un-normed value and a branch of its width")
-        self._ops[-1] = replace(last, residual=x.value)
-        return branch
+        """The sum joins the group that made the branch, with any norm or scale between them."""
+        if (x.width, x.value.per_output) != (branch.width, branch.value.per_output):
+            raise TypeError("a sum needs two values of one shape")
+        total = self._emit(Add(x.value, branch.value, self._like(x, x.width)))
+        if self._groups:
+            since = self._ops[self._groups[-1].ops.stop :]
+            if all(isinstance(op, RmsNorm | Scale | Add) for op in since):
+                self._extend_last_group()
+        return total
 
     def scale(self, x: Node, factor: float) -> Node:
-        """Folds the factor into the op that has just made `x`."""
-        last = self._maker(x)
-        self._ops[-1] = replace(last, scale=last.scale * factor)
-        return x
+        return self._emit(Scale(x.value, self._like(x, x.width), factor))
 
     def end_group(self, kind: str, layer: int | None) -> None:
         """Makes a group of the ops since the last one ended."""
@@ -214,20 +237,21 @@ class Tracer:
                 f"The model holds tensors that its architecture does not use here "
                 f"({', '.join(names[:3])}{more}), so this variant is not supported."
             )
+        if self._groups:
+            self._extend_last_group()
         ops, groups, states = tuple(self._ops), tuple(self._groups), tuple(self._states)
-        return Program(ops, groups, states, logits.value, tuple(self._recurrents))
+        return fuse(Program(ops, groups, states, logits.value, tuple(self._recurrents)))
 
-    def _maker(self, x: Node) -> Embed | Linear | Mix:
-        last = self._ops[-1]
-        if last.dst == x.value and not x.norm:
-            match last:
-                case Embed() | Linear(gated=False, residual=None) | Mix(residual=None):
-                    return last
-        raise TypeError("only the latest embedding, plain matmul or mix can be scaled or added")
+    def _extend_last_group(self) -> None:
+        last = self._groups[-1]
+        self._groups[-1] = replace(last, ops=range(last.ops.start, len(self._ops)))
 
-    def _recurrent(self, values: int) -> int:
-        self._recurrents.append(values)
+    def _recurrent(self, state: RecurrentState) -> int:
+        self._recurrents.append(state)
         return len(self._recurrents) - 1
+
+    def _like(self, x: Node, width: int) -> Value:
+        return self._value(width, x.value.per_output)
 
     def _value(self, width: int, per_output: bool = False) -> Value:
         return Value(len(self._ops), width, per_output)

@@ -5,7 +5,7 @@ import string
 from typing import Any, Protocol
 
 from ntransformer.engine.generation import Delta, Generation
-from ntransformer.engine.scores import Score
+from ntransformer.engine.logprobs import Logprob
 from ntransformer.protocol.bodies import dump_json
 from ntransformer.text.replies import ReplyParser, Text
 from ntransformer.text.stream import TextStream
@@ -86,7 +86,7 @@ class ChatChoice:
     def _chunk(self, delta: Json) -> Json:
         return {"index": self._index, "delta": delta, "logprobs": None, "finish_reason": None}
 
-    def _score(self, score: Score) -> Json:
+    def _score(self, score: Logprob) -> Json:
         def entry(token: int, logprob: float) -> Json:
             data = self._tokenizer.piece(token, special=True)
             return {"token": _name(data), "logprob": logprob, "bytes": list(data)}
@@ -153,12 +153,12 @@ class TextChoice:
         return chunk
 
     def _chunk(
-        self, text: str, scores: list[Score], offsets: list[int], reason: str | None
+        self, text: str, scores: list[Logprob], offsets: list[int], reason: str | None
     ) -> Json:
         def name(token: int) -> str:
             return _name(self._tokenizer.piece(token, special=True))
 
-        def best(score: Score) -> dict[str, float]:
+        def best(score: Logprob) -> dict[str, float]:
             named: dict[str, float] = {}
             for token, logprob in (*score.best, (score.token, score.logprob)):
                 named.setdefault(name(token), logprob)

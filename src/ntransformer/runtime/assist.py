@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from ntransformer.devices.base import Device, Executor, Stretch
+from ntransformer.devices.base import Device, Executor, Subgraph
 from ntransformer.program.batch import Batch, Capacity, Span
 from ntransformer.program.ops import Group, Op, Program, inputs
 
@@ -18,7 +18,7 @@ class Assistant:
     def begin(self, rows: int) -> None:
         self._executor.begin(Batch((Span((0,) * rows, 0, ()),)), np.empty((rows, 0), np.uint8))
 
-    def bind(self, ops: Sequence[Op], addresses: Mapping[str, int], gpu: Executor) -> Stretch:
+    def bind(self, ops: Sequence[Op], addresses: Mapping[str, int], gpu: Executor) -> Subgraph:
         return _HandOff(ops, self._executor.bind(ops, addresses), gpu, self._executor)
 
     def close(self) -> None:
@@ -26,13 +26,13 @@ class Assistant:
 
 
 class _HandOff:
-    def __init__(self, ops: Sequence[Op], stretch: Stretch, gpu: Executor, cpu: Executor) -> None:
+    def __init__(self, ops: Sequence[Op], subgraph: Subgraph, gpu: Executor, cpu: Executor) -> None:
         self._needed = {value for op in ops for value in inputs(op)} - {op.dst for op in ops}
         self._result = ops[-1].dst
-        self._stretch, self._gpu, self._cpu = stretch, gpu, cpu
+        self._subgraph, self._gpu, self._cpu = subgraph, gpu, cpu
 
     def run(self) -> None:
         for value in self._needed:
             self._cpu.write(value, self._gpu.read(value))
-        self._stretch.run()
+        self._subgraph.run()
         self._gpu.write(self._result, self._cpu.read(self._result))

@@ -31,7 +31,7 @@ class Draft:
     ) -> None:
         self.capacity, self.shares_kv = capacity, shares_kv
         self._executor, self._weights = executor, weights
-        self._stretch = executor.bind(program.ops, weights.on_device)
+        self._subgraph = executor.bind(program.ops, weights.on_device)
         self._open = True
 
     @classmethod
@@ -53,13 +53,13 @@ class Draft:
         self._check_open()
         tokens = [token for span in batch.spans for token in span.tokens]
         self._executor.begin(batch, self._weights.embeddings(tokens))
-        self._stretch.run()
+        self._subgraph.run()
         return self._executor.finish()
 
-    def move_cells(self, moves: Sequence[tuple[int, int]]) -> None:
-        """With a shared KV this is the target's `move_cells`, so call only one of the two."""
+    def move_kv(self, moves: Sequence[tuple[int, int]]) -> None:
+        """With a shared KV this is the target's `move_kv`, so call only one of the two."""
         self._check_open()
-        self._executor.move_cells(moves)
+        self._executor.move_kv(moves)
 
     def close(self) -> None:
         """Its memory is the runner's, which calls this before freeing it."""

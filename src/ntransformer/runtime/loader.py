@@ -5,12 +5,12 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 
+from ntransformer.compression.requantizer import Requantizer
 from ntransformer.devices.base import READ_PAST_END, Fence, Link
 from ntransformer.formats.tensor import Tensor
 from ntransformer.planning.packing import BLOCK, footprint
 from ntransformer.program.rewrites import Requantized
 from ntransformer.progress import Progress
-from ntransformer.runtime.requantizer import Requantizer
 from ntransformer.storage.memory import HostBuffer
 from ntransformer.storage.reader import Extent, Reader, Reading
 

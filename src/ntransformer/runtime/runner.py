@@ -4,29 +4,30 @@ import threading
 import weakref
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
-from ntransformer.devices.base import Device, Executor, Stretch
+import numpy as np
+from numpy.typing import NDArray
+
+from ntransformer.compression.requantizer import Requantizer
+from ntransformer.devices.base import Device, Executor, Subgraph
 from ntransformer.errors import closed_model
 from ntransformer.planning.drafts import ModelDraft, SelfDraft
 from ntransformer.planning.plan import Plan
 from ntransformer.planning.schedule import Schedule, schedule
 from ntransformer.program.batch import Batch, ExpertUses, StepResult
-from ntransformer.program.mailbox import MAILBOX
 from ntransformer.program.ops import Experts, Group
-from ntransformer.program.rewrites import side_by_side
 from ntransformer.progress import Progress, silent
 from ntransformer.runtime.assist import Assistant
 from ntransformer.runtime.draft import Draft
 from ntransformer.runtime.experts.cache import ExpertCache
-from ntransformer.runtime.requantizer import Requantizer
 from ntransformer.runtime.stream import Stream
 from ntransformer.runtime.weights import Weights
 from ntransformer.storage.reader import THREAD_PREFIX, Reader
 
 
-class Watcher(Protocol):
+class Hook(Protocol):
     """Looks at the activations in mid-pass, and may change them or cut the pass short."""
 
     @property
@@ -42,9 +43,9 @@ class _Route:
     """A schedule, bound to addresses."""
 
     schedule: Schedule
-    stretches: tuple[Stretch, ...]
+    subgraphs: tuple[Subgraph, ...]
     supplied: tuple[int | None, ...]
-    """After each stretch, the layer whose missing experts must be run."""
+    """After each subgraph, the layer whose missing experts must be run."""
     streamed_bytes: int
     assisted: bool
 
@@ -62,11 +63,11 @@ class Runner:
         *,
         draft_reader: Reader | None = None,
         requantizer: Requantizer | None = None,
-        watcher: Watcher | None = None,
+        hook: Hook | None = None,
     ) -> None:
         self.plan = plan
         self.losses = plan.losses
-        self.watcher = watcher
+        self.hook = hook
         self.draft: Draft | None = None
         self.capacity = plan.placement.capacity
         self.device = device
@@ -87,12 +88,12 @@ class Runner:
             if isinstance(plan.draft, ModelDraft) and draft_reader is not None:
                 self.draft = Draft.load(plan.draft, device, draft_reader, cleanup, progress)
             own = plan.draft if isinstance(plan.draft, SelfDraft) else None
-            runnable = side_by_side(self._program, own.program) if own else self._program
+            runnable = replace(self._program, draft=own.program) if own else self._program
             self.executor = device.executor(runnable, self.capacity, progress)
             cleanup.callback(self.executor.close)
-            stand_ins = own.stand_ins if own else ()
+            low_bit_copies = own.low_bit_copies if own else ()
             self.weights = Weights(
-                plan.placement, device, reader, cleanup, progress, stand_ins, requantizer
+                plan.placement, device, reader, cleanup, progress, low_bit_copies, requantizer
             )
             if own:
                 self.draft = Draft(
@@ -144,8 +145,12 @@ class Runner:
             self.drain()
             raise
 
-    def move_cells(self, moves: Sequence[tuple[int, int]]) -> None:
-        self.executor.move_cells(moves)
+    def logits(self, rows: range) -> NDArray[np.float32]:
+        """Of these outputs of the last step."""
+        return self.executor.read(self._program.logits, rows)
+
+    def move_kv(self, moves: Sequence[tuple[int, int]]) -> None:
+        self.executor.move_kv(moves)
 
     def read_page(self, page: int) -> bytes:
         return self.executor.read_page(page)
@@ -162,21 +167,21 @@ class Runner:
         self._close()
 
     def _run(self, route: _Route, stream: Stream) -> None:
-        watcher = self.watcher
+        hook = self.hook
         left_out: Collection[int] = ()
         stream.begin_pass()
-        parts = zip(route.schedule.segments, route.stretches, route.supplied, strict=True)
-        for segment, stretch, layer in parts:
+        parts = zip(route.schedule.segments, route.subgraphs, route.supplied, strict=True)
+        for segment, subgraph, layer in parts:
             op = segment.ops.start
-            if watcher and op in watcher.cuts and (unwanted := watcher.before(op, self.executor)):
+            if hook and op in hook.cuts and (unwanted := hook.before(op, self.executor)):
                 left_out = unwanted
                 stream.leave_out(unwanted)
             if segment.streamed:
                 with stream.next_slot():
                     if op not in left_out:
-                        stretch.run()
+                        subgraph.run()
             elif op not in left_out:
-                stretch.run()
+                subgraph.run()
             if layer is not None and self._cache is not None:
                 self._cache.supply(layer)
 
@@ -198,7 +203,7 @@ class Runner:
         return self._streams[-1]
 
     def _route(self, rows: int) -> _Route:
-        assisted = self.plan.assisted_at(rows) if self._assistant else ()
+        assisted = self.plan.offloaded_at(rows) if self._assistant else ()
         hand_off = self._cache.mailbox_for(rows) if self._cache else None
         key = assisted, hand_off.address if hand_off else 0
         if key not in self._routes:
@@ -211,22 +216,22 @@ class Runner:
         cached = {
             i + 1: op.layer for i, op in enumerate(ops) if self._cache and isinstance(op, Experts)
         }
-        cuts = {*(self.watcher.cuts if self.watcher else ()), *cached}
+        cuts = {*(self.hook.cuts if self.hook else ()), *cached}
         order = schedule(self.plan.placement, assisted, cuts)
         slots = order.disk if self.device.link is None else order.link
-        addresses = weights.on_device | ({MAILBOX: mailbox} if mailbox else {})
+        addresses = weights.on_device | (self._cache.hand_off.addresses if mailbox else {})
         for slot in slots:
             addresses |= weights.in_slot(slot)
-        stretches = []
+        subgraphs = []
         for segment in order.segments:
             run = ops[segment.ops.start : segment.ops.stop]
             if segment.assisted and self._assistant is not None:
-                stretches.append(self._assistant.bind(run, weights.on_host, self.executor))
+                subgraphs.append(self._assistant.bind(run, weights.on_host, self.executor))
             else:
-                stretches.append(self.executor.bind(run, addresses))
+                subgraphs.append(self.executor.bind(run, addresses))
         streamed = self.plan.placement.matrix_bytes([slot.op for slot in slots])
         supplied = tuple(cached.get(segment.ops.stop) for segment in order.segments)
-        return _Route(order, tuple(stretches), supplied, streamed, bool(assisted))
+        return _Route(order, tuple(subgraphs), supplied, streamed, bool(assisted))
 
 
 def _stop_all(streams: list[Stream]) -> None:

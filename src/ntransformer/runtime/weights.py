@@ -7,6 +7,7 @@ from contextlib import ExitStack
 import numpy as np
 from numpy.typing import NDArray
 
+from ntransformer.compression.requantizer import Requantizer
 from ntransformer.devices.base import WEIGHT_ALIGNMENT, Device
 from ntransformer.formats.tensor import Tensor
 from ntransformer.planning.packing import BLOCK, footprint, pack
@@ -16,7 +17,6 @@ from ntransformer.program.ops import matrices, vectors
 from ntransformer.progress import Progress
 from ntransformer.runtime.experts.store import Store
 from ntransformer.runtime.loader import Loader
-from ntransformer.runtime.requantizer import Requantizer
 from ntransformer.storage.memory import view
 from ntransformer.storage.reader import Extent, Reader, RingReader
 
@@ -37,7 +37,7 @@ class Weights:
         reader: Reader,
         cleanup: ExitStack,
         progress: Progress,
-        stand_ins: Sequence[Tensor] = (),
+        low_bit_copies: Sequence[Tensor] = (),
         requantizer: Requantizer | None = None,
     ) -> None:
         self._link, self._reader = device.link, reader
@@ -49,16 +49,16 @@ class Weights:
         if placement.table_tier == Tier.RAM:
             host.append(self._table)
         if self._link is None:
-            host += (*program.vectors, *stand_ins)
+            host += (*program.vectors, *low_bit_copies)
         else:
-            in_vram += (*program.vectors, *stand_ins)
+            in_vram += (*program.vectors, *low_bit_copies)
             # The CPU needs the norms of what it may compute: a few kilobytes a layer.
             host += [t for op in placement.ops_in(Tier.RAM) for t in vectors(program.ops[op])]
             host += [t for op in program.experts if placement.caches_experts for t in vectors(op)]
         host = list(dict.fromkeys(host))
 
         total = sum(tensor.nbytes for tensor in (*in_vram, *host))
-        total += sum((shelf.vram + shelf.ram) * shelf.expert_bytes for shelf in placement.experts)
+        total += sum((pool.vram + pool.ram) * pool.expert_bytes for pool in placement.experts)
         ram = placement.budget.ram
         loader = Loader(self._link, reader, cleanup, progress, total, ram, requantizer)
         self.link_ring = 0

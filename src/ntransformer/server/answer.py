@@ -11,10 +11,10 @@ from starlette.types import Receive, Scope, Send
 from ntransformer.engine.dispatch import Dispatcher, StoppedError
 from ntransformer.engine.generation import Delta
 from ntransformer.errors import Error
+from ntransformer.protocol.api_errors import ApiError
 from ntransformer.protocol.bodies import dump_json
 from ntransformer.protocol.choices import Json
-from ntransformer.protocol.exchange import Exchange
-from ntransformer.protocol.faults import Fault
+from ntransformer.protocol.response_builder import ResponseBuilder
 from ntransformer.server.guards import refusal
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ class Answer(Response):
     """`finished` is told how it ended: "ok", "error" or "cancelled"."""
 
     def __init__(
-        self, exchange: Exchange, dispatcher: Dispatcher, finished: Callable[[str], None]
+        self, exchange: ResponseBuilder, dispatcher: Dispatcher, finished: Callable[[str], None]
     ) -> None:
         super().__init__()
         self._exchange, self._dispatcher, self._finished = exchange, dispatcher, finished
@@ -41,21 +41,21 @@ class Answer(Response):
         self._news = asyncio.Event()
         self._chunks = exchange.opening() if exchange.stream else []
         self._outcome: str | None = None
-        self._fault: Fault | None = None
+        self._fault: ApiError | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        watcher = asyncio.create_task(self._watch(receive))
+        hook = asyncio.create_task(self._watch(receive))
         try:
             try:
                 self._dispatcher.submit(self._exchange.generations, self._listen)
             except StoppedError as error:
-                self._hear([], "error", Fault.of(error))
+                self._hear([], "error", ApiError.of(error))
             if self._exchange.stream and self._fault is None:
                 await self._stream(send)
             else:
                 await self._whole(scope, receive, send)
         finally:
-            watcher.cancel()
+            hook.cancel()
             self._dispatcher.cancel(self._exchange.generations)
             self._finished(self._outcome or "cancelled")
 
@@ -93,7 +93,7 @@ class Answer(Response):
         """On the dispatcher's thread."""
         chunks, outcome, fault = [], None, None
         if isinstance(event, Exception):
-            outcome, fault = "error", Fault.of(event)
+            outcome, fault = "error", ApiError.of(event)
         else:
             try:
                 chunks = self._exchange.absorb(event)
@@ -101,12 +101,12 @@ class Answer(Response):
             except Exception as error:  # one request's failure must not end the others
                 if not isinstance(error, Error):
                     log.exception("A reply could not be put together.")
-                outcome, fault = "error", Fault.of(error)
+                outcome, fault = "error", ApiError.of(error)
         if chunks or outcome:
             with suppress(RuntimeError):  # the event loop has closed
                 self._loop.call_soon_threadsafe(self._hear, chunks, outcome, fault)
 
-    def _hear(self, chunks: list[Json], outcome: str | None, fault: Fault | None) -> None:
+    def _hear(self, chunks: list[Json], outcome: str | None, fault: ApiError | None) -> None:
         if self._outcome is None:
             self._chunks += chunks
             self._outcome, self._fault = outcome, fault

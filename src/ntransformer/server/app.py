@@ -20,10 +20,10 @@ from starlette.responses import JSONResponse
 
 from ntransformer.engine.core import Engine
 from ntransformer.errors import Error
+from ntransformer.protocol.api_errors import ApiError
 from ntransformer.protocol.bodies import parse_json
-from ntransformer.protocol.exchange import Exchange
-from ntransformer.protocol.faults import Fault
-from ntransformer.protocol.translator import CHAT, TEXT, Translator
+from ntransformer.protocol.request_parser import CHAT, TEXT, RequestParser
+from ntransformer.protocol.response_builder import ResponseBuilder
 from ntransformer.server.answer import Answer
 from ntransformer.server.guards import Access, Guard, refusal
 from ntransformer.server.metrics import Metrics
@@ -41,7 +41,7 @@ class Service:
         self, engine: Engine, defaults: Mapping[str, Any], access: Access, limits: Limits
     ) -> None:
         self._engine, self._limits = engine, limits
-        self._translator = Translator.of(engine, defaults)
+        self._translator = RequestParser.of(engine, defaults)
         self._metrics = Metrics(engine)
         self.dispatcher = self._metrics.dispatcher
         self._open = 0
@@ -78,7 +78,7 @@ class Service:
             if outcome == "ok":
                 metrics.durations.observe(time.monotonic() - began)
 
-        def begin(body: bytes) -> Exchange:
+        def begin(body: bytes) -> ResponseBuilder:
             return self._translator.begin(url, parse_json(body), secrets.randbits(63))
 
         try:
@@ -91,17 +91,17 @@ class Service:
             message = (
                 f"The body is over {limits.body_bytes:,} bytes. Shorten it or raise --max-body."
             )
-            return refusal(Fault(413, "body_too_large", message))
+            return refusal(ApiError(413, "body_too_large", message))
         if self._open >= limits.requests:
             metrics.requests.labels("rejected").inc()
             message = f"The queue is full, at {limits.requests}. Try again, or raise --max-queue."
-            return refusal(Fault(429, "queue_full", message), {"Retry-After": "1"})
+            return refusal(ApiError(429, "queue_full", message), {"Retry-After": "1"})
         self._open += 1
         try:
             exchange = await run_in_threadpool(begin, body)
         except Error as error:
             finished("invalid")
-            return refusal(Fault.of(error))
+            return refusal(ApiError.of(error))
         except BaseException:
             finished("error")
             raise
@@ -135,7 +135,7 @@ class Service:
     async def _health(self) -> Response:
         # This route needs no key, so it gives no reason, which might name a path.
         if self.dispatcher.last_step_failed:
-            return refusal(Fault(503, "engine_error", "The last pass failed. See the log."))
+            return refusal(ApiError(503, "engine_error", "The last pass failed. See the log."))
         return JSONResponse({"status": "ok"})
 
     async def _prometheus(self) -> Response:
@@ -167,7 +167,7 @@ async def _no_route(request: Request, error: HTTPException) -> Response:
         f"POST to {CHAT} or {TEXT}, or GET /v1/models."
     )
     code = "not_found" if error.status_code == 404 else "invalid_request"
-    return refusal(Fault(error.status_code, code, message), dict(error.headers or {}))
+    return refusal(ApiError(error.status_code, code, message), dict(error.headers or {}))
 
 
 async def _page() -> Response:

@@ -8,8 +8,8 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from ntransformer.protocol.api_errors import ApiError
 from ntransformer.protocol.bodies import dump_json
-from ntransformer.protocol.faults import Fault
 
 _LOOPBACK = frozenset({"localhost", "127.0.0.1", "::1"})
 _WITHOUT_KEY = frozenset({"/", "/health"})
@@ -24,7 +24,7 @@ class Access:
     """Beside the server's own."""
 
 
-def refusal(fault: Fault, headers: dict[str, str] | None = None) -> Response:
+def refusal(fault: ApiError, headers: dict[str, str] | None = None) -> Response:
     return Response(dump_json(fault.body()), fault.status, headers, "application/json")
 
 
@@ -43,18 +43,18 @@ class Guard:
         known = {*_LOOPBACK, *access.hosts, *(scope.get("server") or ())[:1]}
         if "*" not in known and _name(host) not in known:
             message = f"The host {host!r:.80} is not known here. Start with --allow-host NAME."
-            return refusal(Fault(403, "foreign_host", message))
+            return refusal(ApiError(403, "foreign_host", message))
         allowed = {f"http://{host}", f"https://{host}", *access.origins}
         if origin is not None and "*" not in allowed and origin.lower() not in allowed:
             message = f"Pages from {origin!r:.80} are refused. Start with --allow-origin ORIGIN."
-            return refusal(Fault(403, "foreign_origin", message))
+            return refusal(ApiError(403, "foreign_origin", message))
         if access.api_key is not None and scope["path"] not in _WITHOUT_KEY:
             scheme, _, key = headers.get("authorization", "").partition(" ")
             right = secrets.compare_digest(key.strip().encode("latin-1"), access.api_key.encode())
             if not right or scheme.lower() != "bearer":
                 message = "The API key is missing or wrong. Send it as Authorization: Bearer KEY."
                 return refusal(
-                    Fault(401, "invalid_api_key", message), {"WWW-Authenticate": "Bearer"}
+                    ApiError(401, "invalid_api_key", message), {"WWW-Authenticate": "Bearer"}
                 )
         return None
 

@@ -15,9 +15,8 @@ from ntransformer.devices.cpu.pool import Calls, Pool
 from ntransformer.devices.cpu.workspace import lay_out_workspace
 from ntransformer.errors import DeviceError
 from ntransformer.program.batch import PAGE_SIZE, Batch, Capacity, StepResult
-from ntransformer.program.draws import draw_token, rank_tokens
-from ntransformer.program.memory import cell_bytes
-from ntransformer.program.ops import Angles, Attention, Convolve, DeltaRule, Op, Program, Value
+from ntransformer.program.ops import Attention, Convolve, DeltaRule, Op, Program, RopeTable, Value
+from ntransformer.program.sampling import draw_token, rank_tokens
 from ntransformer.storage.memory import HostBuffer
 
 
@@ -29,7 +28,7 @@ class Reached:
 
 
 @dataclass(frozen=True, slots=True)
-class CpuStretch:
+class CpuSubgraph:
     executor: "CpuExecutor"
     calls: Calls
 
@@ -64,14 +63,18 @@ class CpuExecutor:
             staging_bytes=len(layout.staging),
             embeddings=self._base + layout.embeddings.start,
         )
-        sequential = Angles | Attention | Convolve | DeltaRule
+        sequential = RopeTable | Attention | Convolve | DeltaRule
         self._has_spans = any(isinstance(op, sequential) for op in program.ops)
         self._batch = Batch(())
         self._tables = array("i")
 
-    def bind(self, ops: Sequence[Op], addresses: Mapping[str, int]) -> CpuStretch:
+    @property
+    def capacity(self) -> Capacity:
+        return self._capacity
+
+    def bind(self, ops: Sequence[Op], addresses: Mapping[str, int]) -> CpuSubgraph:
         lowering = Lowering(self._base, self._layout, self._states, addresses)
-        return CpuStretch(self, self._pool.prepare([lowering.call(op) for op in ops]))
+        return CpuSubgraph(self, self._pool.prepare([lowering.call(op) for op in ops]))
 
     def begin(self, batch: Batch, embeddings: NDArray[np.uint8]) -> None:
         rows, capacity = batch.rows, self._capacity
@@ -105,13 +108,12 @@ class CpuExecutor:
             raise non_finite_logits()
         batch = self._batch
         rows = zip(logits, batch.draws, strict=True)
-        kept = logits.copy() if batch.keep_logits else None
         if not batch.ranked:
-            return StepResult([draw_token(row, draw) for row, draw in rows], kept)
+            return StepResult([draw_token(row, draw) for row, draw in rows])
         ranked = [rank_tokens(row, draw, batch.ranked) for row, draw in rows]
-        return StepResult([best[0][0] for best in ranked], kept, ranked)
+        return StepResult([best[0][0] for best in ranked], ranked)
 
-    def move_cells(self, moves: Sequence[tuple[int, int]]) -> None:
+    def move_kv(self, moves: Sequence[tuple[int, int]]) -> None:
         if not moves:
             return
         slots = array("i", [slot for move in moves for slot in move])
@@ -131,8 +133,8 @@ class CpuExecutor:
         for part in self._parts_of(page):
             part[:], left = left[: len(part)], left[len(part) :]
 
-    def read(self, value: Value) -> NDArray[np.float32]:
-        return self._rows(value).copy()
+    def read(self, value: Value, rows: range | None = None) -> NDArray[np.float32]:
+        return self._rows(value)[slice(rows.start, rows.stop) if rows else slice(None)].copy()
 
     def write(self, value: Value, rows: NDArray[np.float32]) -> None:
         self._rows(value)[:] = rows
@@ -153,7 +155,7 @@ class CpuExecutor:
 
     def _parts_of(self, page: int) -> Iterator[NDArray[np.uint8]]:
         for state, start in zip(self._program.states, self._layout.states, strict=True):
-            size = PAGE_SIZE * cell_bytes(state, self._capacity.kv_type)
+            size = PAGE_SIZE * state.token_bytes(self._capacity.kv_type)
             yield self._open_memory()[start + page * size :][:size]
 
     def _rows(self, value: Value) -> NDArray[np.float32]:
@@ -181,7 +183,7 @@ class CpuExecutor:
             if len(pages) < needed or (pages and not 0 <= min(pages) <= max(pages) < pool):
                 raise ValueError("a span's cells lie outside the pool")
             if self._program.recurrents and (
-                span.parents is not None or not 0 <= span.recurrent < self._capacity.sequences
+                span.parents is not None or not 0 <= span.recurrent < self._capacity.states
             ):
                 raise ValueError("a recurrent span must be a chain, with a state in the pool")
             spans += (len(positions), len(span.tokens), span.start, span.chain_length)

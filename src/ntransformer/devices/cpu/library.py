@@ -57,7 +57,7 @@ class Embed(ctypes.Structure):
         super().__init__(dst, row_bytes, type, width, scale)
 
 
-class Angles(ctypes.Structure):
+class RopeTable(ctypes.Structure):
     _fields_ = (
         *_fields(c_void_p, "dst factors"),
         *_fields(c_double, "base scale ramp_start ramp_end magnitude"),
@@ -88,7 +88,7 @@ class Attention(ctypes.Structure):
     )
 
 
-class Heads(ctypes.Structure):
+class QkNorm(ctypes.Structure):
     _fields_ = (
         *_fields(c_void_p, "dst src"),
         *_fields(Norm, "query_norm key_norm"),
@@ -136,7 +136,7 @@ class Experts(ctypes.Structure):
     )
 
 
-class Mix(ctypes.Structure):
+class CombineExperts(ctypes.Structure):
     _fields_ = (
         *_fields(c_void_p, "dst results choices shared shared_gate residual"),
         *_fields(c_int32, "width used"),
@@ -144,7 +144,7 @@ class Mix(ctypes.Structure):
     )
 
 
-class Pick(ctypes.Structure):
+class GatherRows(ctypes.Structure):
     _fields_ = (*_fields(c_void_p, "dst src"), ("width", c_int32))
 
 

@@ -10,26 +10,26 @@ from ntransformer.devices.cpu.workspace import Workspace
 from ntransformer.errors import ModelError
 from ntransformer.formats.quant import SUPPORTED
 from ntransformer.formats.tensor import Tensor
-from ntransformer.program.mailbox import MAILBOX, Mailbox
+from ntransformer.program.mailbox import CHOICES, FLAGS, INPUTS, RESULTS
 from ntransformer.program.ops import (
-    Angles,
     Attention,
+    CombineExperts,
     Convolve,
     DeltaRule,
     Embed,
     Experts,
     Gate,
-    Heads,
-    KvState,
+    GatherRows,
     Linear,
-    Mix,
     Norm,
     Op,
-    Pick,
+    QkNorm,
+    RopeTable,
     Route,
     Value,
-    directory,
+    pointer_table,
 )
+from ntransformer.program.states import KvState
 
 # As in kernels/step.h.
 MAX_HEAD_SIZE = 256
@@ -54,14 +54,14 @@ class Lowering:
                 _check_matrix(table)
                 shape = (table.row_bytes, table.type.code, table.columns)
                 return "embed", library.Embed(self._at(op.dst), *shape, op.scale)
-            case Angles(rope=rope):
+            case RopeTable(rope=rope):
                 turning = (rope.base, rope.scale, *(rope.ramp or NO_RAMP), rope.magnitude)
-                return "angles", library.Angles(
+                return "angles", library.RopeTable(
                     *self._all(op.dst, rope.factors), *turning, rope.dims
                 )
             case Linear():
                 return "linear", self._linear(op)
-            case Heads():
+            case QkNorm():
                 return "heads", self._heads(op)
             case Attention():
                 return "attention", self._attention(op)
@@ -77,12 +77,14 @@ class Lowering:
                 return "route", self._route(op)
             case Experts():
                 return "experts", self._experts(op)
-            case Mix():
+            case CombineExperts():
                 parts = (op.dst, op.results, op.choices, op.shared, op.shared_gate, op.residual)
                 used = op.choices.width // 2
-                return "mix", library.Mix(*self._all(*parts), op.dst.width, used, op.scale)
-            case Pick():
-                return "pick", library.Pick(*self._all(op.dst, op.src), op.src.width)
+                return "mix", library.CombineExperts(
+                    *self._all(*parts), op.dst.width, used, op.scale
+                )
+            case GatherRows():
+                return "pick", library.GatherRows(*self._all(op.dst, op.src), op.src.width)
 
     def _at(self, operand: Value | Tensor | None) -> int:
         if isinstance(operand, Value):
@@ -116,11 +118,11 @@ class Lowering:
             scale=op.scale,
         )
 
-    def _heads(self, op: Heads) -> library.Heads:
+    def _heads(self, op: QkNorm) -> library.QkNorm:
         _check_head_size(op.kv.head_size)
         norms = self._norm(op.query_norm), self._norm(op.key_norm)
         sizes = (op.heads, op.kv.heads, op.kv.head_size, op.halves)
-        return library.Heads(*self._all(op.dst, op.src), *norms, *sizes, op.gated)
+        return library.QkNorm(*self._all(op.dst, op.src), *norms, *sizes, op.gated)
 
     def _attention(self, op: Attention) -> library.Attention:
         pointers = self._all(op.dst, op.qkv, op.angles, op.sinks)
@@ -152,21 +154,20 @@ class Lowering:
 
     def _experts(self, op: Experts) -> library.Experts:
         _check_experts(op.count)
-        if box := self.addresses.get(MAILBOX):
-            within = Mailbox.of(op.src.width, op.used)
-            values = [box + within.results, box + within.inputs, box + within.choices]
+        if FLAGS in self.addresses:
+            values = [self.addresses[part] for part in (RESULTS, INPUTS, CHOICES)]
         else:
             values = self._all(op.dst, op.src, op.choices)
         stacks = [self._matrix(stack.tensor, 0, stack.bias, stack.rows) for stack in op.stacks]
         return library.Experts(
             *values,
-            directory=self.addresses[directory(op.layer)],
+            directory=self.addresses[pointer_table(op.layer)],
             norm=self._norm(op.norm),
             stacks=(library.Matrix * 3)(*stacks),
             count=op.count,
             used=op.used,
-            limited=op.limit is not None,
-            limit=op.limit or 0,
+            limited=op.activation.name == "CLAMPED",
+            limit=7,
         )
 
 

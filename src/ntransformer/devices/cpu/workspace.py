@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ntransformer.devices.base import READ_PAST_END
 from ntransformer.formats.tensor import Tensor
 from ntransformer.program.batch import PAGE_SIZE, Capacity
-from ntransformer.program.memory import align, cell_bytes, lay_out_scratch, recurrent_bytes
+from ntransformer.program.memory import align, lay_out_scratch
 from ntransformer.program.ops import Attention, Embed, Experts, Linear, Op, Program, Value, inputs
 
 STACK_BYTES = 1 << 20
@@ -48,16 +48,18 @@ def lay_out_workspace(program: Program, capacity: Capacity, threads: int) -> Wor
         return range(start, start + nbytes)
 
     values = dict(scratch.offsets)
-    for value in (value for op in program.ops for value in inputs(op)):
+    for value in (value for op in program.every_op for value in inputs(op)):
         if value not in values:  # No op writes it: it comes through `Executor.write`.
             values[value] = reserve(4 * value.width * _most_rows(value, capacity)).start
     row_bytes = max((op.table.row_bytes for op in program.ops if isinstance(op, Embed)), default=0)
     embeddings = reserve(capacity.rows * row_bytes)
     reserve(READ_PAST_END)
-    staging = reserve(max((_staging_bytes(op, capacity, threads) for op in program.ops), default=0))
+    staging = reserve(
+        max((_staging_bytes(op, capacity, threads) for op in program.every_op), default=0)
+    )
     cells = capacity.pages * PAGE_SIZE
-    states = [reserve(cells * cell_bytes(state, capacity.kv_type)) for state in program.states]
-    recurrents = tuple(reserve(nbytes).start for nbytes in recurrent_bytes(program, capacity))
+    states = [reserve(cells * state.token_bytes(capacity.kv_type)) for state in program.states]
+    recurrents = tuple(reserve(4 * s.values * capacity.states).start for s in program.recurrents)
     pages = tuple(state.start for state in states)
     return Workspace(values, embeddings, staging, pages, recurrents, end)
 

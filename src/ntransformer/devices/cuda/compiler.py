@@ -13,7 +13,7 @@ from pathlib import Path
 from ntransformer.devices.cuda.gpu import INCLUDE_FOLDERS, KERNEL_FOLDER, Kernel
 from ntransformer.errors import DeviceError
 from ntransformer.progress import Progress
-from ntransformer.stored import whole_or_not_at_all
+from ntransformer.stored import atomic_write
 
 CACHE_FOLDER = "kernels-v1"
 MOST_THREADS = 6
@@ -90,7 +90,7 @@ class Compiler:
             cubin = self._cubins[kernel] = compile_kernel(kernel, self._arch)
             if path := self._path(kernel):
                 # The cache only saves time, so a read-only or full disk is no reason to stop.
-                with contextlib.suppress(OSError), whole_or_not_at_all(path) as file:
+                with contextlib.suppress(OSError), atomic_write(path) as file:
                     file.write(hashlib.sha256(cubin).digest() + cubin)
         return cubin
 

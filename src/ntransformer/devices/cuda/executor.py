@@ -15,7 +15,7 @@ from ntransformer.devices.cuda.step import WIDE_ROWS, Shape, StepWriter
 from ntransformer.devices.cuda.workspace import lay_out
 from ntransformer.errors import ModelError
 from ntransformer.program.batch import MAX_RANKED, PAGE_SIZE, Batch, Capacity, StepResult
-from ntransformer.program.mailbox import MAILBOX
+from ntransformer.program.mailbox import FLAGS
 from ntransformer.program.ops import Attention, Embed, Op, Program, Value
 from ntransformer.progress import Progress
 from ntransformer.storage.memory import view
@@ -36,14 +36,14 @@ class _Lowered:
             self.graph.close()
 
 
-class _Stretch:
+class _Subgraph:
     def __init__(
         self, executor: "CudaExecutor", gpu: Gpu, ops: Sequence[Op], addresses: Mapping[str, int]
     ) -> None:
         self._executor, self._gpu, self._ops, self._addresses = executor, gpu, ops, addresses
         self._by_shape: dict[Shape, _Lowered] = {}
         # After a hand-off to the CPU nothing is queued, so the GPU waits for every launch.
-        self._fewest_for_graph = 2 if MAILBOX in addresses else FEWEST_FOR_GRAPH
+        self._fewest_for_graph = 2 if FLAGS in addresses else FEWEST_FOR_GRAPH
 
     def run(self) -> None:
         shape = self._executor.shape
@@ -75,7 +75,7 @@ class CudaExecutor:
                 f"The GPU takes at most {WIDE_ROWS} heads to a KV head. Use --device cpu."
             )
         gpu.prepare(lowering.kernels_for(program, capacity, gpu.traits), progress)
-        self._gpu, self._program = gpu, program
+        self._gpu, self._program, self.capacity = gpu, program, capacity
         workspace = lay_out(program, capacity)
         step_bytes = workspace.kv - workspace.step
         self._base = gpu.allocate(workspace.nbytes)
@@ -97,7 +97,7 @@ class CudaExecutor:
         self.shape = Shape(0, 0, 0, True)
         self._batch = Batch(())
         self._idle = True
-        self._stretches: list[_Stretch] = []
+        self._subgraphs: list[_Subgraph] = []
 
     def fence(self) -> Fence:
         return self._gpu.fence()
@@ -105,9 +105,9 @@ class CudaExecutor:
     def wait_for(self, fence: Fence) -> None:
         self._gpu.wait_for(fence)
 
-    def bind(self, ops: Sequence[Op], addresses: Mapping[str, int]) -> _Stretch:
-        self._stretches.append(_Stretch(self, self._gpu, ops, addresses))
-        return self._stretches[-1]
+    def bind(self, ops: Sequence[Op], addresses: Mapping[str, int]) -> _Subgraph:
+        self._subgraphs.append(_Subgraph(self, self._gpu, ops, addresses))
+        return self._subgraphs[-1]
 
     def lower(self, ops: Sequence[Op], addresses: Mapping[str, int]) -> list[Launch]:
         """For the batch that has begun."""
@@ -123,7 +123,6 @@ class CudaExecutor:
 
     def finish(self) -> StepResult:
         outputs, ranked = self.shape.outputs, max(1, self._batch.ranked)
-        logits = self.read(self._program.logits) if self._batch.keep_logits else None
         if outputs:
             sections = self._writer.sections(self.shape)
             self._gpu.launch([self._lowering.sample(outputs, ranked, sections, self._choices)])
@@ -134,13 +133,11 @@ class CudaExecutor:
         if -1 in tokens:
             raise non_finite_logits()
         if not self._batch.ranked:
-            return StepResult(tokens, logits)
+            return StepResult(tokens)
         lists = (choices[first : first + ranked] for first in range(0, len(choices), ranked))
-        return StepResult(
-            tokens, logits, [list(takewhile(lambda c: c[0] >= 0, each)) for each in lists]
-        )
+        return StepResult(tokens, [list(takewhile(lambda c: c[0] >= 0, each)) for each in lists])
 
-    def move_cells(self, moves: Sequence[tuple[int, int]]) -> None:
+    def move_kv(self, moves: Sequence[tuple[int, int]]) -> None:
         planes = self._planes()
         table = b"".join(struct.pack("<2Q", address, nbytes // 4) for address, nbytes in planes)
         most = (EXCHANGE_BYTES - len(table)) // 8
@@ -164,12 +161,14 @@ class CudaExecutor:
             self._upload(address + page * size, left[:size])
             left = left[size:]
 
-    def read(self, value: Value) -> NDArray[np.float32]:
-        count = self.shape.outputs if value.per_output else self.shape.rows
-        rows = np.empty((count, value.width), np.float32)
-        if count:
-            self._gpu.download(rows.ctypes.data, self._lowering.address(value), rows.nbytes)
-        return rows
+    def read(self, value: Value, rows: range | None = None) -> NDArray[np.float32]:
+        if rows is None:
+            rows = range(self.shape.outputs if value.per_output else self.shape.rows)
+        copy = np.empty((len(rows), value.width), np.float32)
+        if rows:
+            first = self._lowering.address(value) + 4 * value.width * rows.start
+            self._gpu.download(copy.ctypes.data, first, copy.nbytes)
+        return copy
 
     def write(self, value: Value, rows: NDArray[np.float32]) -> None:
         data = np.ascontiguousarray(rows, np.float32).reshape(-1).view(np.uint8)
@@ -177,8 +176,8 @@ class CudaExecutor:
 
     def close(self) -> None:
         if self._base:
-            for stretch in self._stretches:
-                stretch.close()
+            for subgraph in self._subgraphs:
+                subgraph.close()
             self._gpu.free(self._base)
             self._gpu.free(self._step)
             self._base = 0

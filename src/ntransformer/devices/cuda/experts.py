@@ -11,7 +11,7 @@ from ntransformer.devices.cuda import linear
 from ntransformer.devices.cuda.gpu import Kernel, Launch, Traits
 from ntransformer.devices.cuda.tilings import EXPERT_TILINGS, MATVEC_TOKENS, Tiling
 from ntransformer.devices.cuda.workspace import expert_tiles
-from ntransformer.program.ops import Experts, directory
+from ntransformer.program.ops import Experts, pointer_table
 
 SORT = Kernel("sort_choices")
 SORT_THREADS = 512
@@ -57,8 +57,8 @@ def launches(
             norm=norm,
             scale=1,
             chosen=linear.Chosen(
-                limit=op.limit or 0,
-                directory=addresses[directory(op.layer)],
+                limit=7 if op.activation.name == "CLAMPED" else 0,
+                directory=addresses[pointer_table(op.layer)],
                 choices=buffers.choices,
                 sorted=buffers.sorted,
                 matrix=matrix,

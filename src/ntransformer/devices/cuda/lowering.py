@@ -14,9 +14,9 @@ from ntransformer.devices.cuda.workspace import lay_out
 from ntransformer.formats.tensor import Tensor
 from ntransformer.program import ops
 from ntransformer.program.batch import PAGE_SIZE, Capacity
-from ntransformer.program.mailbox import MAILBOX, Mailbox
-from ntransformer.program.memory import align, cell_bytes, lay_out_scratch, recurrent_bytes
-from ntransformer.program.ops import Norm, Op, Program, Value, directory
+from ntransformer.program.mailbox import CHOICES, FLAGS, INPUTS, RESULTS
+from ntransformer.program.memory import align, lay_out_scratch
+from ntransformer.program.ops import Norm, Op, Program, Value, pointer_table
 
 COPY, SAMPLE = Kernel("copy"), Kernel("sample")
 MOVE_CELLS, READ_ALL = Kernel("move_cells"), Kernel("read_all")
@@ -62,10 +62,14 @@ class Lowering:
         self.base, self.workspace = base, lay_out(program, capacity)
         self._scratch = lay_out_scratch(program, capacity).offsets
         self._cells = capacity.pages * PAGE_SIZE
-        sizes = (align(self._cells * cell_bytes(s, capacity.kv_type)) for s in program.states)
+        sizes = (align(self._cells * s.token_bytes(capacity.kv_type)) for s in program.states)
         self._caches = list(accumulate(sizes, initial=base + self.workspace.kv))
         first = base + self.workspace.recurrents
-        self.recurrents = list(accumulate(recurrent_bytes(program, capacity), initial=first))
+        self.recurrents = list(
+            accumulate(
+                (align(4 * s.values) * capacity.states for s in program.recurrents), initial=first
+            )
+        )
         self.step = base + self.workspace.step
 
     def address(self, value: Value) -> int:
@@ -111,11 +115,11 @@ class _Step:
         match op:
             case ops.Embed():
                 yield self._embed(op, rows)
-            case ops.Angles():
+            case ops.RopeTable():
                 yield self._angles(op, rows)
             case ops.Linear():
                 yield from self._linear(op, rows)
-            case ops.Heads():
+            case ops.QkNorm():
                 yield self._heads(op, rows)
             case ops.Attention():
                 yield from self._attention(op)
@@ -129,9 +133,9 @@ class _Step:
                 yield self._route(op, rows)
             case ops.Experts():
                 yield from self._experts(op, rows)
-            case ops.Mix():
+            case ops.CombineExperts():
                 yield self._mix(op, rows)
-            case ops.Pick():
+            case ops.GatherRows():
                 yield self._pick(op, rows)
 
     def _address(self, operand: Operand) -> int:
@@ -159,7 +163,7 @@ class _Step:
         shared = 4 * TABLE_WORDS.get(op.table.type, 0)
         return Launch(_kernel(op), (-(-eighths // 256), 1, 1), 256, shared, arguments)
 
-    def _angles(self, op: ops.Angles, rows: int) -> Launch:
+    def _angles(self, op: ops.RopeTable, rows: int) -> Launch:
         rope, pairs = op.rope, op.rope.dims // 2
         start, end = rope.ramp or (-2, -1)
         arguments = self._pack(
@@ -177,7 +181,7 @@ class _Step:
         )
         return linear.launches(op, rows, buffers, self.addresses, self.within.traits)
 
-    def _heads(self, op: ops.Heads, rows: int) -> Launch:
+    def _heads(self, op: ops.QkNorm, rows: int) -> Launch:
         norms = (op.query_norm, op.key_norm)
         arguments = self._pack(
             (op.src, op.dst, *norms),
@@ -223,9 +227,8 @@ class _Step:
     def _route(self, op: ops.Route, rows: int) -> Launch:
         imposed = self.within.step + self.sections.routing + 4 * op.layer * rows * op.used
         posted = [0, 0, 0]
-        if box := self.addresses.get(MAILBOX):
-            layout = Mailbox.of(op.src.width, op.used)
-            posted = [box, box + layout.choices, box + layout.inputs]
+        if FLAGS in self.addresses:
+            posted = [self.addresses[part] for part in (FLAGS, CHOICES, INPUTS)]
         arguments = self._pack(
             (op.logits, op.bias, imposed if self.shape.imposed else 0, op.dst, op.src, *posted),
             "5if",
@@ -245,16 +248,15 @@ class _Step:
         )
         return experts.launches(op, rows, buffers, self.addresses, self.within.traits)
 
-    def _mix(self, op: ops.Mix, rows: int) -> Launch:
+    def _mix(self, op: ops.CombineExperts, rows: int) -> Launch:
         posted = [0, 0]
-        if box := self.addresses.get(MAILBOX):
-            layout = Mailbox.of(op.dst.width, op.choices.width // 2)
-            posted = [box + layout.results, self.addresses[directory(op.layer)]]
+        if FLAGS in self.addresses:
+            posted = [self.addresses[RESULTS], self.addresses[pointer_table(op.layer)]]
         pointers = (op.results, *posted, op.choices, op.shared, op.shared_gate, op.residual, op.dst)
         arguments = self._pack(pointers, "if", op.dst.width // 4, op.scale)
         return Launch(_kernel(op), (-(-op.dst.width // 256), rows, 1), 64, 0, arguments)
 
-    def _pick(self, op: ops.Pick, rows: int) -> Launch:
+    def _pick(self, op: ops.GatherRows, rows: int) -> Launch:
         wanted, width = self.within.step + self.sections.outputs, op.src.width
         arguments = self._pack((op.src, wanted, op.dst), "2i", width, 0)
         return Launch(_kernel(op), (-(-width // 256), rows, 1), 256, 0, arguments)
@@ -270,7 +272,13 @@ def _kernel(op: Op) -> Kernel:
             return Kernel("convolve", (("TAPS", op.weight.columns),))
         case ops.DeltaRule():
             return Kernel("delta_rule", (("HEAD_SIZE", op.head_size),))
-        case ops.Mix():
+        case ops.CombineExperts():
             return Kernel("mix", (("USED", op.choices.width // 2),))
+        case ops.RopeTable():
+            return Kernel("angles")
+        case ops.QkNorm():
+            return Kernel("heads")
+        case ops.GatherRows():
+            return Kernel("pick")
         case _:
             return Kernel(type(op).__name__.lower())

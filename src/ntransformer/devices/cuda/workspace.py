@@ -5,7 +5,7 @@ from itertools import accumulate
 
 from ntransformer.devices.cuda.tilings import EXPERT_TILINGS
 from ntransformer.program.batch import MAX_PENALIZED, PAGE_SIZE, Capacity
-from ntransformer.program.memory import align, kv_bytes, lay_out_scratch, recurrent_bytes
+from ntransformer.program.memory import RecurrentLayout, align, kv_bytes, lay_out_scratch
 from ntransformer.program.ops import Attention, Embed, Experts, Linear, Op, Program
 
 DRIVER_RESERVE = 96 << 20
@@ -24,7 +24,7 @@ SPLIT_COUNTERS = 512
 
 TILE_WORDS = 8
 DRAW_WORDS = 8 + MAX_PENALIZED
-"""The sizes of `Tile` and `Draw` in step.cuh."""
+"""The sizes of `Tile` and `SamplingParams` in step.cuh."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +61,7 @@ def lay_out(program: Program, capacity: Capacity) -> Workspace:
         max(_staged_bytes(op, capacity) for op in program.ops),
         max((4 * capacity.rows * op.used * op.gate.rows for op in program.experts), default=0),
         max((3 * 4 * _most_places(op, capacity) for op in program.experts), default=0),
-        sum(recurrent_bytes(program, capacity)),
+        RecurrentLayout.of(program).device_bytes(capacity),
         4 * SPLIT_QUERY_ROWS * (max(head_sizes) + 4) if head_sizes else 0,
         4 * SPLIT_COUNTERS,
         step_bytes(program, capacity),

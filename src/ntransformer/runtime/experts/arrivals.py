@@ -29,7 +29,7 @@ class Arrivals:
             targets = zip(store.matrices(number), store.in_ram(number, slot).tolist(), strict=True)
             extents = [Extent(t.shard, t.offset, t.nbytes, address) for t, address in targets]
             self._under_way[number] = slot, self._reader.read(extents, early=early)
-            self.read_bytes += slots.shelf.expert_bytes
+            self.read_bytes += slots.pool.expert_bytes
 
     def wait(self, number: int) -> int:
         """Returns the slot."""
@@ -53,7 +53,7 @@ class Arrivals:
 
     def settle(self) -> None:
         """Leaves no read that a later `Reader.cancel` could turn into an error."""
-        for slots in self._store.shelves:
+        for slots in self._store.pools:
             for _ in range(len(slots.free_ram)):
                 slots.free_ram.append((slots.take_ram(), None))
 

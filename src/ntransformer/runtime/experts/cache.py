@@ -14,8 +14,8 @@ from ntransformer.planning.plan import Plan
 from ntransformer.program.batch import Batch, ExpertUses
 from ntransformer.program.mailbox import MAILBOX_ROWS
 from ntransformer.runtime.experts.arrivals import Arrivals
-from ntransformer.runtime.experts.foresight import Foresight
 from ntransformer.runtime.experts.hand_off import HandOff
+from ntransformer.runtime.experts.prefetcher import ExpertPrefetcher
 from ntransformer.runtime.experts.store import Store
 from ntransformer.runtime.experts.swaps import Swaps
 from ntransformer.runtime.experts.workers import InPlace, OverLink, Worker, vectors_of
@@ -38,7 +38,7 @@ class ExpertCache:
         self._frequencies = Frequencies(len(store.ops), store.count)
         self._arrivals = Arrivals(store, reader)
         foresees = reads_ahead(plan.placement.experts)
-        self._foresight = Foresight(plan.placement.program, reader) if foresees else None
+        self._prefetcher = ExpertPrefetcher(plan.placement.program, reader) if foresees else None
         self._swaps = self.hand_off = None
         self._own: InPlace | OverLink
         if store.link is None:
@@ -143,7 +143,7 @@ class ExpertCache:
         arrivals.request(foreseen, early=True)
         worker.run(layer, numbers[in_ram].tolist(), store.ram[numbers[in_ram]].tolist())
         # A quarter at a time, so that the disk has reads queued while these are multiplied.
-        most = max(1, store.slots_of(layer * store.count).shelf.spare_ram // 4)
+        most = max(1, store.slots_of(layer * store.count).pool.spare_ram // 4)
         while cold:
             wave = [number for number in cold if number in arrivals][:most]
             busy = worker.run(layer, wave, [arrivals.wait(number) for number in wave])
@@ -156,10 +156,10 @@ class ExpertCache:
     def _foresee(self, layer: int) -> list[int]:
         """The experts on the disk that the layer is likely to choose."""
         store, routing = self._store, self._batch.routing
-        if self._foresight is None or layer == len(store.ops) or self._batch.rows > MAILBOX_ROWS:
+        if self._prefetcher is None or layer == len(store.ops) or self._batch.rows > MAILBOX_ROWS:
             return []
         x = self._mailed.inputs if self._mailed else self._executor.read(store.ops[layer - 1].src)
-        likely: NDArray[np.integer] = self._foresight.predict(layer, x)
+        likely: NDArray[np.integer] = self._prefetcher.predict(layer, x)
         numbers = np.unique(routing.foreseen[layer] if routing else likely) + layer * store.count
         on_disk: list[int] = numbers[(store.ram[numbers] | store.vram[numbers]) == 0].tolist()
         return on_disk

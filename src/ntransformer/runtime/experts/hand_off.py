@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from ntransformer.devices.base import Device, Executor
 from ntransformer.program.batch import Batch, Capacity, Span
-from ntransformer.program.mailbox import MAILBOX, MAILBOX_ROWS, Mailbox
+from ntransformer.program.mailbox import MAILBOX_ROWS, Mailbox
 from ntransformer.program.ops import Program
 from ntransformer.runtime.experts.store import Store
 from ntransformer.runtime.experts.workers import InPlace, bind_layers, vectors_of
@@ -22,8 +22,9 @@ class HandOff:
         self, store: Store, gpu: Device, executor: Executor, cpu: Device, on_host: Mapping[str, int]
     ) -> None:
         first = store.ops[0]
-        layout = Mailbox.of(first.src.width, first.used)
+        layout = Mailbox.of(MAILBOX_ROWS, first.src.width, first.used)
         self.address = gpu.allocate_mapped(layout.nbytes)
+        self.addresses = layout.addresses(self.address)
         self._box = view(self.address, layout.nbytes)
         self._choices = self._rows(layout.choices, 2 * first.used)
         self._inputs = self._rows(layout.inputs, first.src.width)
@@ -31,7 +32,7 @@ class HandOff:
 
         capacity = Capacity(MAILBOX_ROWS, outputs=1, sequences=1, context=MAILBOX_ROWS, pages=0)
         self._cpu = cpu.executor(Program(tuple(store.ops), (), (), first.dst), capacity)
-        addresses = vectors_of(store, on_host) | {MAILBOX: self.address}
+        addresses = vectors_of(store, on_host) | self.addresses
         rows = [store.cpu_directory.ctypes.data + store.row_offset(op.layer) for op in store.ops]
         self.all_in_ram = bind_layers(store, self._cpu, addresses, rows)
         """For each layer, whichever of the chosen experts are in RAM."""

@@ -14,10 +14,16 @@ from numpy.typing import NDArray
 
 from ntransformer.devices.base import WEIGHT_ALIGNMENT, Device, Fence, Link
 from ntransformer.formats.tensor import Tensor
-from ntransformer.planning.experts import ENTRY_BYTES, Shelf, directory_bytes, matrix_bytes, rooms
+from ntransformer.planning.experts import (
+    ENTRY_BYTES,
+    ExpertPool,
+    directory_bytes,
+    matrix_bytes,
+    rooms,
+)
 from ntransformer.planning.frequencies import Numbers
 from ntransformer.planning.packing import BLOCK
-from ntransformer.program.ops import directory
+from ntransformer.program.ops import pointer_table
 from ntransformer.runtime.loader import Loader
 from ntransformer.storage.memory import view
 
@@ -29,9 +35,9 @@ Entries = NDArray[np.int64]
 
 @dataclass(eq=False)
 class Slots:
-    """A shelf's memory."""
+    """A pool's memory."""
 
-    shelf: Shelf
+    pool: ExpertPool
     members: Numbers
     in_vram: range = range(0)
     in_ram: range = range(0)
@@ -47,15 +53,15 @@ class Slots:
 
 
 class Store:
-    def __init__(self, shelves: Sequence[Shelf], device: Device, loader: Loader) -> None:
-        self.ops = sorted((op for shelf in shelves for op in shelf.ops), key=lambda op: op.layer)
+    def __init__(self, pools: Sequence[ExpertPool], device: Device, loader: Loader) -> None:
+        self.ops = sorted((op for pool in pools for op in pool.ops), key=lambda op: op.layer)
         self.count, self.link = self.ops[0].count, device.link
         total = len(self.ops) * self.count
         self.vram, self.ram = np.zeros(total, np.int64), np.zeros(total, np.int64)
-        self.has_disk = any(shelf.disk for shelf in shelves)
-        self.resident = not any(shelf.spare_vram or shelf.spare_ram for shelf in shelves)
-        self.shelves = [Slots(shelf, shelf.members()) for shelf in shelves]
-        self._by_layer = {op.layer: slots for slots in self.shelves for op in slots.shelf.ops}
+        self.has_disk = any(pool.disk for pool in pools)
+        self.resident = not any(pool.spare_vram or pool.spare_ram for pool in pools)
+        self.pools = [Slots(pool, pool.members()) for pool in pools]
+        self._by_layer = {op.layer: slots for slots in self.pools for op in slots.pool.ops}
         self._in_ram_slot = np.concatenate([self._places(op.layer) for op in self.ops])
         self._in_vram_slot = self._in_ram_slot // WEIGHT_ALIGNMENT * WEIGHT_ALIGNMENT
 
@@ -69,14 +75,16 @@ class Store:
             self._load_vram(self.link, device, loader, nbytes)
         elif self.resident:
             self.on_device = self.cpu_directory.ctypes.data
-        for slots in self.shelves:
+        for slots in self.pools:
             self._load_ram(slots, loader)
         self.rebuild()
 
     @property
     def directories(self) -> dict[str, int]:
         """For `Executor.bind`."""
-        return {directory(op.layer): self.on_device + self.row_offset(op.layer) for op in self.ops}
+        return {
+            pointer_table(op.layer): self.on_device + self.row_offset(op.layer) for op in self.ops
+        }
 
     def row_offset(self, row: int) -> int:
         """A directory has a row for each layer, then two for experts that are passing through."""
@@ -128,7 +136,7 @@ class Store:
             (self.ram, self._in_ram_slot, self.cpu_directory),
         ):
             entries[: len(held)] = np.where(held[:, None] != 0, held[:, None] + places, 0)
-        for slots in self.shelves:
+        for slots in self.pools:
             slots.free_vram = sorted(set(slots.in_vram) - set(self.vram.tolist()))
             free = sorted(set(slots.in_ram) - set(self.ram.tolist()))
             slots.free_ram = deque((slot, None) for slot in free)
@@ -144,22 +152,22 @@ class Store:
         return places
 
     def _load_vram(self, link: Link, device: Device, loader: Loader, reserved: int) -> None:
-        shelves = [slots.shelf for slots in self.shelves]
-        sizes = [(shelf.vram + shelf.spare_vram) * shelf.slot_bytes for shelf in shelves]
+        pools = [slots.pool for slots in self.pools]
+        sizes = [(pool.vram + pool.spare_vram) * pool.slot_bytes for pool in pools]
         start = self.on_device = device.allocate(reserved + sum(sizes))
         start += reserved
-        for slots, size in zip(self.shelves, sizes, strict=True):
-            slots.in_vram = range(start, start + size, slots.shelf.slot_bytes)
+        for slots, size in zip(self.pools, sizes, strict=True):
+            slots.in_vram = range(start, start + size, slots.pool.slot_bytes)
             start += size
-            numbers = np.sort(slots.members[: slots.shelf.vram])
+            numbers = np.sort(slots.members[: slots.pool.vram])
             self.vram[numbers] = slots.in_vram[: len(numbers)]
             loader.upload(link, *self._targets(numbers, self.vram, self._in_vram_slot))
 
     def _load_ram(self, slots: Slots, loader: Loader) -> None:
-        shelf, size = slots.shelf, slots.shelf.slot_bytes
-        start = loader.host_memory((shelf.ram + shelf.spare_ram) * size)
-        slots.in_ram = range(start, start + (shelf.ram + shelf.spare_ram) * size, size)
-        numbers = np.sort(slots.members[shelf.vram :][: shelf.ram])
+        pool, size = slots.pool, slots.pool.slot_bytes
+        start = loader.host_memory((pool.ram + pool.spare_ram) * size)
+        slots.in_ram = range(start, start + (pool.ram + pool.spare_ram) * size, size)
+        numbers = np.sort(slots.members[pool.vram :][: pool.ram])
         self.ram[numbers] = slots.in_ram[: len(numbers)]
         # Whole slots at a time, since no copy may span two pinned ranges.
         piece, pinned = max(1, PINNED_PIECE // size) * size, start

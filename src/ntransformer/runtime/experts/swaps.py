@@ -21,7 +21,7 @@ class _Swap(NamedTuple):
 class Swaps:
     def __init__(self, store: Store, link: Link, executor: Executor, plan: Plan) -> None:
         self._store, self._link, self._executor = store, link, executor
-        self._limits = {slots: plan.most_swaps(slots.shelf) for slots in store.shelves}
+        self._limits = {slots: plan.most_swaps(slots.pool) for slots in store.pools}
         self._under_way: list[_Swap] = []
         self._copied: Fence | None = None
         self._published: Fence | None = None
@@ -60,7 +60,7 @@ class Swaps:
     def start(self, frequencies: Frequencies) -> None:
         """After `settle`."""
         store, link = self._store, self._link
-        for slots in store.shelves:
+        for slots in store.pools:
             for coming, going in self._choose(slots, frequencies):
                 swap = _Swap(coming, slots.free_vram.pop(), going, slots.take_ram())
                 self._under_way.append(swap)
@@ -68,7 +68,7 @@ class Swaps:
                     link.copy(there, here, size)
                 for there, here, size in store.pieces(going, store.vram[going], swap.ram_slot):
                     link.copy_back(here, there, size)
-                self.moved_bytes += slots.shelf.expert_bytes
+                self.moved_bytes += slots.pool.expert_bytes
         if self._under_way:
             self._copied = link.fence()
 

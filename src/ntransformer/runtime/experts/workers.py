@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from ntransformer.devices.base import Executor, Fence, Link, Stretch
-from ntransformer.program.ops import directory, vectors
+from ntransformer.devices.base import Executor, Fence, Link, Subgraph
+from ntransformer.program.ops import pointer_table, vectors
 from ntransformer.runtime.experts.store import Entries, Store
 
 
@@ -16,10 +16,10 @@ class Worker(Protocol):
 
 def bind_layers(
     store: Store, executor: Executor, addresses: Mapping[str, int], directories: Sequence[int]
-) -> list[Stretch]:
+) -> list[Subgraph]:
     """Each layer's Experts op, with its directory at the given address."""
     return [
-        executor.bind([op], {**addresses, directory(op.layer): address})
+        executor.bind([op], {**addresses, pointer_table(op.layer): address})
         for op, address in zip(store.ops, directories, strict=True)
     ]
 
@@ -32,14 +32,14 @@ class InPlace:
     def __init__(self, store: Store, cpu: Executor, addresses: Mapping[str, int]) -> None:
         layers, self._store = len(store.ops), store
         self._entries = store.cpu_directory[layers * store.count :][: store.count]
-        self._stretches = bind_layers(store, cpu, addresses, [self._entries.ctypes.data] * layers)
+        self._subgraphs = bind_layers(store, cpu, addresses, [self._entries.ctypes.data] * layers)
 
     def run(self, layer: int, numbers: Sequence[int], slots: Sequence[int]) -> None:
         if numbers:
             self._entries[:] = 0
             for number, slot in zip(numbers, slots, strict=True):
                 self._entries[number % self._store.count] = self._store.in_ram(number, slot)
-            self._stretches[layer].run()
+            self._subgraphs[layer].run()
 
 
 @dataclass
@@ -48,7 +48,7 @@ class _Stage:
 
     entries: Entries
     on_device: int
-    stretches: list[Stretch]
+    subgraphs: list[Subgraph]
     copied: Fence | None = None
     used: Fence | None = None
 
@@ -63,18 +63,18 @@ class OverLink:
         self._stages = []
         for row in (len(store.ops), len(store.ops) + 1):
             address = store.on_device + store.row_offset(row)
-            stretches = bind_layers(store, gpu, addresses, [address] * len(store.ops))
+            subgraphs = bind_layers(store, gpu, addresses, [address] * len(store.ops))
             entries = store.gpu_directory[row * store.count :][: store.count]
-            self._stages.append(_Stage(entries, address, stretches))
+            self._stages.append(_Stage(entries, address, subgraphs))
         self.moved_bytes = 0
 
     def run(self, layer: int, numbers: Sequence[int], slots: Sequence[int]) -> Fence | None:
         store, link, copied = self._store, self._link, None
-        shelf = store.slots_of(layer * store.count)
-        half = len(shelf.free_vram) // 2
+        pool = store.slots_of(layer * store.count)
+        half = len(pool.free_vram) // 2
         for first in range(0, len(numbers), half):
             self._turn ^= 1
-            stage, targets = self._stages[self._turn], shelf.free_vram[self._turn * half :][:half]
+            stage, targets = self._stages[self._turn], pool.free_vram[self._turn * half :][:half]
             if stage.copied is not None:
                 stage.copied.wait()
             if stage.used is not None:
@@ -87,7 +87,7 @@ class OverLink:
             link.copy(stage.on_device, stage.entries.ctypes.data, stage.entries.nbytes)
             copied = stage.copied = link.fence()
             self._gpu.wait_for(copied)
-            stage.stretches[layer].run()
+            stage.subgraphs[layer].run()
             stage.used = self._gpu.fence()
-        self.moved_bytes += len(numbers) * shelf.shelf.expert_bytes
+        self.moved_bytes += len(numbers) * pool.pool.expert_bytes
         return copied

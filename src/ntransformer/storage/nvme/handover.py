@@ -18,7 +18,7 @@ from ntransformer.storage.nvme.change import Change
 from ntransformer.storage.nvme.guards import inspect, spare_disk
 from ntransformer.storage.nvme.pci import NVME_CLASS, VFIO_DRIVER, Host, PciDevice, text
 from ntransformer.storage.nvme.vfio import group_file
-from ntransformer.stored import whole_or_not_at_all
+from ntransformer.stored import atomic_write
 
 NOTES = "run/ntransformer/handover-v1.json"
 NO_IOMMU_SWITCH = "sys/module/vfio/parameters/enable_unsafe_noiommu_mode"
@@ -215,5 +215,5 @@ def _note(host: Host, key: str, earlier: dict[str, str] | None) -> None:
     if not notes:
         path.unlink(missing_ok=True)
         return
-    with whole_or_not_at_all(path) as file:
+    with atomic_write(path) as file:
         file.write(json.dumps(notes).encode())

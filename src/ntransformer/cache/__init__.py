@@ -1,0 +1,1 @@
+"""The one owner of sequences' state: KV pages, recurrent states and checkpoints."""

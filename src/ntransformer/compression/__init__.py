@@ -1,0 +1,1 @@
+"""Fewer bits and fewer layers: calibration, requantizing and the lossy modes."""

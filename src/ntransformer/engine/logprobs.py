@@ -1,0 +1,24 @@
+"""Log-probabilities, from the model's own logits, before any temperature, filter or grammar."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Logprob(NamedTuple):
+    token: int
+    logprob: float
+    best: list[tuple[int, float]]
+    """The likeliest tokens in its place, from the first down."""
+    offset: int = 0
+    """Where a new token's text begins in the answer."""
+
+
+def score(logits: NDArray[np.float32], token: int, best: int, offset: int = 0) -> Logprob:
+    shifted = logits - logits.max()
+    logprobs = shifted - np.float32(np.log(np.exp(shifted).sum(dtype=np.float64)))
+    best = min(best, len(logits))
+    top = np.argpartition(logprobs, -best)[-best:].tolist() if best else []
+    ranked = sorted(((each, float(logprobs[each])) for each in top), key=lambda t: (-t[1], t[0]))
+    return Logprob(token, float(logprobs[token]), ranked, offset)

@@ -1,0 +1,1 @@
+"""The tensors, keys and type mixes of each architecture, for the code that writes models."""

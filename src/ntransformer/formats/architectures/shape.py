@@ -1,0 +1,212 @@
+"""How the sizes of a model become GGUF's keys and tensors."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ntransformer.formats.architectures.layouts import LLAMA, Layout
+from ntransformer.formats.quant import QuantType
+
+ROPE_FACTORS = "rope_freqs.weight"
+EMBEDDING = "token_embd.weight"
+HEAD = "output.weight"
+
+Sizes = tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Llama3Scaling:
+    """Llama 3.1 slows the pairs that turn seldom within the original context."""
+
+    factor: float = 8.0
+    low_turns: float = 1.0
+    high_turns: float = 4.0
+    original_context: int = 8192
+
+    def factors(self, dims: int, base: float) -> NDArray[np.float32]:
+        """What each pair's frequency is divided by."""
+        turns = self.original_context * base ** (-np.arange(0, dims, 2) / dims) / (2 * np.pi)
+        speed = np.interp(turns, (self.low_turns, self.high_turns), (1 / self.factor, 1.0))
+        return np.asarray(1 / speed, np.float32)
+
+
+@dataclass(frozen=True, slots=True)
+class Mixture:
+    count: int
+    used: int
+    ffn: int
+    shared_ffn: int = 0
+    dense_layers: int = 0
+    """The first layers may have a plain FFN instead."""
+    type: QuantType | None = None
+    """For experts that were published quantized, and so keep their type in any mix."""
+
+    def settings(self) -> dict[str, object]:
+        optional = {
+            "expert_shared_feed_forward_length": self.shared_ffn,
+            "leading_dense_block_count": self.dense_layers,
+        }
+        return {
+            "expert_count": self.count,
+            "expert_used_count": self.used,
+            "expert_feed_forward_length": self.ffn,
+            **{key: value for key, value in optional.items() if value},
+        }
+
+
+@dataclass(frozen=True, slots=True)
+class DeltaNet:
+    key_heads: int
+    heads: int
+    head_size: int
+    taps: int = 4
+    attention_every: int = 4
+
+    def settings(self) -> dict[str, object]:
+        return {
+            "ssm.group_count": self.key_heads,
+            "ssm.time_step_rank": self.heads,
+            "ssm.state_size": self.head_size,
+            "ssm.inner_size": self.heads * self.head_size,
+            "ssm.conv_kernel": self.taps,
+            "full_attention_interval": self.attention_every,
+        }
+
+    def is_recurrent(self, layer: int) -> bool:
+        return (layer + 1) % self.attention_every != 0
+
+    def tensor_shapes(self, width: int) -> dict[str, Sizes]:
+        values = self.heads * self.head_size
+        channels = 2 * self.key_heads * self.head_size + values
+        return {
+            "attn_qkv": (channels, width),
+            "attn_gate": (values, width),
+            "ssm_beta": (self.heads, width),
+            "ssm_alpha": (self.heads, width),
+            "ssm_conv1d": (channels, self.taps),
+            "ssm_a": (self.heads,),
+            "ssm_dt.bias": (self.heads,),
+            "ssm_norm": (self.head_size,),
+            "ssm_out": (width, values),
+        }
+
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    layers: int
+    width: int
+    ffn: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocabulary: int
+    context: int
+    tied: bool = False
+    rope_base: float = 10_000.0
+    rope_scaling: Llama3Scaling | None = None
+    rope_dims: int | None = None
+    """If RoPE turns less than the whole head."""
+    norm_epsilon: float = 1e-5
+    layout: Layout = LLAMA
+    experts: Mixture | None = None
+    delta_net: DeltaNet | None = None
+    settings: Mapping[str, object] = field(default_factory=dict)
+    """Keys that size no tensor, without the architecture's name before them."""
+
+    def with_layers(self, layers: int) -> "Shape":
+        return replace(self, layers=layers)
+
+    def rope_factors(self) -> NDArray[np.float32]:
+        assert self.rope_scaling
+        return self.rope_scaling.factors(self.rope_dims or self.head_size, self.rope_base)
+
+    def metadata(self) -> dict[str, object]:
+        settings = {
+            "block_count": self.layers,
+            "context_length": self.context,
+            "embedding_length": self.width,
+            "feed_forward_length": self.ffn,
+            "attention.head_count": self.heads,
+            "attention.head_count_kv": self.kv_heads,
+            "attention.key_length": self.head_size,
+            "attention.value_length": self.head_size,
+            "attention.layer_norm_rms_epsilon": float(self.norm_epsilon),
+            "rope.dimension_count": self.rope_dims or self.head_size,
+            "rope.freq_base": float(self.rope_base),
+            "vocab_size": self.vocabulary,
+            **(self.experts.settings() if self.experts else {}),
+            **(self.delta_net.settings() if self.delta_net else {}),
+            **self.settings,
+        }
+        return {
+            "general.architecture": self.layout.architecture,
+            "general.type": "model",
+            "general.quantization_version": 2,
+            **{f"{self.layout.architecture}.{key}": value for key, value in settings.items()},
+        }
+
+    def tensor_shapes(self) -> dict[str, Sizes]:
+        """In the order of use, so that streaming reads the file forwards."""
+        shapes: dict[str, Sizes] = {EMBEDDING: (self.vocabulary, self.width)}
+        if self.rope_scaling:
+            shapes[ROPE_FACTORS] = ((self.rope_dims or self.head_size) // 2,)
+        for layer in range(self.layers):
+            for role, sizes in (self._attention(layer) | self._ffn(layer)).items():
+                ending = "" if role == "ssm_a" or role.endswith(".bias") else ".weight"
+                shapes[f"blk.{layer}.{role}{ending}"] = sizes
+                if role in self.layout.biased:
+                    shapes[f"blk.{layer}.{role}.bias"] = sizes[:-1]
+        shapes["output_norm.weight"] = (self.width,)
+        if not self.tied:
+            shapes[HEAD] = (self.vocabulary, self.width)
+        return shapes
+
+    def _attention(self, layer: int) -> dict[str, Sizes]:
+        shapes: dict[str, Sizes] = {"attn_norm": (self.width,)}
+        if self.delta_net and self.delta_net.is_recurrent(layer):
+            return shapes | self.delta_net.tensor_shapes(self.width)
+        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
+        shapes["attn_q"] = (queries * (2 if self.layout.gated_queries else 1), self.width)
+        shapes["attn_k"] = shapes["attn_v"] = (keys, self.width)
+        if self.layout.head_norms:
+            shapes["attn_q_norm"] = shapes["attn_k_norm"] = (self.head_size,)
+        if self.layout.sinks:
+            shapes["attn_sinks"] = (self.heads,)
+        return shapes | {"attn_output": (self.width, queries)}
+
+    def _ffn(self, layer: int) -> dict[str, Sizes]:
+        shapes: dict[str, Sizes] = {self.layout.ffn_norm: (self.width,)}
+        experts = self.experts
+        if not experts or layer < experts.dense_layers:
+            return shapes | self._swiglu("", self.ffn)
+        shapes["ffn_gate_inp"] = (experts.count, self.width)
+        if self.layout.choice_bias:
+            shapes["exp_probs_b.bias"] = (experts.count,)
+        if experts.shared_ffn:
+            shapes |= self._swiglu("_shexp", experts.shared_ffn)
+            if self.layout.shared_gate:
+                shapes["ffn_gate_inp_shexp"] = (self.width,)
+        return shapes | self._swiglu("_exps", experts.ffn, experts.count)
+
+    def _swiglu(self, suffix: str, hidden: int, *count: int) -> dict[str, Sizes]:
+        return {
+            f"ffn_gate{suffix}": (*count, hidden, self.width),
+            f"ffn_up{suffix}": (*count, hidden, self.width),
+            f"ffn_down{suffix}": (*count, self.width, hidden),
+        }
+
+
+def role(name: str) -> str:
+    """`attn_q` for `blk.3.attn_q.weight`, and `attn_q.bias` for its bias."""
+    return name.removesuffix(".weight").split(".", 2)[-1]
+
+
+def layer_of(name: str) -> int | None:
+    return int(name.split(".")[1]) if name.startswith("blk.") else None
+
+
+def stays_f32(name: str, sizes: Sizes) -> bool:
+    """Vectors, and the small matrices that no file quantizes."""
+    return len(sizes) == 1 or name.endswith(".bias") or role(name) in ("ffn_gate_inp", "ssm_conv1d")

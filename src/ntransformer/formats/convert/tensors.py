@@ -1,0 +1,244 @@
+"""Where each of a GGUF's tensors lies in a checkpoint, and how it is rearranged on the way."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import MappingProxyType
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ntransformer.errors import ModelError
+from ntransformer.formats import quant
+from ntransformer.formats.architectures.layouts import STACKS
+from ntransformer.formats.architectures.shape import (
+    ROPE_FACTORS,
+    DeltaNet,
+    Shape,
+    Sizes,
+    layer_of,
+    role,
+)
+from ntransformer.formats.convert.checkpoint import PACKED, Stored
+from ntransformer.formats.gguf import diagnosis
+
+Order = range | NDArray[np.intp]
+Values = NDArray[np.float32]
+
+_NAMES = MappingProxyType(
+    {
+        "token_embd": "model.embed_tokens.weight",
+        "output_norm": "model.norm.weight",
+        "output": "lm_head.weight",
+        "attn_norm": "input_layernorm.weight",
+        **{f"attn_{x}": f"self_attn.{x}_proj.weight" for x in "qkv"},
+        **{f"attn_{x}_norm": f"self_attn.{x}_norm.weight" for x in "qk"},
+        "attn_sinks": "self_attn.sinks",
+        "attn_output": "self_attn.o_proj.weight",
+        "attn_qkv": "linear_attn.in_proj_qkv.weight",
+        "attn_gate": "linear_attn.in_proj_z.weight",
+        "ssm_beta": "linear_attn.in_proj_b.weight",
+        "ssm_alpha": "linear_attn.in_proj_a.weight",
+        "ssm_conv1d": "linear_attn.conv1d.weight",
+        "ssm_a": "linear_attn.A_log",
+        "ssm_dt": "linear_attn.dt_bias",
+        "ssm_norm": "linear_attn.norm.weight",
+        "ssm_out": "linear_attn.out_proj.weight",
+        **dict.fromkeys(("ffn_norm", "post_attention_norm"), "post_attention_layernorm.weight"),
+        **{f"ffn_{x}": f"mlp.{x}_proj.weight" for x in ("gate", "up", "down")},
+        **{f"ffn_{x}_shexp": f"mlp.shared_expert.{x}_proj.weight" for x in ("gate", "up", "down")},
+        "ffn_gate_inp": "mlp.gate.weight",
+        "ffn_gate_inp_shexp": "mlp.shared_expert_gate.weight",
+        "exp_probs_b": "mlp.gate.e_score_correction_bias",
+    }
+)
+"""By role. A bias has its matrix's name, with `.bias` for `.weight`."""
+
+_SPELLINGS = (
+    ("model.language_model.", "model."),
+    ("language_model.", ""),
+    (".block_sparse_moe.", ".mlp."),
+    (".mlp.router.layer.", ".mlp.gate."),
+    (".mlp.router.", ".mlp.gate."),
+    (".mlp.input_linear.weight", ".mlp.experts.gate_up_proj"),
+    (".mlp.output_linear.weight", ".mlp.experts.down_proj"),
+    (".shared_mlp.input_linear.", ".mlp.shared_expert.gate_up_proj."),
+    (".shared_mlp.output_linear.", ".mlp.shared_expert.down_proj."),
+    (".shared_experts.", ".shared_expert."),
+    (".w1.", ".gate_proj."),
+    (".w2.", ".down_proj."),
+    (".w3.", ".up_proj."),
+)
+"""Other families' words for the same tensors, replaced in this order."""
+
+_NOT_TEXT = ("visual.", "vision_tower.", "multi_modal_projector.", "mtp.")
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    """The source of a tensor, or of one expert's share of it."""
+
+    stored: Stored
+    rows: Order
+    columns: Order | None = None
+    transposed: bool = False
+    """The stored rows are the result's columns, so the part is read whole."""
+    change: Callable[[Values], Values] | None = None
+    scales: Stored | None = None
+    """If `stored` holds MXFP4 codes."""
+
+    def values(self, rows: slice) -> Values:
+        values = _gather(self.stored.read, self.rows[slice(None) if self.transposed else rows])
+        if self.columns is not None:
+            values = values[:, self.columns]
+        values = values.T[rows] if self.transposed else values
+        with np.errstate(over="ignore"):
+            return self.change(values) if self.change else values
+
+    def blocks(self, rows: slice) -> NDArray[np.uint8]:
+        """A checkpoint's byte holds two neighbours; GGUF's holds values i and i + 16."""
+        assert self.scales
+        pairs = _gather(self.stored.read_raw, self.rows[rows]).reshape(-1, 16)
+        codes = np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(-1, 32)
+        scales = _gather(self.scales.read_raw, self.rows[rows]).reshape(-1, 1)
+        return np.hstack([scales, codes[:, :16] | codes[:, 16:] << 4])
+
+
+def _gather(read: Callable[[range], np.ndarray], order: Order) -> np.ndarray:
+    if isinstance(order, range):
+        return read(range(order[0], order[-1] + 1))[:: order.step]
+    first = int(order.min())
+    return np.take(read(range(first, int(order.max()) + 1)), order - first, axis=0)
+
+
+def find_parts(folder: Path, shape: Shape, stored: Mapping[str, Stored]) -> dict[str, list[Part]]:
+    """By GGUF's names. Dropping an unknown tensor could change answers, so one is an error."""
+    finder = _Finder(folder, shape, stored)
+    parts = {
+        name: finder.parts(name, sizes)
+        for name, sizes in shape.tensor_shapes().items()
+        if name != ROPE_FACTORS
+    }
+    if unknown := finder.unknown():
+        raise ModelError(
+            f"{folder} holds tensors that {shape.layout.architecture} does not have "
+            f"({diagnosis.listed(unknown, 2)}), so this variant is not supported."
+        )
+    return parts
+
+
+class _Finder:
+    def __init__(self, folder: Path, shape: Shape, stored: Mapping[str, Stored]) -> None:
+        self._folder = folder
+        self._shape = shape
+        self._stored = stored
+        self._names = {_respell(name): name for name in stored}
+        self._unused = set(self._names)
+
+    def parts(self, name: str, sizes: Sizes) -> list[Part]:
+        layer, kind = layer_of(name), role(name).removesuffix(".bias")
+        prefix, is_bias = "" if layer is None else f"model.layers.{layer}.", name.endswith(".bias")
+        if kind in STACKS:
+            return self._experts(f"{prefix}mlp.experts.", kind.split("_")[1], sizes)
+        source = prefix + (_NAMES[kind].replace(".weight", ".bias") if is_bias else _NAMES[kind])
+        merged = f"{prefix}mlp.shared_expert.gate_up_proj.weight"
+        if kind in ("ffn_gate_shexp", "ffn_up_shexp") and merged in self._names:
+            first = 0 if kind == "ffn_gate_shexp" else sizes[0]
+            both = self._take(merged, (2 * sizes[0], sizes[1]))
+            return [Part(both, range(first, first + sizes[0]))]
+        part = Part(self._take(source, sizes), range(math.prod(sizes[:-1])))
+        return [self._arrange(part, kind, sizes)]
+
+    def unknown(self) -> list[str]:
+        # A tied head and RoPE's frequencies are sometimes saved, though they follow from the rest.
+        spare = ["lm_head.weight", *_NOT_TEXT, *(f"model.{part}" for part in _NOT_TEXT)]
+        if f"model.layers.{self._shape.layers}.eh_proj.weight" in self._names:
+            spare.append(f"model.layers.{self._shape.layers}.")
+        left = (n for n in self._unused if not n.startswith((*spare,)) and ".inv_freq" not in n)
+        return sorted(self._names[name] for name in left)
+
+    def _arrange(self, part: Part, kind: str, sizes: Sizes) -> Part:
+        shape, order = self._shape, None
+        if shape.layout.interleaved and kind in ("attn_q", "attn_k"):
+            # transformers pairs value i of a head with i + half; GGUF pairs neighbours.
+            order = np.arange(sizes[0]).reshape(-1, 2, shape.head_size // 2).swapaxes(1, 2).ravel()
+        if shape.delta_net:
+            if kind == "ssm_out":
+                return replace(part, columns=_tiled(shape.delta_net, sizes[1]))
+            if kind.endswith("norm"):
+                # Qwen3.5 stores these less 1, all but the one inside DeltaNet.
+                return part if kind == "ssm_norm" else replace(part, change=lambda x: x + 1)
+            if kind.startswith("ssm_") or kind in ("attn_qkv", "attn_gate"):
+                order = _tiled(shape.delta_net, sizes[0])
+            if kind == "ssm_a":
+                part = replace(part, change=lambda x: -np.exp(x))
+        if order is None:
+            return part
+        return replace(part, columns=order) if len(sizes) == 1 else replace(part, rows=order)
+
+    def _experts(self, prefix: str, matrix: str, sizes: Sizes) -> list[Part]:
+        count, rows = sizes[:2]
+        if f"{prefix}0.{matrix}_proj.weight" in self._names:
+            names = (f"{prefix}{expert}.{matrix}_proj.weight" for expert in range(count))
+            return [Part(self._take(name, sizes[1:]), range(rows)) for name in names]
+
+        # Otherwise one tensor holds all experts, and gate and up are merged.
+        name = prefix + ("down_proj" if matrix == "down" else "gate_up_proj")
+        both, second = 1 if matrix == "down" else 2, int(matrix == "up")
+        each = both * rows
+        starts = range(0, count * each, each)
+        if self._shape.layout.architecture != "gpt-oss":
+            whole = self._take(name, (count, each, sizes[2]))
+            return [Part(whole, range(at + second * rows, at + each)[:rows]) for at in starts]
+
+        # In gpt-oss, gate and up take turns.
+        turns = range(second, each, both)
+        if len(sizes) == 2:
+            return [Part(self._take(f"{name}_bias", (count, each)), range(count), turns)]
+        columns = sizes[2]
+        if self._shape.experts and self._shape.experts.type:
+            blocks, rest = divmod(columns, quant.MXFP4.block_size)
+            if rest:
+                raise diagnosis.damaged(self._folder, f"MXFP4 cannot hold rows of {columns} values")
+            codes = self._take(f"{name}_blocks", (count, each, blocks, 16), packed=True)
+            codes = replace(codes, shape=(count * each, blocks * 16))
+            scales = self._take(f"{name}_scales", (count, each, blocks), packed=True)
+            return [
+                Part(codes, range(at + second, at + each, both), scales=scales) for at in starts
+            ]
+        whole = self._take(name, (count, columns, each))
+        return [
+            Part(whole, range(at, at + columns), turns, transposed=True)
+            for at in range(0, count * columns, columns)
+        ]
+
+    def _take(self, name: str, sizes: Sizes, packed: bool = False) -> Stored:
+        if name not in self._names:
+            raise diagnosis.damaged(self._folder, f"it has no tensor {name}")
+        self._unused.discard(name)
+        name = self._names[name]
+        found = self._stored[name]
+        if [n for n in found.shape if n != 1] != [n for n in sizes if n != 1]:
+            fault = f"{name} is {found.shape}, but config.json implies {sizes}"
+            raise diagnosis.damaged(self._folder, fault)
+        if (found.dtype == PACKED) != packed:
+            raise diagnosis.damaged(self._folder, f"{name} is stored as {found.dtype}")
+        return replace(found, shape=sizes)
+
+
+def _respell(name: str) -> str:
+    for theirs, ours in _SPELLINGS:
+        name = name.replace(theirs, ours)
+    return name
+
+
+def _tiled(delta_net: DeltaNet, size: int) -> NDArray[np.intp]:
+    """The order of an axis that ends with the value heads, each one value or a whole head wide.
+
+    A checkpoint keeps together the heads that share a key. In GGUF, head h has key h % key_heads.
+    """
+    values = min(size, delta_net.heads * delta_net.head_size)
+    order = np.arange(size)
+    grouped = order[size - values :].reshape(delta_net.key_heads, -1, values // delta_net.heads)
+    return np.concatenate([order[: size - values], grouped.swapaxes(0, 1).ravel()])

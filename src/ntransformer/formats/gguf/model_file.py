@@ -1,0 +1,190 @@
+"""Opens a GGUF model, whole or in shards, from its headers alone."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import pairwise
+from pathlib import Path
+from types import MappingProxyType
+
+from ntransformer.errors import InputError, ModelError
+from ntransformer.formats.gguf import diagnosis
+from ntransformer.formats.gguf.header import MAGIC, MAX_TENSORS, Entry, Header, align, read_header
+from ntransformer.formats.quant import SUPPORTED
+from ntransformer.formats.tensor import Tensor
+
+MAX_SHARDS = 1024
+
+_TYPES = MappingProxyType({type.code: type for type in SUPPORTED})
+_SHARD_NAME = re.compile(r"(?P<stem>.*)-\d{5}-of-\d{5}\.gguf")
+
+
+@dataclass(frozen=True, slots=True)
+class ModelFile:
+    paths: tuple[Path, ...]
+    """The shards in order, as `Tensor.shard` indexes them."""
+    metadata: Mapping[str, object] = field(repr=False)
+    """Strings, Python numbers and bools, lists of strings, and NumPy arrays of numbers."""
+    tensors: Mapping[str, Tensor] = field(repr=False)
+
+
+def open_model(path: str | os.PathLike[str]) -> ModelFile:
+    """Every tensor of the result has a supported type and bytes of its own inside its file."""
+    given = read_header(user_path(path))
+    diagnosis.check_is_model(given.path, given.metadata)
+    number, count = _place(given)
+    if count > 1:
+        _check_not_joined(given, count)
+    paths = _shard_paths(given)
+    _check_present(given, paths)
+
+    first = given
+    tensors: dict[str, Tensor] = {}
+    for shard, shard_path in enumerate(paths):
+        header = given if shard == number else _read_shard(shard_path, shard, count)
+        if shard == 0:
+            first = header
+        for tensor in _tensors(header, shard):
+            if tensors.setdefault(tensor.name, tensor) is not tensor:
+                raise diagnosis.damaged(shard_path, f"tensor {tensor.name!r:.80} appears twice")
+        if len(tensors) > MAX_TENSORS:
+            raise diagnosis.over_limit(shard_path, f"{len(tensors):,} tensors in all", MAX_TENSORS)
+
+    metadata = first.whole_metadata()
+    diagnosis.check_is_model(paths[0], metadata)
+    if not tensors:
+        raise ModelError(f"{given.path} holds no tensors, only metadata. Get the model's own GGUF.")
+    if count > 1 and (wanted := _integer(given, "split.tensors.count")) not in (0, len(tensors)):
+        raise ModelError(
+            f"The shards of {given.path} hold {len(tensors)} tensors where {wanted} are expected, "
+            "so they are not one set. Download them again."
+        )
+    return ModelFile(
+        tuple(shard_path.absolute() for shard_path in paths),
+        MappingProxyType(metadata),
+        MappingProxyType(tensors),
+    )
+
+
+def read_metadata(path: str | os.PathLike[str]) -> Mapping[str, object]:
+    """A model's metadata, even if its tensors are absent, cut short or of unsupported types."""
+    header = read_header(user_path(path))
+    number, count = _place(header)
+    if number:
+        first = _shard_paths(header)[0]
+        _check_present(header, (first,))
+        header = _read_shard(first, 0, count)
+    metadata = header.whole_metadata()
+    diagnosis.check_is_model(header.path, metadata)
+    return MappingProxyType(metadata)
+
+
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """Expands `~`. Unlike `Path.expanduser`, it leaves `~name` alone if there is no such user."""
+    if "\0" in os.fsdecode(path):
+        raise InputError(f"{os.fspath(path)!r:.200} is no path, since it holds a NUL character.")
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def _tensors(header: Header, shard: int) -> list[Tensor]:
+    tensors = [_tensor(header, entry, shard) for entry in header.entries]
+    in_file_order = sorted(tensors, key=lambda tensor: (tensor.offset, tensor.nbytes))
+    for left, right in pairwise(in_file_order):
+        if left.offset + left.nbytes > right.offset:
+            raise diagnosis.damaged(
+                header.path, f"tensors {left.name!r:.80} and {right.name!r:.80} overlap"
+            )
+    if tensors and (end := _end(tensors)) > header.file_bytes:
+        # Writers pad the last tensor too, so this is the size that a download page shows.
+        raise diagnosis.cut_short(header.path, header.file_bytes, align(end, header.alignment))
+    return tensors
+
+
+def _tensor(header: Header, entry: Entry, shard: int) -> Tensor:
+    type = _TYPES.get(entry.code)
+    if type is None:
+        raise diagnosis.unsupported_type(header.path, entry.name, entry.code)
+    tensor = Tensor(entry.name, type, entry.shape, header.data_start + entry.offset, shard)
+    if tensor.columns % type.block_size:
+        fault = f"has rows of {tensor.columns} values, but {type.name} packs {type.block_size}"
+    elif entry.offset % header.alignment:
+        fault = f"is not aligned to {header.alignment} bytes"
+    elif max(tensor.offset + tensor.nbytes, *tensor.shape) >= 1 << 63:
+        fault = "lies beyond the limit of 2^63 bytes"
+    else:
+        return tensor
+    raise diagnosis.damaged(header.path, f"tensor {entry.name!r:.80} {fault}")
+
+
+def _end(tensors: list[Tensor]) -> int:
+    return max(tensor.offset + tensor.nbytes for tensor in tensors)
+
+
+def _integer(header: Header, key: str) -> int:
+    value = header.metadata.get(key, 0)
+    if not isinstance(value, int) or value < 0:
+        raise diagnosis.damaged(header.path, f"{key} is {value!r:.40}, not a count")
+    return value
+
+
+def _place(header: Header) -> tuple[int, int]:
+    """Which shard this is, from 0, and of how many. Merging shards leaves a count of 0."""
+    count = _integer(header, "split.count")
+    if count <= 1:
+        return 0, 1
+    if count > MAX_SHARDS:
+        raise diagnosis.over_limit(header.path, f"{count:,} shards", MAX_SHARDS)
+    number = _integer(header, "split.no")
+    if number >= count:
+        raise diagnosis.damaged(header.path, f"it claims to be shard {number + 1} of {count}")
+    return number, count
+
+
+def _shard_paths(header: Header) -> tuple[Path, ...]:
+    """Shards are sought beside the name given, then beside the file that it links to."""
+    number, count = _place(header)
+    if count == 1:
+        return (header.path,)
+    suffixes = [f"-{shard + 1:05}-of-{count:05}.gguf" for shard in range(count)]
+    sets = [
+        tuple(path.with_name(name["stem"] + suffix) for suffix in suffixes)
+        for path in (header.path, header.path.resolve())
+        if (name := _SHARD_NAME.fullmatch(path.name)) and path.name.endswith(suffixes[number])
+    ]
+    if not sets:
+        raise ModelError(
+            f"{header.path} is shard {number + 1} of {count}, but its name does not lead to the "
+            f"others. Name it NAME{suffixes[number]}, and the others likewise."
+        )
+    return max(sets, key=lambda paths: sum(map(os.path.exists, paths)))
+
+
+def _check_present(given: Header, paths: tuple[Path, ...]) -> None:
+    if missing := [path.name for path in paths if not path.exists()]:
+        raise ModelError(
+            f"{given.path} is one shard of a model, and others are missing: "
+            f"{diagnosis.listed(missing, 8)}. Download them into the same folder."
+        )
+
+
+def _read_shard(path: Path, number: int, count: int) -> Header:
+    header = read_header(path)
+    if _place(header) != (number, count):
+        raise ModelError(
+            f"{path} is not shard {number + 1} of {count}, as its name says. Download it again."
+        )
+    _check_not_joined(header, count)
+    return header
+
+
+def _check_not_joined(header: Header, count: int) -> None:
+    """Another header right after a shard's last byte means that `cat` was used on the set."""
+    end = _end(_tensors(header, 0)) if header.entries else header.end
+    try:
+        with header.path.open("rb") as file:
+            for start in (end, align(end, header.alignment)):
+                if os.pread(file.fileno(), len(MAGIC), start) == MAGIC:
+                    raise diagnosis.joined_shards(header.path, count)
+    except OSError as error:
+        raise diagnosis.unreadable(header.path, error) from error

@@ -1,0 +1,1 @@
+"""Writes models with real shapes and random weights."""

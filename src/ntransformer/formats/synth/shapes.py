@@ -1,0 +1,137 @@
+"""Files with a real model's shapes and type mix but random weights, for timing a machine."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from types import MappingProxyType
+from typing import TypeVar
+
+from ntransformer.errors import InputError
+from ntransformer.formats.architectures.layouts import LAYOUTS
+from ntransformer.formats.architectures.mixes import MIXES, matrix_types
+from ntransformer.formats.architectures.shape import Llama3Scaling, Mixture, Shape
+from ntransformer.formats.gguf.model_file import user_path
+from ntransformer.formats.quant import MXFP4
+from ntransformer.formats.synth.random_model import RandomModel, random_model, write_random
+from ntransformer.formats.synth.vocabulary import CHATML, LLAMA3
+from ntransformer.progress import Progress, silent
+
+_LLAMA3_VOCABULARY = 128_256
+
+_Choice = TypeVar("_Choice")
+
+
+def _llama3(layers: int, width: int, ffn: int, heads: int, small: bool = False) -> Shape:
+    """The small models of Llama 3.2 tie their head and stretch RoPE further than Llama 3.1."""
+    return Shape(
+        layers=layers,
+        width=width,
+        ffn=ffn,
+        heads=heads,
+        kv_heads=8,
+        head_size=width // heads,
+        vocabulary=_LLAMA3_VOCABULARY,
+        context=131_072,
+        tied=small,
+        rope_base=500_000.0,
+        rope_scaling=Llama3Scaling(factor=32.0 if small else 8.0),
+    )
+
+
+SHAPES: Mapping[str, Shape] = MappingProxyType(
+    {
+        "smollm2-135m": Shape(
+            layers=30,
+            width=576,
+            ffn=1536,
+            heads=9,
+            kv_heads=3,
+            head_size=64,
+            vocabulary=49_152,
+            context=8192,
+            tied=True,
+            rope_base=100_000.0,
+        ),
+        "llama-1b": _llama3(layers=16, width=2048, ffn=8192, heads=32, small=True),
+        "llama-3b": _llama3(layers=28, width=3072, ffn=8192, heads=24, small=True),
+        "llama-8b": _llama3(layers=32, width=4096, ffn=14_336, heads=32),
+        "llama-70b": _llama3(layers=80, width=8192, ffn=28_672, heads=64),
+        "qwen3-30b-a3b": Shape(
+            layers=48,
+            width=2048,
+            ffn=6144,
+            heads=32,
+            kv_heads=4,
+            head_size=128,
+            vocabulary=151_936,
+            context=40_960,
+            rope_base=1_000_000.0,
+            norm_epsilon=1e-6,
+            layout=LAYOUTS["qwen3moe"],
+            experts=Mixture(count=128, used=8, ffn=768),
+        ),
+        "gpt-oss-120b": Shape(
+            layers=36,
+            width=2880,
+            ffn=2880,
+            heads=64,
+            kv_heads=8,
+            head_size=64,
+            vocabulary=201_088,
+            context=131_072,
+            rope_base=150_000.0,
+            layout=LAYOUTS["gpt-oss"],
+            experts=Mixture(count=128, used=4, ffn=2880, type=MXFP4),
+            settings={
+                "attention.sliding_window": 128,
+                "rope.scaling.type": "yarn",
+                "rope.scaling.factor": 32.0,
+                "rope.scaling.original_context_length": 4096,
+            },
+        ),
+    }
+)
+
+TYPES = tuple(MIXES)
+
+
+def describe(shape: str, type: str, layers: int | None = None) -> RandomModel:
+    """The metadata and the tensors, at their offsets, of the file that `synthesize` would write."""
+    sizes, mix = _choose("shape", shape, SHAPES), _choose("type", type, MIXES)
+    name = f"{shape.lower()} (random weights)"
+    if layers is None:
+        layers = sizes.layers
+    elif 1 <= layers <= sizes.layers:
+        name = f"{shape.lower()}, {layers} layers (random weights)"
+    else:
+        raise InputError(f"{shape} can have 1 to {sizes.layers} layers, not {layers}.")
+    return random_model(
+        sizes.with_layers(layers),
+        LLAMA3 if sizes.vocabulary == _LLAMA3_VOCABULARY else CHATML,
+        matrix_types(mix, sizes, layers).__getitem__,
+        {"general.name": name, "general.file_type": mix.file_type},
+    )
+
+
+def synthesize(
+    shape: str,
+    type: str,
+    out: str | os.PathLike[str],
+    progress: Progress = silent,
+    seed: int = 0,
+    *,
+    layers: int | None = None,
+    overwrite: bool = False,
+) -> Path:
+    """Writes every byte of the model, so that reading it costs what a real one would."""
+    if seed < 0:
+        raise InputError(f"The seed must be 0 or more, not {seed}.")
+    path = user_path(out)
+    write_random(describe(shape, type, layers), path, progress, seed, overwrite)
+    return path
+
+
+def _choose(what: str, name: str, choices: Mapping[str, _Choice]) -> _Choice:
+    if name.lower() not in choices:
+        raise InputError(f"Unknown {what} {name!r:.40}; choose from {', '.join(choices)}.")
+    return choices[name.lower()]

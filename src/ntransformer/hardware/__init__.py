@@ -1,0 +1,1 @@
+"""This machine: its rates, measured, and the readers that it can use."""

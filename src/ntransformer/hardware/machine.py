@@ -1,0 +1,216 @@
+"""The machine's rates: measured when a plan first needs them, then remembered."""
+
+import contextlib
+import json
+import math
+import os
+import time
+from collections.abc import Callable
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from ntransformer.devices.cpu.device import CpuDevice
+from ntransformer.formats.gguf.model_file import ModelFile
+from ntransformer.planning.cost import MANY_ROWS, Rates, offloadable
+from ntransformer.planning.experts import as_dense
+from ntransformer.planning.placement import Placement, Tier
+from ntransformer.program.ops import Group, Program, matrices
+from ntransformer.program.rewrites import Requantized
+from ntransformer.progress import Progress, silent
+from ntransformer.storage.files import FileReader
+from ntransformer.stored import atomic_write
+
+if TYPE_CHECKING:
+    from ntransformer.devices.cuda.device import CudaDevice
+
+CACHE_NAME = "rates-v1.json"
+CACHE_SECONDS = 7 * 24 * 3600
+PROBE_BYTES = 512 << 20
+"""The most that a probe of the link copies over and over. A GPU's own reads take twice this."""
+
+CPU_PROBE_FACTOR = 4
+"""The cores read this many times as much, since a server's cache holds 300 MB."""
+
+Measured = dict[str, float]
+
+
+class _Probe(NamedTuple):
+    """`measure` imports the probes itself, since a start with every rate cached needs none."""
+
+    key: str
+    names: list[str]
+    measure: Callable[[], Measured]
+
+
+class Machine:
+    def __init__(
+        self,
+        gpu: "CudaDevice | None",
+        threads: int,
+        cache: Path,
+        *,
+        afresh: bool = False,
+        progress: Progress = silent,
+    ) -> None:
+        self._progress = progress
+        self._gpu, self._threads, self._afresh = gpu, threads, afresh
+        self._path = cache / CACHE_NAME
+
+    def rates(
+        self, placement: Placement, file: ModelFile, given: Measured, *, assist: bool, direct: bool
+    ) -> Rates:
+        """Those that the placement needs. Any that is `given` is not measured."""
+        gpu, found = self._gpu, dict(given)
+        needed: list[_Probe] = []
+        host = os.uname().nodename
+        streamed = placement.passing_vram > 0
+        if gpu is not None:
+            host += f", {gpu.name}"
+            room = _vram_room(gpu, placement)
+            key = f"vram: {host}, {_scale(room)}"
+            needed.append(_Probe(key, ["vram"], lambda: _vram(gpu, room)))
+        program, groups = _cpu_work(placement, assist)
+        linked = gpu if streamed and "link" not in given else None
+        if groups:
+            group = groups[len(groups) // 2]
+            ops = (program.ops[op] for op in group.ops)
+            kinds = [f"{t.type.name} {t.rows}x{t.columns}" for op in ops for t in matrices(op)]
+            key = f"cpu{' and link' * bool(linked)}: {host}, {self._threads} threads, {kinds}"
+            # A model that fits the caches is timed from them too.
+            weights = sum(tensor.nbytes for tensor in file.tensors.values())
+            span = min(CPU_PROBE_FACTOR * PROBE_BYTES, placement.budget.ram, weights)
+            key += f", {_scale(span // CPU_PROBE_FACTOR)}"
+            names = ["cpu", "cpu_many", "ram", *(["link"] if linked else [])]
+            measure = partial(self._cpu, placement, program, group, span, linked)
+            needed.append(_Probe(key, names, measure))
+        elif linked is not None:
+            key = f"link: {host}, {_scale(placement.passing_vram)}"
+            needed.append(_Probe(key, ["link"], lambda: _link(linked, placement)))
+        if placement.uses_disk and "disk" not in given:
+            key = f"disk: {host}, {file.paths[0].resolve()}, {'direct' if direct else 'buffered'}"
+            needed.append(_Probe(key, ["disk"], lambda: _disk(placement, file, direct)))
+        found |= self._recall(needed)
+        if groups and "link" in given:
+            found["cpu_share"] = max(0.25, 1 - given["link"] / found["ram"])
+        return Rates(**found)
+
+    def _cpu(
+        self,
+        placement: Placement,
+        program: Program,
+        group: Group,
+        room: int,
+        gpu: "CudaDevice | None",
+    ) -> Measured:
+        from ntransformer.hardware import probes
+
+        with (
+            closing(CpuDevice(self._threads)) as device,
+            closing(probes.CpuProbe(device, program, group.ops, room)) as cpu,
+        ):
+            found = {"cpu": cpu.rate(1), "cpu_many": cpu.rate(MANY_ROWS), "ram": cpu.read_rate()}
+            if gpu is not None:
+                with probes.link_probe(gpu, min(PROBE_BYTES, placement.passing_vram)) as link:
+                    found["link"] = link.rate()
+                    link_rate, cpu_rate = probes.rates_together(link, found["link"], cpu)
+                found["link_share"] = min(1.0, link_rate / found["link"])
+                found["cpu_share"] = min(1.0, cpu_rate / found["cpu"])
+        return found
+
+    def _recall(self, needed: list[_Probe]) -> Measured:
+        entries = self._load()
+        missing = [
+            (key, measure)
+            for key, names, measure in needed
+            if self._afresh or key not in entries or not entries[key][1].keys() >= set(names)
+        ]
+        for done, (key, measure) in enumerate(missing):
+            self._progress("measure", done, len(missing))
+            entries[key] = (time.time(), measure())
+            # The cache only saves time, so a read-only or full disk is no reason to stop.
+            with contextlib.suppress(OSError):
+                self._store(self._load() | {key: entries[key]})
+        if missing:
+            self._progress("measure", len(missing), len(missing))
+        return {name: rate for probe in needed for name, rate in entries[probe.key][1].items()}
+
+    def _store(self, entries: dict[str, tuple[float, Measured]]) -> None:
+        with atomic_write(self._path) as file:
+            file.write(json.dumps(entries, indent=1).encode())
+
+    def _load(self) -> dict[str, tuple[float, Measured]]:
+        try:
+            return {
+                key: (when, rates)
+                for key, (when, rates) in json.loads(self._path.read_text()).items()
+                if 0 <= time.time() - when < CACHE_SECONDS
+                and rates.keys() <= Rates.__dataclass_fields__.keys()
+                and all(0 < rate < math.inf for rate in rates.values())
+            }
+        except (OSError, ValueError, TypeError, AttributeError):
+            return {}
+
+
+def _cpu_work(placement: Placement, assist: bool) -> tuple[Program, list[Group]]:
+    """FFN groups like those that the CPU may multiply."""
+    program = placement.program
+    if program.experts and (not placement.on_gpu or (assist and placement.caches_experts)):
+        program = as_dense(program.experts[len(program.experts) // 2])
+    elif placement.on_gpu:
+        return program, offloadable(placement) if assist else []
+    return program, [group for group in program.groups if group.kind == "ffn"]
+
+
+def _scale(room: int) -> str:
+    """A small probe times caches and latency, so its rate must not serve a large model."""
+    return f"2^{min(room, PROBE_BYTES).bit_length() - 1} bytes"
+
+
+def _vram_room(gpu: "CudaDevice", placement: Placement) -> int:
+    budget = placement.budget
+    return min((budget.vram or 0) - budget.vram_overhead, gpu.memory().free // 2)
+
+
+def _vram(gpu: "CudaDevice", room: int) -> Measured:
+    from ntransformer.hardware import probes
+
+    return {"vram": probes.vram_rate(gpu, min(2 * PROBE_BYTES, room))}
+
+
+def _link(gpu: "CudaDevice", placement: Placement) -> Measured:
+    from ntransformer.hardware import probes
+
+    with probes.link_probe(gpu, min(PROBE_BYTES, placement.passing_vram)) as link:
+        return {"link": link.rate()}
+
+
+def _disk(placement: Placement, file: ModelFile, direct: bool) -> Measured:
+    from ntransformer.hardware import probes
+
+    ops = placement.program.ops
+    streamed = (tensor for op in placement.ops_in(Tier.DISK) for tensor in matrices(ops[op]))
+    tensors = [t.source if isinstance(t, Requantized) else t for t in streamed]
+    tensors += (op.down.tensor for pool in placement.experts if pool.disk for op in pool.ops)
+    return {"disk": probes.disk_rate(FileReader(file.paths, direct=direct, quiet=True), tensors)}
+
+
+def process_vram() -> int | None:
+    """This process's GPU memory as NVML reports it, context included, or None if it cannot tell."""
+    try:
+        import pynvml
+    except ImportError:
+        return None
+    try:
+        pynvml.nvmlInit()
+        try:
+            cards = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+            users = [u for card in cards for u in pynvml.nvmlDeviceGetComputeRunningProcesses(card)]
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError:
+        return None
+    # In a container NVML gives the host's process ids, but a sole user can only be us.
+    ours = users if len(users) == 1 else [user for user in users if user.pid == os.getpid()]
+    return sum(user.usedGpuMemory or 0 for user in ours) or None

@@ -1,0 +1,1 @@
+"""Where models come from: paths, the Hugging Face Hub and Ollama."""

@@ -1,0 +1,81 @@
+"""Reads hf:OWNER/REPO[:QUANT], and picks the files that it means from those of a repository."""
+
+import re
+from collections.abc import Iterable
+
+from ntransformer.errors import ModelError
+from ntransformer.formats.gguf import diagnosis
+
+PREFIX = "hf:"
+PREFERRED = ("Q4_K_M", "Q4_K_XL", "Q4_K_S", "MXFP4", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0")
+"""What a name without a QUANT gets, the first that is offered."""
+
+_NAME = re.compile(r"hf:(?://)?(\w[\w.-]{0,95}/\w[\w.-]{0,95})(?::(\w[\w./-]{0,200}))?", re.ASCII)
+_SHARD = re.compile(r"(-\d{5}-of-(\d{5}))?\.gguf$")
+_QUANT = re.compile(r"(?<![^-_./])(?:[IT]?Q\d\w*|B?FP?(?:16|32)|MXFP4\w*)(?![^-./])", re.IGNORECASE)
+_NOT_A_MODEL = re.compile(r"mmproj|imatrix[^-_]*$|(^|/)[./]", re.IGNORECASE)
+"""The last part also refuses every name that would lead out of the cache's folder."""
+
+
+def parse(model: str) -> tuple[str, str]:
+    """The repository and the quantization, which may be empty."""
+    match = _NAME.fullmatch(model)
+    if match is None:
+        raise ModelError(
+            f"{model!r:.80} is not a name. Write it like hf:OWNER/REPO or hf:OWNER/REPO:Q4_K_M."
+        )
+    return match[1], match[2] or ""
+
+
+def choose_files(repo: str, quant: str, offered: Iterable[str]) -> list[str]:
+    """One model's shards in order, or none if the repository holds no GGUF model."""
+    models: dict[str, list[str]] = {}
+    for name in sorted(offered):
+        if (shard := _SHARD.search(name)) and not _NOT_A_MODEL.search(name):
+            stem = name[: shard.start()]
+            # Some publish a model both whole and in shards.
+            if stem not in models or _count(models[stem][0]) == _count(name):
+                models.setdefault(stem, []).append(name)
+            elif not shard[1]:
+                models[stem] = [name]
+    if not models:
+        return []
+    files = models[_choose(repo, quant, list(models))]
+    if len(files) != _count(files[0]):
+        raise ModelError(
+            f"{repo} has only {len(files)} of the {_count(files[0])} shards of {files[0]}. "
+            "Choose another quantization."
+        )
+    return files
+
+
+def _count(name: str) -> int:
+    shard = _SHARD.search(name)
+    return int(shard[2]) if shard and shard[2] else 1
+
+
+def _quant_of(stem: str) -> str:
+    return str([stem, *_QUANT.findall(stem)][-1]).upper()
+
+
+def _choose(repo: str, quant: str, stems: list[str]) -> str:
+    if not quant and len(stems) == 1:
+        return stems[0]
+    for wanted in [_SHARD.sub("", quant).upper()] if quant else PREFERRED:
+        found = [stem for stem in stems if stem.upper() == wanted] or [
+            stem
+            for stem in stems
+            if re.search(rf"(^|[-./]|(?<![A-Z]\d)_){re.escape(wanted)}$", stem.upper())
+            or _quant_of(stem) == wanted
+        ]
+        if len(found) > 1:
+            raise ModelError(
+                f"{repo} has several models at {wanted}. Put one of these after the colon: "
+                f"{diagnosis.listed(found, 8)}."
+            )
+        if found:
+            return found[0]
+    raise ModelError(
+        f"{repo} has no {quant or PREFERRED[0]}. Write hf:{repo}:QUANT with one of: "
+        f"{diagnosis.listed(sorted(set(map(_quant_of, stems))), 40)}."
+    )

@@ -1,0 +1,1 @@
+"""Guesses at the next tokens, and decides how many are worth verifying."""
