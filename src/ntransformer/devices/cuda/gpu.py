@@ -6,10 +6,14 @@ from pathlib import Path
 from typing import Protocol
 
 from ntransformer.devices.base import Link, Queue
+from ntransformer.devices.structs import Structs
 from ntransformer.progress import Progress, silent
 
 KERNEL_FOLDER = Path(__file__).parent / "kernels"
 INCLUDE_FOLDERS = (KERNEL_FOLDER, Path(__file__).parent.parent)
+
+STRUCTS = Structs(sorted(KERNEL_FOLDER.glob("*.cu*")))
+"""All files share one space of names, so a struct or constant that Python uses needs its own."""
 
 
 @dataclass(frozen=True, slots=True)
