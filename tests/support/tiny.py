@@ -5,12 +5,20 @@ from pathlib import Path
 import numpy as np
 
 from ntransformer.formats.architectures.layouts import LAYOUTS
-from ntransformer.formats.architectures.shape import DeltaNet, Llama3Scaling, Mixture, Shape
+from ntransformer.formats.architectures.shape import (
+    DeltaNet,
+    DraftHead,
+    Llama3Scaling,
+    Mixture,
+    Shape,
+    layer_of,
+)
 from ntransformer.formats.quant import Q8_0
 from ntransformer.formats.synth.random_model import random_model, write_random
 from ntransformer.formats.synth.vocabulary import CHATML
 
 WITH_EXPERTS = ("qwen3moe", "qwen35moe", "granitemoe", "glm4moe", "gpt-oss")
+WITH_HEADS = ("qwen35", "qwen35moe", "glm4moe")
 
 _GRANITE = {
     "attention.scale": 0.1,
@@ -53,6 +61,8 @@ def write_tiny(
     context=256,
     tied=False,
     rope_factors=False,
+    head=False,
+    merged=False,
     seed=0,
     alignment=32,
     dialect=CHATML,
@@ -67,8 +77,14 @@ def write_tiny(
 
     `family` is an architecture. Those `WITH_EXPERTS` get 8 unless `experts` says otherwise, and
     "llama" with `experts` is Mixtral. glm4moe has a dense first layer, and it and qwen35moe a
-    shared expert. The even layers of gpt-oss have a window of 12; those of qwen35 are recurrent.
+    shared expert. The even layers of gpt-oss have a window of 12; those of qwen35 are recurrent,
+    with llama.cpp 1.0's joined matrices if `merged`.
+
+    Those `WITH_HEADS` get a draft head with `head=True`; glm4moe's has tables of its own. With
+    "side" the file is that head's `mtp-` side file, and with "absent" a model that declares the
+    head but leaves it out. A tensor's weights are the same whatever `head` is.
     """
+    assert head is False or (family in WITH_HEADS and head in (True, "side", "absent"))
     if experts is None and family in WITH_EXPERTS:
         experts = 8
     if shared_ffn is None:
@@ -91,11 +107,16 @@ def write_tiny(
         rope_dims=head_size // 2 if recurrent or family == "glm4moe" else None,
         layout=LAYOUTS[family],
         experts=mixture if experts else None,
-        delta_net=DeltaNet(2, 4, 64, attention_every=2) if recurrent else None,
+        delta_net=DeltaNet(2, 4, 64, attention_every=2, merged=merged) if recurrent else None,
+        draft_head=DraftHead(own_tables=family == "glm4moe") if head else None,
         settings=_SETTINGS.get(family, {}),
     )
     extra = {"general.name": "Tiny (random weights)", "general.alignment": alignment}
     type_of = type if callable(type) else lambda name: type
     model = random_model(shape, dialect, type_of, extra | (metadata or {}))
+    if head == "side":
+        model = model.only(lambda name: layer_of(name) in (None, layers))
+    if head == "absent":
+        model = model.only(lambda name: layer_of(name) != layers)
     write_random(model, Path(path), seed=seed, overwrite=True)
     return Path(path)

@@ -136,15 +136,15 @@ _NARROW = MappingProxyType(
 
 def matrix_types(mix: Mix, shape: Shape, layers: int | None = None) -> dict[str, QuantType]:
     """By tensor name. `layers` spreads the shape's mix over another number of layers."""
-    layers = layers or shape.layers
+    cut = shape.with_layers(layers or shape.layers)
     types = {}
-    for name, sizes in shape.with_layers(layers).tensor_shapes().items():
+    for name, sizes in cut.tensor_shapes().items():
         if stays_f32(name, sizes):
             continue
         if name == (EMBEDDING if shape.tied else HEAD):
             type, stand_in = mix.head, q.Q8_0
         else:
-            type = _wanted(mix, shape, name, layers)
+            type = _wanted(mix, shape, name, cut.blocks)
             stand_in = _NARROW.get(type, q.IQ4_NL)
         types[name] = stand_in if sizes[-1] % type.block_size else type
     return types
@@ -156,7 +156,9 @@ def _wanted(mix: Mix, shape: Shape, name: str, layers: int) -> QuantType:
             return shape.experts.type
         if role(name) not in STACKS and mix.base == q.MXFP4:
             return q.Q8_0
-    kind = role(name).removesuffix("_exps")
+    kind = role(name).removesuffix("_exps").removesuffix("_shexp")
+    if kind in ("attn_qkv", "attn_qkv_gate"):
+        kind = "attn_v"
     type = mix.roles.get(kind, mix.base)
     if kind in mix.favoured:
         pick, better = mix.favoured[kind]

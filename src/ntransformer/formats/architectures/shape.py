@@ -63,6 +63,8 @@ class DeltaNet:
     head_size: int
     taps: int = 4
     attention_every: int = 4
+    merged: bool = False
+    """Matrices with one input are joined in pairs, as llama.cpp 1.0 writes dense models."""
 
     def settings(self) -> dict[str, object]:
         return {
@@ -80,17 +82,26 @@ class DeltaNet:
     def tensor_shapes(self, width: int) -> dict[str, Sizes]:
         values = self.heads * self.head_size
         channels = 2 * self.key_heads * self.head_size + values
+        rows = {"attn_qkv": channels, "attn_gate": values}
+        rows |= {"ssm_beta": self.heads, "ssm_alpha": self.heads}
+        if self.merged:
+            rows = {"attn_qkv_gate": channels + values, "ssm_beta_alpha": 2 * self.heads}
         return {
-            "attn_qkv": (channels, width),
-            "attn_gate": (values, width),
-            "ssm_beta": (self.heads, width),
-            "ssm_alpha": (self.heads, width),
+            **{name: (count, width) for name, count in rows.items()},
             "ssm_conv1d": (channels, self.taps),
             "ssm_a": (self.heads,),
             "ssm_dt.bias": (self.heads,),
             "ssm_norm": (self.head_size,),
             "ssm_out": (width, values),
         }
+
+
+@dataclass(frozen=True, slots=True)
+class DraftHead:
+    """MTP, or NextN: one more attention layer, which guesses at the token after the next."""
+
+    own_tables: bool = False
+    """It has an embedding and an output matrix of its own, as in GLM-4.5."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,8 +123,14 @@ class Shape:
     layout: Layout = LLAMA
     experts: Mixture | None = None
     delta_net: DeltaNet | None = None
+    draft_head: DraftHead | None = None
     settings: Mapping[str, object] = field(default_factory=dict)
     """Keys that size no tensor, without the architecture's name before them."""
+
+    @property
+    def blocks(self) -> int:
+        """GGUF numbers the draft head as the layer after the last."""
+        return self.layers + bool(self.draft_head)
 
     def with_layers(self, layers: int) -> "Shape":
         return replace(self, layers=layers)
@@ -124,7 +141,7 @@ class Shape:
 
     def metadata(self) -> dict[str, object]:
         settings = {
-            "block_count": self.layers,
+            "block_count": self.blocks,
             "context_length": self.context,
             "embedding_length": self.width,
             "feed_forward_length": self.ffn,
@@ -138,6 +155,7 @@ class Shape:
             "vocab_size": self.vocabulary,
             **(self.experts.settings() if self.experts else {}),
             **(self.delta_net.settings() if self.delta_net else {}),
+            **({"nextn_predict_layers": 1} if self.draft_head else {}),
             **self.settings,
         }
         return {
@@ -153,19 +171,39 @@ class Shape:
         if self.rope_scaling:
             shapes[ROPE_FACTORS] = ((self.rope_dims or self.head_size) // 2,)
         for layer in range(self.layers):
-            for role, sizes in (self._attention(layer) | self._ffn(layer)).items():
-                ending = "" if role == "ssm_a" or role.endswith(".bias") else ".weight"
-                shapes[f"blk.{layer}.{role}{ending}"] = sizes
-                if role in self.layout.biased:
-                    shapes[f"blk.{layer}.{role}.bias"] = sizes[:-1]
+            shapes |= self._named(layer, self._attention(layer) | self._ffn(layer))
         shapes["output_norm.weight"] = (self.width,)
         if not self.tied:
             shapes[HEAD] = (self.vocabulary, self.width)
+        if self.draft_head:
+            shapes |= self._named(self.layers, self._draft_head(self.draft_head))
         return shapes
+
+    def _named(self, layer: int, roles: Mapping[str, Sizes]) -> dict[str, Sizes]:
+        shapes = {}
+        for role, sizes in roles.items():
+            ending = "" if role == "ssm_a" or role.endswith(".bias") else ".weight"
+            shapes[f"blk.{layer}.{role}{ending}"] = sizes
+            if role in self.layout.biased:
+                shapes[f"blk.{layer}.{role}.bias"] = sizes[:-1]
+        return shapes
+
+    def _draft_head(self, head: DraftHead) -> dict[str, Sizes]:
+        table = (self.vocabulary, self.width)
+        return {
+            **({"nextn.embed_tokens": table} if head.own_tables else {}),
+            "nextn.enorm": (self.width,),
+            "nextn.hnorm": (self.width,),
+            "nextn.eh_proj": (self.width, 2 * self.width),
+            **self._attention(self.layers),
+            **self._ffn(self.layers),
+            "nextn.shared_head_norm": (self.width,),
+            **({"nextn.shared_head_head": table} if head.own_tables else {}),
+        }
 
     def _attention(self, layer: int) -> dict[str, Sizes]:
         shapes: dict[str, Sizes] = {"attn_norm": (self.width,)}
-        if self.delta_net and self.delta_net.is_recurrent(layer):
+        if self.delta_net and layer < self.layers and self.delta_net.is_recurrent(layer):
             return shapes | self.delta_net.tensor_shapes(self.width)
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
         shapes["attn_q"] = (queries * (2 if self.layout.gated_queries else 1), self.width)

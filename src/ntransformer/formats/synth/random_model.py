@@ -1,7 +1,7 @@
 """Models with random weights that keep activations near 1 at any depth."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import MappingProxyType
 
@@ -50,6 +50,11 @@ class RandomModel:
     @property
     def file_bytes(self) -> int:
         return writer.file_size(self.metadata, self.tensors)
+
+    def only(self, keeps: Callable[[str], bool]) -> "RandomModel":
+        """With some of the tensors, and all of the keys."""
+        kept = (tensor for name, tensor in self.tensors.items() if keeps(name))
+        return replace(self, tensors=writer.lay_out(self.metadata, kept))
 
 
 def random_model(
@@ -133,7 +138,9 @@ class _Weights:
         return piece.tensor.nbytes > _PIECE_BYTES and piece.tensor.name not in (EMBEDDING, HEAD)
 
     def _split(self) -> Iterator[_Piece]:
-        for index, tensor in enumerate(self._model.tensors.values()):
+        indices = {name: index for index, name in enumerate(self._model.shape.tensor_shapes())}
+        for name, tensor in self._model.tensors.items():
+            index = indices[name]
             step = max(1, _PIECE_BYTES // tensor.row_bytes)
             for rows, std in self._bands(tensor):
                 for first in range(0, len(rows), step):
@@ -142,7 +149,8 @@ class _Weights:
     def _bands(self, tensor: Tensor) -> list[tuple[range, float]]:
         """Runs of rows, each with its standard deviation."""
         rows, unit = range(tensor.rows), tensor.columns**-0.5
-        if tensor.name == (EMBEDDING if self._model.shape.tied else HEAD):
+        output = EMBEDDING if self._model.shape.tied else HEAD
+        if tensor.name == output or role(tensor.name) == "nextn.shared_head_head":
             controls, std = len(self._model.dialect.controls), _HEAD_GAIN * unit
             return [(rows[:-controls], std), (rows[-controls:], std * _CONTROL_DAMPING)]
         if tensor.name == EMBEDDING:

@@ -2,14 +2,23 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
 from typing import TypeVar
 
+import numpy as np
+
 from ntransformer.errors import InputError
 from ntransformer.formats.architectures.layouts import LAYOUTS
 from ntransformer.formats.architectures.mixes import MIXES, matrix_types
-from ntransformer.formats.architectures.shape import Llama3Scaling, Mixture, Shape
+from ntransformer.formats.architectures.shape import (
+    DeltaNet,
+    DraftHead,
+    Llama3Scaling,
+    Mixture,
+    Shape,
+)
 from ntransformer.formats.gguf.model_file import user_path
 from ntransformer.formats.quant import MXFP4
 from ntransformer.formats.synth.random_model import RandomModel, random_model, write_random
@@ -37,6 +46,24 @@ def _llama3(layers: int, width: int, ffn: int, heads: int, small: bool = False) 
         rope_scaling=Llama3Scaling(factor=32.0 if small else 8.0),
     )
 
+
+_QWEN35 = Shape(
+    layers=64,
+    width=5120,
+    ffn=17_408,
+    heads=24,
+    kv_heads=4,
+    head_size=256,
+    vocabulary=248_320,
+    context=262_144,
+    rope_base=10_000_000.0,
+    rope_dims=64,
+    norm_epsilon=1e-6,
+    layout=LAYOUTS["qwen35"],
+    delta_net=DeltaNet(key_heads=16, heads=48, head_size=128, merged=True),
+    draft_head=DraftHead(),
+    settings={"rope.dimension_sections": np.array([11, 11, 10, 0], np.int32)},
+)
 
 SHAPES: Mapping[str, Shape] = MappingProxyType(
     {
@@ -69,6 +96,18 @@ SHAPES: Mapping[str, Shape] = MappingProxyType(
             norm_epsilon=1e-6,
             layout=LAYOUTS["qwen3moe"],
             experts=Mixture(count=128, used=8, ffn=768),
+        ),
+        "qwen35-27b": _QWEN35,
+        "qwen35-35b-a3b": replace(
+            _QWEN35,
+            layers=40,
+            width=2048,
+            ffn=512,
+            heads=16,
+            kv_heads=2,
+            layout=LAYOUTS["qwen35moe"],
+            experts=Mixture(count=256, used=8, ffn=512, shared_ffn=512),
+            delta_net=DeltaNet(key_heads=16, heads=32, head_size=128),
         ),
         "gpt-oss-120b": Shape(
             layers=36,
