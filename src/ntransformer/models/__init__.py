@@ -55,10 +55,10 @@ def trace(metadata: Mapping[str, object], tensors: Mapping[str, Tensor]) -> tupl
 
 
 def draft_head_tensors(spec: Spec, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Those of the layer after the model's last, if that is a draft head. A file may declare one
-    and leave it out, and a side file has it alone."""
+    """Those of the layer after the model's last. A file may declare a head and leave it out, and a
+    side file has it alone. Of several such layers the first is used, for every guess."""
     prefix = f"blk.{spec.layers}."
-    if spec.architecture not in DRAFT_HEADS or f"{prefix}nextn.eh_proj.weight" not in tensors:
+    if spec.architecture not in DRAFT_HEADS:
         return {}
     return {name: tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
@@ -66,12 +66,18 @@ def draft_head_tensors(spec: Spec, tensors: Mapping[str, Tensor]) -> dict[str, T
 def add_draft_head(
     program: Program, metadata: Mapping[str, object], tensors: Mapping[str, Tensor]
 ) -> Program:
-    """`tensors` are the model's, with `draft_head_tensors` among them."""
+    """`tensors` are the model's, with `draft_head_tensors` among them.
+
+    A head that is not whole, or does not fit the model, is a `ModelError`.
+    """
     settings = Settings(metadata, str(metadata["general.architecture"]))
     spec = read_spec(settings)
     outside = {name: tensor for name, tensor in tensors.items() if not name.startswith("blk.")}
     tracer = Tracer(outside | draft_head_tensors(spec, tensors), after=program)
     for name in outside:
         tracer.ignore(name)
-    head = tracer.finish(DRAFT_HEADS[spec.architecture](Net(tracer, settings, spec)))
+    try:
+        head = tracer.finish(DRAFT_HEADS[spec.architecture](Net(tracer, settings, spec)))
+    except ModelError as error:
+        raise ModelError(f"The draft head (MTP) cannot be used. {error}") from error
     return with_head(program, head)

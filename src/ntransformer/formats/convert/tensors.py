@@ -15,6 +15,7 @@ from ntransformer.formats.architectures.layouts import STACKS
 from ntransformer.formats.architectures.shape import (
     ROPE_FACTORS,
     DeltaNet,
+    DraftHead,
     Shape,
     Sizes,
     layer_of,
@@ -55,9 +56,21 @@ _NAMES = MappingProxyType(
 )
 """By role. A bias has its matrix's name, with `.bias` for `.weight`."""
 
+_QWEN_HEAD = MappingProxyType(
+    {
+        "nextn.eh_proj": "mtp.fc.weight",
+        "nextn.enorm": "mtp.pre_fc_norm_embedding.weight",
+        "nextn.hnorm": "mtp.pre_fc_norm_hidden.weight",
+        "nextn.shared_head_norm": "mtp.norm.weight",
+    }
+)
+"""Qwen keeps its draft head apart. GLM's is the layer after the last, and has GGUF's words."""
+
 _SPELLINGS = (
     ("model.language_model.", "model."),
     ("language_model.", ""),
+    ("model.mtp.", "mtp."),
+    (".shared_head.", ".shared_head_"),
     (".block_sparse_moe.", ".mlp."),
     (".mlp.router.layer.", ".mlp.gate."),
     (".mlp.router.", ".mlp.gate."),
@@ -72,7 +85,8 @@ _SPELLINGS = (
 )
 """Other families' words for the same tensors, replaced in this order."""
 
-_NOT_TEXT = ("visual.", "vision_tower.", "multi_modal_projector.", "mtp.")
+_NOT_TEXT = ("visual.", "vision_tower.", "multi_modal_projector.")
+_PREDICTS = "eh_proj.weight"
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,6 +126,16 @@ def _gather(read: Callable[[range], np.ndarray], order: Order) -> np.ndarray:
     return np.take(read(range(first, int(order.max()) + 1)), order - first, axis=0)
 
 
+def with_stored_head(shape: Shape, stored: Mapping[str, Stored]) -> Shape:
+    """The tensors decide, since fine-tuning drops a draft head and leaves it in config.json."""
+    names = set(map(_respell, stored))
+    has_heads = shape.layout.architecture in ("qwen35", "qwen35moe", "glm4moe")
+    if not has_heads or _source(shape, shape.layers, "nextn.eh_proj") not in names:
+        return shape
+    own_tables = _source(shape, shape.layers, "nextn.embed_tokens") in names
+    return replace(shape, draft_head=DraftHead(own_tables))
+
+
 def find_parts(folder: Path, shape: Shape, stored: Mapping[str, Stored]) -> dict[str, list[Part]]:
     """By GGUF's names. Dropping an unknown tensor could change answers, so one is an error."""
     finder = _Finder(folder, shape, stored)
@@ -138,10 +162,12 @@ class _Finder:
 
     def parts(self, name: str, sizes: Sizes) -> list[Part]:
         layer, kind = layer_of(name), role(name).removesuffix(".bias")
-        prefix, is_bias = "" if layer is None else f"model.layers.{layer}.", name.endswith(".bias")
+        prefix = _prefix(self._shape, layer)
         if kind in STACKS:
             return self._experts(f"{prefix}mlp.experts.", kind.split("_")[1], sizes)
-        source = prefix + (_NAMES[kind].replace(".weight", ".bias") if is_bias else _NAMES[kind])
+        source = _source(self._shape, layer, kind)
+        if name.endswith(".bias"):
+            source = source.replace(".weight", ".bias")
         merged = f"{prefix}mlp.shared_expert.gate_up_proj.weight"
         if kind in ("ffn_gate_shexp", "ffn_up_shexp") and merged in self._names:
             first = 0 if kind == "ffn_gate_shexp" else sizes[0]
@@ -153,8 +179,8 @@ class _Finder:
     def unknown(self) -> list[str]:
         # A tied head and RoPE's frequencies are sometimes saved, though they follow from the rest.
         spare = ["lm_head.weight", *_NOT_TEXT, *(f"model.{part}" for part in _NOT_TEXT)]
-        if f"model.layers.{self._shape.layers}.eh_proj.weight" in self._names:
-            spare.append(f"model.layers.{self._shape.layers}.")
+        # What is left of the layers that predict further tokens could change only guesses.
+        spare += ["mtp.", *(n.removesuffix(_PREDICTS) for n in self._names if _PREDICTS in n)]
         left = (n for n in self._unused if not n.startswith((*spare,)) and ".inv_freq" not in n)
         return sorted(self._names[name] for name in left)
 
@@ -225,6 +251,20 @@ class _Finder:
         if (found.dtype == PACKED) != packed:
             raise diagnosis.damaged(self._folder, f"{name} is stored as {found.dtype}")
         return replace(found, shape=sizes)
+
+
+def _prefix(shape: Shape, layer: int | None) -> str:
+    if layer is None:
+        return ""
+    is_qwen_head = shape.delta_net and layer == shape.layers
+    return "mtp.layers.0." if is_qwen_head else f"model.layers.{layer}."
+
+
+def _source(shape: Shape, layer: int | None, kind: str) -> str:
+    if shape.delta_net and kind in _QWEN_HEAD:
+        return _QWEN_HEAD[kind]
+    name = f"{kind.removeprefix('nextn.')}.weight" if kind.startswith("nextn.") else _NAMES[kind]
+    return _prefix(shape, layer) + name
 
 
 def _respell(name: str) -> str:
