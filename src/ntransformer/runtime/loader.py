@@ -4,8 +4,8 @@ import logging
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from typing import Protocol
 
-from ntransformer.compression.requantizer import Requantizer
 from ntransformer.devices.base import READ_PAST_END, Fence, Link
 from ntransformer.formats.tensor import Tensor
 from ntransformer.planning.packing import BLOCK, footprint
@@ -21,6 +21,13 @@ PIECES_IN_FLIGHT = 16
 """Resident weights reach the GPU through this many pieces of pinned RAM, freed afterwards."""
 
 FEWEST_PIECES = 3
+
+
+class Requantizer(Protocol):
+    def read(
+        self, reader: Reader, matrix: Requantized, skip: int, nbytes: int, address: int
+    ) -> Reading:
+        """As if the matrix were in a file: `nbytes` of it, from byte `skip` on."""
 
 
 class Loader:

@@ -1,5 +1,6 @@
 """Runs a plan, a step at a time."""
 
+import copy
 import threading
 import weakref
 from collections.abc import Collection, Sequence
@@ -10,18 +11,17 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ntransformer.compression.requantizer import Requantizer
 from ntransformer.devices.base import Device, Executor, Subgraph
 from ntransformer.errors import closed_model
 from ntransformer.planning.drafts import ModelDraft, SelfDraft
-from ntransformer.planning.plan import Plan
+from ntransformer.planning.plan import Plan, make_plan
 from ntransformer.planning.schedule import Schedule, schedule
-from ntransformer.program.batch import Batch, ExpertUses, StepResult
+from ntransformer.program.batch import Batch, ExpertUses, Replay, StepResult
 from ntransformer.program.ops import Experts, Group
 from ntransformer.progress import Progress, silent
 from ntransformer.runtime.assist import Assistant
-from ntransformer.runtime.draft import Draft
 from ntransformer.runtime.experts.cache import ExpertCache
+from ntransformer.runtime.loader import Requantizer
 from ntransformer.runtime.stream import Stream
 from ntransformer.runtime.weights import Weights
 from ntransformer.storage.reader import THREAD_PREFIX, Reader
@@ -64,12 +64,13 @@ class Runner:
         draft_reader: Reader | None = None,
         requantizer: Requantizer | None = None,
         hook: Hook | None = None,
+        owns_device: bool = True,
     ) -> None:
         self.plan = plan
         self.losses = plan.losses
         self.hook = hook
-        self.draft: Draft | None = None
-        self.capacity = plan.placement.capacity
+        self.draft: Runner | None = None
+        self.shares_state = False
         self.device = device
         self._through_ring = 0
         self._cache: ExpertCache | None = None
@@ -81,26 +82,25 @@ class Runner:
         self._assistant: Assistant | None = None
 
         with ExitStack() as cleanup:
-            for resource in (device, cpu, reader, draft_reader):
+            for resource in (device if owns_device else None, cpu, reader, draft_reader):
                 if resource is not None:
                     cleanup.callback(resource.close)
             # First, while the RAM that it passes through on its way to a GPU is still free.
             if isinstance(plan.draft, ModelDraft) and draft_reader is not None:
-                self.draft = Draft.load(plan.draft, device, draft_reader, cleanup, progress)
+                resident = make_plan(plan.draft.placement, plan.rates, "off")
+                self.draft = Runner(
+                    resident, device, draft_reader, None, progress, owns_device=False
+                )
+                cleanup.callback(self.draft.close)
             own = plan.draft if isinstance(plan.draft, SelfDraft) else None
             runnable = replace(self._program, draft=own.program) if own else self._program
-            self.executor = device.executor(runnable, self.capacity, progress)
+            self.executor = device.executor(runnable, plan.placement.capacity, progress)
+            self.capacity = self.executor.capacity
             cleanup.callback(self.executor.close)
             low_bit_copies = own.low_bit_copies if own else ()
             self.weights = Weights(
                 plan.placement, device, reader, cleanup, progress, low_bit_copies, requantizer
             )
-            if own:
-                self.draft = Draft(
-                    own.program, self.executor, self.weights, self.capacity, shares_kv=True
-                )
-            if self.draft is not None:
-                cleanup.callback(self.draft.close)
             if cpu is not None and (groups := set().union(*plan.assisted.values())):
                 self._assistant = Assistant(cpu, self._program, groups, max(plan.assisted))
                 cleanup.callback(self._assistant.close)
@@ -112,6 +112,10 @@ class Runner:
             cleanup.callback(_stop_all, self._streams)
             # A runner that is dropped unclosed must still stop its threads before its memory goes.
             self._close = weakref.finalize(self, _release, cleanup.pop_all())
+        if runnable.draft:
+            self.draft = copy.copy(self)
+            self.draft.shares_state = True
+            self.draft._drafting = self.executor.bind(runnable.draft.ops, self.weights.on_device)
 
     @property
     def streamed_bytes(self) -> int:
@@ -127,6 +131,10 @@ class Runner:
         if not self._close.alive:
             raise closed_model()
         tokens = [token for span in batch.spans for token in span.tokens]
+        if self.shares_state:
+            self.executor.begin(batch, self.weights.embeddings(tokens))
+            self._drafting.run()
+            return self.executor.finish()
         route = self._routes_by_rows.get(len(tokens)) or self._route(len(tokens))
         try:
             stream = self._stream(route)
@@ -157,6 +165,18 @@ class Runner:
 
     def write_page(self, page: int, data: bytes) -> None:
         self.executor.write_page(page, data)
+
+    def replay(self, paths: Sequence[Replay]) -> None:
+        self.executor.replay(paths)
+
+    def copy_state(self, target: int, source: int | None) -> None:
+        self.executor.copy_state(target, source)
+
+    def read_state(self, slot: int) -> bytes:
+        return self.executor.read_state(slot)
+
+    def write_state(self, slot: int, data: bytes) -> None:
+        self.executor.write_state(slot, data)
 
     def drain(self) -> None:
         """Stops streaming and forgets what was fetched ahead."""

@@ -7,7 +7,6 @@ from contextlib import ExitStack
 import numpy as np
 from numpy.typing import NDArray
 
-from ntransformer.compression.requantizer import Requantizer
 from ntransformer.devices.base import WEIGHT_ALIGNMENT, Device
 from ntransformer.formats.tensor import Tensor
 from ntransformer.planning.packing import BLOCK, footprint, pack
@@ -16,7 +15,7 @@ from ntransformer.planning.schedule import Slot
 from ntransformer.program.ops import matrices, vectors
 from ntransformer.progress import Progress
 from ntransformer.runtime.experts.store import Store
-from ntransformer.runtime.loader import Loader
+from ntransformer.runtime.loader import Loader, Requantizer
 from ntransformer.storage.memory import view
 from ntransformer.storage.reader import Extent, Reader, RingReader
 
@@ -42,12 +41,12 @@ class Weights:
     ) -> None:
         self._link, self._reader = device.link, reader
         program = placement.program
-        self._table, self._ops = program.table, program.ops
+        self._tables, self._ops = program.tables, program.ops
         in_ram = [matrices(program.ops[op]) for op in placement.ops_in(Tier.RAM)]
         in_vram = [t for op in placement.ops_in(Tier.VRAM) for t in matrices(program.ops[op])]
         host = [tensor for tensors in in_ram for tensor in tensors]
         if placement.table_tier == Tier.RAM:
-            host.append(self._table)
+            host.append(program.table)
         if self._link is None:
             host += (*program.vectors, *low_bit_copies)
         else:
@@ -106,9 +105,13 @@ class Weights:
         return pack(tensors, self.link_ring + slot.offset, on_host=slot.op in self.landing)
 
     def embeddings(self, tokens: Sequence[int]) -> NDArray[np.uint8]:
-        """The tokens' rows of the table, from RAM if it is there and else from the file."""
-        table, size = self._table, self._table.row_bytes
-        address = self.on_host.get(table.name)
+        """A token's rows of all the tables, side by side."""
+        rows = [self._rows(table, tokens) for table in self._tables]
+        return np.hstack(rows) if len(rows) > 1 else rows[0]
+
+    def _rows(self, table: Tensor, tokens: Sequence[int]) -> NDArray[np.uint8]:
+        """From RAM if the table is there, and else from the file."""
+        size, address = table.row_bytes, self.on_host.get(table.name)
         if address is None:
             read = self._reader.read_small
             rows = b"".join(read(table.shard, table.offset + t * size, size) for t in tokens)
