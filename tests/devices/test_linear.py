@@ -7,7 +7,7 @@ from ntransformer.devices.cuda import tilings
 from ntransformer.formats import quant
 from ntransformer.formats.quant import BF16, F16, F32, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0
 from ntransformer.formats.synth.random_blocks import random_rows
-from ntransformer.program.ops import Linear, Norm
+from ntransformer.program.ops import Activation, Linear, Norm
 from tests.devices import tolerance
 from tests.support import reference
 from tests.support.devices import REAL_GPU, Sketch, begin, capacity_for, chain
@@ -58,7 +58,7 @@ def beyond_f16(rng, rows, columns, block):
 
 def check(
     rig, rng, types, outputs, columns, row_counts, inputs=exact,
-    *, norm=False, gated=False, residual=False, per_output=False, biased=(), scale=1.0,
+    *, norm=False, activation=None, residual=False, per_output=False, biased=(), scale=1.0,
 ):  # fmt: skip
     sketch, decoded, weights = Sketch(columns), [], []
     for type, count in zip(types, outputs, strict=True):
@@ -73,7 +73,7 @@ def check(
     else:
         gains *= rng.uniform(0.5, 1.5, columns).astype(np.float32)
 
-    width = outputs[0] if gated else sum(outputs)
+    width = outputs[0] if activation else sum(outputs)
     src = sketch.pick().dst if per_output else sketch.embedded
     added = sketch.input(width, src) if residual else None
     normed = Norm(sketch.vector(gains), EPSILON) if norm else None
@@ -82,7 +82,7 @@ def check(
         rng.standard_normal(n, np.float32) * (i in biased) for i, n in enumerate(outputs) if biased
     ]
     held = tuple(sketch.vector(bias) if bias.any() else None for bias in biases)
-    op = sketch.add(Linear(src, tuple(weights), dst, normed, gated, added, held, scale))
+    op = sketch.add(Linear(src, tuple(weights), dst, normed, activation, added, held, scale))
     program, most = sketch.program(), max(row_counts)
     capacity = capacity_for(most + 3, most) if per_output else capacity_for(most)
     executor = rig.executor(program, capacity)
@@ -174,8 +174,8 @@ def test_weights_side_by_side(rig, rng, types, outputs, columns):
 )
 def test_gated(rig, rng, types):
     row_counts = ALL_ROWS if types == (Q8_0, Q8_0) else SOME_ROWS
-    check(rig, rng, types, (139, 139), 512, row_counts, norm=True, gated=True)
-    check(rig, rng, types, (64, 64), 512, SOME_ROWS, beyond_f16, gated=True)
+    check(rig, rng, types, (139, 139), 512, row_counts, norm=True, activation=Activation.SILU)
+    check(rig, rng, types, (64, 64), 512, SOME_ROWS, beyond_f16, activation=Activation.SILU)
 
 
 def test_residual_after_several_weights(rig, rng):
@@ -213,8 +213,8 @@ def test_every_pipeline(rig, rng, monkeypatch, types, pipeline):
     [
         ((Q8_0, Q8_0, Q8_0), (4096, 1024, 1024), 4096, "norm"),
         ((Q4_K, Q4_K, Q6_K), (8192, 1024, 1024), 8192, "norm"),
-        ((Q8_0, Q8_0), (14336, 14336), 4096, "gated"),
-        ((Q4_K, Q4_K), (14336, 14336), 4096, "gated"),
+        ((Q8_0, Q8_0), (14336, 14336), 4096, "activation"),
+        ((Q4_K, Q4_K), (14336, 14336), 4096, "activation"),
         ((Q8_0,), (4096,), 14336, "residual"),
         ((F16,), (4096,), 14336, "residual"),
         ((Q5_K,), (4096,), 14336, "residual"),
@@ -225,5 +225,6 @@ def test_every_pipeline(rig, rng, monkeypatch, types, pipeline):
 )
 def test_real_sizes(rig, rng, types, outputs, columns, option):
     row_counts = (1, 4, 17) if option == "per_output" else (1, 4, 8, 33, 512)
-    options = {"norm": option != "residual", option: True}
+    options = {"norm": option != "residual"}
+    options[option] = Activation.SILU if option == "activation" else True
     check(rig, rng, types, outputs, columns, row_counts, **options)

@@ -1,4 +1,4 @@
-"""The launches of an Experts op: the kernels of Linear, finding their weights in a directory.
+"""The launches of an Experts op: the kernels of Linear, finding their weights in a pointer table.
 
 Which kernels run depends on the row count alone, never on which experts are at hand.
 """
@@ -32,7 +32,7 @@ def launches(
 ) -> Iterator[Launch]:
     choices, tiling = rows * op.used, _tiling(op, rows)
     tiles = expert_tiles(op, rows, tiling.tokens)
-    # The kernels take the matrices from the directory, and only ask whether there is an `up`.
+    # The kernels take the matrices from the pointer table, and only ask whether there is an `up`.
     known = {stack.matrix(0).name: 1 for stack in op.stacks}
     known |= {stack.bias.name: addresses[stack.bias.name] for stack in op.stacks if stack.bias}
     is_sorted = False
@@ -43,29 +43,24 @@ def launches(
         packed = linear.arguments(
             job,
             split,
-            linear.Buffers(
-                src=buffers.src if first else buffers.hidden,
-                norm=addresses[norm.weight.name] if norm else 0,
-                residual=0,
-                dst=buffers.hidden if first else buffers.dst,
-                staged=buffers.staged,
-            ),
             known,
+            src=buffers.src if first else buffers.hidden,
+            norm=addresses[norm.weight.name] if norm else 0,
+            dst=buffers.hidden if first else buffers.dst,
+            staged=buffers.staged,
             tokens=choices,
             padded_tokens=tiles * tiling.tokens,
             dst_width=job.parts[0].weight.rows,
-            norm=norm,
+            epsilon=norm.epsilon if norm else 0,
             scale=1,
-            chosen=linear.Chosen(
-                limit=7 if op.activation.name == "CLAMPED" else 0,
-                directory=addresses[pointer_table(op.layer)],
-                choices=buffers.choices,
-                sorted=buffers.sorted,
-                matrix=matrix,
-                used=op.used,
-                choices_per_row=op.used if first else 1,
-                tiles=tiles,
-            ),
+            activation=op.activation,
+            pointer_table=addresses[pointer_table(op.layer)],
+            choices=buffers.choices,
+            sorted=buffers.sorted,
+            matrix=matrix,
+            used=op.used,
+            choices_per_row=op.used if first else 1,
+            tiles=tiles,
         )
         grid = (split.blocks[0], choices, 1)
         if split.kernel.name == "matmul":
@@ -85,7 +80,7 @@ def kernels(op: Experts, most_rows: int, traits: Traits) -> set[Kernel]:
 
 
 def _jobs(op: Experts) -> list[tuple[int, linear.Job]]:
-    """Each with the number that its first matrix has in the directory."""
+    """Each with the number that its first matrix has in the pointer table."""
     gate, up, down = (linear.Part(stack.matrix(0), stack.bias) for stack in op.stacks)
     return [*enumerate(linear.gated_jobs(gate, up)), (DOWN, linear.Job((down,)))]
 

@@ -1,25 +1,23 @@
 """Picks the kernels of a Linear op, and packs their arguments."""
 
 import math
-import struct
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, zip_longest
 from typing import NamedTuple
 
 from ntransformer.devices.cuda import tilings
-from ntransformer.devices.cuda.gpu import Kernel, Launch, Traits
+from ntransformer.devices.cuda.gpu import STRUCTS, Kernel, Launch, Traits
 from ntransformer.devices.cuda.tilings import MATVEC_TOKENS, Tiling
 from ntransformer.devices.cuda.workspace import TOKEN_TILE
 from ntransformer.formats.quant import QuantType
 from ntransformer.formats.tensor import Tensor
 from ntransformer.program.memory import align
-from ntransformer.program.ops import Linear, Norm
+from ntransformer.program.ops import Linear
 
 STAGE = Kernel("stage")
 
-_PART = struct.Struct("<4Q6i")
-_NO_PART = _PART.pack(0, 0, 0, 0, 0, 0, 2**31 - 1, 0, 0, 0)
+_NO_PART = STRUCTS.Part(first_block=2**31 - 1)
 
 
 class Buffers(NamedTuple):
@@ -30,19 +28,6 @@ class Buffers(NamedTuple):
     residual: int
     dst: int
     staged: int
-
-
-class Chosen(NamedTuple):
-    """The last members of `Linear` in linear.cuh, which only experts use."""
-
-    limit: float = 0
-    directory: int = 0
-    choices: int = 0
-    sorted: int = 0
-    matrix: int = 0
-    used: int = 0
-    choices_per_row: int = 0
-    tiles: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,8 +82,18 @@ def launches(
     staged = False
     for job in _jobs(op):
         split = _split(job, tokens, traits)
-        sizes = (tokens, align(tokens, TOKEN_TILE), op.dst.width)
-        packed = arguments(job, split, buffers, addresses, *sizes, op.norm, op.scale, Chosen())
+        packed = arguments(
+            job,
+            split,
+            addresses,
+            **buffers._asdict(),
+            tokens=tokens,
+            padded_tokens=align(tokens, TOKEN_TILE),
+            dst_width=op.dst.width,
+            epsilon=op.norm.epsilon if op.norm else 0,
+            scale=op.scale,
+            activation=op.activation or 0,
+        )
         if split.kernel.name == "matmul" and not staged:
             staged = True
             yield stage(tokens, packed)
@@ -155,48 +150,34 @@ def matmul(job: Job, tiling: Tiling, tokens: int) -> Split:
     return Split(kernel, job.blocks(tiling.rows), 32 * tiling.warps, shared, token_blocks)
 
 
-def arguments(
-    job: Job,
-    split: Split,
-    buffers: Buffers,
-    addresses: Mapping[str, int],
-    tokens: int,
-    padded_tokens: int,
-    dst_width: int,
-    norm: Norm | None,
-    scale: float,
-    chosen: Chosen,
-) -> bytes:
-    """`Linear` of linear.cuh."""
+def arguments(job: Job, split: Split, addresses: Mapping[str, int], **members: float) -> bytes:
+    """`Linear` of linear.cuh, given the members that the job does not settle."""
 
     def address(tensor: Tensor | None) -> int:
         return addresses[tensor.name] if tensor else 0
 
     parts = [
-        _PART.pack(
-            address(part.weight),
-            address(part.up.weight if part.up else None),
-            address(part.bias),
-            address(part.up.bias if part.up else None),
-            part.weight.rows,
-            part.column,
-            first_block,
-            count,
-            part.weight.type != job.types[0],
-            0,
+        STRUCTS.Part(
+            weights=address(part.weight),
+            up=address(part.up.weight if part.up else None),
+            bias=address(part.bias),
+            up_bias=address(part.up.bias if part.up else None),
+            rows=part.weight.rows,
+            dst_column=part.column,
+            first_block=first_block,
+            blocks=count,
+            is_second_type=part.weight.type != job.types[0],
         )
         for part, count, first_block in zip(
             job.parts, split.blocks, accumulate(split.blocks, initial=0), strict=False
         )
     ]
-    sizes = (job.columns, tokens, dst_width, job.dst_holds_gate)
-    return b"".join(
-        (
-            struct.pack("<5Q", *buffers),
-            *parts,
-            *[_NO_PART] * (3 - len(parts)),
-            struct.pack("<4ifif", *sizes, norm.epsilon if norm else 0, padded_tokens, scale),
-            struct.pack("<f3Q4i", *chosen),
+    return bytes(
+        STRUCTS.Linear(
+            parts=(*parts, _NO_PART, _NO_PART)[:3],
+            columns=job.columns,
+            dst_holds_gate=job.dst_holds_gate,
+            **members,
         )
     )
 

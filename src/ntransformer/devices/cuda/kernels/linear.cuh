@@ -1,6 +1,6 @@
 // What the kernels of the Linear op have in common: their arguments and their last step.
 #pragma once
-#include "common.cuh"
+#include "activation.cuh"
 
 #ifndef EXPERTS
 #define EXPERTS 0
@@ -17,7 +17,6 @@ struct Part {
     int first_block;
     int blocks;
     int is_second_type;  // A launch may mix two types, as Q, K and V often do.
-    int padding;
 };
 
 struct Linear {
@@ -34,10 +33,10 @@ struct Linear {
     float epsilon;
     int padded_tokens;
     float scale;
-    float limit;  // Of a gate; 0 is none.
+    int activation;
 
     // For experts. `tokens` then counts choices, each with its row of `dst`.
-    const u64* directory;
+    const u64* pointer_table;
     const float* choices;
     int* sorted;
     int matrix;  // Gate, up or down.
@@ -58,8 +57,8 @@ DEVICE int expert_of(const Linear& op, int choice) { return op.choices[choice + 
 // Its `weights` are null if the expert is not at hand.
 DEVICE Part part_of_expert(const Linear& op, int expert) {
     Part part = op.parts[0];
-    part.weights = (const u8*)op.directory[3 * expert + op.matrix];
-    if (part.up) part.up = (const u8*)op.directory[3 * expert + 1];
+    part.weights = (const u8*)op.pointer_table[3 * expert + op.matrix];
+    if (part.up) part.up = (const u8*)op.pointer_table[3 * expert + 1];
     if (part.bias) part.bias += expert * part.rows;
     if (part.up_bias) part.up_bias += expert * part.rows;
     return part;
@@ -100,12 +99,6 @@ DEVICE Pair fragment_pair(const Part& part, int fragment, int g) {
 
 DEVICE int pair_count(const Part& part) { return part.up ? part.rows : (part.rows + 1) / 2; }
 
-DEVICE float activate(const Linear& op, float gate, float up) {
-    if (!EXPERTS || !op.limit) return silu(gate) * up;
-    gate = -max_or_nan(-gate, -op.limit);
-    return times_sigmoid(gate, 1.702f * gate) * (max_or_nan(-max_or_nan(-up, -op.limit), -op.limit) + 1);
-}
-
 DEVICE float norm_factor(const Linear& op, float squares) {
     // Squares that overflow would give a factor of zero, and hide the fault.
     return op.norm ? inverse_sqrt(squares / op.columns + op.epsilon) + squares * 0 : 1;
@@ -139,13 +132,17 @@ DEVICE void store_pairs(const Linear& op, const Part& part, int token, Pair rows
 #pragma unroll
         for (int i = 0; i < 2 * COUNT; i++) values[i / 2][i % 2] = (values[i / 2][i % 2] + both[i % 2]) * op.scale;
     }
-    if (part.up) {
+    const auto activate = [&](int activation) {
 #pragma unroll
-        for (int i = 0; i < COUNT; i++) values[i][0] = activate(op, values[i][0], values[i][1]);
+        for (int i = 0; i < COUNT; i++) values[i][0] = activated(activation, values[i][0], values[i][1]);
+    };
+    if (part.up) {
+        // As a constant, the usual one is spared the others' instructions.
+        op.activation == SILU ? activate(SILU) : activate(op.activation);
     } else if (op.residual) {
         for_each(op.residual, [](float& value, const float& residual) { value += residual; });
     } else if (op.dst_holds_gate) {
-        for_each(op.dst, [&](float& value, float& gate) { value = activate(op, gate, value); });
+        for_each(op.dst, [&](float& value, float& gate) { value = activated(op.activation, gate, value); });
     }
     for_each(op.dst, [](float& value, float& dst) { dst = value; });
 }

@@ -17,7 +17,7 @@ KERNEL(THREADS, 1) sort_choices(BY_VALUE Linear op) {
     for (int place = threadIdx.x; place < op.padded_tokens; place += THREADS) sorted.choice_at[place] = -1;
     sync_block();
     for (int choice = threadIdx.x; choice < op.tokens; choice += THREADS)
-        if (const int chosen = expert_of(op, choice); op.directory[3 * chosen]) atomic_add(counts + chosen, 1);
+        if (const int chosen = expert_of(op, choice); op.pointer_table[3 * chosen]) atomic_add(counts + chosen, 1);
     sync_block();
     if (counts[expert]) {
         int tile = 0;
