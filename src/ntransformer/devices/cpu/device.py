@@ -6,9 +6,8 @@ import time
 from pathlib import Path
 
 from ntransformer.devices.base import READ_PAST_END, Link
-from ntransformer.devices.cpu import library
 from ntransformer.devices.cpu.executor import CpuExecutor
-from ntransformer.devices.cpu.library import supported_isas
+from ntransformer.devices.cpu.library import C, supported_isas
 from ntransformer.devices.cpu.pool import Pool
 from ntransformer.devices.cpu.workspace import workspace_bytes
 from ntransformer.errors import DeviceError, InputError
@@ -62,8 +61,8 @@ class CpuDevice:
 
     def read_rate(self, address: int, nbytes: int) -> float:
         """Bytes per second of one pass of all threads over that memory."""
-        calls = self._pool.prepare([("read", library.Memory(address, nbytes))])
-        step = library.Step(pool=self._pool.handle)
+        calls = self._pool.prepare([("read", C.Memory(data=address, bytes=nbytes))])
+        step = C.Step(pool=self._pool.handle)
         start = time.perf_counter()
         self._pool.run(step, calls)
         return nbytes / (time.perf_counter() - start)

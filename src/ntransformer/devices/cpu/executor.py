@@ -9,13 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ntransformer.devices.base import Fence, non_finite_logits
-from ntransformer.devices.cpu import library
+from ntransformer.devices.cpu.library import C
 from ntransformer.devices.cpu.lowering import Lowering, check_state
 from ntransformer.devices.cpu.pool import Calls, Pool
+from ntransformer.devices.cpu.recurrent import RecurrentStates
 from ntransformer.devices.cpu.workspace import lay_out_workspace
 from ntransformer.errors import DeviceError
-from ntransformer.program.batch import PAGE_SIZE, Batch, Capacity, StepResult
-from ntransformer.program.ops import Attention, Convolve, DeltaRule, Op, Program, RopeTable, Value
+from ntransformer.program.batch import PAGE_SIZE, Batch, Capacity, Replay, Span, StepResult
+from ntransformer.program.ops import Op, Program, RopeTable, Value
 from ntransformer.program.sampling import draw_token, rank_tokens
 from ntransformer.storage.memory import HostBuffer
 
@@ -51,20 +52,23 @@ class CpuExecutor:
         self._layout = layout = lay_out_workspace(program, capacity, pool.threads)
         buffer = HostBuffer(layout.nbytes)
         self._memory: NDArray[np.uint8] | None = buffer.array
-        self._base = buffer.address
-        states = [
-            library.Kv(self._base + at, state.heads, state.head_size, capacity.kv_type == "q8_0")
-            for state, at in zip(program.states, layout.states, strict=True)
-        ]
-        self._states = (library.Kv * len(states))(*states)
-        self._step = library.Step(
+        self._base = base = buffer.address
+        room = buffer.array[layout.recurrents.start : layout.recurrents.stop]
+        self._recurrent: RecurrentStates | None = RecurrentStates(pool, program, capacity, room)
+        self._states = (C.Kv * len(program.states))()
+        for kv, state, at in zip(self._states, program.states, layout.states, strict=True):
+            kv.pages, kv.heads, kv.head_size = base + at, state.heads, state.head_size
+            kv.quantized = capacity.kv_type == "q8_0"
+        self._step = C.Step(
             pool=pool.handle,
-            staging=self._base + layout.staging.start,
+            staging=base + layout.staging.start,
             staging_bytes=len(layout.staging),
-            embeddings=self._base + layout.embeddings.start,
+            embeddings=base + layout.embeddings.start,
         )
-        sequential = RopeTable | Attention | Convolve | DeltaRule
-        self._has_spans = any(isinstance(op, sequential) for op in program.ops)
+        self._embedding_tables = program.tables
+        rotates = any(isinstance(op, RopeTable) for op in program.every_op)
+        self._has_spans = bool(rotates or program.states or program.recurrents)
+        self._spans = (C.Span * 0)()
         self._batch = Batch(())
         self._tables = array("i")
 
@@ -73,7 +77,8 @@ class CpuExecutor:
         return self._capacity
 
     def bind(self, ops: Sequence[Op], addresses: Mapping[str, int]) -> CpuSubgraph:
-        lowering = Lowering(self._base, self._layout, self._states, addresses)
+        states = self._states[:], self._open_recurrent().arguments
+        lowering = Lowering(self._base, self._layout, *states, self._embedding_tables, addresses)
         return CpuSubgraph(self, self._pool.prepare([lowering.call(op) for op in ops]))
 
     def begin(self, batch: Batch, embeddings: NDArray[np.uint8]) -> None:
@@ -85,17 +90,19 @@ class CpuExecutor:
         spans, positions, lists = self._describe(batch) if self._has_spans else ([], [], [])
         imposed = self._imposed_choices(batch)
         if room := self._layout.embeddings:
+            if embeddings.size != rows * len(room) // capacity.rows:
+                raise ValueError("the embeddings are not each token's row of each table")
             self._open_memory()[room.start : room.stop][: embeddings.size] = embeddings.ravel()
 
-        self._batch = batch
-        self._tables = array("i", [*spans, *positions, *batch.outputs, *lists])
+        self._batch, self._spans = batch, (C.Span * len(spans))(*spans)
+        self._tables = array("i", [*positions, *batch.outputs, *lists])
         self._tables.frombytes(imposed)
         step = self._step
-        step.spans = self._tables.buffer_info()[0]
-        step.positions = (step.spans or 0) + 4 * len(spans)
-        step.picked = (step.positions or 0) + 4 * len(positions)
-        step.lists = (step.picked or 0) + 4 * len(batch.outputs)
-        step.routing = (step.lists or 0) + 4 * len(lists) if imposed else None
+        step.spans = ctypes.addressof(self._spans)
+        step.positions = at = self._tables.buffer_info()[0]
+        step.gathered = at = at + 4 * len(positions)
+        step.lists = at = at + 4 * len(batch.outputs)
+        step.routing = at + 4 * len(lists) if imposed else None
         step.span_count, step.rows, step.outputs = len(batch.spans), rows, len(batch.outputs)
 
     def run(self, calls: Calls) -> None:
@@ -119,11 +126,13 @@ class CpuExecutor:
         slots = array("i", [slot for move in moves for slot in move])
         if min(slots) < 0 or max(slots) >= self._capacity.pages * PAGE_SIZE:
             raise ValueError("a slot lies outside the pool")
-        states = self._states
-        job = library.Moves(
-            ctypes.addressof(states), slots.buffer_info()[0], len(states), len(moves)
+        job = C.Moves(
+            layers=ctypes.addressof(self._states),
+            slots=slots.buffer_info()[0],
+            layer_count=len(self._states),
+            count=len(moves),
         )
-        self.run(self._pool.prepare([("move_cells", job)]))
+        self.run(self._pool.prepare([("move_kv", job)]))
 
     def read_page(self, page: int) -> bytes:
         return b"".join(part.tobytes() for part in self._parts_of(page))
@@ -133,8 +142,21 @@ class CpuExecutor:
         for part in self._parts_of(page):
             part[:], left = left[: len(part)], left[len(part) :]
 
+    def replay(self, paths: Sequence[Replay]) -> None:
+        self._open_recurrent().replay(paths)
+
+    def copy_state(self, target: int, source: int | None) -> None:
+        self._open_recurrent().copy(target, source)
+
+    def read_state(self, slot: int) -> bytes:
+        return self._open_recurrent().read(slot)
+
+    def write_state(self, slot: int, data: bytes) -> None:
+        self._open_recurrent().write(slot, data)
+
     def read(self, value: Value, rows: range | None = None) -> NDArray[np.float32]:
-        return self._rows(value)[slice(rows.start, rows.stop) if rows else slice(None)].copy()
+        whole = self._rows(value)
+        return (whole if rows is None else whole[rows.start : rows.stop]).copy()
 
     def write(self, value: Value, rows: NDArray[np.float32]) -> None:
         self._rows(value)[:] = rows
@@ -146,14 +168,21 @@ class CpuExecutor:
         fence.wait()
 
     def close(self) -> None:
-        self._memory = None
+        self._memory = self._recurrent = None
 
     def _open_memory(self) -> NDArray[np.uint8]:
         if self._memory is None:
-            raise DeviceError("The CPU executor has been closed. Load the model again.")
+            raise _closed()
         return self._memory
 
+    def _open_recurrent(self) -> RecurrentStates:
+        if self._recurrent is None:
+            raise _closed()
+        return self._recurrent
+
     def _parts_of(self, page: int) -> Iterator[NDArray[np.uint8]]:
+        if not 0 <= page < self._capacity.pages:
+            raise ValueError("a page lies outside the pool")
         for state, start in zip(self._program.states, self._layout.states, strict=True):
             size = PAGE_SIZE * state.token_bytes(self._capacity.kv_type)
             yield self._open_memory()[start + page * size :][:size]
@@ -171,23 +200,46 @@ class CpuExecutor:
             raise ValueError("the batch's routing does not fit the program")
         return chosen.astype(np.int32).tobytes()
 
-    def _describe(self, batch: Batch) -> tuple[list[int], list[int], list[int]]:
+    def _describe(self, batch: Batch) -> tuple[list[ctypes.Structure], list[int], list[int]]:
         """The kernels' `Span`s, each row's position, and the lists that the spans point into."""
-        spans: list[int] = []
+        spans: list[ctypes.Structure] = []
         positions: list[int] = []
         lists: list[int] = []
-        pool = self._capacity.pages
+        pool, recurrent = self._capacity.pages, self._open_recurrent()
         for span in batch.spans:
+            _check_shape(span)
             needed = -(-span.end // PAGE_SIZE) if self._program.states else 0
-            pages = span.pages[:needed]
+            pages, parents = span.pages[:needed], span.parents or ()
             if len(pages) < needed or (pages and not 0 <= min(pages) <= max(pages) < pool):
-                raise ValueError("a span's cells lie outside the pool")
-            if self._program.recurrents and (
-                span.parents is not None or not 0 <= span.recurrent < self._capacity.states
-            ):
-                raise ValueError("a recurrent span must be a chain, with a state in the pool")
-            spans += (len(positions), len(span.tokens), span.start, span.chain_length)
-            spans += (len(lists), len(lists) + len(pages), span.recurrent)
+                raise ValueError("a span's pages lie outside the pool")
+            checkpoints = recurrent.checkpoints_of(span)
+            described = C.Span(
+                first_row=len(positions),
+                rows=len(span.tokens),
+                start=span.start,
+                chain_length=span.chain_length,
+                pages=len(lists),
+                parents=len(lists) + len(pages),
+                checkpoints=len(lists) + len(pages) + len(parents),
+                checkpoint_count=len(checkpoints) // 2,
+                recurrent=span.recurrent,
+                journal=span.journal,
+            )
+            spans.append(described)
             positions += span.positions()
-            lists += (*pages, *(span.parents or ()))
+            lists += (*pages, *parents, *checkpoints)
         return spans, positions, lists
+
+
+def _check_shape(span: Span) -> None:
+    if not span.tokens:
+        raise ValueError("a span of the batch has no tokens")
+    if (parents := span.parents) is not None and not (
+        len(span.tokens) <= len(parents) <= span.end
+        and all(-1 <= parent < node for node, parent in enumerate(parents))
+    ):
+        raise ValueError("a tree must hold all of its span's tokens, each after its parent")
+
+
+def _closed() -> DeviceError:
+    return DeviceError("The CPU executor has been closed. Load the model again.")

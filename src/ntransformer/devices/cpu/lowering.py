@@ -1,40 +1,20 @@
 """Turns each op into a kernel's name and its arguments, or refuses a shape that has no kernel."""
 
 import ctypes
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
+from typing import Any
 
-from ntransformer.devices.cpu import library
+from ntransformer.devices.cpu.library import C
 from ntransformer.devices.cpu.workspace import Workspace
 from ntransformer.errors import ModelError
 from ntransformer.formats.quant import SUPPORTED
 from ntransformer.formats.tensor import Tensor
+from ntransformer.program import ops
 from ntransformer.program.mailbox import CHOICES, FLAGS, INPUTS, RESULTS
-from ntransformer.program.ops import (
-    Attention,
-    CombineExperts,
-    Convolve,
-    DeltaRule,
-    Embed,
-    Experts,
-    Gate,
-    GatherRows,
-    Linear,
-    Norm,
-    Op,
-    QkNorm,
-    RopeTable,
-    Route,
-    Value,
-    pointer_table,
-)
+from ntransformer.program.ops import Norm, Op, Value, pointer_table
 from ntransformer.program.states import KvState
-
-# As in kernels/step.h.
-MAX_HEAD_SIZE = 256
-MAX_TAPS = 8
-MAX_EXPERTS = 1024
 
 COLUMN_MULTIPLE = 32
 NO_WINDOW = 2**31 - 1
@@ -45,130 +25,215 @@ NO_RAMP = (-2, -1)
 class Lowering:
     base: int
     layout: Workspace
-    states: "ctypes.Array[library.Kv]"
+    states: Sequence[ctypes.Structure]
+    recurrents: Sequence[ctypes.Structure]
+    tables: Sequence[Tensor]
     addresses: Mapping[str, int]
 
     def call(self, op: Op) -> tuple[str, ctypes.Structure]:
         match op:
-            case Embed(table=table):
-                _check_matrix(table)
-                shape = (table.row_bytes, table.type.code, table.columns)
-                return "embed", library.Embed(self._at(op.dst), *shape, op.scale)
-            case RopeTable(rope=rope):
-                turning = (rope.base, rope.scale, *(rope.ramp or NO_RAMP), rope.magnitude)
-                return "angles", library.RopeTable(
-                    *self._all(op.dst, rope.factors), *turning, rope.dims
-                )
-            case Linear():
+            case ops.Embed():
+                return "embed", self._embed(op)
+            case ops.RopeTable():
+                return "rope_table", self._rope_table(op)
+            case ops.RmsNorm():
+                _check_lanes(op.norm.weight.name, op.dst.width)
+                norm = self._norm(op.norm)
+                return "rms_norm", C.RmsNorm(**self._values(op), **_shape(op.dst), norm=norm)
+            case ops.Add():
+                return "add", C.Add(**self._values(op), **_shape(op.dst))
+            case ops.Scale():
+                return "scale", C.Scale(**self._values(op), **_shape(op.dst), factor=op.factor)
+            case ops.Activate(activation=kind):
+                return "activate", C.Activate(**self._values(op), **_shape(op.dst), activation=kind)
+            case ops.Concatenate():
+                return "concatenate", self._concatenate(op)
+            case ops.Linear():
                 return "linear", self._linear(op)
-            case QkNorm():
-                return "heads", self._heads(op)
-            case Attention():
+            case ops.QkNorm():
+                return "qk_norm", self._qk_norm(op)
+            case ops.Attention():
                 return "attention", self._attention(op)
-            case Gate():
-                _check_head_size(op.head_size)
-                sizes = (op.dst.width, op.gates.width, op.head_size)
-                return "gate", library.Gate(*self._all(op.dst, op.src, op.gates), *sizes)
-            case Convolve():
+            case ops.StoreKv():
+                return "store_kv", self._store_kv(op)
+            case ops.Gate():
+                return "gate", self._gate(op)
+            case ops.Convolve():
                 return "convolve", self._convolve(op)
-            case DeltaRule():
+            case ops.DeltaRule():
                 return "delta_rule", self._delta_rule(op)
-            case Route():
+            case ops.Recall():
+                return "recall", C.Recall(**self._values(op), history=self.recurrents[op.state])
+            case ops.Remember(src=src):
+                return "remember", C.Remember(src=self._at(src), history=self.recurrents[op.state])
+            case ops.Route():
                 return "route", self._route(op)
-            case Experts():
+            case ops.Experts():
                 return "experts", self._experts(op)
-            case CombineExperts():
-                parts = (op.dst, op.results, op.choices, op.shared, op.shared_gate, op.residual)
-                used = op.choices.width // 2
-                return "mix", library.CombineExperts(
-                    *self._all(*parts), op.dst.width, used, op.scale
-                )
-            case GatherRows():
-                return "pick", library.GatherRows(*self._all(op.dst, op.src), op.src.width)
+            case ops.CombineExperts():
+                return "combine_experts", self._combine_experts(op)
+            case ops.GatherRows():
+                return "gather_rows", C.GatherRows(**self._values(op), width=op.src.width)
+            case ops.Send(src=src):
+                return "copy", C.Copy(dst=self.addresses[RESULTS], src=self._at(src), **_shape(src))
+            case ops.Receive(dst=dst):
+                return "copy", C.Copy(dst=self._at(dst), src=self.addresses[INPUTS], **_shape(dst))
 
     def _at(self, operand: Value | Tensor | None) -> int:
         if isinstance(operand, Value):
             return self.base + self.layout.values[operand]
         return 0 if operand is None else self.addresses[operand.name]
 
-    def _all(self, *operands: Value | Tensor | None) -> list[int]:
-        return [self._at(operand) for operand in operands]
+    def _values(self, op: Op) -> dict[str, int]:
+        """The addresses of the op's values and tensors, which its struct has by the same names."""
+        operands = ops.operands(op).items()
+        return {name: self._at(each) for name, each in operands if isinstance(each, Value | Tensor)}
 
-    def _norm(self, norm: Norm | None) -> library.Norm:
-        return library.Norm(self._at(norm.weight), norm.epsilon) if norm else library.Norm()
+    def _norm(self, norm: Norm | None) -> Any:
+        return C.Norm(weight=self._at(norm.weight), epsilon=norm.epsilon) if norm else C.Norm()
 
-    def _matrix(self, weight: Tensor, data: int, bias: Tensor | None, rows: int) -> library.Matrix:
+    def _matrix(self, weight: Tensor, data: int, bias: Tensor | None, rows: int) -> Any:
         _check_matrix(weight)
-        return library.Matrix(data, self._at(bias), weight.row_bytes, weight.type.code, rows)
+        type, row_bytes = weight.type.code, weight.row_bytes
+        return C.Matrix(data=data, bias=self._at(bias), row_bytes=row_bytes, type=type, rows=rows)
 
-    def _linear(self, op: Linear) -> library.Linear:
-        matrices = [
-            self._matrix(weight, self._at(weight), bias, weight.rows)
-            for weight, bias in zip_longest(op.weights, op.biases)
-        ]
-        return library.Linear(
-            *self._all(op.dst, op.src, op.residual),
-            norm=self._norm(op.norm),
-            weights=(library.Matrix * len(matrices))(*matrices),
-            weight_count=len(matrices),
-            columns=op.src.width,
-            width=op.dst.width,
-            gated=op.gated,
-            per_output=op.dst.per_output,
+    def _embed(self, op: ops.Embed) -> Any:
+        _check_matrix(op.table)
+        sizes = [table.row_bytes for table in self.tables]
+        return C.Embed(
+            dst=self._at(op.dst),
+            offset=sum(sizes[: self.tables.index(op.table)]),
+            stride=sum(sizes),
+            type=op.table.type.code,
+            width=op.table.columns,
             scale=op.scale,
         )
 
-    def _heads(self, op: QkNorm) -> library.QkNorm:
-        _check_head_size(op.kv.head_size)
-        norms = self._norm(op.query_norm), self._norm(op.key_norm)
-        sizes = (op.heads, op.kv.heads, op.kv.head_size, op.halves)
-        return library.QkNorm(*self._all(op.dst, op.src), *norms, *sizes, op.gated)
+    def _rope_table(self, op: ops.RopeTable) -> Any:
+        rope = op.rope
+        ramp_start, ramp_end = rope.ramp or NO_RAMP
+        return C.RopeTable(
+            dst=self._at(op.dst),
+            factors=self._at(rope.factors),
+            base=rope.base,
+            scale=rope.scale,
+            ramp_start=ramp_start,
+            ramp_end=ramp_end,
+            magnitude=rope.magnitude,
+            dims=rope.dims,
+        )
 
-    def _attention(self, op: Attention) -> library.Attention:
-        pointers = self._all(op.dst, op.qkv, op.angles, op.sinks)
-        sizes = (op.heads, op.angles.width, min(op.kv.window or NO_WINDOW, NO_WINDOW))
-        return library.Attention(*pointers, self.states[op.state], *sizes, op.scale)
+    def _concatenate(self, op: ops.Concatenate) -> Any:
+        return C.Concatenate(
+            **self._values(op),
+            left_width=op.left.width,
+            right_width=op.right.width,
+            per_output=op.dst.per_output,
+        )
 
-    def _convolve(self, op: Convolve) -> library.Convolve:
-        channels, taps = op.dst.width, op.weight.columns
-        if taps > MAX_TAPS or channels % 16:
-            raise ModelError(
-                f"{op.weight.name} has {channels} channels of {taps} taps; only multiples of 16 "
-                f"channels with up to {MAX_TAPS} taps are supported."
-            )
-        pointers = self._all(op.dst, op.src, op.weight)
-        states = self.base + self.layout.recurrents[op.state]
-        return library.Convolve(*pointers, states, channels, op.src.width, taps)
-
-    def _delta_rule(self, op: DeltaRule) -> library.DeltaRule:
-        _check_head_size(op.head_size)
-        pointers = self._all(op.dst, op.qkv, op.gates, op.decay, op.decay_bias)
-        states = self.base + self.layout.recurrents[op.state]
-        sizes = (op.key_heads, op.heads, op.head_size, op.gates.width)
-        return library.DeltaRule(*pointers, states, self._norm(op.norm), *sizes)
-
-    def _route(self, op: Route) -> library.Route:
-        _check_experts(op.logits.width)
-        settings = (op.logits.width, op.used, op.layer, op.sigmoid, op.normalized, op.scale)
-        return library.Route(*self._all(op.dst, op.logits, op.bias), *settings)
-
-    def _experts(self, op: Experts) -> library.Experts:
-        _check_experts(op.count)
-        if FLAGS in self.addresses:
-            values = [self.addresses[part] for part in (RESULTS, INPUTS, CHOICES)]
-        else:
-            values = self._all(op.dst, op.src, op.choices)
-        stacks = [self._matrix(stack.tensor, 0, stack.bias, stack.rows) for stack in op.stacks]
-        return library.Experts(
-            *values,
-            directory=self.addresses[pointer_table(op.layer)],
+    def _linear(self, op: ops.Linear) -> Any:
+        matrices = tuple(
+            self._matrix(weight, self._at(weight), bias, weight.rows)
+            for weight, bias in zip_longest(op.weights, op.biases)
+        )
+        return C.Linear(
+            **self._values(op),
+            **_shape(op.dst),
             norm=self._norm(op.norm),
-            stacks=(library.Matrix * 3)(*stacks),
+            weights=matrices,
+            weight_count=len(matrices),
+            columns=op.src.width,
+            activation=op.activation or 0,
+            scale=op.scale,
+        )
+
+    def _qk_norm(self, op: ops.QkNorm) -> Any:
+        _check_head_size(op.kv.head_size)
+        return C.QkNorm(
+            **self._values(op),
+            query_norm=self._norm(op.query_norm),
+            key_norm=self._norm(op.key_norm),
+            heads=op.heads,
+            kv_heads=op.kv.heads,
+            head_size=op.kv.head_size,
+            halves=op.halves,
+            gated=op.gated,
+        )
+
+    def _store_kv(self, op: ops.StoreKv | ops.Attention) -> Any:
+        kv = self.states[op.state]
+        return C.Attention(**self._values(op), kv=kv, heads=op.heads, rotated=op.angles.width)
+
+    def _attention(self, op: ops.Attention) -> Any:
+        arguments = self._store_kv(op)
+        arguments.window, arguments.scale = min(op.kv.window or NO_WINDOW, NO_WINDOW), op.scale
+        return arguments
+
+    def _gate(self, op: ops.Gate) -> Any:
+        _check_head_size(size := op.head_size)
+        return C.Gate(
+            **self._values(op), width=op.dst.width, gates_width=op.gates.width, head_size=size
+        )
+
+    def _convolve(self, op: ops.Convolve) -> Any:
+        _check_lanes(op.weight.name, op.dst.width)
+        if (taps := op.weight.columns) > (most := C.constants["MAX_TAPS"]):
+            raise ModelError(f"{op.weight.name} has {taps} taps; at most {most} are supported.")
+        history = self.recurrents[op.state]
+        return C.Convolve(**self._values(op), history=history, src_width=op.src.width)
+
+    def _delta_rule(self, op: ops.DeltaRule) -> Any:
+        _check_head_size(op.head_size)
+        return C.DeltaRule(
+            **self._values(op),
+            delta=self.recurrents[op.state],
+            norm=self._norm(op.norm),
+            key_heads=op.key_heads,
+            gates_width=op.gates.width,
+        )
+
+    def _route(self, op: ops.Route) -> Any:
+        _check_experts(op.logits.width)
+        return C.Route(
+            dst=self._at(op.dst),
+            logits=self._at(op.logits),
+            bias=self._at(op.bias),
+            experts=op.logits.width,
+            used=op.used,
+            layer=op.layer,
+            sigmoid=op.sigmoid,
+            normalized=op.normalized,
+            scale=op.scale,
+        )
+
+    def _experts(self, op: ops.Experts) -> Any:
+        _check_experts(op.count)
+        values = self._values(op)
+        if FLAGS in self.addresses:
+            parts = {"dst": RESULTS, "src": INPUTS, "choices": CHOICES}
+            values = {name: self.addresses[part] for name, part in parts.items()}
+        return C.Experts(
+            **values,
+            pointer_table=self.addresses[pointer_table(op.layer)],
+            norm=self._norm(op.norm),
+            stacks=tuple(self._matrix(each.tensor, 0, each.bias, each.rows) for each in op.stacks),
             count=op.count,
             used=op.used,
-            limited=op.activation.name == "CLAMPED",
-            limit=7,
+            activation=op.activation,
         )
+
+    def _combine_experts(self, op: ops.CombineExperts) -> Any:
+        used = op.choices.width // 2
+        return C.CombineExperts(**self._values(op), width=op.dst.width, used=used, scale=op.scale)
+
+
+def _shape(value: Value) -> dict[str, int]:
+    return {"width": value.width, "per_output": value.per_output}
+
+
+def _check_lanes(name: str, width: int) -> None:
+    if width % 16:
+        raise ModelError(f"{name} has {width} channels; only multiples of 16 are supported.")
 
 
 def _check_matrix(matrix: Tensor) -> None:
@@ -192,15 +257,12 @@ def check_state(state: KvState, kv_type: str) -> None:
 
 
 def _check_head_size(size: int) -> None:
-    if size % 16 or size > MAX_HEAD_SIZE:
+    if size > (most := C.constants["MAX_HEAD_SIZE"]) or size % 16:
         raise ModelError(
-            f"The model's head size is {size}; only multiples of 16 up to {MAX_HEAD_SIZE} are "
-            "supported."
+            f"The model's head size is {size}; only multiples of 16 up to {most} are supported."
         )
 
 
 def _check_experts(count: int) -> None:
-    if count > MAX_EXPERTS:
-        raise ModelError(
-            f"The model has {count} experts in a layer; at most {MAX_EXPERTS} are supported."
-        )
+    if count > (most := C.constants["MAX_EXPERTS"]):
+        raise ModelError(f"The model has {count} experts in a layer; at most {most} are supported.")

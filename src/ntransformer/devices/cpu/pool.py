@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Sequence
 
 from ntransformer.devices.cpu import library
+from ntransformer.devices.cpu.library import C
 from ntransformer.devices.cpu.workspace import STACK_BYTES
 from ntransformer.errors import DeviceError
 
@@ -20,7 +21,7 @@ class Calls:
     def __init__(self, kernels: Sequence[int], arguments: Sequence[ctypes.Structure]) -> None:
         self._arguments = arguments
         pairs = zip(kernels, map(ctypes.addressof, arguments), strict=True)
-        self.array = (library.Call * len(kernels))(*(library.Call(*pair) for pair in pairs))
+        self.array = (C.Call * len(kernels))(*(C.Call(kernel=k, op=op) for k, op in pairs))
 
 
 class Pool:
@@ -42,12 +43,12 @@ class Pool:
         kernels = [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions]
         return Calls(kernels, [arguments for _, arguments in calls])
 
-    def run(self, step: library.Step, calls: Calls) -> None:
+    def run(self, step: ctypes.Structure, calls: Calls) -> None:
         """Returns when all are done. Other Python threads run meanwhile."""
         with self._lock:
             if not self._stop.alive:
                 raise DeviceError("The CPU device has been closed. Load the model again.")
-            cursor, count = library.Cursor(), len(calls.array)
+            cursor, count = C.Cursor(), len(calls.array)
             while not self._library.nt_run(step, calls.array, count, cursor, TURN_NANOSECONDS):
                 pass
 

@@ -4,23 +4,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from ntransformer.devices.base import READ_PAST_END
+from ntransformer.devices.cpu.library import C
 from ntransformer.formats.tensor import Tensor
 from ntransformer.program.batch import PAGE_SIZE, Capacity
-from ntransformer.program.memory import align, lay_out_scratch
-from ntransformer.program.ops import Attention, Embed, Experts, Linear, Op, Program, Value, inputs
+from ntransformer.program.memory import RecurrentLayout, align, lay_out_scratch
+from ntransformer.program.ops import Attention, Experts, Linear, Op, Program, Value, inputs
 
 STACK_BYTES = 1 << 20
 """Of each worker. The kernels keep their tiles there, and touch about 100 KiB of it."""
-
-_SLAB_COLUMNS = 256
-_SLAB_BYTES = 320
-"""`Slab` in kernels/blocks.h."""
-
-_USE_BYTES = 16
-"""Of the tables in kernels/experts.c."""
-
-_SEGMENT = 256
-"""`SEGMENT` in kernels/attention_tiles.h."""
 
 _THREADS_PER_SPLIT_ROW = 4
 """With fewer threads than this for each row, attention has enough tasks without splitting rows."""
@@ -34,7 +25,8 @@ class Workspace:
     embeddings: range
     staging: range
     states: tuple[int, ...]
-    recurrents: tuple[int, ...]
+    recurrents: range
+    """The live slots, and then the journal."""
     nbytes: int
 
 
@@ -51,21 +43,20 @@ def lay_out_workspace(program: Program, capacity: Capacity, threads: int) -> Wor
     for value in (value for op in program.every_op for value in inputs(op)):
         if value not in values:  # No op writes it: it comes through `Executor.write`.
             values[value] = reserve(4 * value.width * _most_rows(value, capacity)).start
-    row_bytes = max((op.table.row_bytes for op in program.ops if isinstance(op, Embed)), default=0)
-    embeddings = reserve(capacity.rows * row_bytes)
+    embeddings = reserve(capacity.rows * sum(table.row_bytes for table in program.tables))
     reserve(READ_PAST_END)
     staging = reserve(
         max((_staging_bytes(op, capacity, threads) for op in program.every_op), default=0)
     )
-    cells = capacity.pages * PAGE_SIZE
-    states = [reserve(cells * state.token_bytes(capacity.kv_type)) for state in program.states]
-    recurrents = tuple(reserve(4 * s.values * capacity.states).start for s in program.recurrents)
+    slots = capacity.pages * PAGE_SIZE
+    states = [reserve(slots * state.token_bytes(capacity.kv_type)) for state in program.states]
+    recurrents = reserve(RecurrentLayout.of(program).device_bytes(capacity))
     pages = tuple(state.start for state in states)
     return Workspace(values, embeddings, staging, pages, recurrents, end)
 
 
 def workspace_bytes(program: Program, capacity: Capacity, threads: int) -> int:
-    """All that an executor reserves: activations, staging, KV and recurrent states."""
+    """Activations, staging, KV, live recurrent states and the journal, but no checkpoints."""
     return lay_out_workspace(program, capacity, threads).nbytes
 
 
@@ -74,7 +65,7 @@ def _most_rows(value: Value, capacity: Capacity) -> int:
 
 
 def _staged_row_bytes(columns: int, weights: Iterable[Tensor]) -> int:
-    slabs = -(-columns // _SLAB_COLUMNS) * _SLAB_BYTES
+    slabs = -(-columns // C.constants["SLAB"]) * C.constants["SLAB_BYTES"]
     return sum(4 * columns if size == 1 else slabs for size in {w.type.block_size for w in weights})
 
 
@@ -85,8 +76,9 @@ def _staging_bytes(op: Op, capacity: Capacity, threads: int) -> int:
         uses, hidden = capacity.rows * op.used, op.gate.rows
         first = _staged_row_bytes(op.src.width, (op.gate.tensor, op.up.tensor))
         second = 4 * hidden + _staged_row_bytes(hidden, (op.down.tensor,))
-        return align(uses * _USE_BYTES) + uses * (first + second)
+        return align(uses * C.constants["USE_BYTES"]) + uses * (first + second)
     if isinstance(op, Attention) and threads > 1:
         rows = min(capacity.rows, -(-threads // _THREADS_PER_SPLIT_ROW))
-        return rows * op.heads * -(-capacity.context // _SEGMENT) * 4 * (2 + op.kv.head_size)
+        segments = -(-capacity.context // C.constants["SEGMENT"])
+        return rows * op.heads * segments * 4 * (2 + op.kv.head_size)
     return 0

@@ -1,5 +1,5 @@
-// Rotates Q and K, stores K and V, then dst = softmax(scale * Q K^T) V over the cells a row sees.
-// Layout: see kv.h. A row takes its cells in the order of their positions, a SEGMENT at a time,
+// Rotates Q and K, stores K and V, then dst = softmax(scale * Q K^T) V over the tokens a row sees.
+// Layout: see kv.h. A row takes its tokens in the order of their positions, a SEGMENT at a time,
 //         and merges the segments in order, so neither pages nor trees nor tasks change a bit.
 //         Segments before a window are skipped.
 // Split:  a task for each bundle of up to BUNDLE queries of one span and KV head. If that leaves
@@ -57,11 +57,11 @@ static void store_head(const void *context, int head) {
          span++) {
         const int32_t *pages = job->step->lists + span->pages;
         for (int i = 0; i < span->rows; i++) {
-            int row = span->first_row + i, cell = span->start + i;
+            int row = span->first_row + i, token = span->start + i;
             size_t value = (size_t)row * (op->heads + 2 * kv->heads) + op->heads + kv->heads + head;
             Head key;
             rotate(job, row, op->heads + head, 1, key);
-            write_cell(kv, pages[cell / PAGE_CELLS] * PAGE_CELLS + cell % PAGE_CELLS, head, key,
+            write_slot(kv, pages[token / PAGE_TOKENS] * PAGE_TOKENS + token % PAGE_TOKENS, head, key,
                        op->qkv + value * kv->head_size);
         }
     }
@@ -90,38 +90,38 @@ static void find_bundle(const Job *job, int index, Bundle *bundle, Head *queries
     }
 }
 
-static Place key_place(const Bundle *bundle, int cell) {
-    return (Place){keys_of(bundle->kv, bundle->pages[cell / PAGE_CELLS], bundle->kv_head),
-                   cell % PAGE_CELLS};
+static Place key_place(const Bundle *bundle, int token) {
+    return (Place){keys_of(bundle->kv, bundle->pages[token / PAGE_TOKENS], bundle->kv_head),
+                   token % PAGE_TOKENS};
 }
 
-static Place value_place(const Bundle *bundle, int cell) {
-    return (Place){values_of(bundle->kv, bundle->pages[cell / PAGE_CELLS], bundle->kv_head),
-                   cell % PAGE_CELLS};
+static Place value_place(const Bundle *bundle, int token) {
+    return (Place){values_of(bundle->kv, bundle->pages[token / PAGE_TOKENS], bundle->kv_head),
+                   token % PAGE_TOKENS};
 }
 
 static int within_segment(int length, int first) { return MAX(0, MIN(SEGMENT, length - first)); }
 
-// The cells of query q's tree nodes, at their positions within the segment from `first` on.
-static void find_path(const Bundle *bundle, int q, int first, int cells[SEGMENT]) {
+// The tokens of query q's tree nodes, at their positions within the segment from `first` on.
+static void find_path(const Bundle *bundle, int q, int first, int tokens[SEGMENT]) {
     const Span *span = bundle->span;
     int node = span->start + bundle->rows[q] - span->first_row - span->chain_length;
     for (int at = bundle->lengths[q] - 1 - first; node >= 0 && at >= 0;
          node = bundle->parents[node], at--)
-        if (at < SEGMENT) cells[at] = span->chain_length + node;
+        if (at < SEGMENT) tokens[at] = span->chain_length + node;
 }
 
-// Scores scattered cells with the same arithmetic as a chain's, by keeping one lane of each vector.
-static void score_path(const Bundle *bundle, const Head *query, const int *cells, int from, int to,
+// Scores scattered tokens with the same arithmetic as a chain's, by keeping one lane of each vector.
+static void score_path(const Bundle *bundle, const Head *query, const int *tokens, int from, int to,
                        float *scores) {
     for (; from < to; from += MOST_VECTORS) {
         Place keys[2 * MOST_VECTORS];
         Scores lanes;
         for (int v = 0; v < 2 * MOST_VECTORS; v++)
-            keys[v] = key_place(bundle, cells[MIN(from + v, to - 1)] / LANES * LANES);
+            keys[v] = key_place(bundle, tokens[MIN(from + v, to - 1)] / LANES * LANES);
         score(bundle->kv, query, 1, keys, 0, MOST_VECTORS, &lanes);
         for (int v = 0; v < MIN(MOST_VECTORS, to - from); v++)
-            scores[from + v] = lanes[v * LANES + cells[from + v] % LANES];
+            scores[from + v] = lanes[v * LANES + tokens[from + v] % LANES];
     }
 }
 
@@ -145,7 +145,7 @@ static float soften(float *scores, int from, int count, float *largest) {
     return sum_lanes(total);
 }
 
-// The chain's cells in one segment, which all queries of a bundle have in common.
+// The chain's tokens in one segment, which all queries of a bundle have in common.
 typedef struct {
     int first;
     Place keys[SEGMENT / LANES + MOST_VECTORS], values[SEGMENT];
@@ -165,15 +165,15 @@ static int earliest(const Bundle *bundle) {
 
 static void find_segment(const Bundle *bundle, int first, Segment *segment) {
     int length = MIN(longest(bundle), bundle->span->chain_length),
-        cells = within_segment(length, first);
-    int vectors = cells ? (CEIL_DIV(cells, MOST_VECTORS * LANES) + 1) * MOST_VECTORS : 0;
+        tokens = within_segment(length, first);
+    int vectors = tokens ? (CEIL_DIV(tokens, MOST_VECTORS * LANES) + 1) * MOST_VECTORS : 0;
     segment->first = first;
     for (int v = 0; v < vectors; v++)
         segment->keys[v] = key_place(bundle, MIN(first + v * LANES, (length - 1) / LANES * LANES));
-    for (int i = 0; i < cells; i += PAGE_CELLS) {
+    for (int i = 0; i < tokens; i += PAGE_TOKENS) {
         const uint8_t *side = value_place(bundle, first + i).side;
-        for (int cell = 0; cell < PAGE_CELLS; cell++)
-            segment->values[i + cell] = (Place){side, cell};
+        for (int token = 0; token < PAGE_TOKENS; token++)
+            segment->values[i + token] = (Place){side, token};
     }
 }
 
@@ -299,6 +299,10 @@ static void merge_segments(const void *context, int index) {
             merge(whole, staged_part(job, &bundle, q, segment), bundle.kv->head_size);
         write_output(job->op, bundle.rows[q], bundle.heads[q], whole);
     }
+}
+
+EXPORT void ISA(nt_store_kv)(const Step *step, const Attention *op) {
+    pool_for(step->pool, store_head, &(Job){.step = step, .op = op}, op->kv.heads);
 }
 
 EXPORT void ISA(nt_attention)(const Step *step, const Attention *op) {

@@ -7,7 +7,6 @@
 #include "kv.h"
 
 enum {
-    SEGMENT = 256, // positions that share a softmax maximum
     QUERIES_AT_ONCE = 4,
     MOST_VECTORS = 4,
 };
@@ -15,30 +14,30 @@ enum {
 typedef float Head[MAX_HEAD_SIZE];
 typedef float Scores[SEGMENT];
 
-// A cell's keys or values: where that side of its page starts, and its index there.
+// A token's keys or values: where that side of its page starts, and its index there.
 typedef struct {
     const uint8_t *side;
-    int cell;
+    int token;
 } Place;
 
 // As many as leave room in the registers for the queries' accumulators.
 INLINE int vectors_at_once(int queries) { return queries <= 2 || LANES == 16 ? MOST_VECTORS : 2; }
 
-// scores[q][at + v * LANES + i] = queries[q] . the key of the cell i after keys[v].
+// scores[q][at + v * LANES + i] = queries[q] . the key of the token i after keys[v].
 INLINE void score_vectors(bool quantized, int size, const Head *queries, int count,
                           const Place *keys, Scores *scores, int at) {
     int vectors = vectors_at_once(count), width = quantized ? 1 : 2;
-    int stride = PAGE_CELLS * width, per_line = CACHE_LINE / stride;
+    int stride = PAGE_TOKENS * width, per_line = CACHE_LINE / stride;
     vf sums[QUERIES_AT_ONCE][MOST_VECTORS] = {0}, scales[MOST_VECTORS] = {0};
     const uint8_t *starts[MOST_VECTORS];
-    UNROLL for (int v = 0; v < vectors; v++) starts[v] = keys[v].side + keys[v].cell * width;
+    UNROLL for (int v = 0; v < vectors; v++) starts[v] = keys[v].side + keys[v].token * width;
     for (size_t first = 0; first < (size_t)size; first += per_line) {
         UNROLL for (int v = 0; v < vectors; v++) {
             if (quantized && first % KV_BLOCK == 0)
-                scales[v] = load_halves(keys[v].side + scale_offset(size, first, keys[v].cell));
+                scales[v] = load_halves(keys[v].side + scale_offset(size, first, keys[v].token));
             // Pages are too short for the hardware to prefetch: ask for the values and the next
             // keys.
-            if (v * LANES % PAGE_CELLS) continue;
+            if (v * LANES % PAGE_TOKENS) continue;
             prefetch(keys[v].side + side_bytes(quantized, size) + first * stride, CACHE_LINE);
             prefetch(keys[v + vectors].side + first * stride, CACHE_LINE);
         }
@@ -70,11 +69,11 @@ INLINE void mix_vectors(bool quantized, int size, const Scores *weights, int cou
     }
     for (int j = from; j < to; j++) {
         const uint8_t *side = values[j].side;
-        size_t index = element_index(size, 0, first, values[j].cell);
+        size_t index = element_index(size, 0, first, values[j].token);
         vf value[MOST_VECTORS], scale = {0};
         UNROLL for (int v = 0; v < vectors; v++) {
             if (quantized && v * LANES % KV_BLOCK == 0)
-                scale = splat_half(side + scale_offset(size, first + v * LANES, values[j].cell));
+                scale = splat_half(side + scale_offset(size, first + v * LANES, values[j].token));
             value[v] = quantized ? load_bytes(side + index + v * LANES) * scale
                                  : load_halves(side + 2 * (index + v * LANES));
         }
@@ -117,7 +116,7 @@ INLINE void mix_as(bool quantized, int count, int size, const Scores *weights, c
         case -4: function(true, 4, (kv)->head_size, __VA_ARGS__); break; \
     }
 
-// `keys` names the first cell of each vector, and is filled up to a multiple of MOST_VECTORS and
+// `keys` names the first token of each vector, and is filled up to a multiple of MOST_VECTORS and
 // as many again, which are prefetched. `from` and `to` count vectors; `from` is such a multiple.
 static void score(const Kv *kv, const Head *queries, int count, const Place *keys, int from, int to,
                   Scores *scores) {

@@ -10,12 +10,9 @@
 // add_block alone turns into floats: that is why a result does not depend on the batch.
 #pragma once
 
-#include <stdbool.h>
-
 #include "simd.h"
 
 enum {
-    SLAB = 256, // columns: one block of a K or IQ type, or eight of the others
     PIECE = 16, // weights that a decoder hands over at a time
     PIECES = SLAB / PIECE,
     NIBBLES = 0x0f0f0f0f,
@@ -40,6 +37,7 @@ typedef struct {
         };
     };
 } Slab;
+_Static_assert(sizeof(Slab) == SLAB_BYTES, "the workspace is sized by this");
 
 // SLAB columns of LANES rows of weights.
 typedef struct {

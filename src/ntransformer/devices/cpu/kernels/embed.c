@@ -1,5 +1,5 @@
 // dst[t] = token t's row of the embedding table, as F32, times a scale.
-// Layout: the rows as stored, one after the other.
+// Layout: a token's rows of all tables side by side, as stored.
 // Split:  a task for each LANES tokens, which the matmuls' decoders take as the rows of a matrix.
 // Needs:  width a multiple of the block size, and of 32.   Limit: nothing that shows in a profile.
 #include "pool.h"
@@ -30,7 +30,7 @@ static void embed_tokens(const void *context, int index) {
     float *dst = op->dst + (size_t)first * op->width;
     const uint8_t *rows[LANES];
     for (int t = 0; t < LANES; t++)
-        rows[t] = job->step->embeddings + (first + MIN(t, tokens - 1)) * op->row_bytes;
+        rows[t] = job->step->embeddings + op->offset + (first + MIN(t, tokens - 1)) * op->stride;
 
     if (is_float(op->type)) {
         for (int t = 0; t < tokens; t++)

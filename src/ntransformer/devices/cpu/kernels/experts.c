@@ -1,4 +1,4 @@
-// dst[t][i] = down(activate(gate(x), up(x))) of token t's i-th expert, if it is in the directory.
+// dst[t][i] = down(activate(gate(x), up(x))) of token t's i-th expert, if that is at hand.
 // Layout: the uses of the experts at hand are sorted by expert, and staged in that order.
 // Split:  a task for each tile of each expert's gate and up, then one for each tile of its down.
 //         All experts share these two rounds. For one token, the caller stages by itself, and the
@@ -7,7 +7,7 @@
 #include "matmul.h"
 #include "pool.h"
 
-enum { GATE, UP, DOWN };
+enum { GATE, UP, DOWN, STACKS };
 
 // Staging these takes about as long as a round of the pool would.
 enum { FEW_USES = 10 };
@@ -16,6 +16,7 @@ enum { FEW_USES = 10 };
 typedef struct {
     int32_t expert, first, count;
 } Group;
+_Static_assert(sizeof(int32_t) + sizeof(Group) == USE_BYTES, "the workspace is sized by this");
 
 typedef struct {
     const Experts *op;
@@ -30,7 +31,8 @@ typedef struct {
 // The expert of that use, or -1 if it is not at hand.
 static int expert_of(const Experts *op, int token, int i) {
     float chosen = op->choices[(size_t)token * 2 * op->used + i];
-    return chosen >= 0 && chosen < op->count && op->directory[(int)chosen][GATE] ? (int)chosen : -1;
+    bool at_hand = chosen >= 0 && chosen < op->count && op->pointer_table[STACKS * (int)chosen];
+    return at_hand ? (int)chosen : -1;
 }
 
 static void sort_uses(Job *job, int tokens) {
@@ -55,7 +57,7 @@ static void sort_uses(Job *job, int tokens) {
 
 static Matrix matrix_of(const Experts *op, int expert, int which) {
     Matrix matrix = op->stacks[which];
-    matrix.data = op->directory[expert][which];
+    matrix.data = op->pointer_table[STACKS * expert + which];
     if (matrix.bias) matrix.bias += (size_t)expert * matrix.rows;
     return matrix;
 }
@@ -64,14 +66,6 @@ static void stage_src(const void *context, int use) {
     const Job *job = context;
     size_t token = job->order[use] / job->op->used;
     stage_row(&job->src, use, job->op->src + token * job->src.columns, job->op->norm);
-}
-
-INLINE vf activate(const Experts *op, vf gate, vf up) {
-    if (!op->limited) return silu(gate) * up;
-    vf limit = splat_float(op->limit);
-    gate = choose(gate > limit, limit, gate);
-    up = choose(up > limit, limit, choose(up < -limit, -limit, up));
-    return gate * sigmoid(1.702f * gate) * (up + 1);
 }
 
 static void run_hidden_tile(const void *context, int task) {
@@ -88,8 +82,8 @@ static void run_hidden_tile(const void *context, int task) {
     multiply(&gate, &choice, &job->src, token, group.count, gates);
     multiply(&up, &choice, &job->src, token, group.count, ups);
     for (int t = 0; t < group.count; t++) {
-        Products hidden = {activate(op, gates[t][0], ups[t][0]),
-                           activate(op, gates[t][1], ups[t][1])};
+        Products hidden = {activate(op->activation, gates[t][0], ups[t][0]),
+                           activate(op->activation, gates[t][1], ups[t][1])};
         float *dst = job->hidden + (size_t)(group.first + t) * gate.rows;
         write_products(&gate, &choice, hidden, NULL, dst);
     }
@@ -127,7 +121,7 @@ EXPORT void ISA(nt_experts)(const Step *step, const Experts *op) {
     if (!job.uses) return;
 
     int width = op->stacks[DOWN].rows, hidden = op->stacks[GATE].rows;
-    size_t tables = most_uses * (sizeof *job.order + sizeof *job.group);
+    size_t tables = most_uses * USE_BYTES;
     job.hidden = (float *)((uint8_t *)step->staging + CEIL_DIV(tables, CACHE_LINE) * CACHE_LINE);
     uint8_t *free = (uint8_t *)(job.hidden + (size_t)job.uses * hidden);
     job.src = (Staged){.tokens = step->rows == 1 ? 1 : job.uses, .columns = width};

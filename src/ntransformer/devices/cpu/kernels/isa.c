@@ -1,5 +1,5 @@
 // Which of the kernel builds this processor and its operating system can run.
-#include "step.h"
+#include "common.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>

@@ -1,8 +1,8 @@
 // How keys and values lie in the pages: [page][head][keys, values].
 //
-// Keys are [dimension][cell], so that a vector of scores needs no sum across lanes. Values are
-// [cell][dimension]. Either is F16, or int8 followed by an F16 scale for each cell and KV_BLOCK
-// dimensions; those scales are [block][cell] for both.
+// Keys are [dimension][token], so that a vector of scores needs no sum across lanes. Values are
+// [token][dimension]. Either is F16, or int8 followed by an F16 scale for each token and KV_BLOCK
+// dimensions; those scales are [block][token] for both.
 #pragma once
 
 #include "quantize.h"
@@ -11,7 +11,7 @@ enum { KV_BLOCK = 32 };
 
 // Of one head's keys, or values, in one page.
 INLINE size_t side_bytes(int quantized, int head_size) {
-    return PAGE_CELLS * (quantized ? head_size / KV_BLOCK * (KV_BLOCK + 2) : head_size * 2);
+    return PAGE_TOKENS * (quantized ? head_size / KV_BLOCK * (KV_BLOCK + 2) : head_size * 2);
 }
 
 INLINE uint8_t *keys_of(const Kv *kv, int page, int head) {
@@ -23,12 +23,12 @@ INLINE uint8_t *values_of(const Kv *kv, int page, int head) {
     return keys_of(kv, page, head) + side_bytes(kv->quantized, kv->head_size);
 }
 
-INLINE size_t scale_offset(int head_size, size_t dimension, size_t cell) {
-    return PAGE_CELLS * (head_size + dimension / KV_BLOCK * 2) + 2 * cell;
+INLINE size_t scale_offset(int head_size, size_t dimension, size_t token) {
+    return PAGE_TOKENS * (head_size + dimension / KV_BLOCK * 2) + 2 * token;
 }
 
-INLINE size_t element_index(int head_size, int is_key, size_t dimension, size_t cell) {
-    return is_key ? dimension * PAGE_CELLS + cell : cell * head_size + dimension;
+INLINE size_t element_index(int head_size, int is_key, size_t dimension, size_t token) {
+    return is_key ? dimension * PAGE_TOKENS + token : token * head_size + dimension;
 }
 
 // Saturates, since one infinite key or value would spoil every later token.
@@ -37,25 +37,25 @@ INLINE void to_halves(uint16_t *halves, vf v) {
     store_halves(halves, choose(v > top, top, choose(v < -top, -top, v)));
 }
 
-INLINE void write_side(const Kv *kv, uint8_t *side, int is_key, int cell, const float *head) {
+INLINE void write_side(const Kv *kv, uint8_t *side, int is_key, int token, const float *head) {
     int size = kv->head_size;
     uint16_t halves[MAX_HEAD_SIZE];
     if (!kv->quantized) {
         for (int i = 0; i < size; i += LANES) to_halves(halves + i, load(head + i));
         for (int i = 0; i < size; i++)
-            ((uint16_t *)side)[element_index(size, is_key, i, cell)] = halves[i];
+            ((uint16_t *)side)[element_index(size, is_key, i, token)] = halves[i];
         return;
     }
     for (int first = 0; first < size; first += KV_BLOCK) {
         int8_t codes[KV_BLOCK];
         to_halves(halves, splat_float(quantize(head + first, KV_BLOCK, codes)));
-        memcpy(side + scale_offset(size, first, cell), halves, sizeof *halves);
+        memcpy(side + scale_offset(size, first, token), halves, sizeof *halves);
         for (int i = 0; i < KV_BLOCK; i++)
-            side[element_index(size, is_key, first + i, cell)] = (uint8_t)codes[i];
+            side[element_index(size, is_key, first + i, token)] = (uint8_t)codes[i];
     }
 }
 
-INLINE void write_cell(const Kv *kv, int slot, int head, const float *key, const float *value) {
-    write_side(kv, keys_of(kv, slot / PAGE_CELLS, head), 1, slot % PAGE_CELLS, key);
-    write_side(kv, values_of(kv, slot / PAGE_CELLS, head), 0, slot % PAGE_CELLS, value);
+INLINE void write_slot(const Kv *kv, int slot, int head, const float *key, const float *value) {
+    write_side(kv, keys_of(kv, slot / PAGE_TOKENS, head), 1, slot % PAGE_TOKENS, key);
+    write_side(kv, values_of(kv, slot / PAGE_TOKENS, head), 0, slot % PAGE_TOKENS, value);
 }

@@ -31,11 +31,12 @@ static void run_tile(const void *context, int index) {
     Products products[TILE_TOKENS], second[TILE_TOKENS];
     choose_rows(matrix, job->src.tokens, tile, &choice);
     multiply(matrix, &choice, &job->src, token, tokens, products);
-    if (op->gated) multiply(matrix + 1, &choice, &job->src, token, tokens, second);
+    if (op->activation) multiply(matrix + 1, &choice, &job->src, token, tokens, second);
     for (int t = 0; t < tokens; t++) {
         for (int half = 0; half < 2; half++) {
             vf first = products[t][half];
-            products[t][half] = op->gated ? silu(first) * second[t][half] : first * op->scale;
+            products[t][half] = op->activation ? activate(op->activation, first, second[t][half])
+                                               : first * op->scale;
         }
         size_t at = (size_t)(token + t) * op->width + column;
         const float *residual = op->residual ? op->residual + at : NULL;
@@ -50,7 +51,7 @@ EXPORT void ISA(nt_linear)(const Step *step, const Linear *op) {
     uint8_t *free = step->staging;
     for (int i = 0; i < op->weight_count; i++) {
         reserve_form(&job.src, &op->weights[i], &free);
-        if (i == 0 || !op->gated) job.tiles += tiles_of(&op->weights[i]);
+        if (i == 0 || !op->activation) job.tiles += tiles_of(&op->weights[i]);
     }
     // Even shares, in multiples of the four tokens that the matmuls take at once.
     job.tokens_per_task = CEIL_DIV(tokens, 4 * CEIL_DIV(tokens, TILE_TOKENS)) * 4;

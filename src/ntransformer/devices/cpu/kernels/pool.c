@@ -1,4 +1,4 @@
-// A persistent thread pool, and the call that runs a stretch of ops on it.
+// A persistent thread pool, and the call that runs a subgraph on it.
 // Split:  each thread gets a contiguous share of the tasks, takes from its front, and then steals
 //         from the back of the others'. The caller is thread 0.
 // Needs:  nothing of the workers. A job ends when its tasks are done, not when all threads have
@@ -10,7 +10,6 @@
 #include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
-#include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>

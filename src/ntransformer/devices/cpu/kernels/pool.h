@@ -1,7 +1,7 @@
 // The thread pool, as the kernels see it.
 #pragma once
 
-#include "step.h"
+#include "common.h"
 
 typedef void Task(const void *job, int index);
 

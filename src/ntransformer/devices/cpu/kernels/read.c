@@ -6,11 +6,6 @@
 
 enum { STREAMS = 4, CHUNK = 17 << 10, AHEAD = 1024 };
 
-typedef struct {
-    const uint8_t *data;
-    int64_t bytes;
-} Memory;
-
 static int64_t chunks_in_band(const Memory *memory) { return memory->bytes / (STREAMS * CHUNK); }
 
 // The last task reads what the bands leave over.

@@ -12,14 +12,6 @@
 
 enum { Q4_0 = 2, Q2_K = 10, Q3_K = 11, Q4_K = 12, BLOCK = 256, GROUPS = 16 };
 
-typedef struct {
-    uint8_t *dst;
-    const float *src;
-    const float *importance; // of each column's error
-    int64_t row_bytes;
-    int32_t type, rows, columns;
-} Requantize;
-
 // A weight is scale * code - min.
 typedef struct {
     int group, lowest, highest; // the weights that share a scale, and the range of their codes

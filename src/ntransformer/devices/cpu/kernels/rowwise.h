@@ -16,6 +16,18 @@ INLINE vf sigmoid(vf x) { return 1 / (1 + exponential(-x)); }
 INLINE vf silu(vf x) { return x / (1 + exponential(-x)); }
 INLINE float sigmoid_of(float x) { return 1 / (1 + expf(-x)); }
 
+// See Activation in program/ops.py.
+INLINE vf activate(int activation, vf gate, vf up) {
+    if (activation == SILU) return silu(gate) * up;
+    // (1 + tanh(x)) / 2 is sigmoid(2 x).
+    if (activation == GELU)
+        return gate * sigmoid(1.59576912f * (gate + 0.044715f * gate * gate * gate)) * up;
+    vf limit = splat_float(7);
+    gate = choose(gate > limit, limit, gate);
+    up = choose(up > limit, limit, choose(up < -limit, -limit, up));
+    return gate * sigmoid(1.702f * gate) * (up + 1);
+}
+
 INLINE float sum_of_squares(const float *x, int count) {
     vf even = {0}, odd = {0};
     int i = 0;

@@ -22,7 +22,7 @@
 
 #include <string.h>
 
-#include "step.h"
+#include "common.h"
 
 #if defined(ISA_avx512)
 #define ISA(name) name##_avx512

@@ -3,8 +3,8 @@
 #include "pool.h"
 #include "rowwise.h"
 
-static void mix_token(const void *context, int token) {
-    const Mix *op = context;
+static void combine_token(const void *context, int token) {
+    const CombineExperts *op = context;
     size_t row = (size_t)token * op->width;
     const float *results = op->results + row * op->used;
     const float *weights = op->choices + ((size_t)token * 2 + 1) * op->used;
@@ -19,6 +19,6 @@ static void mix_token(const void *context, int token) {
     }
 }
 
-EXPORT void ISA(nt_mix)(const Step *step, const Mix *op) {
-    pool_for(step->pool, mix_token, op, step->rows);
+EXPORT void ISA(nt_combine_experts)(const Step *step, const CombineExperts *op) {
+    pool_for(step->pool, combine_token, op, step->rows);
 }

@@ -10,10 +10,10 @@
 
 typedef struct {
     const Step *step;
-    const Angles *op;
+    const RopeTable *op;
 } Job;
 
-static double scale_of(const Angles *op, int pair) {
+static double scale_of(const RopeTable *op, int pair) {
     if (pair >= op->ramp_end) return op->scale;
     if (pair <= op->ramp_start) return 1;
     return 1 + (op->scale - 1) * (pair - op->ramp_start) / (op->ramp_end - op->ramp_start);
@@ -21,7 +21,7 @@ static double scale_of(const Angles *op, int pair) {
 
 static void turn_token(const void *context, int token) {
     const Job *job = context;
-    const Angles *op = job->op;
+    const RopeTable *op = job->op;
     float *dst = op->dst + (size_t)token * op->dims;
     double turn = job->step->positions[token], ratio = pow(op->base, -2.0 / op->dims);
     for (int pair = 0; pair < op->dims / 2; pair++, turn *= ratio) {
@@ -31,6 +31,6 @@ static void turn_token(const void *context, int token) {
     }
 }
 
-EXPORT void ISA(nt_angles)(const Step *step, const Angles *op) {
+EXPORT void ISA(nt_rope_table)(const Step *step, const RopeTable *op) {
     pool_for(step->pool, turn_token, &(Job){step, op}, step->rows);
 }

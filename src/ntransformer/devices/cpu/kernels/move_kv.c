@@ -4,12 +4,6 @@
 #include "kv.h"
 #include "pool.h"
 
-typedef struct {
-    const Kv *layers;
-    const int32_t (*slots)[2]; // source, target
-    int32_t layer_count, count;
-} Moves;
-
 static void copy_side(const Kv *kv, int is_key, uint8_t *to, int target, const uint8_t *from,
                       int source) {
     int size = kv->head_size;
@@ -28,14 +22,15 @@ static void move_in_layer(const void *context, int layer) {
     const Kv *kv = &moves->layers[layer];
     for (int head = 0; head < kv->heads; head++) {
         for (int i = 0; i < moves->count; i++) {
-            int from = moves->slots[i][0] / PAGE_CELLS, source = moves->slots[i][0] % PAGE_CELLS;
-            int to = moves->slots[i][1] / PAGE_CELLS, target = moves->slots[i][1] % PAGE_CELLS;
+            const int32_t *slots = moves->slots + 2 * i;
+            int from = slots[0] / PAGE_TOKENS, source = slots[0] % PAGE_TOKENS;
+            int to = slots[1] / PAGE_TOKENS, target = slots[1] % PAGE_TOKENS;
             copy_side(kv, 1, keys_of(kv, to, head), target, keys_of(kv, from, head), source);
             copy_side(kv, 0, values_of(kv, to, head), target, values_of(kv, from, head), source);
         }
     }
 }
 
-EXPORT void ISA(nt_move_cells)(const Step *step, const Moves *moves) {
+EXPORT void ISA(nt_move_kv)(const Step *step, const Moves *moves) {
     pool_for(step->pool, move_in_layer, moves, moves->layer_count);
 }

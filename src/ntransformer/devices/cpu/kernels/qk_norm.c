@@ -3,7 +3,7 @@
 #include "pool.h"
 #include "rowwise.h"
 
-static void arrange_head(const Heads *op, const float *x, Norm norm, float *restrict dst) {
+static void arrange_head(const QkNorm *op, const float *x, Norm norm, float *restrict dst) {
     int size = op->head_size, half = op->halves / 2;
     float normed[MAX_HEAD_SIZE];
     if (norm.weight) {
@@ -17,7 +17,7 @@ static void arrange_head(const Heads *op, const float *x, Norm norm, float *rest
 }
 
 static void arrange_token(const void *context, int token) {
-    const Heads *op = context;
+    const QkNorm *op = context;
     size_t size = op->head_size, query_step = op->gated ? 2 * size : size;
     const float *x = op->src + token * (op->heads * query_step + 2 * op->kv_heads * size);
     float *dst = op->dst + token * size * (op->heads + 2 * op->kv_heads);
@@ -28,6 +28,6 @@ static void arrange_token(const void *context, int token) {
     memcpy(dst, x, op->kv_heads * size * sizeof *x);
 }
 
-EXPORT void ISA(nt_heads)(const Step *step, const Heads *op) {
+EXPORT void ISA(nt_qk_norm)(const Step *step, const QkNorm *op) {
     pool_for(step->pool, arrange_token, op, step->rows);
 }

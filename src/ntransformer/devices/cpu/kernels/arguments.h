@@ -1,0 +1,256 @@
+// What Python hands to the kernels. It reads this file with devices/structs.py, which says what a
+// struct may hold, so this one source is shipped with the package.
+#pragma once
+
+#include <stdint.h>
+
+enum { PAGE_TOKENS = 16 };                // PAGE_SIZE in program/batch.py
+enum { SILU = 1, GELU = 2, CLAMPED = 3 }; // Activation in program/ops.py
+enum { MAX_HEAD_SIZE = 256, MAX_TAPS = 8, MAX_EXPERTS = 1024, MAX_WEIGHTS = 8 };
+
+// What the size of Step.staging follows from.
+enum {
+    SLAB = 256,       // columns: one block of a K or IQ type, or eight of the others
+    SLAB_BYTES = 320, // of that many activations, staged
+    USE_BYTES = 16,   // of the tables for each use of an expert
+    SEGMENT = 256,    // positions that share a softmax maximum
+};
+
+typedef struct Pool Pool;
+
+typedef struct {
+    int32_t first_row, rows;
+    int32_t start;                       // the index of the first row's token
+    int32_t chain_length;                // tokens from here on are tree nodes
+    int32_t pages, parents, checkpoints; // where the span's lists start in Step.lists
+    int32_t checkpoint_count;
+    int32_t recurrent; // the slot of its recurrent states
+    int32_t journal;   // the journal's row for node 0
+} Span;
+
+typedef struct {
+    int32_t row;    // of the span, after which it is taken
+    int32_t number; // counted from the first checkpoint slot
+} Checkpoint;
+
+// Rows of the journal to replay into a slot.
+typedef struct {
+    int32_t slot;
+    int32_t rows, count; // `rows` is where they start in Step.lists
+} Path;
+
+typedef struct {
+    Pool *pool;
+    void *staging; // for one op at a time
+    int64_t staging_bytes;
+    const uint8_t *embeddings;
+    const Span *spans;
+    const Path *paths; // a replay has these instead
+    const int32_t *positions, *gathered, *lists;
+    const int32_t *routing; // [layer][row][used], in place of the routers' choices; or NULL
+    int32_t span_count, path_count, rows, outputs;
+} Step;
+
+typedef void Kernel(const Step *step, const void *op);
+
+typedef struct {
+    Kernel *kernel;
+    const void *op;
+} Call;
+
+// How far a list of calls has come: to a call, one of its kernel's pool_for loops, and a task.
+typedef struct {
+    int32_t call, loop, task;
+} Cursor;
+
+typedef struct {
+    const float *weight; // NULL for no norm
+    float epsilon;
+} Norm;
+
+typedef struct {
+    const uint8_t *data;
+    const float *bias;
+    int64_t row_bytes;
+    int32_t type, rows;
+} Matrix;
+
+typedef struct {
+    float *dst;
+    int64_t offset, stride; // of its table's rows in Step.embeddings
+    int32_t type, width;
+    float scale;
+} Embed;
+
+typedef struct {
+    float *dst;
+    const float *factors;
+    double base, scale, ramp_start, ramp_end, magnitude;
+    int32_t dims;
+} RopeTable;
+
+typedef struct {
+    float *dst;
+    const float *src;
+    Norm norm;
+    int32_t width, per_output;
+} RmsNorm;
+
+typedef struct {
+    float *dst;
+    const float *src, *branch;
+    int32_t width, per_output;
+} Add;
+
+typedef struct {
+    float *dst;
+    const float *src;
+    int32_t width, per_output;
+    float factor;
+} Scale;
+
+typedef struct {
+    float *dst;
+    const float *src;
+    int32_t width, per_output, activation;
+} Activate;
+
+typedef struct {
+    float *dst;
+    const float *left, *right;
+    int32_t left_width, right_width, per_output;
+} Concatenate;
+
+typedef struct {
+    float *dst;
+    const float *src;
+    int32_t width, per_output;
+} Copy;
+
+typedef struct {
+    float *dst;
+    const float *src, *residual;
+    Norm norm;
+    Matrix weights[MAX_WEIGHTS];
+    int32_t weight_count, columns, width, per_output;
+    int32_t activation; // 0 for none
+    float scale;
+} Linear;
+
+typedef struct {
+    uint8_t *pages;
+    int32_t heads, head_size, quantized;
+} Kv;
+
+// StoreKv too, without dst, sinks, window and scale.
+typedef struct {
+    float *dst;
+    const float *qkv, *angles, *sinks;
+    Kv kv;
+    int32_t heads, rotated, window; // INT32_MAX for no window
+    float scale;
+} Attention;
+
+typedef struct {
+    float *dst;
+    const float *src;
+    Norm query_norm, key_norm;
+    int32_t heads, kv_heads, head_size, halves, gated;
+} QkNorm;
+
+typedef struct {
+    float *dst;
+    const float *src, *gates;
+    int32_t width, gates_width, head_size;
+} Gate;
+
+// One recurrent state: where it is in the first live slot, checkpoint and row of the journal, and
+// how many values on in the next.
+typedef struct {
+    float *live, *checkpoints, *journal;
+    int64_t slot_values, journal_values;
+} Recurrent;
+
+typedef struct {
+    Recurrent state;
+    int32_t width, length;
+} History;
+
+typedef struct {
+    Recurrent state;
+    int32_t heads, head_size;
+} DeltaState;
+
+typedef struct {
+    float *dst;
+    const float *src, *weight;
+    History history;
+    int32_t src_width;
+} Convolve;
+
+typedef struct {
+    float *dst;
+    const float *qkv, *gates, *decay, *decay_bias;
+    DeltaState delta;
+    Norm norm;
+    int32_t key_heads, gates_width;
+} DeltaRule;
+
+typedef struct {
+    float *dst;
+    const float *src; // or NULL
+    History history;
+} Recall;
+
+typedef struct {
+    const float *src;
+    History history;
+} Remember;
+
+typedef struct {
+    float *dst;
+    const float *logits, *bias;
+    int32_t experts, used, layer, sigmoid, normalized;
+    float scale;
+} Route;
+
+typedef struct {
+    float *dst;
+    const float *src, *choices;
+    const uint8_t *const *pointer_table; // [expert][gate, up, down]
+    Norm norm;
+    Matrix stacks[3]; // gate, up and down, without data and with the biases of all experts
+    int32_t count, used, activation;
+} Experts;
+
+typedef struct {
+    float *dst;
+    const float *results, *choices, *shared, *shared_gate, *residual;
+    int32_t width, used;
+    float scale;
+} CombineExperts;
+
+typedef struct {
+    float *dst;
+    const float *src;
+    int32_t width;
+} GatherRows;
+
+typedef struct {
+    const Kv *layers;
+    const int32_t *slots; // [move][source, target]
+    int32_t layer_count, count;
+} Moves;
+
+typedef struct {
+    const uint8_t *data;
+    int64_t bytes;
+} Memory;
+
+typedef struct {
+    uint8_t *dst;
+    const float *src;
+    const float *importance; // of each column's error
+    int64_t row_bytes;
+    int32_t type, rows, columns;
+} Requantize;

@@ -1,0 +1,66 @@
+// The plain ops that were not folded into a neighbour. Each gives the bits that folding would.
+// Split:  a task for each row.   Needs: for RmsNorm, a width that is a multiple of 16.
+#include "pool.h"
+#include "rowwise.h"
+
+static void norm_row(const void *context, int row) {
+    const RmsNorm *op = context;
+    size_t at = (size_t)row * op->width;
+    float gain = inverse_rms(op->src + at, op->width, op->norm.epsilon);
+    for (int i = 0; i < op->width; i += LANES)
+        store(op->dst + at + i, load(op->src + at + i) * gain * load(op->norm.weight + i));
+}
+
+static void add_row(const void *context, int row) {
+    const Add *op = context;
+    for (size_t i = (size_t)row * op->width, end = i + op->width; i < end; i++)
+        op->dst[i] = op->src[i] + op->branch[i];
+}
+
+static void scale_row(const void *context, int row) {
+    const Scale *op = context;
+    float factor = op->factor;
+    for (size_t i = (size_t)row * op->width, end = i + op->width; i < end; i++)
+        op->dst[i] = op->src[i] * factor;
+}
+
+INLINE void activate_lanes(const Activate *op, const float *src, float *dst, int count) {
+    vf gate = {0}, up = {0};
+    memcpy(&gate, src, count * sizeof *src);
+    memcpy(&up, src + op->width, count * sizeof *src);
+    vf hidden = activate(op->activation, gate, up);
+    memcpy(dst, &hidden, count * sizeof *dst);
+}
+
+static void activate_row(const void *context, int row) {
+    const Activate *op = context;
+    const float *src = op->src + (size_t)row * 2 * op->width;
+    float *dst = op->dst + (size_t)row * op->width;
+    int i = 0;
+    for (; i + LANES <= op->width; i += LANES) activate_lanes(op, src + i, dst + i, LANES);
+    if (i < op->width) activate_lanes(op, src + i, dst + i, op->width - i);
+}
+
+static void concatenate_row(const void *context, int row) {
+    const Concatenate *op = context;
+    size_t left = op->left_width, right = op->right_width;
+    float *dst = op->dst + row * (left + right);
+    memcpy(dst, op->left + row * left, left * sizeof *dst);
+    memcpy(dst + left, op->right + row * right, right * sizeof *dst);
+}
+
+#define DEFINE_OP(name, Op, task)                                                   \
+    EXPORT void ISA(name)(const Step *step, const Op *op) {                         \
+        pool_for(step->pool, task, op, op->per_output ? step->outputs : step->rows); \
+    }
+DEFINE_OP(nt_rms_norm, RmsNorm, norm_row)
+DEFINE_OP(nt_add, Add, add_row)
+DEFINE_OP(nt_scale, Scale, scale_row)
+DEFINE_OP(nt_activate, Activate, activate_row)
+DEFINE_OP(nt_concatenate, Concatenate, concatenate_row)
+
+// For Send and Receive. A few rows are not worth a round of the pool.
+EXPORT void ISA(nt_copy)(const Step *step, const Copy *op) {
+    size_t rows = op->per_output ? step->outputs : step->rows;
+    memcpy(op->dst, op->src, rows * op->width * sizeof(float));
+}
