@@ -1,7 +1,7 @@
 """A whole transformer with random weights, built op by op."""
 
 from ntransformer.formats.synth.random_blocks import random_rows
-from ntransformer.program.ops import Attention, Linear, Norm, Rope, RopeTable
+from ntransformer.program.ops import Activation, Attention, Linear, Norm, Rope, RopeTable
 from ntransformer.program.states import KvState
 from tests.support.devices import Sketch
 
@@ -20,7 +20,8 @@ def transformer(rng, type, layers=2, head_size=64):
         )
         norm = Norm(sketch.vector(rng.uniform(0.5, 1.5, src.width)), 1e-5) if normed else None
         dst = sketch.value(outputs[0] if gated else sum(outputs), src.per_output)
-        return sketch.add(Linear(src, weights, dst, norm, gated, residual)).dst
+        activation = Activation.SILU if gated else None
+        return sketch.add(Linear(src, weights, dst, norm, activation, residual)).dst
 
     rope = Rope(head_size, 1e4, factors=sketch.vector(rng.uniform(1, 8, head_size // 2)))
     angles = sketch.add(RopeTable(rope, sketch.value(head_size))).dst

@@ -45,8 +45,8 @@ class Layers:
     def step(self, *spans, sharpness=2.5, census=False, verify=True):
         """`sharpness` is the deviation of the scores.
 
-        In a `census` all scores are equal and each cell's value is one-hot, so the result counts
-        the cells that were seen, and a single one lost from a long context shows.
+        In a `census` all scores are equal and each token's value is one-hot, so the result counts
+        the tokens that were seen, and a single one lost from a long context shows.
         """
         batch, executor = Batch(spans), self._executor
         rotation = reference.angles(self._rope, reference.positions(batch)).astype(np.float32)
@@ -56,8 +56,8 @@ class Layers:
             qkv = self._rng.standard_normal((batch.rows, op.qkv.width), np.float32)
             qkv[:, : op.dst.width] *= 0 if census else sharpness
             if census:
-                cells = np.concatenate([np.arange(span.start, span.end) for span in spans])
-                one_hot = np.tile(np.eye(op.kv.head_size)[cells % op.kv.head_size], op.kv.heads)
+                indices = np.concatenate([np.arange(span.start, span.end) for span in spans])
+                one_hot = np.tile(np.eye(op.kv.head_size)[indices % op.kv.head_size], op.kv.heads)
                 qkv[:, -one_hot.shape[1] :] = one_hot
             executor.write(op.qkv, qkv)
             subgraph.run()
@@ -68,7 +68,7 @@ class Layers:
                     executor.read(op.dst),
                     cache.each_head(op, batch, queries, sinks=self._sinks),
                     cache.each_head(op, batch, queries, error, self._sinks),
-                    f"layer {op.state}, cells {[(span.start, span.end) for span in spans]}",
+                    f"layer {op.state}, tokens {[(span.start, span.end) for span in spans]}",
                 )
         executor.finish()
 
@@ -130,7 +130,7 @@ def test_ragged_batches(rig, rng, kv_type):
     layers.step(span(72, 1, 0), span(20, 1, 1), span(18, 1, 2))
 
 
-def test_reused_pages_hide_their_old_cells(rig, rng):
+def test_reused_pages_hide_their_old_tokens(rig, rng):
     layers = Layers(rig, rng)
     layers.extend(0, 100)
     layers.extend(0, 3, 1, 20, 1)
@@ -187,7 +187,7 @@ def test_moving_an_accepted_path_into_the_chain(rig, rng, kv_type):
     layers.extend(0, 13)
     tree = layers.span(13, 7, parents=(-1, -1, 1, 1, 2, 4, 0))
     layers.step(tree)
-    # The first two moves each read a cell that the next one overwrites.
+    # The first two moves each read a slot that the next one overwrites.
     layers.move([(tree.slot(13 + node), tree.slot(13 + i)) for i, node in enumerate((1, 2, 4, 5))])
     layers.extend(17, 1, 6)
 
@@ -198,7 +198,7 @@ def test_moves_happen_one_after_the_other(rig, rng):
     slot = layers.span(0, 130).slot
     layers.move([])
     layers.move([(slot(0), slot(20)), (slot(20), slot(21)), (slot(3), slot(3))])
-    layers.move([(slot(cell + 1), slot(cell)) for cell in range(30, 129)])
+    layers.move([(slot(index + 1), slot(index)) for index in range(30, 129)])
     layers.extend(130, 9)
 
 
@@ -214,7 +214,7 @@ def test_real_sizes(rig, rng, heads, kv_heads, kv_type):
 
 
 @pytest.mark.parametrize("target", [REAL_GPU])
-def test_no_cell_of_a_real_context_is_lost(rig, rng):
+def test_no_token_of_a_real_context_is_lost(rig, rng):
     layers = Layers(rig, rng, heads=4, kv_heads=1, head_size=128, context=8224, rows=512)
     layers.extend(0, *[512] * 16, census=True, verify=False)
     layers.extend(8192, 1, 4, 17, census=True)

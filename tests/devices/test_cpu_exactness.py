@@ -12,8 +12,9 @@ from ntransformer.formats.quant import F16, Q4_K, Q8_0, SUPPORTED
 from ntransformer.formats.synth.random_blocks import random_rows
 from ntransformer.formats.tensor import Tensor
 from ntransformer.program.batch import PAGE_SIZE, Batch, Capacity, SamplingParams, Span
-from ntransformer.program.mailbox import MAILBOX, Mailbox
+from ntransformer.program.mailbox import Mailbox
 from ntransformer.program.ops import (
+    Activation,
     Attention,
     Experts,
     Linear,
@@ -26,7 +27,7 @@ from ntransformer.program.ops import (
 from ntransformer.program.states import KvState
 from ntransformer.storage.memory import view
 from tests.devices.programs import VOCABULARY, transformer
-from tests.support.devices import Sketch, begin, capacity_for, chain, pages_for
+from tests.support.devices import Sketch, begin, capacity_for, chain, pages_for, run_step
 
 pytestmark = pytest.mark.parametrize("isa", supported_isas())
 
@@ -62,7 +63,7 @@ def test_a_matmul_row_ignores_its_batch_threads_and_addresses(open_device, rng, 
     sketch = Sketch(columns)
     weights = tuple(sketch.matrix(type, random_rows(type, 37, columns, rng)) for _ in range(2))
     norm = Norm(sketch.vector(rng.uniform(0.5, 1.5, columns)), 1e-5)
-    op = sketch.add(Linear(sketch.embedded, weights, sketch.value(37), norm, gated=True))
+    op = sketch.add(Linear(sketch.embedded, weights, sketch.value(37), norm, Activation.SILU))
     program, x = sketch.program(), rng.standard_normal((rows, columns), np.float32)
 
     def multiply(threads, skew, cuts):
@@ -172,10 +173,8 @@ def test_logits_of_a_prompt_equal_those_of_single_steps(open_device, rng, type):
         for start in range(0, len(tokens), chunk):
             part = tokens[start : start + chunk]
             outputs, draws = tuple(range(len(part))), (SamplingParams(),) * len(part)
-            batch = Batch((Span(tuple(part), start, pages),), outputs, draws, keep_logits=True)
-            executor.begin(batch, stored["table"][part])
-            subgraph.run()
-            yield executor.finish().logits
+            batch = Batch((Span(tuple(part), start, pages),), outputs, draws)
+            yield run_step(executor, program, stored, [subgraph], batch)[1]
 
     stepwise = np.concatenate([*logits(1, 1, (0, 1, 2))])
     assert_same_bits(np.concatenate([*logits(4, len(tokens), (2, 0, 1))]), stepwise)
@@ -185,16 +184,13 @@ def test_pausing_at_every_chance_changes_nothing(open_device, rng, monkeypatch):
     program, stored = transformer(rng, Q4_K)
     tokens = rng.integers(0, VOCABULARY, 150).tolist()
     span = Span(tuple(tokens), 0, tuple(range(pages_for(len(tokens)))))
-    batch = Batch(
-        (span,), tuple(range(len(tokens))), (SamplingParams(),) * len(tokens), keep_logits=True
-    )
+    batch = Batch((span,), tuple(range(len(tokens))), (SamplingParams(),) * len(tokens))
 
     def logits(threads):
         device = open_device(threads)
         executor = device.executor(program, capacity_for(len(tokens), len(tokens)))
-        executor.begin(batch, stored["table"][tokens])
-        executor.bind(program.ops, place(device, stored)).run()
-        return executor.finish().logits
+        subgraph = executor.bind(program.ops, place(device, stored))
+        return run_step(executor, program, stored, [subgraph], batch)[1]
 
     expected = logits(2)
     monkeypatch.setattr(pool, "TURN_NANOSECONDS", 0)
@@ -203,7 +199,7 @@ def test_pausing_at_every_chance_changes_nothing(open_device, rng, monkeypatch):
 
 
 @pytest.mark.parametrize("type", [F16, Q8_0, Q4_K], ids=lambda type: type.name)
-def test_an_experts_row_ignores_its_batch_the_directory_and_the_mailbox(
+def test_an_experts_row_ignores_its_batch_the_pointer_table_and_the_mailbox(
     open_device, rng, monkeypatch, type
 ):
     """Every row uses expert 0, which so has more rows than a tile takes."""
@@ -240,11 +236,11 @@ def test_an_experts_row_ignores_its_batch_the_directory_and_the_mailbox(
         assert_same_bits(results(part, [[1, 3], [], [0], [2, 4]]), expected[part])
     assert_same_bits(results(slice(259, None)), expected[259:])
 
-    layout = Mailbox.of(size, used)
+    layout = Mailbox.of(3, size, used)
     address = device.allocate_mapped(layout.nbytes)
     box = np.frombuffer(view(address, layout.nbytes), np.float32)
     for offset, posted in ((layout.inputs, x[:3]), (layout.choices, choices[:3])):
         box[offset // 4 :][: posted.size] = posted.ravel()
     begin(executor, program, chain(3))
-    executor.bind([op], table | {MAILBOX: address}).run()
+    executor.bind([op], table | layout.addresses(address)).run()
     assert_same_bits(box[layout.results // 4 :][: expected[:3].size], expected[:3].ravel())

@@ -10,6 +10,7 @@ from ntransformer.formats.synth.random_blocks import random_rows
 from ntransformer.formats.tensor import Tensor
 from ntransformer.program.batch import Routing
 from ntransformer.program.ops import (
+    Activation,
     CombineExperts,
     Experts,
     Norm,
@@ -76,34 +77,40 @@ def test_imposed_routing(rig, rng):
 
 
 @pytest.mark.parametrize("present", [(), ("residual",), ("shared", "shared_gate"), ("shared",)])
-def test_mix(rig, rng, present):
+def test_combining(rig, rng, present):
     sketch, width, used = Sketch(32), 288, 3
     widths = {"results": used * width, "choices": 2 * used}
     widths |= {name: 1 if name == "shared_gate" else width for name in present}
     values = {name: sketch.input(size) for name, size in widths.items()}
     op = sketch.add(CombineExperts(dst=sketch.value(width), layer=0, scale=0.22, **values))
     given = {name: rng.standard_normal((6, size), np.float32) for name, size in widths.items()}
-    expected = reference.mix(op, **{name: x.astype(np.float64) for name, x in given.items()})
+    expected = reference.combine_experts(
+        op, **{name: x.astype(np.float64) for name, x in given.items()}
+    )
     actual = run_alone(rig, sketch, op, {values[name]: x for name, x in given.items()})
     assert_within(actual, expected, 64 * F32_ROUNDING)
 
 
 class Mixture:
-    def __init__(self, rig, rng, types, width, hidden, count, used, rows, limit=None):
+    def __init__(
+        self, rig, rng, types, width, hidden, count, used, rows, activation=Activation.SILU
+    ):
+        biased = activation == Activation.CLAMPED
         self._rig, self._rng, sketch = rig, rng, Sketch(width)
-        self._gains = rng.uniform(0.5, 1.5, width).astype(np.float32)
+        # Large enough for many a value to be clamped.
+        self._gains = rng.uniform(0.5, 1.5, width).astype(np.float32) * (5 if biased else 1)
         shapes, self._matrices, self._biases, stacks = ((hidden, width),) * 2, [], [], []
         self._entries = np.empty((count, 3), np.uint64)
         for column, (type, shape) in enumerate(zip(types, (*shapes, (width, hidden)), strict=True)):
             data = random_rows(type, count * shape[0], shape[1], rng, shape[1] ** -0.5)
             self._entries[:, column] = rig.place(data) + np.arange(count) * (data.nbytes // count)
             self._matrices.append(reference.decode(type, data).reshape(count, *shape))
-            self._biases.append(rng.standard_normal((count, shape[0]), np.float32) * bool(limit))
-            bias = sketch.vector(self._biases[-1]) if limit else None
+            self._biases.append(rng.standard_normal((count, shape[0]), np.float32) * biased)
+            bias = sketch.vector(self._biases[-1]) if biased else None
             stacks.append(Stack(Tensor(f"{column}", type, (count, *shape)), shape[0], bias=bias))
         choices, norm = sketch.input(2 * used), Norm(sketch.vector(self._gains), 1e-5)
         dst = sketch.value(used * width)
-        self.op = sketch.add(Experts(sketch.embedded, choices, dst, *stacks, 0, norm, limit))
+        self.op = sketch.add(Experts(sketch.embedded, choices, dst, *stacks, 0, norm, activation))
         self._program = sketch.program()
         self._executor = rig.executor(self._program, capacity_for(rows))
         self._vectors = {t.name: rig.place(sketch.stored[t.name]) for t in vectors(self.op)}
@@ -139,9 +146,8 @@ class Mixture:
             (gate, gate_error), (up, up_error) = (
                 self._times(i, expert, x[where[0]]) for i in (0, 1)
             )
-            expected, error = self._times(2, expert, reference.activate(op, gate, up))
-            # Either activation is at most 1.1 steep, and smaller than its gate.
-            hidden_error = 1.1 * gate_error * (np.abs(up) + 1) + np.abs(gate) * up_error
+            expected, error = self._times(2, expert, reference.activate(op.activation, gate, up))
+            hidden_error = tolerance.activated(op.activation, (gate, up), (gate_error, up_error))
             error += np.sqrt(hidden_error**2 @ (self._matrices[2][expert] ** 2).T)
             assert_within(actual[where], expected, error, f"{rows} rows, expert {expert}")
 
@@ -152,18 +158,20 @@ class Mixture:
 
 
 @pytest.mark.parametrize(
-    ("types", "width", "hidden", "limit"),
+    ("types", "width", "hidden", "activation"),
     [
-        ((Q8_0, Q8_0, Q8_0), 256, 96, None),
-        ((Q4_K, Q4_K, Q6_K), 256, 256, None),
-        ((MXFP4, MXFP4, MXFP4), 160, 160, 1.5),
-        ((MXFP4, Q8_0, MXFP4), 160, 160, 1.5),
-        ((F16, F16, F16), 96, 64, None),
+        ((Q8_0, Q8_0, Q8_0), 256, 96, Activation.SILU),
+        ((Q4_K, Q4_K, Q6_K), 256, 256, Activation.SILU),
+        ((MXFP4, MXFP4, MXFP4), 160, 160, Activation.CLAMPED),
+        ((MXFP4, Q8_0, MXFP4), 160, 160, Activation.CLAMPED),
+        ((F16, F16, F16), 96, 64, Activation.SILU),
+        ((Q8_0, Q8_0, Q8_0), 256, 96, Activation.GELU),
+        ((F16, F16, F16), 96, 64, Activation.GELU),
     ],
-    ids=["Q8_0", "Q4_K_M", "gpt-oss", "mixed", "F16"],
+    ids=["Q8_0", "Q4_K_M", "gpt-oss", "mixed", "F16", "Q8_0-gelu", "F16-gelu"],
 )
-def test_experts(rig, rng, types, width, hidden, limit):
-    mixture = Mixture(rig, rng, types, width, hidden, 7, 3, 45, limit)
+def test_experts(rig, rng, types, width, hidden, activation):
+    mixture = Mixture(rig, rng, types, width, hidden, 7, 3, 45, activation)
     for rows in (1, 3, 45):
         mixture.check(rows)
 

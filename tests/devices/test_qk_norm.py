@@ -14,7 +14,7 @@ from tests.support.devices import Sketch, run_alone
     ("head_size", "halves", "normed", "gated"),
     [(64, 64, False, False), (128, 128, True, False), (80, 20, True, True), (256, 0, True, True)],
 )
-def test_heads(rig, rng, head_size, halves, normed, gated):
+def test_qk_norm(rig, rng, head_size, halves, normed, gated):
     sketch, heads, kv = Sketch(32), 3, KvState(1, head_size)
     gains = rng.uniform(0.5, 1.5, (2, head_size)).astype(np.float32)
     norms = [Norm(sketch.vector(gain), 1e-2) if normed else None for gain in gains]
@@ -22,7 +22,7 @@ def test_heads(rig, rng, head_size, halves, normed, gated):
     op = sketch.add(QkNorm(src, sketch.value(5 * head_size), heads, kv, halves, *norms, gated))
     for rows in (1, 19):
         x = rng.standard_normal((rows, src.width), np.float32)
-        expected = reference.arrange_heads(op, x.astype(np.float64), *gains)
+        expected = reference.qk_norm(op, x.astype(np.float64), *gains)
         allowed = 32 * F32_ROUNDING * np.abs(expected)
         assert_within(run_alone(rig, sketch, op, {src: x}), expected, allowed)
 

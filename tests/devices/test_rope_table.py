@@ -20,7 +20,7 @@ CONTEXT = 131072
         (64, 1.5e5, 1 / 32, False, ((8.1, 17.4), 1.35)),
     ],
 )
-def test_angles(rig, rng, dims, base, scale, has_factors, yarn):
+def test_rotations(rig, rng, dims, base, scale, has_factors, yarn):
     sketch = Sketch(32)
     factors = rng.uniform(1, 8, dims // 2).astype(np.float32) if has_factors else None
     rope = Rope(dims, base, scale, sketch.vector(factors) if has_factors else None, *yarn)

@@ -20,13 +20,16 @@ class Sampler:
         self._program = Sketch(32).program(vocabulary)
         self._executor = rig.executor(self._program, capacity_for(MOST_DRAWS, MOST_DRAWS))
 
-    def step(self, logits, draws, keep_logits=False, ranked=0):
+    def step(self, logits, draws, ranked=0):
         """`logits` is a row for each draw, or one for all."""
         rows = np.broadcast_to(logits, (len(draws), logits.shape[-1])).astype(np.float32, "C")
-        batch = replace(chain(len(draws), range(len(draws)), draws, keep_logits), ranked=ranked)
+        batch = replace(chain(len(draws), range(len(draws)), draws), ranked=ranked)
         begin(self._executor, self._program, batch)
         self._executor.write(self._program.logits, rows)
         return self._executor.finish()
+
+    def logits(self, rows=None):
+        return self._executor.read(self._program.logits, rows)
 
     def check(self, logits, draws):
         rows = np.broadcast_to(logits, (len(draws), logits.shape[-1])).astype(np.float32)
@@ -184,9 +187,11 @@ def test_penalties(rig, rng, vocabulary):
     harmless = SamplingParams(penalty=1.0, penalized=tuple(best[0]))
     assert sampler.check(logits[0], [rewarded, harmless]) == [best[0][9], best[0][0]]
 
-    kept = sampler.step(logits, draws, keep_logits=True).logits
-    assert sampler.step(logits + 1, draws).logits is None
-    sampler.step(logits + 1, draws, keep_logits=True)
+    sampler.step(logits, draws)
+    kept = sampler.logits()
+    for rows in (range(1), range(3, 8), range(2, 2)):
+        np.testing.assert_array_equal(sampler.logits(rows), logits[rows])
+    sampler.step(logits + 1, draws)
     np.testing.assert_array_equal(kept, logits)
 
 

@@ -7,6 +7,7 @@ with a chance below 2·exp(-SIGMAS² / 2), which is 5e-11.
 import numpy as np
 
 from ntransformer.formats import quant
+from ntransformer.program.ops import Activation
 from tests.support import reference
 
 SIGMAS = 7
@@ -56,15 +57,18 @@ def product(target, type, x, w, exact=False):
 
 def combined(op, products, tolerances, result):
     """For `reference.combine`, from the tolerances of the products."""
-    if not op.gated:
+    if not op.activation:
         return np.hstack(tolerances) * op.scale + 2 * F32_ROUNDING * np.abs(result)
+    return activated(op.activation, products, tolerances) + 16 * F32_ROUNDING * np.abs(result)
+
+
+def activated(activation, products, tolerances):
+    """For `reference.activate`, from the tolerances of the gate and its value."""
     (gate, up), (gate_error, up_error) = products, tolerances
-    steepest_silu = 1.1
-    return (
-        steepest_silu * gate_error * (np.abs(up) + up_error)
-        + np.abs(reference.silu(gate)) * up_error
-        + 16 * F32_ROUNDING * np.abs(result)
-    )
+    steepest = 1.13 if activation == Activation.GELU else 1.1
+    added = activation == Activation.CLAMPED
+    opened = np.abs(reference.activate(activation, gate, 1 - added))
+    return steepest * gate_error * (np.abs(up) + added + up_error) + opened * up_error
 
 
 def attention(kv_type, queries, keys, values, seen, scale, sinks=-np.inf):
@@ -77,7 +81,7 @@ def attention(kv_type, queries, keys, values, seen, scale, sinks=-np.inf):
         q_variance += int8_variance(queries, 32)
         k_variance += int8_variance(keys, 32)
         variance += weights**2 @ int8_variance(values, 32)
-    # An error e in cell j's score moves the result by e · weight[j] · (values[j] - out).
+    # An error e in token j's score moves the result by e · weight[j] · (values[j] - out).
     pull = weights**2 * scale**2 * (queries**2 @ k_variance.T + q_variance @ (keys**2).T)
     variance += np.abs(pull @ values**2 - 2 * out * (pull @ values) + out**2 * pull.sum(1)[:, None])
     # Equal values round alike, so these count in full: V, its scale and the weight.

@@ -20,6 +20,7 @@ from ntransformer.program.ops import (
     Group,
     Linear,
     Program,
+    StoreKv,
     Value,
     matrices,
     vectors,
@@ -72,6 +73,7 @@ class Sketch:
         self.ops = [Embed(Tensor("table", type, (1000, width)), Value(0, width))]
         self.embedded = self.ops[0].dst
         self.stored = {}
+        self._recurrents = []
 
     def value(self, width, per_output=False):
         """For the next op to write."""
@@ -88,6 +90,11 @@ class Sketch:
     def vector(self, values):
         return self._store(F32, values.shape, values.astype(np.float32))
 
+    def recurrent(self, state):
+        """Returns its number."""
+        self._recurrents.append(state)
+        return len(self._recurrents) - 1
+
     def input(self, width, src=None):
         """A value from a Linear that is never run."""
         src = src or self.embedded
@@ -102,9 +109,9 @@ class Sketch:
         """Adds a head, unless the last op is one."""
         if not (isinstance(self.ops[-1], Linear) and self.ops[-1].dst.per_output):
             self.input(vocabulary, self.pick().dst)
-        states = tuple(op.kv for op in self.ops if isinstance(op, Attention))
-        groups = (Group("head", None, range(len(self.ops))),)
-        return Program(tuple(self.ops), groups, states, self.ops[-1].dst)
+        states = {op.state: op.kv for op in self.ops if isinstance(op, Attention | StoreKv)}
+        ops, groups = tuple(self.ops), (Group("head", None, range(len(self.ops))),)
+        return Program(ops, groups, tuple(states.values()), ops[-1].dst, tuple(self._recurrents))
 
     def _store(self, type, shape, data):
         tensor = Tensor(f"weight.{len(self.stored)}", type, shape)
@@ -145,8 +152,8 @@ class Rig:
             executor.close()
 
 
-def pages_for(cells):
-    return -(-cells // PAGE_SIZE)
+def pages_for(tokens):
+    return -(-tokens // PAGE_SIZE)
 
 
 def capacity_for(rows, outputs=1):
@@ -175,4 +182,14 @@ def run_alone(rig, sketch, op, given, batch=None):
 
 def begin(executor, program, batch):
     """For a step whose Embed is not run."""
-    executor.begin(batch, np.zeros((batch.rows, program.table.row_bytes), np.uint8))
+    row_bytes = sum(table.row_bytes for table in program.tables)
+    executor.begin(batch, np.zeros((batch.rows, row_bytes), np.uint8))
+
+
+def run_step(executor, program, stored, subgraphs, batch):
+    """Returns the tokens and the logits."""
+    tokens = [token for span in batch.spans for token in span.tokens]
+    executor.begin(batch, np.hstack([stored[table.name][tokens] for table in program.tables]))
+    for subgraph in subgraphs:
+        subgraph.run()
+    return executor.finish().tokens, executor.read(program.logits)

@@ -1,5 +1,7 @@
 """Every op, and a whole program, in NumPy's float64. Weights are decoded by `gguf`."""
 
+import copy
+from collections import defaultdict
 from itertools import zip_longest
 
 import gguf
@@ -26,10 +28,21 @@ def silu(x):
     return x * sigmoid(x)
 
 
+def activate(activation, gate, up):
+    match activation:
+        case ops.Activation.SILU:
+            return silu(gate) * up
+        case ops.Activation.GELU:
+            return gate * (1 + np.tanh(np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3))) / 2 * up
+        case ops.Activation.CLAMPED:
+            gate = np.minimum(gate, 7)
+            return gate * sigmoid(1.702 * gate) * (np.clip(up, -7, 7) + 1)
+
+
 def combine(op, products, residual=None):
     """A Linear's result from its products, biases included."""
-    if op.gated:
-        return silu(products[0]) * products[1]
+    if op.activation:
+        return activate(op.activation, *products)
     return np.hstack(products) * op.scale + (0 if residual is None else residual)
 
 
@@ -49,7 +62,7 @@ def angles(rope, positions, factors=None):
 
 
 def positions(batch):
-    """A token's position is the number of cells that it sees, less its own."""
+    """A token's position is the number of tokens that it sees, less its own."""
     return np.concatenate(
         [
             np.arange(span.start, span.end) if span.parents is None else visible(span).sum(1) - 1
@@ -59,13 +72,13 @@ def positions(batch):
 
 
 def visible(span, window=None):
-    """Whether each new token sees each cell."""
+    """Whether each new token sees each token."""
     seen = np.arange(span.end) <= np.arange(span.start, span.end)[:, None]
     if span.parents is not None:
         root = span.end - len(span.parents)
         seen[:, root:] = False
-        for row, cell in enumerate(range(span.start, span.end)):
-            node = cell - root
+        for row, index in enumerate(range(span.start, span.end)):
+            node = index - root
             while node >= 0:
                 seen[row, root + node] = True
                 node = span.parents[node]
@@ -74,8 +87,8 @@ def visible(span, window=None):
     return seen
 
 
-def arrange_heads(op, src, query_norm=None, key_norm=None):
-    """For `QkNorm`. The norms are its weights."""
+def qk_norm(op, src, query_norm=None, key_norm=None):
+    """The norms are the op's weights."""
     heads = src.reshape(len(src), -1, op.kv.head_size)
     step = 2 if op.gated else 1
     queries, (keys, values) = (
@@ -123,6 +136,11 @@ def delta_rule(op, qkv, gates, decay, decay_bias, norm, state=None):
     return rms_norm(out, norm, op.norm.epsilon).reshape(z.shape) * silu(z), state
 
 
+def recall(x, earlier=None):
+    """One sequence, as `convolve`. Its state is also what `Remember` keeps."""
+    return np.vstack([np.zeros(x.shape[1]) if earlier is None else earlier, x[:-1]]), x[-1:]
+
+
 def route(op, logits, bias=None, imposed=None):
     scores = sigmoid(logits) if op.sigmoid else softmax(logits)
     ranked = np.argsort(-(scores + (0 if bias is None else bias)), axis=1, kind="stable")
@@ -131,14 +149,6 @@ def route(op, logits, bias=None, imposed=None):
     if op.normalized:
         weights = weights / weights.sum(1, keepdims=True)
     return np.hstack([chosen, weights * op.scale])
-
-
-def activate(op, gate, up):
-    """The hidden value of an expert."""
-    if op.activation.name == "SILU":
-        return silu(gate) * up
-    gate = np.minimum(gate, 7)
-    return gate * sigmoid(1.702 * gate) * (np.clip(up, -7, 7) + 1)
 
 
 def experts(op, x, choices, weight):
@@ -152,12 +162,13 @@ def experts(op, x, choices, weight):
 
     for expert in np.unique(choices[:, : op.used]).astype(int):
         where = np.nonzero(choices[:, : op.used] == expert)
-        hidden = activate(op, *(multiply(s, expert, x[where[0]]) for s in (op.gate, op.up)))
+        products = (multiply(stack, expert, x[where[0]]) for stack in (op.gate, op.up))
+        hidden = activate(op.activation, *products)
         out[where] = multiply(op.down, expert, hidden)
     return out.reshape(len(x), -1)
 
 
-def mix(op, results, choices, shared=None, shared_gate=None, residual=None):
+def combine_experts(op, results, choices, shared=None, shared_gate=None, residual=None):
     weights = choices[:, choices.shape[1] // 2 :, None]
     total = (results.reshape(*weights.shape[:2], -1) * weights).sum(1)
     if shared is not None:
@@ -195,19 +206,19 @@ class KvCache:
     """One layer's keys and values by slot, unrounded."""
 
     def __init__(self):
-        self._cells = {}
+        self._slots = {}
 
     def store(self, op, batch, qkv, rotation):
         """Returns the rotated queries."""
         heads = qkv.reshape(len(qkv), -1, op.kv.head_size)
         queries, keys, values = np.split(heads, [op.heads, op.heads + op.kv.heads], axis=1)
-        slots = [span.slot(cell) for span in batch.spans for cell in range(span.start, span.end)]
-        self._cells.update(zip(slots, np.stack([rotate(keys, rotation), values], 1), strict=True))
+        slots = [span.slot(index) for span in batch.spans for index in range(span.start, span.end)]
+        self._slots.update(zip(slots, np.stack([rotate(keys, rotation), values], 1), strict=True))
         return rotate(queries, rotation)
 
     def move(self, moves):
         for source, target in moves:
-            self._cells[target] = self._cells[source]
+            self._slots[target] = self._slots[source]
 
     def each_head(self, op, batch, queries, function=attend, sinks=None):
         """Applies `function` as Attention applies `attend`."""
@@ -215,8 +226,8 @@ class KvCache:
         for span in batch.spans:
             rows = slice(first, first + len(span.tokens))
             seen = visible(span, op.kv.window).repeat(group, axis=0)
-            cells = np.array([self._cells[span.slot(cell)] for cell in range(span.end)])
-            for head, (keys, values) in enumerate(cells.transpose(2, 1, 0, 3).copy()):
+            held = np.array([self._slots[span.slot(index)] for index in range(span.end)])
+            for head, (keys, values) in enumerate(held.transpose(2, 1, 0, 3).copy()):
                 readers = (rows, slice(head * group, (head + 1) * group))
                 stacked = queries[readers].reshape(len(seen), -1)
                 own = -np.inf if sinks is None else np.tile(sinks[readers[1]], len(span.tokens))
@@ -224,6 +235,61 @@ class KvCache:
                 out[readers] = mixed.reshape(-1, group, op.kv.head_size)
             first = rows.stop
         return out.reshape(len(out), -1)
+
+
+class RecurrentStates:
+    """Keeps a whole state for each node of a tree, so it shares no method with a device's journal.
+
+    A slot, or a row of the journal, maps each state's number to its value. A missing one is zero.
+    """
+
+    def __init__(self):
+        self.slots, self._journal = defaultdict(dict), defaultdict(dict)
+
+    def run(self, number, batch, step):
+        """`step` takes some rows and a state, and gives their result and the next state."""
+        results, first = [], 0
+        for span in batch.spans:
+            run_span = self._chain if span.parents is None else self._tree
+            results += run_span(number, span, first, step)
+            first += len(span.tokens)
+        return np.vstack(results)
+
+    def recall(self, number, batch, x):
+        """Changes nothing. `x` is NaN where the op has no source."""
+        trial = copy.deepcopy(self)
+        return trial.run(number, batch, lambda rows, state: recall(x[rows], state))
+
+    def remember(self, number, batch, x):
+        return self.run(number, batch, lambda rows, _: (x[rows, :0], x[rows][-1:]))
+
+    def replay(self, paths):
+        for slot, rows in paths:
+            if rows:
+                self.slots[slot] |= self._journal[rows[-1]]
+
+    def copy(self, target, source):
+        self.slots[target] = {} if source is None else dict(self.slots[source])
+
+    def _chain(self, number, span, first, step):
+        state, done = self.slots[span.recurrent].get(number) if span.start else None, span.start
+        for length, slot in (*span.checkpoints, (span.end, span.recurrent)):
+            if length > done:
+                rows = slice(first + done - span.start, first + length - span.start)
+                result, state = step(rows, state)
+                yield result
+            self.slots[slot][number], done = state, length
+
+    def _tree(self, number, span, first, step):
+        nodes = range(len(span.parents) - len(span.tokens), len(span.parents))
+        for row, node in enumerate(nodes, first):
+            parent = span.parents[node]
+            above = (
+                self._journal[span.journal + parent] if parent >= 0 else self.slots[span.recurrent]
+            )
+            result, state = step(slice(row, row + 1), above.get(number))
+            self._journal[span.journal + node][number] = state
+            yield result
 
 
 def gumbel_noise(keys, tokens):
@@ -261,12 +327,13 @@ class Model:
         self._program = program
         self._stored = stored
         self._caches = [KvCache() for _ in program.states]
-        self._recurrents = {}
+        self._recurrent = RecurrentStates()
+        self.replay, self.copy_state = self._recurrent.replay, self._recurrent.copy
 
-    def step(self, batch):
-        """Returns the logits of the batch's outputs."""
+    def step(self, batch, draft=False):
+        """Returns the logits of the batch's outputs: the program's, or its draft's."""
         values = {}
-        for op in self._program.ops:
+        for op in (self._program.draft if draft else self._program).ops:
             values[op.dst] = self._run(op, batch, values)
         return values[self._program.logits]
 
@@ -278,18 +345,6 @@ class Model:
         data = np.frombuffer(self._stored[tensor.name], np.uint8).reshape(tensor.rows, -1)
         return decode(tensor.type, data).reshape(tensor.shape)
 
-    def _recur(self, op, batch, step):
-        """`step` takes a span's rows and its state, and gives the result and the next state."""
-        results, first = [], 0
-        for span in batch.spans:
-            key, rows = (op.state, span.recurrent), slice(first, first + len(span.tokens))
-            result, self._recurrents[key] = step(
-                rows, self._recurrents[key] if span.start else None
-            )
-            results.append(result)
-            first = rows.stop
-        return np.vstack(results)
-
     def _normed(self, op, values):
         x = values[op.src]
         return rms_norm(x, self._weight(op.norm.weight), op.norm.epsilon) if op.norm else x
@@ -298,12 +353,23 @@ class Model:
         def weight(tensor):
             return tensor and self._weight(tensor)
 
+        recurrent = self._recurrent
         match op:
             case ops.Embed():
                 tokens = [token for span in batch.spans for token in span.tokens]
                 return weight(op.table)[tokens] * op.scale
             case ops.RopeTable():
                 return angles(op.rope, positions(batch), weight(op.rope.factors))
+            case ops.RmsNorm():
+                return self._normed(op, values)
+            case ops.Add():
+                return values[op.src] + values[op.branch]
+            case ops.Scale():
+                return values[op.src] * op.factor
+            case ops.Activate():
+                return activate(op.activation, *np.hsplit(values[op.src], 2))
+            case ops.Concatenate():
+                return np.hstack([values[op.left], values[op.right]])
             case ops.Linear():
                 x = self._normed(op, values)
                 products = [
@@ -313,22 +379,32 @@ class Model:
                 return combine(op, products, values.get(op.residual))
             case ops.QkNorm():
                 norms = (norm and weight(norm.weight) for norm in (op.query_norm, op.key_norm))
-                return arrange_heads(op, values[op.src], *norms)
+                return qk_norm(op, values[op.src], *norms)
             case ops.Attention():
                 cache = self._caches[op.state]
                 queries = cache.store(op, batch, values[op.qkv], values[op.angles])
                 return cache.each_head(op, batch, queries, sinks=weight(op.sinks))
+            case ops.StoreKv():
+                self._caches[op.state].store(op, batch, values[op.qkv], values[op.angles])
+                return np.empty((batch.rows, 0))
             case ops.Gate():
                 return gate(op, values[op.src], values[op.gates])
             case ops.Convolve():
                 x, taps = values[op.src][:, : op.dst.width], weight(op.weight)
-                return self._recur(op, batch, lambda rows, state: convolve(x[rows], taps, state))
+                return recurrent.run(op.state, batch, lambda rows, s: convolve(x[rows], taps, s))
             case ops.DeltaRule():
                 qkv, gates = values[op.qkv], values[op.gates]
                 held = [weight(each) for each in (op.decay, op.decay_bias, op.norm.weight)]
-                return self._recur(
-                    op, batch, lambda rows, s: delta_rule(op, qkv[rows], gates[rows], *held, s)
+                return recurrent.run(
+                    op.state,
+                    batch,
+                    lambda rows, s: delta_rule(op, qkv[rows], gates[rows], *held, s),
                 )
+            case ops.Recall():
+                x = values[op.src] if op.src else np.full((batch.rows, op.dst.width), np.nan)
+                return recurrent.recall(op.state, batch, x)
+            case ops.Remember():
+                return recurrent.remember(op.state, batch, values[op.src])
             case ops.Route():
                 imposed = batch.routing and batch.routing.chosen[op.layer]
                 return route(op, values[op.logits], weight(op.bias), imposed)
@@ -336,6 +412,7 @@ class Model:
                 return experts(op, self._normed(op, values), values[op.choices], weight)
             case ops.CombineExperts():
                 given = (op.results, op.choices, op.shared, op.shared_gate, op.residual)
-                return mix(op, *map(values.get, given))
+                return combine_experts(op, *map(values.get, given))
             case ops.GatherRows():
                 return values[op.src][list(batch.outputs)]
+        raise TypeError(f"{op} has no meaning on one device")
