@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ntransformer.program.batch import PAGE_SIZE, Batch, Capacity, Span
-from ntransformer.program.ops import Attention, Rope, RopeTable
+from ntransformer.program.ops import Attention, Rope, RopeTable, StoreKv
 from ntransformer.program.states import KvState
 from tests.devices import tolerance
 from tests.support import reference
@@ -218,3 +218,29 @@ def test_no_token_of_a_real_context_is_lost(rig, rng):
     layers = Layers(rig, rng, heads=4, kv_heads=1, head_size=128, context=8224, rows=512)
     layers.extend(0, *[512] * 16, census=True, verify=False)
     layers.extend(8192, 1, 4, 17, census=True)
+
+
+@both_kv_types
+def test_store_kv_leaves_the_pages_that_attention_does(rig, rng, kv_type):
+    sketch, kv = Sketch(32), KvState(2, 64)
+    qkv, angles = sketch.input(7 * 64), sketch.input(32)
+    attend = sketch.add(Attention(qkv, angles, sketch.value(3 * 64), 3, kv, 0, 0.125))
+    store = sketch.add(StoreKv(qkv, angles, sketch.value(0), 3, kv, 1))
+    program = sketch.program()
+    executor = rig.executor(program, Capacity(40, 1, 2, 32, 3, kv_type))
+    subgraph = executor.bind([attend, store], {})
+    for spans in [
+        (Span((0,) * 19, 0, (2, 0)), Span((0,) * 16, 0, (1,))),
+        (Span((0,), 19, (2, 0)),),
+        (Span((0,) * 12, 20, (2, 0), random_tree(rng, 12)),),
+    ]:
+        batch = Batch(spans)
+        begin(executor, program, batch)
+        for value in (qkv, angles):
+            executor.write(value, rng.standard_normal((batch.rows, value.width), np.float32))
+        subgraph.run()
+        executor.finish()
+    for page in range(3):
+        attended, stored = np.frombuffer(executor.read_page(page), np.uint8).reshape(2, -1)
+        assert attended.any()
+        np.testing.assert_array_equal(stored, attended)

@@ -7,8 +7,10 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -20,11 +22,11 @@ from ntransformer.errors import DeviceError, InputError, ModelError
 from ntransformer.formats.quant import F16, F32, Q4_K, Q6_K, Q8_0, SUPPORTED
 from ntransformer.formats.synth.random_blocks import random_rows
 from ntransformer.formats.tensor import Tensor
-from ntransformer.program.batch import Batch, Capacity, Span
+from ntransformer.program.batch import Batch, Capacity, Replay, Span
 from ntransformer.program.memory import kv_bytes, lay_out_scratch
 from ntransformer.program.ops import Linear, Program, Value
-from ntransformer.program.states import KvState
-from tests.devices.programs import transformer
+from ntransformer.program.states import History, KvState
+from tests.devices.programs import hybrid_with_head, transformer
 from tests.support.devices import begin, capacity_for, chain
 
 NO_EMBEDDINGS = np.empty((0, 0), np.uint8)
@@ -92,17 +94,25 @@ def test_callers_share_a_pool_with_far_more_threads_than_cores(rng):
 
 
 def test_an_idle_pool_sleeps():
+    """A worker that spins or yields is always runnable, so this would never end."""
     script = """
 import time
+from pathlib import Path
 from ntransformer.devices.cpu.device import CpuDevice
+tasks = Path("/proc/self/task")
+others = set(tasks.iterdir())
 device = CpuDevice(4)
 device.read_rate(device.allocate(1 << 20), 1 << 20)
-time.sleep(0.3)
-before = time.process_time()
-time.sleep(0.2)
-print(time.process_time() - before)
+workers = [task / "status" for task in set(tasks.iterdir()) - others]
+def look():
+    time.sleep(0.02)
+    lines = [line for worker in workers for line in worker.read_text().splitlines()]
+    return [line for line in lines if line.startswith("State") or "ctxt_switches" in line]
+while (seen := look()) != look() or "running" in str(seen):
+    pass
+print(str(seen).count("sleeping"))
 """
-    assert float(run_python(script)) < 0.02
+    assert run_python(script).strip() == "3"
 
 
 def test_ctrl_c_ends_a_long_op_and_leaves_the_pool_usable(rng):
@@ -242,6 +252,74 @@ def test_a_batch_beyond_the_capacity_is_refused(device, rng):
         executor.move_kv([(0, 16)])
 
 
+STATES = Capacity(8, 1, 2, 16, 1, states=2, checkpoints=2, journal=4)
+"""Slots 0 and 1 are live, and 2 and 3 are checkpoints."""
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"recurrent": 2}, "span's slot"),
+        ({"recurrent": -1}, "span's slot"),
+        ({"parents": (-1, 0), "journal": 3}, "journal row"),
+        ({"parents": (-1, 0), "journal": -1}, "journal row"),
+        ({"parents": (-1,)}, "all of its span's tokens"),
+        ({"parents": (-1, 1)}, "after its parent"),
+        ({"parents": (-1,) * 6}, "a tree must"),
+        ({"parents": (-1, 0), "checkpoints": ((4, 2),)}, "of a chain"),
+        ({"checkpoints": ((3, 2),)}, "within the new tokens"),
+        ({"checkpoints": ((6, 2),)}, "within the new tokens"),
+        ({"checkpoints": ((5, 2), (4, 3))}, "must rise"),
+        ({"checkpoints": ((4, 1),)}, "a checkpoint, 1"),
+        ({"checkpoints": ((4, 4),)}, "a checkpoint, 4"),
+        ({"tokens": ()}, "no tokens"),
+    ],
+)
+def test_a_span_beyond_the_recurrent_states_is_refused(device, rng, changes, message):
+    program = hybrid_with_head(rng, Q8_0)[0]
+    executor, span = device.executor(program, STATES), Span((0, 0), 3, (0,))
+    begin(executor, program, Batch((span,)))
+    with pytest.raises(ValueError, match=message):
+        begin(executor, program, Batch((replace(span, **changes),)))
+
+
+def test_a_slot_or_row_beyond_the_recurrent_states_is_refused(device, rng):
+    program = hybrid_with_head(rng, Q8_0)[0]
+    executor = device.executor(program, STATES)
+    data = executor.read_state(2)
+    for method, *arguments in [
+        (executor.replay, [Replay(2, (0,))]),
+        (executor.replay, [Replay(0, (0, 4))]),
+        (executor.replay, [Replay(0, (-1,))]),
+        (executor.copy_state, 4, 0),
+        (executor.copy_state, 0, -1),
+        (executor.read_state, 1),
+        (executor.write_state, 4, data),
+        (executor.read_page, 1),
+    ]:
+        with pytest.raises(ValueError, match="outside the pool"):
+            method(*arguments)
+    with pytest.raises(ValueError, match=f"has {len(data)} bytes"):
+        executor.write_state(2, data[:-4])
+    with pytest.raises(ValueError, match="each table"):
+        executor.begin(chain(1), np.zeros((1, program.table.row_bytes), np.uint8))
+
+
+def test_checkpoints_take_up_memory_only_once_written(device):
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    slot_bytes = 16 << 20
+    program = Program((), (), (), Value(0, 1), (History(slot_bytes // 4, 1),))
+    capacity = Capacity(1, 1, 1, 1, 0, states=1, checkpoints=16)
+    assert workspace_bytes(program, capacity, 2) < 1.01 * slot_bytes
+    gc.collect()
+    before = resident()
+    executor = device.executor(program, capacity)
+    executor.copy_state(9, None)
+    assert slot_bytes / 2 < resident() - before < 2 * slot_bytes
+
+
 @pytest.mark.parametrize("closed", ["device", "executor"])
 def test_running_after_close_is_an_error(device, rng, closed):
     matmul = Matmul(device, Q8_0, random_rows(Q8_0, 4, 32, rng))
@@ -251,10 +329,7 @@ def test_running_after_close_is_an_error(device, rng, closed):
         matmul.subgraph.run()
 
 
-def test_the_read_rate_accounts_for_the_time_taken(device):
-    nbytes = (32 << 20) + 77
-    address = device.allocate(nbytes)
-    ctypes.memset(address, 1, nbytes)
-    start = time.perf_counter()
-    rate = device.read_rate(address, nbytes)
-    assert nbytes / (time.perf_counter() - start) <= rate < 2e12
+def test_the_read_rate_accounts_for_the_time_taken(device, monkeypatch):
+    nbytes, clock = (1 << 20) + 77, SimpleNamespace(perf_counter=iter([5.0, 5.25]).__next__)
+    monkeypatch.setattr("ntransformer.devices.cpu.device.time", clock)
+    assert device.read_rate(device.allocate(nbytes), nbytes) == 4 * nbytes

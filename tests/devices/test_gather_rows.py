@@ -7,7 +7,7 @@ from tests.support.devices import Sketch, begin, capacity_for, chain
 @pytest.mark.parametrize("width", [32, 576, 2336])
 def test_the_wanted_rows_are_kept_in_order(rig, rng, width):
     sketch = Sketch(width)
-    op = sketch.pick()
+    op = sketch.gather()
     sketch.input(32, op.dst)
     program = sketch.program()
     executor = rig.executor(program, capacity_for(40, 40))

@@ -27,14 +27,14 @@ both_kinds_of_rows = pytest.mark.parametrize("per_output", [False, True], ids=["
 
 def sources(per_output, *widths):
     sketch = Sketch(32)
-    first = sketch.pick().dst if per_output else None
+    first = sketch.gather().dst if per_output else None
     return sketch, *(sketch.input(width, first) for width in widths)
 
 
 def cases(rig, rng, sketch, op, deviation=1):
     """Yields the op's result and its inputs, for one row and for several."""
     sketch.add(op)
-    sketch.input(32, sketch.pick().dst)
+    sketch.input(32, sketch.gather().dst)
     program = sketch.program()
     executor = rig.executor(program, capacity_for(19, 5))
     subgraph = rig.bind(executor, [op], sketch.stored)

@@ -70,7 +70,7 @@ class Layer:
         self._results = convolve.dst, dst, recall.dst
         # Later readers keep these values from sharing their memory.
         for value in (self._src, self._hidden, *self._results):
-            sketch.pick(value)
+            sketch.gather(value)
         self._program, self._reference = sketch.program(), reference.RecurrentStates()
         self.executor = rig.executor(self._program, CAPACITY)
         self._subgraphs = [
@@ -154,7 +154,7 @@ def test_chunks_give_the_same_bits(rig, rng):
 
 
 def check_paths(rig, layer, length, parents, journal, x, results, nodes):
-    """Slot 0 is at the tree's root. Replays the path to each of the nodes, and runs it as a chain."""
+    """From slot 0, at the tree's root, replays the path to each node and runs it as a chain."""
     for node in nodes:
         path = path_to(node, parents)
         layer.copy(1, 0)

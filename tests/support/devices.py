@@ -60,17 +60,20 @@ REAL_GPU = pytest.param(Target("gpu"), id="gpu", marks=pytest.mark.gpu)
 
 
 @functools.cache
-def targets():
+def cpus():
     """As parameters for pytest."""
-    cpus = [pytest.param(Target("cpu", isa), id=f"cpu_{isa}") for isa in supported_isas()]
-    return [*cpus, pytest.param(Target("emulated"), id="emulated"), REAL_GPU]
+    return [pytest.param(Target("cpu", isa), id=f"cpu_{isa}") for isa in supported_isas()]
+
+
+def targets():
+    return [*cpus(), pytest.param(Target("emulated"), id="emulated"), REAL_GPU]
 
 
 class Sketch:
     """A program that starts with an Embed. Tests run single ops of it, and write their inputs."""
 
-    def __init__(self, width, type=F32):
-        self.ops = [Embed(Tensor("table", type, (1000, width)), Value(0, width))]
+    def __init__(self, width, type=F32, table="table"):
+        self.ops = [Embed(Tensor(table, type, (1000, width)), Value(0, width))]
         self.embedded = self.ops[0].dst
         self.stored = {}
         self._recurrents = []
@@ -101,14 +104,14 @@ class Sketch:
         weight = Tensor(f"unused.{len(self.ops)}", F32, (width, src.width))
         return self.add(Linear(src, (weight,), self.value(width, src.per_output))).dst
 
-    def pick(self, src=None):
+    def gather(self, src=None):
         src = src or self.embedded
         return self.add(GatherRows(src, self.value(src.width, per_output=True)))
 
     def program(self, vocabulary=32):
         """Adds a head, unless the last op is one."""
         if not (isinstance(self.ops[-1], Linear) and self.ops[-1].dst.per_output):
-            self.input(vocabulary, self.pick().dst)
+            self.input(vocabulary, self.gather().dst)
         states = {op.state: op.kv for op in self.ops if isinstance(op, Attention | StoreKv)}
         ops, groups = tuple(self.ops), (Group("head", None, range(len(self.ops))),)
         return Program(ops, groups, tuple(states.values()), ops[-1].dst, tuple(self._recurrents))

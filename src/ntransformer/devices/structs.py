@@ -51,7 +51,8 @@ class Structs:
     def _fields(self, line: str) -> Iterable[tuple[str, Any]]:
         base, members = re.split(r"\b", line, maxsplit=2)[1:]
         for member in members.split(","):
-            if (match := _MEMBER.fullmatch(member)) is None:
+            match = _MEMBER.fullmatch(member)
+            if match is None or not ("*" in match[1] or base in _SCALARS or base in self._bodies):
                 raise ValueError(f"Python cannot fill the member {line!r}")
             stars, name, count = match.groups()
             kind = ctypes.c_void_p if "*" in stars else _SCALARS.get(base) or getattr(self, base)
