@@ -1,6 +1,7 @@
 """The wheel and the sdist hold what an installed package needs."""
 
 import json
+import re
 import shlex
 import shutil
 import site
@@ -15,14 +16,14 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 PACKAGE = ROOT / "src/ntransformer"
-COMPILED = ("capi/library", "devices/cpu/kernels")
-"""Sources that the wheel holds only as libraries."""
+COMPILED = re.compile(r"capi/library/.*|devices/cpu/kernels/(?!arguments\.h).*")
+"""Sources that the wheel holds only as libraries. Python reads its structs from arguments.h."""
 
 
 def needed_at_run_time():
     files = (file for file in PACKAGE.rglob("*") if file.is_file())
     names = (str(file.relative_to(PACKAGE)) for file in files if file.suffix not in (".pyc", ".so"))
-    return {name for name in names if not name.startswith(COMPILED)}
+    return {name for name in names if not COMPILED.fullmatch(name)}
 
 
 def test_every_data_file_is_declared():

@@ -1,8 +1,9 @@
 """Prompt and template files, as editors and shells save them."""
 
-import codecs
 import io
 import json
+import logging
+import math
 import os
 import re
 from collections.abc import Iterator
@@ -11,26 +12,31 @@ from pathlib import Path
 
 from ntransformer.errors import InputError
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF8, "utf-8"),
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
+log = logging.getLogger(__name__)
+
+_ENCODINGS = ("utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252")
+"""Given every code page to choose from, the library misreads French. UTF-32 needs its mark."""
+
+_MOST_CHAOS = 0.2
+"""The library's own default limit on how little like text a reading may look."""
+
 _HEAD_BYTES = 4096
+_BAD_BYTE = re.compile("[\udc80-\udcff]")
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
-    """A UTF-8, UTF-16 or UTF-32 file, with no byte-order mark and with "\\n" ending its lines."""
-    with _opened(path) as (file, head, encoding):
+    """The file's text, with no byte-order mark and with "\\n" ending its lines."""
+    with _opened(path) as (file, head):
         data = head + file.read()
+    encoding = _encoding(data)
+    if encoding == "cp1252":
+        log.warning("%s is not UTF-8, so it is read as Windows-1252.", path)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
         raise InputError(
-            f"{path} is not valid {encoding.upper()} at byte {error.start}. Save it as UTF-8."
+            f"{path} is not valid UTF-8 at byte {error.start}, nor does it read as UTF-16 or "
+            "Windows-1252. Save it as UTF-8."
         ) from None
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
@@ -38,8 +44,8 @@ def read_text(path: str | os.PathLike[str]) -> str:
 def read_prompt(path: str | os.PathLike[str]) -> str:
     """Without the blank lines around it, which its author neither sees nor means the model to."""
     lines = read_text(path).split("\n")
-    filled = [number for number, line in enumerate(lines) if line.strip()]
-    return "\n".join(lines[filled[0] : filled[-1] + 1]) if filled else ""
+    written = [number for number, line in enumerate(lines) if line.strip()]
+    return "\n".join(lines[written[0] : written[-1] + 1]) if written else ""
 
 
 def read_template(path: str | os.PathLike[str]) -> str:
@@ -69,31 +75,40 @@ def given_template(value: str | os.PathLike[str]) -> str:
 
 
 def read_lines(path: str | os.PathLike[str]) -> Iterator[str]:
-    """The lines of such a file, one at a time. A bad byte becomes a lone surrogate in its line."""
-    with _opened(path) as (file, _, encoding):
+    """The lines of such a file, one at a time. A bad byte becomes a lone surrogate in its line.
+
+    Unless the file is UTF-16 or UTF-32, whose line ends hold a zero, each line that is not UTF-8
+    is judged alone: one bad byte must not change how all the others read.
+    """
+    with _opened(path) as (file, head):
         file.seek(0)
-        errors = "surrogateescape" if encoding == "utf-8" else "surrogatepass"
+        how = (_encoding(head), "surrogatepass") if 0 in head else ("utf_8", "surrogateescape")
         try:
-            with io.TextIOWrapper(file, encoding, errors) as lines:
+            for line in io.TextIOWrapper(file, *how):
+                if 0 not in head and _BAD_BYTE.search(line):
+                    data = line.encode(*how)
+                    line = data.decode("cp1252") if _encoding(data) == "cp1252" else line
                 # Files that were joined have a mark at each seam.
-                yield from (line.removeprefix("\ufeff").removesuffix("\n") for line in lines)
+                yield line.removeprefix("\ufeff").removesuffix("\n")
         except UnicodeDecodeError:
-            raise InputError(f"{path} is not valid {encoding.upper()}. Save it as UTF-8.") from None
+            raise InputError(f"{path} is damaged or cut short. Save it as UTF-8.") from None
 
 
 @contextmanager
-def _opened(path: str | os.PathLike[str]) -> Iterator[tuple[io.BufferedReader, bytes, str]]:
-    """The file, its first bytes and its encoding."""
+def _opened(path: str | os.PathLike[str]) -> Iterator[tuple[io.BufferedReader, bytes]]:
+    """The file and its first bytes."""
     if "\0" in os.fspath(path):
         raise InputError(f"{os.fspath(path)!r:.200} is no path, since it holds a NUL character.")
     try:
         with Path(path).expanduser().open("rb") as file:
             # The head alone decides, so that a model given by mistake is not read into memory.
             head = file.read(_HEAD_BYTES)
-            encoding = _encoding(head)
-            if "\0" in head.decode(encoding, errors="replace"):
+            # So that it does not end inside a character.
+            while len(head) < 2 * _HEAD_BYTES and not head[-2:].isascii() and file.peek(1):
+                head += file.read(4)
+            if 0 in head and "\0" in head.decode(_encoding(head), errors="replace"):
                 raise InputError(f"{path} is a binary file. Give a text file, saved as UTF-8.")
-            yield file, head, encoding
+            yield file, head
     except FileNotFoundError:
         raise InputError(f"There is no file {path}. Check the path.") from None
     except IsADirectoryError:
@@ -103,12 +118,16 @@ def _opened(path: str | os.PathLike[str]) -> Iterator[tuple[io.BufferedReader, b
         raise InputError(f"Cannot read {path}: {reason}. Check the path and its access.") from None
 
 
-def _encoding(head: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    # UTF-16 with no mark: the high byte of each ASCII character is zero, and UTF-8 has no zeros.
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if len(head) % 2 == 0 and max(even, odd) > max(len(head) // 32, 4 * min(even, odd)):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8"
+def _encoding(data: bytes) -> str:
+    """UTF-8 if nothing fits, so that decoding tells where it fails."""
+    from charset_normalizer import from_bytes
+
+    readings = from_bytes(
+        data, cp_isolation=list(_ENCODINGS), threshold=math.inf, preemptive_behaviour=False
+    )
+    # Its own first choice for a short text can be Chinese, even for "?!" in UTF-8. A wrong reading
+    # holds NULs or swells, so its order only breaks ties.
+    best = min(readings, key=lambda r: ("\0" in str(r)[:1024], len(r.output())), default=None)
+    if best is None or (best.chaos >= _MOST_CHAOS and not best.bom and 0 not in data):
+        return "utf_8"
+    return best.encoding
