@@ -12,8 +12,7 @@ from ntransformer.formats.convert.checkpoint import read_tensors
 from ntransformer.formats.convert.converter import convert
 from ntransformer.formats.gguf.model_file import open_model
 from ntransformer.models import trace
-from ntransformer.progress import silent
-from ntransformer.sources.hub import fetch_checkpoint
+from ntransformer.sources.checkpoints import fetch_checkpoint
 from ntransformer.text.tokenizer import Tokenizer
 from tests.models.checkpoints import LLAMA31, copy_checkpoint, edit_json
 from tests.models.forward import tensor_bytes, tensor_values
@@ -221,17 +220,13 @@ def test_bad_arguments(folder, tmp_path):
         convert(folder, folder / "config.json")
     with pytest.raises(InputError, match="a file of the checkpoint"):
         convert(folder, folder / "model.safetensors", overwrite=True)
-    with pytest.raises(ModelError, match="does not exist"):
-        convert(str(tmp_path / "absent"), tmp_path / "m")
-    with pytest.raises(ModelError, match="is a file"):
-        convert(folder / "model.safetensors", tmp_path / "m")
     with pytest.raises(ModelError, match=r"no config\.json"):
         convert(tmp_path, tmp_path / "m")
 
 
 @pytest.mark.oracle
 def test_a_real_model_is_quantized_as_llama_cpp_does_and_speaks_english(tmp_path, llama_tool):
-    folder = fetch_checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct", silent)
+    folder = fetch_checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct")
     whole, theirs = convert(folder, tmp_path / "f32.gguf", "f32"), tmp_path / "theirs.gguf"
     for type in ("q8_0", "q4_0"):
         quantize = [llama_tool("llama-quantize"), whole, theirs, type, "2"]

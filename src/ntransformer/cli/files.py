@@ -28,10 +28,10 @@ def convert(source: str, output: str, type_name: str, force: bool, quiet: bool) 
 
     SOURCE is a folder of safetensors, or OWNER/REPO to download.
     """
-    from ntransformer.formats.convert import converter
+    from ntransformer.sources.checkpoints import convert_checkpoint
 
     with Bars(quiet) as bars:
-        path = converter.convert(source, output, type_name, bars, force)
+        path = convert_checkpoint(source, output, type_name, bars, force)
     _announce(path, quiet)
 
 

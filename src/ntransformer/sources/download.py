@@ -1,4 +1,4 @@
-"""Downloads one large file, going on from where any earlier attempt stopped.
+"""Downloads one file, going on from where any earlier attempt stopped.
 
 The hub's own client discards what it has when it is interrupted, which is too dear at 40 GB.
 """

@@ -1,7 +1,7 @@
 """Reads hf:OWNER/REPO[:QUANT], and picks the files that it means from those of a repository."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection
 
 from ntransformer.errors import ModelError
 from ntransformer.formats.gguf import diagnosis
@@ -13,8 +13,11 @@ PREFERRED = ("Q4_K_M", "Q4_K_XL", "Q4_K_S", "MXFP4", "Q4_0", "Q5_K_M", "Q6_K", "
 _NAME = re.compile(r"hf:(?://)?(\w[\w.-]{0,95}/\w[\w.-]{0,95})(?::(\w[\w./-]{0,200}))?", re.ASCII)
 _SHARD = re.compile(r"(-\d{5}-of-(\d{5}))?\.gguf$")
 _QUANT = re.compile(r"(?<![^-_./])(?:[IT]?Q\d\w*|B?FP?(?:16|32)|MXFP4\w*)(?![^-./])", re.IGNORECASE)
-_NOT_A_MODEL = re.compile(r"mmproj|imatrix[^-_]*$|(^|/)[./]", re.IGNORECASE)
-"""The last part also refuses every name that would lead out of the cache's folder."""
+_SIDE_FILE = re.compile(r"(?i:mmproj|imatrix[^-_]*$)|(mtp|eagle3|dflash|dspark)-[^/]*$")
+"""Projectors, importance matrices and drafts. Case counts for drafts: -MTP- marks a whole model."""
+
+_HIDDEN = re.compile(r"(^|/)[./]")
+"""This also covers every name that would lead out of the cache's folder."""
 
 
 def parse(model: str) -> tuple[str, str]:
@@ -27,18 +30,30 @@ def parse(model: str) -> tuple[str, str]:
     return match[1], match[2] or ""
 
 
-def choose_files(repo: str, quant: str, offered: Iterable[str]) -> list[str]:
-    """One model's shards in order, or none if the repository holds no GGUF model."""
+def choose_files(repo: str, quant: str, offered: Collection[str]) -> list[str]:
+    """One model's shards in order, or none if the repository holds no GGUF model.
+
+    A side file is chosen only when `quant` is its name.
+    """
     models: dict[str, list[str]] = {}
+    passed_over, named = [], f"/{_SHARD.sub('', quant).upper()}"
     for name in sorted(offered):
-        if (shard := _SHARD.search(name)) and not _NOT_A_MODEL.search(name):
-            stem = name[: shard.start()]
-            # Some publish a model both whole and in shards.
-            if stem not in models or _count(models[stem][0]) == _count(name):
-                models.setdefault(stem, []).append(name)
-            elif not shard[1]:
-                models[stem] = [name]
+        if not (shard := _SHARD.search(name)) or _HIDDEN.search(name):
+            continue
+        stem = name[: shard.start()]
+        if _SIDE_FILE.search(name) and not f"/{stem.upper()}".endswith(named):
+            passed_over.append(name)
+        # Some publish a model both whole and in shards.
+        elif stem not in models or _count(models[stem][0]) == _count(name):
+            models.setdefault(stem, []).append(name)
+        elif not shard[1]:
+            models[stem] = [name]
     if not models:
+        if passed_over and not any(name.endswith(".safetensors") for name in offered):
+            raise ModelError(
+                f"{repo} holds only files that go beside a model, such as drafts. To get one, put "
+                f"its name after the colon: {diagnosis.listed(passed_over, 8)}."
+            )
         return []
     files = models[_choose(repo, quant, list(models))]
     if len(files) != _count(files[0]):

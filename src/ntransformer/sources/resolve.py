@@ -1,23 +1,20 @@
 """Turns what a user names as the model into the path of a GGUF file."""
 
 import contextlib
-import fcntl
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
-from ntransformer.errors import ModelError, StorageError
+from ntransformer.errors import ModelError
 from ntransformer.formats.gguf import diagnosis
 from ntransformer.formats.gguf.model_file import open_model, user_path
 from ntransformer.progress import Progress, silent
 from ntransformer.sources import hub_names, ollama
-from ntransformer.stored import cache_folder, digest
+from ntransformer.sources.store import models_folder, writing_to
+from ntransformer.stored import digest
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-
-CACHE_FOLDER = "models-v1"
-"""The version goes up when the converter's output changes in a way that matters."""
 
 _log = logging.getLogger(__name__)
 
@@ -30,13 +27,13 @@ def resolve(
     An hf: name is downloaded there once. Other paths are left for `open_model` to judge.
     """
     if model is None:
-        return _default_model(progress, _models_folder(cache))
+        return _default_model(progress, models_folder(cache))
     if not os.fspath(model):
         raise ModelError("The model's path is empty. Pass a GGUF file.")
     path = user_path(model)
     if isinstance(model, str) and not os.path.lexists(path):
         if model.startswith(hub_names.PREFIX):
-            return _from_hub(*hub_names.parse(model), progress, _models_folder(cache))
+            return _from_hub(*hub_names.parse(model), progress, models_folder(cache))
         if model.startswith(ollama.PREFIX):
             return ollama.find_blob(model)
         if model.startswith(("http://", "https://", "hf.co/", "huggingface.co/")):
@@ -44,12 +41,8 @@ def resolve(
                 f"{model:.200} is an address. Write hf:OWNER/REPO[:QUANT], or download the file."
             )
     if _is_checkpoint(path):
-        return _converted_folder(path, progress, _models_folder(cache))
+        return _converted_folder(path, progress, models_folder(cache))
     return path
-
-
-def _models_folder(cache: Path | None) -> Path:
-    return (cache or cache_folder()) / CACHE_FOLDER
 
 
 def _is_checkpoint(path: Path) -> bool:
@@ -71,7 +64,7 @@ def _convert_repository(repo: str, type: str, target: Path, progress: Progress) 
     import shutil
 
     from ntransformer.formats.convert.converter import TYPES, convert
-    from ntransformer.sources.hub import fetch_checkpoint
+    from ntransformer.sources.hub import fetch_safetensors
 
     if type not in TYPES:
         raise ModelError(
@@ -81,7 +74,7 @@ def _convert_repository(repo: str, type: str, target: Path, progress: Progress) 
     name = repo.partition("/")[2]
     downloads = target.with_name(f"{name}.download")
     _log.info("Fetching %s into %s", repo, target.parent)
-    folder = fetch_checkpoint(repo, progress, downloads)
+    folder = fetch_safetensors(repo, downloads, progress)
     try:
         convert(folder, target, type, progress, overwrite=True, name=name)
     except ModelError:
@@ -166,18 +159,12 @@ def _converted_folder(folder: Path, progress: Progress, models: Path) -> Path:
 def _cached(target: Path, build: Callable[[], None]) -> Path:
     if _is_whole(target):
         return target
-    try:
-        with _lock(target.parent):
-            if not _is_whole(target):
-                # Under the lock, any partial file is what a killed run left behind.
-                for partial in target.parent.glob("*.partial"):
-                    partial.unlink()
-                build()
-    except OSError as error:
-        raise StorageError(
-            f"Cannot write the cache {target.parent}: {error.strerror}. "
-            "Set XDG_CACHE_HOME to a writable folder with space."
-        ) from error
+    with writing_to(target.parent):
+        if not _is_whole(target):
+            # Under the lock, any partial file is what a killed run left behind.
+            for partial in target.parent.glob("*.partial"):
+                partial.unlink()
+            build()
     return target
 
 
@@ -187,16 +174,3 @@ def _is_whole(path: Path) -> bool:
     except ModelError:
         return False
     return True
-
-
-@contextlib.contextmanager
-def _lock(folder: Path) -> Iterator[None]:
-    """The kernel releases the lock if its holder dies."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / ".lock").open("a") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            _log.warning("Waiting for another run that is preparing a model in %s", folder)
-            fcntl.flock(file, fcntl.LOCK_EX)
-        yield

@@ -1,7 +1,6 @@
 """Converts a Hugging Face checkpoint to GGUF, a few megabytes at a time."""
 
 import os
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +14,7 @@ from ntransformer.formats.architectures.mixes import MIXES
 from ntransformer.formats.architectures.shape import EMBEDDING, HEAD, Shape, role, stays_f32
 from ntransformer.formats.convert.checkpoint import SMALL_FILES, read_tensors, weight_files
 from ntransformer.formats.convert.config import read_config
-from ntransformer.formats.convert.tensors import Part, find_parts
+from ntransformer.formats.convert.tensors import Part, find_parts, with_stored_head
 from ntransformer.formats.convert.vocabulary import read_vocabulary
 from ntransformer.formats.gguf import diagnosis, writer
 from ntransformer.formats.gguf.model_file import user_path
@@ -23,7 +22,6 @@ from ntransformer.formats.gguf.parallel_write import write_pieces
 from ntransformer.formats.quant import QuantType
 from ntransformer.formats.tensor import Tensor
 from ntransformer.progress import Progress, silent
-from ntransformer.sources import hub
 
 TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "q5_0", "q5_1")
 
@@ -50,26 +48,22 @@ def convert(
     *,
     name: str | None = None,
 ) -> Path:
-    """`source` is a folder, or OWNER/REPO to fetch into Hugging Face's own cache.
+    """`source` is the checkpoint's folder.
 
     Below 8 bits the head stays at Q8_0, since it is the matrix that suffers most. Experts
-    that come as MXFP4 stay so. Vision towers and layers that predict further tokens are left out.
+    that come as MXFP4 stay so. A draft head is kept, and vision towers are left out.
     """
-    if type.lower() not in TYPES:
-        raise InputError(
-            f"Cannot convert to {type!r:.40}; choose from {', '.join(TYPES)}. "
-            "For other types, convert to f16 and run llama.cpp's llama-quantize."
-        )
-    mix, path = MIXES[type.lower()], user_path(out)
-    writer.check_target(path, overwrite)
-    folder = _locate(source, progress)
+    check_output(out, type, overwrite)
+    mix, folder, path = MIXES[type.lower()], user_path(source), user_path(out)
     _check_not_source(folder, path)
 
     shape = read_config(folder)
-    parts = find_parts(folder, shape, read_tensors(folder))
+    stored = read_tensors(folder)
+    shape = with_stored_head(shape, stored)
+    parts = find_parts(folder, shape, stored)
     metadata = {
         **shape.metadata(),
-        "general.name": name or _printable(user_path(source).resolve().name),
+        "general.name": name or _printable(folder.resolve().name),
         "general.file_type": mix.file_type,
         **read_vocabulary(folder, shape.vocabulary, shape.layout.architecture),
     }
@@ -85,16 +79,14 @@ def convert(
     return path
 
 
-def _locate(source: str | os.PathLike[str], progress: Progress) -> Path:
-    folder = user_path(source)
-    if os.path.isdir(folder):  # noqa: PTH112 (Path.is_dir raises where access is denied)
-        return folder
-    if os.path.lexists(folder):
-        raise ModelError(f"{folder} is a file. Pass the folder that holds the model's config.json.")
-    is_name = isinstance(source, str) and re.fullmatch(r"(hf:)?\w[\w.-]*/[\w.-]+", source)
-    if is_name and not os.path.lexists(folder.parent):
-        return hub.fetch_checkpoint(str(source).removeprefix("hf:"), progress)
-    raise ModelError(f"{folder} does not exist. Pass a Hugging Face folder or OWNER/REPO.")
+def check_output(out: str | os.PathLike[str], type: str, overwrite: bool) -> None:
+    """What can be refused before the checkpoint is at hand."""
+    if type.lower() not in TYPES:
+        raise InputError(
+            f"Cannot convert to {type!r:.40}; choose from {', '.join(TYPES)}. "
+            "For other types, convert to f16 and run llama.cpp's llama-quantize."
+        )
+    writer.check_target(user_path(out), overwrite)
 
 
 def _check_not_source(folder: Path, path: Path) -> None:

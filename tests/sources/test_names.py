@@ -15,8 +15,8 @@ from ntransformer.sources import download, ollama
 from ntransformer.sources.hub_names import choose_files
 from ntransformer.sources.resolve import DEFAULT_MODEL, resolve
 from tests.formats import raw
-from tests.formats.mock_hub import COMMIT
 from tests.models.checkpoints import LLAMA31
+from tests.sources.mock_hub import COMMIT
 from tests.support.tiny import write_tiny
 
 pytestmark = pytest.mark.usefixtures("hub")
@@ -66,11 +66,30 @@ def test_the_quantization_picks_its_file(quant, chosen):
         ("Q5_K_M", ["m-Q4_K_M.gguf", *SHARDS], "no Q5_K_M.*Q4_K_M, Q8_0"),
         ("Q8_0", ["a-Q8_0.gguf", "b-Q8_0.gguf"], "several.*a-Q8_0, b-Q8_0"),
         ("Q8_0", SHARDS[:1], "only 1 of the 2 shards"),
+        ("Q8_0", ["eagle3-m-Q8_0.gguf"], "beside a model.*colon: eagle3-m-Q8_0.gguf"),
     ],
 )
 def test_a_choice_that_cannot_be_made_lists_what_there_is(quant, files, message):
     with pytest.raises(ModelError, match=message):
         choose_files("o/r", quant, files)
+
+
+@pytest.mark.parametrize(
+    "side",
+    ["mtp-m", "MTP/mtp-m", "m-eagle3-x", "dflash-m", "dspark-m", "m.mmproj", "MMProj-m"],
+)
+def test_a_side_file_is_chosen_only_by_its_name(side):
+    files = [f"{side}-Q8_0.gguf", "mtp-files/m-MTP-Q8_0.gguf", "imatrix.gguf"]
+    for quant in ("", "Q8_0"):
+        assert choose_files("o/r", quant, files) == [files[1]]
+    for quant in (files[0], f"{side.rpartition('/')[2]}-q8_0"):
+        assert choose_files("o/r", quant, files) == [files[0]]
+    assert choose_files("o/r", "", [files[0], "model.safetensors"]) == []
+
+
+def test_a_draft_is_fetched_beside_its_model(hub, get):
+    hub.files["mtp-m-Q4_K_M.gguf"] = raw.build()
+    assert (get().name, get(f"{NAME}:mtp-m-Q4_K_M").name) == ("m-Q4_K_M.gguf", "mtp-m-Q4_K_M.gguf")
 
 
 def test_a_model_is_fetched_once_and_then_needs_no_hub(hub, get, monkeypatch, capfd):

@@ -11,12 +11,14 @@ from types import SimpleNamespace
 import pytest
 from huggingface_hub import constants
 
-from ntransformer.errors import ModelError, StorageError
-from ntransformer.formats.convert.converter import convert
+from ntransformer.errors import InputError, ModelError, StorageError
 from ntransformer.formats.gguf.model_file import open_model
-from ntransformer.sources.resolve import CACHE_FOLDER, DEFAULT_MODEL, resolve
-from tests.formats.mock_hub import point_at
-from tests.models.checkpoints import copy_checkpoint, edit_json
+from ntransformer.sources import download
+from ntransformer.sources.checkpoints import convert_checkpoint
+from ntransformer.sources.resolve import DEFAULT_MODEL, resolve
+from ntransformer.sources.store import CACHE_FOLDER
+from tests.models.checkpoints import LLAMA31, copy_checkpoint, edit_json
+from tests.sources.mock_hub import COMMIT, point_at
 
 pytestmark = pytest.mark.usefixtures("hub")
 
@@ -37,7 +39,8 @@ def test_the_default_model_is_fetched_converted_and_kept(hub, tmp_path, capfd):
 
 
 def test_a_download_reports_as_it_goes(hub, tmp_path, monkeypatch):
-    monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 50_000)
+    hub.hang_up_after = 40_000
+    monkeypatch.setattr(download, "PAUSES", (0,))
     reports = []
     resolve(None, lambda *report: reports.append(report), tmp_path)
     amounts = [done for stage, done, _ in reports if stage == "download"]
@@ -49,7 +52,7 @@ def test_a_warm_cache_needs_no_network_and_no_heavy_import(hub, tmp_path):
     path = resolve(None, cache=tmp_path / "ntransformer")
     script = (
         "import sys; from ntransformer.sources.resolve import resolve; print(resolve(None));"
-        "print(sorted({'huggingface_hub', 'gguf', 'tokenizers'} & set(sys.modules)))"
+        "print(sorted({'huggingface_hub', 'gguf', 'tokenizers', 'filelock'} & set(sys.modules)))"
     )
     settings = {"XDG_CACHE_HOME": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
     settings |= {"HF_HUB_OFFLINE": "1", "HF_ENDPOINT": constants.ENDPOINT}
@@ -62,6 +65,20 @@ def test_first_runs_at_once_share_one_download(hub, tmp_path):
         (path,) = set(runs.map(lambda run: resolve(None, cache=tmp_path), range(3)))
     assert hub.fetched.count("model.safetensors") == 1
     assert open_model(path).tensors
+
+
+def test_an_interrupted_download_of_weights_goes_on_where_it_stopped(hub, tmp_path):
+    def interrupt(stage, done, total):
+        if done:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        resolve(None, interrupt, tmp_path)
+    (partial,) = tmp_path.rglob("*.incomplete")
+    kept = partial.stat().st_size
+    hub.starts.clear()
+    assert open_model(resolve(None, cache=tmp_path)).tensors
+    assert kept and hub.starts == [kept]
 
 
 def test_an_interrupted_conversion_resumes_without_a_download(hub, tmp_path):
@@ -135,15 +152,36 @@ def test_a_cache_that_cannot_be_written(hub, tmp_path):
         resolve(None, cache=tmp_path / "file")
 
 
-def test_convert_takes_a_repository(hub, tmp_path):
-    model = open_model(convert(DEFAULT_MODEL, tmp_path / "m.gguf"))
-    assert model.metadata["general.name"] == "SmolLM2-360M-Instruct"
+@pytest.fixture
+def convert(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    return lambda source, type="q8_0": convert_checkpoint(str(source), tmp_path / type, type)
 
 
-def test_an_unsupported_repository_is_refused_before_its_weights(hub, tmp_path):
+def test_convert_fetches_a_repository_once_for_all_types(hub, convert):
+    for source, type in (DEFAULT_MODEL, "q8_0"), (f"hf:{DEFAULT_MODEL}", "f16"):
+        assert open_model(convert(source, type)).metadata["general.name"] == "SmolLM2-360M-Instruct"
+    assert hub.fetched.count("model.safetensors") == 1
+
+
+def test_convert_uses_what_hugging_faces_own_cache_holds(hub, convert, tmp_path):
+    repository = tmp_path / "hub" / f"models--{DEFAULT_MODEL.replace('/', '--')}"
+    shutil.copytree(LLAMA31, repository / "snapshots" / COMMIT)
+    assert open_model(convert(DEFAULT_MODEL)).tensors
+    assert not set(hub.fetched) & set(hub.files)
+
+
+def test_convert_refuses_what_it_can_before_the_weights_are_fetched(hub, convert, tmp_path):
+    with pytest.raises(InputError, match="Cannot convert to"):
+        convert(DEFAULT_MODEL, "q4_k_m")
+    with pytest.raises(ModelError, match="does not exist"):
+        convert(tmp_path / "absent")
+    with pytest.raises(ModelError, match="is a file"):
+        convert(LLAMA31 / "config.json")
+    assert not hub.fetched
     hub.files["config.json"] = b'{"model_type": "gpt2"}'
     with pytest.raises(ModelError, match="model_type is 'gpt2'"):
-        convert(DEFAULT_MODEL, tmp_path / "m.gguf")
+        convert(DEFAULT_MODEL)
     assert "model.safetensors" not in hub.fetched
 
 
