@@ -1,16 +1,39 @@
 """Reads the vocabulary in a SentencePiece `tokenizer.model`, which is one protobuf message."""
 
-import struct
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ntransformer.errors import ModelError
 from ntransformer.formats.convert.checkpoint import read_bytes
 from ntransformer.formats.gguf import diagnosis
 
-_NORMAL = 1
-_UNIGRAM, _BPE = 1, 2
+_BPE, _LAST_KIND = 2, 6
+
+_SCHEMA = """
+name: "sentencepiece.proto"
+message_type {
+  name: "Model"
+  field { name: "pieces" number: 1 type_name: "Piece" label: LABEL_REPEATED }
+  field { name: "trainer" number: 2 type_name: "Trainer" }
+  field { name: "normalizer" number: 3 type_name: "Normalizer" }
+}
+message_type {
+  name: "Piece"
+  field { name: "text" number: 1 type: TYPE_BYTES }
+  field { name: "score" number: 2 type: TYPE_FLOAT }
+  field { name: "kind" number: 3 type: TYPE_UINT32 default_value: "1" }
+}
+message_type {
+  name: "Trainer"
+  field { name: "algorithm" number: 3 type: TYPE_UINT32 default_value: "1" }
+}
+message_type {
+  name: "Normalizer"
+  field { name: "adds_space" number: 3 type: TYPE_BOOL default_value: "true" }
+}
+"""
+"""The fields that a conversion needs."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,58 +51,22 @@ class SentencePieceModel:
 
 
 def read_sentencepiece(path: Path) -> SentencePieceModel:
-    pieces, algorithm, adds_space = [], _UNIGRAM, True
+    from google.protobuf.message import DecodeError
+
     try:
-        for field in _fields(read_bytes(path)):
-            match field:
-                case 1, bytes(piece):
-                    pieces.append(_piece(piece))
-                case 2, bytes(trainer):
-                    algorithm = int(dict(_fields(trainer)).get(3, _UNIGRAM))
-                case 3, bytes(normalizer):
-                    adds_space = bool(dict(_fields(normalizer)).get(3, True))
-        if not pieces:
-            raise ValueError("no pieces")
-    except (IndexError, ValueError, struct.error) as error:
+        model = _message_class().FromString(read_bytes(path))
+        pieces = tuple(Piece(each.text.decode(), each.score, each.kind) for each in model.pieces)
+        if not pieces or not all(piece.text and piece.kind <= _LAST_KIND for piece in pieces):
+            raise ValueError("no sound pieces")
+    except (DecodeError, ValueError) as error:
         raise diagnosis.damaged(path, "it is not a SentencePiece model") from error
-    if algorithm != _BPE:
+    if model.trainer.algorithm != _BPE:
         raise ModelError(f"{path} is a SentencePiece model of another kind than BPE, Llama's kind.")
-    return SentencePieceModel(tuple(pieces), adds_space)
+    return SentencePieceModel(pieces, model.normalizer.adds_space)
 
 
-def _piece(message: bytes) -> Piece:
-    match {2: bytes(4), 3: _NORMAL} | dict(_fields(message)):
-        case {1: bytes(text), 2: bytes(score), 3: int(kind)} if kind <= 6:
-            return Piece(text.decode(), struct.unpack("<f", score)[0], kind)
-    raise ValueError("not a piece")
+def _message_class() -> Any:
+    from google.protobuf import descriptor_pb2, message_factory, text_format
 
-
-def _fields(message: bytes) -> Iterator[tuple[int, int | bytes]]:
-    """Each field's number, with its integer or its bytes."""
-    at = 0
-    while at < len(message):
-        tag, at = _varint(message, at)
-        number, wire_type = divmod(tag, 8)
-        if wire_type == 0:
-            value, at = _varint(message, at)
-            yield number, value
-            continue
-        if wire_type == 2:
-            length, at = _varint(message, at)
-        elif wire_type in (1, 5):
-            length = 8 if wire_type == 1 else 4
-        else:
-            raise ValueError("unknown wire type")
-        if at + length > len(message):
-            raise ValueError("cut short")
-        yield number, message[at : at + length]
-        at += length
-
-
-def _varint(message: bytes, at: int) -> tuple[int, int]:
-    value = 0
-    for index in range(10):
-        value |= (message[at + index] & 0x7F) << 7 * index
-        if message[at + index] < 0x80:
-            return value, at + index + 1
-    raise ValueError("an integer is too long")
+    schema = text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto())
+    return message_factory.GetMessages([schema])["Model"]
