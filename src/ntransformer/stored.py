@@ -13,6 +13,13 @@ def cache_folder() -> Path:
     return user_cache_path("ntransformer")
 
 
+def log_folder() -> Path:
+    """A log grows in place and has no version, so it does not belong in the cache."""
+    from platformdirs import user_log_path
+
+    return user_log_path("ntransformer")
+
+
 def digest(facts: object) -> str:
     """For the name of a file that holds only while the facts do."""
     import hashlib

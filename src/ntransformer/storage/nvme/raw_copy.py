@@ -15,7 +15,7 @@ from typing import NamedTuple
 from ntransformer.errors import StorageError
 from ntransformer.progress import Progress, silent
 from ntransformer.storage.nvme.bus import PAGE
-from ntransformer.stored import digest
+from ntransformer.stored import atomic_write, digest
 
 log = logging.getLogger(__name__)
 
@@ -73,9 +73,8 @@ class RawCopy:
     def verify(self, fetch: Fetch, cache: Path, progress: Progress) -> None:
         self._compare(fetch, self.pieces(), progress)
         # The record only saves time, so a read-only or full disk is no reason to stop.
-        with contextlib.suppress(OSError):
-            self._record(cache).parent.mkdir(parents=True, exist_ok=True)
-            self._record(cache).write_bytes(self._identity())
+        with contextlib.suppress(OSError), atomic_write(self._record(cache)) as file:
+            file.write(self._identity())
 
     def forget(self, cache: Path) -> None:
         """All that was known of this drive, which is about to be written to."""
