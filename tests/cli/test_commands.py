@@ -83,20 +83,23 @@ def test_a_slow_stage_is_shown_with_an_estimate(terminal, monkeypatch, capsys):
     monkeypatch.setattr(bars, "LINE_INTERVAL", 0.02)
     monkeypatch.setattr(bars, "BAR_DELAY", 0.02)
     monkeypatch.setattr(bars.console, "is_live", lambda: terminal)
+    monkeypatch.setattr(bars, "time", clock := SimpleNamespace(monotonic=lambda: 0.0))
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("FORCE_COLOR", "1")
     seen, deadline = "", time.monotonic() + 20
     with bars.Bars(quiet=False) as progress:
         progress("prefill", 0, 4000)
+        clock.monotonic = lambda: 5.0
         progress("prefill", 1000, 4000)
         while "left" not in seen and time.monotonic() < deadline:
             time.sleep(0.02)
             seen += capsys.readouterr().err
-    assert "1,000 of 4,000 tokens, about 1 s left" in seen
+    assert "1,000 of 4,000 tokens, about 15 s left" in seen
     assert ("\x1b" in seen) == terminal
 
 
-def test_the_plan_gives_an_estimate_before_the_first_pass_ends(deep, cache_home):
+def test_the_plan_gives_an_estimate_before_the_first_pass_ends(deep, cache_home, monkeypatch):
+    monkeypatch.setattr(bars, "time", SimpleNamespace(monotonic=lambda: 0.0))
     progress = bars.Bars(quiet=True)
     with ntransformer.load(deep, device="cpu", threads=1) as model:
         slow = replace(model.plan, rates=replace(model.plan.rates, cpu=1e4, cpu_many=1e4))

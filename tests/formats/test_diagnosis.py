@@ -9,7 +9,7 @@ from ntransformer.errors import ModelError
 from ntransformer.formats.gguf import header
 from ntransformer.formats.gguf.model_file import open_model
 from tests.formats import raw
-from tests.formats.timing import within
+from tests.formats.calls import calls
 from tests.models.checkpoints import LLAMA31
 from tests.support.tiny import write_tiny
 
@@ -86,12 +86,14 @@ def test_a_hostile_claim_is_refused_before_it_is_allocated(tmp_path, claim):
         tracemalloc.stop()
 
 
-def test_a_header_that_fills_every_limit_is_refused_within_a_second(tmp_path):
+def test_a_header_that_fills_every_limit_is_refused_in_linear_work(tmp_path):
     text = raw.string("\N{GRINNING FACE}" + "x" * 16)
     strings = raw.key("k", raw.array(raw.STRING, header.MAX_STRINGS, text * header.MAX_STRINGS))
     tensors = [raw.tensor(f"t{index}") for index in range(header.MAX_TENSORS)]
     (tmp_path / "m.gguf").write_bytes(raw.build([strings], tensors))
-    assert within(1, lambda: refusal(tmp_path / "m.gguf").match("overlap"))
+    counts = calls(lambda: refusal(tmp_path / "m.gguf").match("overlap"))
+    assert counts.total() < 2 * header.MAX_STRINGS + 100 * header.MAX_TENSORS
+    assert counts["_Parser._string_array"] == 1 and not counts["_Undecoded.decode"]
 
 
 def test_a_cut_download_gives_both_sizes(tmp_path):

@@ -15,7 +15,7 @@ from ntransformer.formats.gguf.model_file import open_model, read_metadata
 from ntransformer.formats.quant import SUPPORTED
 from ntransformer.formats.tensor import Tensor
 from tests.formats import raw
-from tests.formats.timing import within
+from tests.formats.calls import calls
 from tests.models.forward import tensor_bytes
 from tests.support.tiny import write_tiny
 
@@ -166,14 +166,15 @@ def test_each_string_of_an_array_is_decoded_as_if_alone(scratch, strings):
     assert read_metadata(scratch)["k"] == [each.decode(errors="replace") for each in strings]
 
 
-def test_a_llama_3_sized_vocabulary_parses_quickly(tmp_path):
+def test_a_llama_3_sized_vocabulary_is_read_and_decoded_in_bulk(tmp_path):
     keys = [
         raw.key(name, raw.array(raw.STRING, count, raw.string(text) * count))
         for name, count, text in (("tokens", 128_256, "Ġtokens"), ("merges", 280_147, "Ġtok ens"))
     ]
     (tmp_path / "m").write_bytes(raw.build(keys))
     assert len(open_model(tmp_path / "m").metadata["merges"]) == 280_147
-    assert within(0.4, lambda: open_model(tmp_path / "m"))
+    # All that is done for each string is to unpack its length and to note its end.
+    assert calls(lambda: open_model(tmp_path / "m")).total() < 2 * (128_256 + 280_147) + 2000
 
 
 @pytest.mark.parametrize("given", range(3))

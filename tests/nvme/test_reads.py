@@ -12,6 +12,7 @@ from ntransformer.hardware import gpu_nvme
 from ntransformer.storage.memory import HostBuffer
 from ntransformer.storage.nvme import pump
 from ntransformer.storage.nvme.controller import Controller
+from ntransformer.storage.nvme.queue import FIRST_DOORBELL
 from ntransformer.storage.reader import Extent
 from tests.nvme.drive import NEVER, PAGE, SoftDrive, open_reader
 
@@ -114,13 +115,13 @@ def test_a_drive_that_loses_commands_is_stopped(bench, monkeypatch, fault, messa
         monkeypatch.setattr(module, "SILENT_SECONDS", 0.2)
     with bench(mdts=1) as b:
         setattr(b.state, fault, 40)
-        began = time.monotonic()
         readings = [b.reader.read([b.extent(0, 1 << 20)]) for _ in range(50)]
         for reading in readings:
             with pytest.raises(StorageError, match=message):
                 reading.wait()
-        # Fifty time-outs in a row would take 10 s.
-        assert (0.1 if fault == "silent_after" else 0) < time.monotonic() - began < 8
+        # The first failure resets the drive and its doorbell. No later read has rung it again, so
+        # none had a time-out of its own to wait for.
+        assert b.drive.registers[FIRST_DOORBELL // 4 + 2] == 0
         assert b.drive.is_stopped
         b.reader.cancel()
         with pytest.raises(StorageError, match=message):

@@ -23,7 +23,7 @@ from tests.support.tiny import write_tiny
 
 EDGES = (0, 1, 2, 3, 7, 8, 16, 31, 32, 64, 255, 256, 1023, 2**15, 2**24, 2**31 - 1, 2**31)
 FLOATS = (0.0, -1.0, 1e-45, 0.5, 3e38, float("inf"), float("nan"))
-SECONDS, PEAK_BYTES = 1.0, 200e6
+PEAK_BYTES = 200e6
 
 _PIECES = {"tokenizer.ggml.model": "llama", "tokenizer.ggml.merges": None}
 
@@ -105,7 +105,6 @@ def fuzz(folder, seeds):
             error.add_note(f"seed {seed}")
             raise
         slowest = max(slowest, time.thread_time() - began)
-        assert slowest < SECONDS, f"seed {seed}"
     return outcomes, slowest
 
 

@@ -63,17 +63,15 @@ def family(shared, name, control=None, tags=None):
 
 def converse(prompter, body, choose):
     """Runs a request with no model. `choose` picks each token from those that are allowed."""
-    exchange = RequestParser("m", prompter, 9000, {}).begin(
-        CHAT, {"messages": [QUESTION]} | body, 0
-    )
-    (generation,) = exchange.generations
+    builder = RequestParser("m", prompter, 9000, {}).begin(CHAT, {"messages": [QUESTION]} | body, 0)
+    (generation,) = builder.generations
     sequence = generation.sequence
-    while not exchange.done:
+    while not builder.done:
         logits = np.zeros(prompter.tokenizer.size, np.float32)
-        for steer in sequence.request.processors:
-            steer(logits, sequence.tokens[sequence.stats.prompt_tokens :])
-        exchange.absorb(generation.absorb(sequence.accept(choose(logits), None)))
-    return exchange.response()["choices"][0]["message"]
+        for processor in sequence.request.processors:
+            processor(logits, sequence.tokens[sequence.stats.prompt_tokens :])
+        builder.absorb(generation.absorb(sequence.accept(choose(logits), None)))
+    return builder.response()["choices"][0]["message"]
 
 
 def dictate(tokens):

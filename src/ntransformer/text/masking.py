@@ -1,8 +1,8 @@
 """Keeps the text of messages from being read as markers once a template has wrapped it.
 
-Before rendering, each character that could begin a marker is swapped for a stand-in. Any marker
+Before rendering, each character that could begin a marker is swapped for a placeholder. Any marker
 in the result is then the template's own, however the template cut or joined the messages. The
-stand-ins are swapped back in the text between the markers.
+placeholders are swapped back in the text between the markers.
 """
 
 import json
@@ -22,14 +22,14 @@ _THINK_TAG = r"(?i:[<\[]/?(?:\w+:)?think[>\]])"
 
 class Mask:
     def __init__(self, tokenizer: Tokenizer, rendered: str) -> None:
-        """`rendered` is the unmasked prompt. No character of it is used as a stand-in."""
+        """`rendered` is the unmasked prompt. No character of it is used as a placeholder."""
         unbracketed = [text for text in tokenizer.markers if text[0] not in _BRACKETS]
         openers = sorted({*_BRACKETS, *(text[0] for text in unbracketed)})
         used = set(rendered).union(*tokenizer.markers)
         escapes = set(re.findall(r"\\ud8..\\ud...", rendered))
         free = (c for c in map(chr, _STAND_INS) if c not in used and _escaped(c) not in escapes)
-        self._stand_ins = dict(zip(openers, free, strict=False))
-        if len(self._stand_ins) < len(openers):
+        self._placeholders = dict(zip(openers, free, strict=False))
+        if len(self._placeholders) < len(openers):
             raise InputError("The chat uses every rare ideograph of Unicode. Leave some out.")
         self._opener = "|".join(
             [f"[{re.escape(_BRACKETS)}]", *(f"(?={re.escape(text)})." for text in unbracketed)]
@@ -56,14 +56,14 @@ class Mask:
         return hidden
 
     def restore(self, text: str) -> str:
-        for opener, stand_in in self._stand_ins.items():
-            text = text.replace(stand_in, opener)
-            text = text.replace(_escaped(stand_in), _escaped(opener))
+        for opener, placeholder in self._placeholders.items():
+            text = text.replace(placeholder, opener)
+            text = text.replace(_escaped(placeholder), _escaped(opener))
         return text
 
     def _swap(self, pattern: str, text: str) -> str:
         def replace(match: re.Match[str]) -> str:
-            return match[0] if match.lastgroup == "keep" else self._stand_ins[match[0]]
+            return match[0] if match.lastgroup == "keep" else self._placeholders[match[0]]
 
         return re.sub(pattern, replace, text, flags=re.DOTALL)
 

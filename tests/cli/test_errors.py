@@ -1,4 +1,4 @@
-"""A user's fault is one or two lines, with exit status 1 and no traceback."""
+"""A user's error is one or two lines, with exit status 1 and no traceback."""
 
 import re
 
@@ -68,7 +68,7 @@ def test_an_unknown_flag(cli):
         (["perplexity"], "--file"),
     ],
 )
-def test_faults_are_found_before_any_weight_is_read(
+def test_errors_are_found_before_any_weight_is_read(
     on_cpu, cache_home, arguments, cause, capsys, monkeypatch
 ):
     monkeypatch.setattr("ntransformer.storage.files.FileReader.read", pytest.fail)
