@@ -52,7 +52,7 @@ def profile(runner: Runner, rows: int, depth: int) -> Iterator[Row]:
     placement, executor = runner.plan.placement, runner.executor
     kinds: dict[str, list[Op]] = defaultdict(list)
     for index, op in enumerate(placement.program.ops):
-        if placement.tiers.get(index, placement.home) == placement.home:
+        if placement.tiers.get(index, placement.device_tier) == placement.device_tier:
             kinds[kind_of(op)].append(op)
     # Real steps first, so that the KV and every value hold sane numbers.
     for cell in range(0, depth, runner.capacity.rows):

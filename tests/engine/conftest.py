@@ -17,4 +17,4 @@ def cache_home(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def every_draft_is_loaded(monkeypatch):
     """Whether a tiny model's draft would pay is a matter of chance timings."""
-    monkeypatch.setattr("ntransformer.engine.wiring.objection", lambda *_: None)
+    monkeypatch.setattr("ntransformer.planning.planner.objection", lambda *_: None)

@@ -94,7 +94,7 @@ def test_exiting_before_idle_layers_loses_nothing_and_spares_their_bytes(tmp_pat
             assert_same_bits(step(runner, *chunk), expected)
         placement = runner.plan.placement
         whole = placement.matrix_bytes(
-            [op for op, t in placement.tiers.items() if t != placement.home]
+            [op for op, t in placement.tiers.items() if t != placement.device_tier]
         )
         assert runner.streamed_bytes < 0.95 * len(chunks) * whole
         assert runner.hook.layers_passed_over == 2 * runner.hook.rows == 14

@@ -8,6 +8,7 @@ from ntransformer.formats.quant import F32, Q8_0
 from ntransformer.formats.synth import shapes as synth
 from ntransformer.formats.tensor import Tensor
 from ntransformer.models import trace
+from ntransformer.planning.layout import Modes, lay_out
 from ntransformer.planning.packing import footprint
 from ntransformer.planning.placement import Budget, Placement, Tier
 from ntransformer.program.ops import matrices
@@ -50,4 +51,10 @@ def by_hand(program, capacity, pattern, *, on_gpu, depth=2):
         table_tier = tiers[head]
     budget = Budget(1 << 30, 1 << 30 if on_gpu else None)
     link_ring = ring(Tier.RAM, Tier.DISK) if on_gpu else 0
-    return Placement(program, budget, capacity, 0, tiers, table_tier, link_ring, ring(Tier.DISK))
+    rings, mailbox_rows = (link_ring, ring(Tier.DISK)), min(32, capacity.rows) if on_gpu else 0
+    return Placement(program, budget, capacity, 0, tiers, table_tier, *rings, (), mailbox_rows)
+
+
+def place(program, budget, wanted, workspace, **modes):
+    """`workspace` takes a capacity alone."""
+    return lay_out(program, budget, wanted, lambda _, each: workspace(each), Modes(**modes))[0]

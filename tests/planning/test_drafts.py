@@ -28,7 +28,7 @@ def device_bytes(placement, draft):
     sizes = op_sizes(placement.program)
     ring = placement.link_ring if placement.on_gpu else placement.disk_ring
     fixed = placement.budget.vram_overhead + footprint(placement.program.vectors)
-    weights = sum(sizes[op] for op in placement.ops_in(placement.home))
+    weights = sum(sizes[op] for op in placement.ops_in(placement.device_tier))
     return fixed + placement.workspace + ring + weights + (draft.nbytes if draft else 0)
 
 
@@ -52,7 +52,7 @@ def test_every_mode_keeps_to_the_budget(share, on_gpu, source, requantize, low_b
     assert device_bytes(placement, draft) <= limit
     if draft and "self_spec" in source:
         ops = placement.program.ops
-        resident = {m for op in placement.ops_in(placement.home) for m in matrices(ops[op])}
+        resident = {m for op in placement.ops_in(placement.device_tier) for m in matrices(ops[op])}
         used = {matrix for op in draft.program.ops for matrix in matrices(op)}
         assert used <= resident | set(draft.low_bit_copies)
 

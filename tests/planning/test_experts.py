@@ -53,7 +53,7 @@ def test_every_expert_is_held_once_and_within_the_budget(ram, vram):
     assert plan.vram_bytes + plan.ram_bytes + plan.disk_bytes == size
 
     held = {tier: sum(sizes[op] for op in placement.ops_in(tier)) for tier in Tier}
-    held[placement.home] += placement.workspace + footprint(program.vectors)
+    held[placement.device_tier] += placement.workspace + footprint(program.vectors)
     held[Tier.RAM] += placement.disk_ring + footprint([program.table]) * (
         placement.table_tier == Tier.RAM
     )

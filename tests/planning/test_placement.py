@@ -59,13 +59,13 @@ def held(placement, tier):
     program = placement.program
     tensors = {t for op in placement.ops_in(tier) for t in matrices(program.ops[op])}
     tensors |= {program.table} if placement.table_tier == tier else set()
-    return tensors | set(program.vectors if tier == placement.home else ())
+    return tensors | set(program.vectors if tier == placement.device_tier else ())
 
 
 def device_bytes(placement):
     ring = placement.link_ring if placement.on_gpu else placement.disk_ring
     fixed = placement.workspace + placement.budget.vram_overhead
-    return footprint(held(placement, placement.home)) + ring + fixed
+    return footprint(held(placement, placement.device_tier)) + ring + fixed
 
 
 @thorough
@@ -75,7 +75,7 @@ def test_budgets_are_filled_to_within_an_op_and_never_exceeded(placement):
     assert placement.workspace == workspace_of(program, placement.on_gpu)(placement.capacity)
     spare = (budget.vram if placement.on_gpu else budget.ram) - device_bytes(placement)
     assert spare >= 0
-    away = [op for op, tier in placement.tiers.items() if tier != placement.home]
+    away = [op for op, tier in placement.tiers.items() if tier != placement.device_tier]
     assert all(spare < sizes[op] for op in away if op != max(sizes) or away == [op])
     if placement.on_gpu:
         norms = [v for op in placement.ops_in(Tier.RAM) for v in vectors(program.ops[op])]
@@ -120,7 +120,7 @@ def test_a_schedule_runs_each_op_once_from_a_slot_of_its_own(placement, stride):
     assert [op for s in order.segments for op in s.ops] == list(range(len(placement.program.ops)))
     assert {op for s in order.segments if s.assisted for op in s.ops} == on_cpu
     streamed = [op for s in order.segments if s.streamed for op in s.ops]
-    assert {*streamed, *on_cpu, *placement.ops_in(placement.home)} == placement.tiers.keys()
+    assert {*streamed, *on_cpu, *placement.ops_in(placement.device_tier)} == placement.tiers.keys()
     assert [slot.op for slot in (order.link if placement.on_gpu else order.disk)] == streamed
     assert [slot.op for slot in order.disk] == placement.ops_in(Tier.DISK)
     assert_live_slots_are_apart(order.link, placement.link_ring)
@@ -162,7 +162,7 @@ def test_streamed_groups_are_evenly_spread(placement):
         members = [[op for op in g.ops if op in sizes] for g in groups if g.kind in kinds]
         whole = [sum(sizes[op] for op in ops) for ops in members]
         away = [
-            sum(sizes[o] for o in ops if placement.tiers[o] != placement.home) for ops in members
+            sum(sizes[o] for o in ops if placement.tiers[o] != placement.device_tier) for ops in members
         ]
         for seen, streamed in zip(accumulate(whole), accumulate(away), strict=True):
             assert abs(streamed - seen * sum(away) / sum(whole)) <= 2 * max(whole)

@@ -37,7 +37,7 @@ class World:
         self.tiers = {
             t: tier for op, tier in placement.tiers.items() for t in matrices(program.ops[op])
         }
-        self.home = placement.home
+        self.home = placement.device_tier
         self.lock = threading.RLock()
         self.random = random.Random(seed)
         self.eagerness = (0.0, 0.4, 0.8)[seed % 3]

@@ -86,7 +86,7 @@ def test_every_op_finds_its_own_bytes(on_gpu, mix, depth):
                 rig.step()
         assert rig.world.faults == []
         placement = rig.plan.placement
-        away = [op for op, tier in placement.tiers.items() if tier != placement.home]
+        away = [op for op, tier in placement.tiers.items() if tier != placement.device_tier]
         assert rig.runner.streamed_bytes == 6 * placement.matrix_bytes(away)
 
 

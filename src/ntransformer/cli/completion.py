@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import click
 from click.shell_completion import shell_complete
 
-from ntransformer.options.loading import READERS
+from ntransformer.options.loading import READERS, SPEC_MODES
 from ntransformer.program.states import KV_TYPES
 
 _PATHS = ("MODEL", "FILE", "FOLDER", "PATH", "TEMPLATE", "IN", "OUT")
 _CHOICES = (
     ("device", ("auto", "cpu", "cuda")),
     ("cpu_assist", ("auto", "on", "off")),
-    ("spec", ("auto", "off", "lookup")),
+    ("spec", SPEC_MODES),
     ("kv_type", tuple(KV_TYPES)),
     ("io", READERS),
 )

@@ -71,13 +71,15 @@ _speculation = together(
         "--draft-model",
         metavar="MODEL",
         callback=_with_store,
-        help="A small model with the same vocabulary, which guesses ahead. The text is the same.",
+        help="A small model with the same vocabulary, or the model's mtp- file, to guess ahead. "
+        "The model checks every guess, though on a GPU rounding can still change the text.",
     ),
     click.option("--self-spec", is_flag=True, help="The model's resident part guesses ahead."),
     click.option(
         "--spec",
         metavar="MODE",
-        help="auto (default), off, or lookup, which guesses from the context alone.",
+        help="auto (default), off, lookup, which guesses from the context alone, or mtp, which "
+        "insists on the model's draft head.",
     ),
     click.option("--draft-k", type=int, metavar="N", help="Guess at most N tokens ahead."),
     click.option(
@@ -115,7 +117,7 @@ def machine(context_help: str) -> Callable[[Command], Command]:
             metavar="SIZE",
             help="Cap on GPU memory, such as 23GiB or 80%. Default: what is free, less a margin.",
         ),
-        click.option("--ram", metavar="SIZE", help="Cap on weights, rings and KV in host memory."),
+        click.option("--ram", metavar="SIZE", help="Cap on weights and state in host memory."),
         click.option("--threads", type=int, metavar="N", help="Default: usable physical cores."),
         click.option(
             "--streaming",

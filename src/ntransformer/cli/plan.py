@@ -27,7 +27,7 @@ _MARKS = MappingProxyType(
     {
         "vram": ("V", "green"),
         "ram": ("R", "yellow"),
-        "assisted": ("C", "cyan"),
+        "offloaded": ("C", "cyan"),
         "disk": ("D", "red"),
     }
 )
@@ -108,7 +108,7 @@ def _map(plan: "Plan") -> str:
     groups: dict[str, dict[int | None, Counter[str]]] = {}
     for share in plan.shares():
         places = groups.setdefault(share.kind, {}).setdefault(share.layer, Counter())
-        places["assisted" if share.assisted else share.tier.value] += share.nbytes
+        places["offloaded" if share.offloaded else share.tier.value] += share.nbytes
     rows = {
         kind: [_mark(places.most_common(1)[0][0]) for places in layers.values()]
         for kind, layers in groups.items()
@@ -129,7 +129,7 @@ def _map(plan: "Plan") -> str:
 
 def _tiers(plan: "Plan", total: int) -> str:
     placement = plan.placement
-    assisted = sum(share.nbytes for share in plan.shares() if share.assisted)
+    offloaded = sum(share.nbytes for share in plan.shares() if share.offloaded)
     read = (
         "read for every pass" if placement.disk_ring else "read when chosen" * placement.uses_disk
     )
@@ -138,10 +138,10 @@ def _tiers(plan: "Plan", total: int) -> str:
         (
             "ram",
             "RAM",
-            plan.ram_bytes - assisted,
+            plan.ram_bytes - offloaded,
             "over the link" if placement.passing_vram else "",
         ),
-        ("assisted", "RAM", assisted, "multiplied in place by the CPU"),
+        ("offloaded", "RAM", offloaded, "multiplied in place by the CPU"),
         ("disk", "disk", plan.disk_bytes, read),
     )
     lines = [

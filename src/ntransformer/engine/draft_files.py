@@ -1,7 +1,12 @@
 """Finds the file that is to draft for a model, and checks that it can."""
 
+from dataclasses import replace
+
 from ntransformer.errors import ModelError
 from ntransformer.formats.gguf.model_file import ModelFile, open_model
+from ntransformer.models import DRAFT_HEADS, draft_head_tensors
+from ntransformer.models.settings import Settings
+from ntransformer.models.spec import Spec, read_spec
 from ntransformer.options.loading import Options
 from ntransformer.progress import Progress
 from ntransformer.sources.resolve import resolve
@@ -10,17 +15,68 @@ from ntransformer.text.vocabulary import Kind, read_numbers, read_strings
 MOST_PADDING = 0.1
 """Sizes of one family pad their vocabularies differently, by up to this share."""
 
+_SIZES = ("layers", "width", "heads", "kv_heads", "head_size")
+
 
 def open_draft(target: ModelFile, options: Options, progress: Progress) -> ModelFile | None:
-    if options.draft_model is None or options.spec != "auto":
+    """A whole model, or the side file with the target's draft head."""
+    if options.draft_model is None or not options.drafts:
         return None
     draft = open_model(resolve(options.draft_model, progress))
-    if fault := _difference(target, draft):
+    if is_side_file(draft):
+        fault = _mismatch(target, draft) or _difference(target, draft)
+        advice = "Use the mtp- file that was made from this model."
+    else:
+        fault, advice = _difference(target, draft), "Choose a draft with the same vocabulary."
+    if fault:
         raise ModelError(
-            f"{draft.paths[0].name} cannot draft for {target.paths[0].name}: {fault}. "
-            "Choose a draft with the same vocabulary."
+            f"{draft.paths[0].name} cannot draft for {target.paths[0].name}: {fault}. {advice}"
         )
     return draft
+
+
+def is_side_file(file: ModelFile) -> bool:
+    """It has a draft head and none of the model's layers."""
+    names = file.tensors
+    return not any(name.startswith("blk.0.") for name in names) and any(
+        ".nextn." in name for name in names
+    )
+
+
+def check_is_whole(file: ModelFile) -> None:
+    if is_side_file(file):
+        raise ModelError(
+            f"{file.paths[0].name} holds only a draft head (MTP), which cannot run alone. "
+            "Give the model itself with -m, and this file with --draft-model."
+        )
+
+
+def with_side_file(model: ModelFile, side: ModelFile) -> ModelFile:
+    """As more shards. Only the head is taken, and it replaces any that the model has."""
+    spec, first = _spec(model), len(model.paths)
+    replaced, head = (draft_head_tensors(spec, file.tensors) for file in (model, side))
+    tensors = {name: tensor for name, tensor in model.tensors.items() if name not in replaced}
+    tensors |= {name: replace(tensor, shard=first + tensor.shard) for name, tensor in head.items()}
+    return ModelFile((*model.paths, *side.paths), model.metadata, tensors)
+
+
+def _spec(file: ModelFile) -> Spec:
+    return read_spec(Settings(file.metadata, str(file.metadata["general.architecture"])))
+
+
+def _mismatch(target: ModelFile, side: ModelFile) -> str | None:
+    ours, theirs = (str(file.metadata.get("general.architecture")) for file in (target, side))
+    if ours != theirs:
+        return f"it is a draft head for {theirs!r:.40}, and the model is {ours!r:.40}"
+    if ours not in DRAFT_HEADS:
+        return f"draft heads are supported only for {', '.join(sorted(DRAFT_HEADS))}"
+    model, head = _spec(target), _spec(side)
+    for size in _SIZES:
+        if (one := getattr(model, size)) != (other := getattr(head, size)):
+            return f"it is for a model with {size} = {other}, and this one has {one}"
+    if not draft_head_tensors(model, side.tensors):
+        return f"it lacks blk.{model.layers}.nextn.eh_proj.weight"
+    return None
 
 
 def _difference(target: ModelFile, draft: ModelFile) -> str | None:

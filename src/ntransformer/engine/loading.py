@@ -5,11 +5,12 @@ import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ntransformer.decoding.loop import Loop
 from ntransformer.engine.core import Engine
-from ntransformer.engine.draft_files import open_draft
+from ntransformer.engine.draft_files import check_is_whole, open_draft
 from ntransformer.engine.model import Model
 from ntransformer.engine.prompts import Prompter
 from ntransformer.engine.speculation import speculation_for
@@ -17,13 +18,8 @@ from ntransformer.errors import InputError, ModelError
 from ntransformer.formats.gguf.model_file import ModelFile, open_model
 from ntransformer.models import trace
 from ntransformer.options.loading import Options
-from ntransformer.planning.batching import (
-    MOST_SEQUENCES,
-    Workload,
-    choose_contexts,
-    choose_parallel,
-)
-from ntransformer.planning.plan import Plan
+from ntransformer.planning.batching import Workload, choose_contexts, choose_parallel
+from ntransformer.planning.planner import Hardware, Programs
 from ntransformer.progress import Progress, silent
 from ntransformer.sources import ollama
 from ntransformer.sources.resolve import resolve
@@ -38,9 +34,9 @@ class Source:
             raise InputError(f"A model is given by its path or name, not as {model!r:.40}.")
         self.file = open_model(resolve(model, progress))
         self._given = model
+        check_is_whole(self.file)
         self.spec, program = trace(self.file.metadata, self.file.tensors)
         self.vocabulary = program.table.rows
-        self._recurrent = bool(program.recurrents)
         self._progress = progress
         self._prompters: dict[tuple[str | None, str | None], Prompter] = {}
 
@@ -51,28 +47,26 @@ class Source:
         return re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", self.file.paths[0].name)
 
     def draft(self, options: Options) -> ModelFile | None:
-        """The draft model that the options name, found and checked against this one."""
+        """The draft model or side file that the options name, checked against this model."""
         return open_draft(self.file, options, self._progress)
 
     def for_batch(self, options: Options, workload: Workload, parallel: int | None) -> Options:
         """With KV for `parallel` of the workload's sequences, or for as many as are quickest."""
         if parallel is None:
-            most = 1 if self._recurrent else MOST_SEQUENCES
-            plan = self._plan(replace(options, parallel=most, kv_tokens=1))
-            parallel = choose_parallel(plan, workload)
-        return replace(options, parallel=parallel, kv_tokens=workload.kv_tokens(parallel) or 1)
+            parallel = self._choose(options, partial(choose_parallel, workload=workload))
+        return workload.sized(options, parallel)
 
     def for_server(self, options: Options) -> Options:
         """With KV for as many contexts as cost a lone user no speed."""
-        return replace(options, parallel=choose_contexts(self._plan(options)))
+        return replace(options, parallel=self._choose(options, choose_contexts))
 
-    def _plan(self, options: Options) -> Plan:
-        from ntransformer.engine.wiring import plan_model
+    def _choose(
+        self, options: Options, choice: Callable[[Programs, Hardware, Options], int]
+    ) -> int:
+        from ntransformer.engine.wiring import as_if_starting
 
-        draft = self.draft(options)
-        plan = plan_model(self.file, options, draft_file=draft, progress=self._progress)
-        # It imagines a GPU for --vram where there is none, which loading will not.
-        return self._plan(replace(options, device="cpu")) if plan.assumed else plan
+        with as_if_starting(self.file, options, self.draft(options), self._progress) as given:
+            return choice(*given, options)
 
     def load(self, options: Options, **keywords: Any) -> Model:
         return Model(self.start(options, **keywords), self._progress)

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 from ntransformer.options.loading import Options
 from ntransformer.planning.cost import Rates, cost
-from ntransformer.planning.drafts import DRAFT_ROWS, ModelDraft, SelfDraft
+from ntransformer.planning.capacity import DRAFT_ROWS
+from ntransformer.planning.drafts import ModelDraft, SelfDraft
 from ntransformer.planning.placement import Placement
 from ntransformer.program.batch import Batch, StepResult
 from ntransformer.program.ops import Group

@@ -1,35 +1,32 @@
 """From a file and options to a plan, and from the plan to a runner."""
 
 import logging
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ntransformer.compression.early_exit import EarlyExit
-from ntransformer.compression.losses import describe_losses, redundant_layers
 from ntransformer.compression.requantizer import Requantizer
 from ntransformer.devices.cpu import device as cpu
 from ntransformer.devices.cuda import workspace as cuda
-from ntransformer.engine.draft_worth import objection
-from ntransformer.engine.layer_caps import cap_layers
-from ntransformer.engine.modes import check_draft, fit_modes
-from ntransformer.errors import BudgetError, DeviceError, InputError
+from ntransformer.engine.draft_files import check_is_whole, is_side_file, with_side_file
+from ntransformer.errors import BudgetError, DeviceError
 from ntransformer.formats.gguf.model_file import ModelFile
 from ntransformer.hardware import readers
+from ntransformer.hardware.budgets import find_budget
 from ntransformer.hardware.machine import Machine
-from ntransformer.models import trace
+from ntransformer.models import add_draft_head, draft_head_tensors, trace
 from ntransformer.options.loading import Options, parse_rate, parse_size
-from ntransformer.planning.cost import Rates
 from ntransformer.planning.drafts import ModelDraft, SelfDraft
-from ntransformer.planning.layout import Modes, lay_out
-from ntransformer.planning.placement import Budget, Placement
-from ntransformer.planning.plan import Plan, make_plan
-from ntransformer.program.batch import PAGE_SIZE, Capacity
-from ntransformer.program.ops import Program, matrices
-from ntransformer.program.rewrites import Requantized, without_layers
-from ntransformer.program.states import KV_TYPES
+from ntransformer.planning.modes import choose_source, fit_modes
+from ntransformer.planning.placement import Budget
+from ntransformer.planning.plan import Plan
+from ntransformer.planning.planner import Hardware, Programs, fits, plan
+from ntransformer.program.ops import matrices
+from ntransformer.program.rewrites import Requantized
 from ntransformer.progress import Progress, silent
 from ntransformer.runtime.runner import Hook, Runner
 from ntransformer.storage import available
@@ -40,21 +37,6 @@ if TYPE_CHECKING:
     from ntransformer.devices.cuda.device import CudaDevice
 
 log = logging.getLogger(__name__)
-
-GPU_ROWS, GPU_OUTPUTS = 2048, 256
-CPU_ROWS, CPU_OUTPUTS = 512, 128
-"""The largest batch. Beyond these a pass is bound by compute, so more rows only cost memory."""
-
-TREE_NODES = 256
-"""With a draft, one batch holds a tree of this many nodes and its root."""
-
-SEQUENCES = 64
-VRAM_MARGIN = 256 << 20
-"""Left free when no budget is given, for the desktop to grow into."""
-
-RAM_MARGIN = 2 << 30
-PROCESS_RAM = 256 << 20
-"""The least that Python and the tokenizer need beside the budget."""
 
 # What `plan` assumes about a GPU that is not here: an RTX 3090 on PCIe 3 x16.
 ASSUMED_VRAM = 24 << 30
@@ -67,142 +49,101 @@ class _Setup:
     """What planning and starting share."""
 
     file: ModelFile
+    shards: ModelFile
+    """The same, with any side file."""
     options: Options
-    program: Program
-    context: int
+    programs: Programs
     threads: int
     cache: Path
     draft_file: ModelFile | None = None
-    draft: Program | None = None
+    """Of a draft model."""
     calibration: "Calibration | None" = None
 
     @classmethod
     def of(cls, file: ModelFile, options: Options, draft_file: ModelFile | None) -> "_Setup":
+        """Refuses what no budget could help, before a GPU is opened."""
+        check_is_whole(file)
         spec, program = trace(file.metadata, file.tensors)
-        if (options.ctx_size or 0) > spec.context:
-            log.warning("The context is limited to the model's own, %d tokens.", spec.context)
-        if spec.head_size % KV_TYPES[options.kv_type].block_size:
-            raise InputError(
-                f"--kv-type {options.kv_type} does not suit a head size of {spec.head_size}. "
-                "Use f16."
-            )
-        options = fit_modes(options, program)
-        threads = options.threads or available.usable_cores()
-        cache = cache_folder()
-        setup = cls(file, options, program, options.context(spec.context), threads, cache)
-        if draft_file is not None and options.spec == "auto" and not options.self_spec:
+        fitted = fit_modes(options, program, spec.context)[0]
+        programs, shards = Programs(program, spec.context), file
+        if draft_file is None or not options.drafts:
+            draft_file = None
+        elif is_side_file(draft_file):
+            shards, draft_file = with_side_file(file, draft_file), None
+        else:
             draft = trace(draft_file.metadata, draft_file.tensors)[1]
-            check_draft(draft)
-            setup = replace(setup, draft_file=draft_file, draft=draft)
-        if setup.self_spec or options.requant_q4k or options.skip_threshold is not None:
-            setup = replace(setup, calibration=setup.calibrator().recall())
+            programs = replace(programs, draft_model=draft)
+        if has_head := bool(draft_head_tensors(spec, shards.tensors)):
+            add_head = partial(add_draft_head, metadata=shards.metadata, tensors=shards.tensors)
+            programs = replace(programs, add_head=add_head)
+        choose_source(fitted, has_model=draft_file is not None, has_head=has_head)
+        threads = options.threads or available.usable_cores()
+        setup = cls(file, shards, options, programs, threads, cache_folder(), draft_file)
+        if (fitted.self_spec and fitted.drafts) or options.requant_q4k or options.skip_threshold:
+            setup = setup.knowing(setup.calibrator().recall())
         return setup
 
-    @property
-    def self_spec(self) -> bool:
-        return self.options.self_spec and self.options.spec == "auto"
+    def knowing(self, found: "Calibration | None") -> "_Setup":
+        if found is None:
+            return self
+        programs = replace(self.programs, importance=found.importance, cosines=found.cosines)
+        return replace(self, programs=programs, calibration=found)
 
     def calibrator(self) -> "Calibrator":
         from ntransformer.compression.calibration import Calibrator
 
-        return Calibrator(self.file, self.program, self.context, self.cache)
+        context = self.options.context(self.programs.context)
+        return Calibrator(self.file, self.programs.model, context, self.cache)
 
     def calibrated(self, options: Options, progress: Progress) -> "_Setup":
         """Loads the exact model on the device and within the budgets of `options`, for one pass."""
         calibrator = self.calibrator()
-        plain = replace(options.exact(), spec="off", cpu_assist="off", parallel=1)
-        exact = _Setup(self.file, plain, self.program, calibrator.context, self.threads, self.cache)
+        plain = replace(
+            options.exact(),
+            ctx_size=calibrator.context,
+            spec="off",
+            cpu_assist="off",
+            parallel=1,
+        )
+        exact = replace(self, options=plain)
 
         def load(survey: Hook) -> Runner:
             with ExitStack() as cleanup:
                 gpu = _open_gpu(exact, cleanup, quiet=True)
-                plan = exact.plan(_budget(plain, gpu, within_means=True), gpu, {}, progress)
-                return _load(exact, plan, gpu, cleanup, progress, survey)
+                hardware = exact.hardware(find_budget(plain, gpu, quiet=True), gpu, progress)
+                planned = plan(exact.programs, hardware, plain)
+                return _load(exact, planned, gpu, cleanup, progress, survey)
 
         log.info("Calibrating, once for this model.")
-        return replace(self, calibration=calibrator.measure(load, progress))
+        return self.knowing(calibrator.measure(load, progress))
 
-    def place(self, budget: Budget) -> tuple[Placement, ModelDraft | SelfDraft | None]:
-        options, program, known = self.options, self.program, self.calibration
-        on_gpu, parallel = budget.vram is not None, options.parallel
-        rows, outputs = (GPU_ROWS, GPU_OUTPUTS) if on_gpu else (CPU_ROWS, CPU_OUTPUTS)
-        rows = max(parallel, min(rows, self.context * parallel))
-        pages = -(-self.context // PAGE_SIZE)
-        wanted = Capacity(
-            rows=rows,
-            outputs=min(rows, max(outputs, parallel)),
-            sequences=parallel if program.recurrents else min(rows, max(SEQUENCES, parallel)),
-            context=self.context,
-            pages=max(pages, -(-options.kv_tokens // PAGE_SIZE))
-            if options.kv_tokens
-            else pages * parallel,
-            kv_type=options.kv_type,
-            states=parallel if program.recurrents else 0,
-        )
-        if known is not None and options.skip_threshold is not None:
-            dropped = redundant_layers(known.cosines, options.skip_threshold)
-            program = without_layers(program, dropped)
-        nodes = options.draft_nodes or (TREE_NODES if self.draft or self.self_spec else 0)
-        nodes = min(nodes, self.context * parallel)
-        modes = Modes(
-            tree_rows=nodes + 1 if nodes and options.spec != "off" else 0,
-            draft_model=self.draft,
-            self_spec=(known.importance if known else {}) if self.self_spec else None,
-            low_bit_copies=options.low_bit_copies,
-            requantize=options.requant_q4k,
-        )
-        on_cpu = partial(cpu.workspace_bytes, threads=self.threads)
-        return lay_out(program, budget, wanted, cuda.workspace_bytes if on_gpu else on_cpu, modes)
+    def ready_to_plan(self, options: Options, progress: Progress) -> "_Setup":
+        """Only calibration can tell which layers `skip_threshold` drops."""
+        if self.options.skip_threshold is not None and self.calibration is None:
+            return self.calibrated(options, progress)
+        return self
 
-    def plan(
+    def hardware(
         self,
         budget: Budget,
         gpu: "CudaDevice | None",
-        given: dict[str, float],
-        progress: Progress,
+        progress: Progress = silent,
+        given: dict[str, float] | None = None,
+        *,
         afresh: bool = False,
-    ) -> Plan:
-        """Unless a size of tree is given, a draft that would not pay is left out."""
-        machine = Machine(gpu, self.threads, self.cache, afresh=afresh, progress=progress)
-        given = readers.assumed_rates(self.options) | given
-        if self.options.draft_nodes or not (self.draft or self.self_spec):
-            return self._plan(budget, machine, given)
-        alone = replace(self, draft=None, options=replace(self.options, self_spec=False))
-        try:
-            drafting = self._plan(budget, machine, given)
-        except BudgetError:
-            if not self.self_spec:
-                raise
-            reason = "--self-spec is off: the budget has no room for a draft."
-            return replace(alone._plan(budget, machine, given), why_no_draft=reason)
-        plain = alone._plan(budget, machine, given, drafting.rates)
-        why = objection(drafting, plain)
-        return replace(plain, why_no_draft=why) if why else drafting
-
-    def _plan(
-        self, budget: Budget, machine: Machine, given: dict[str, float], rates: Rates | None = None
-    ) -> Plan:
+    ) -> Hardware:
         options = self.options
-        try:
-            placement, draft = self.place(budget)
-        except BudgetError:
-            if options.requant_q4k and self.calibration is None:
-                # Calibration will load the exact model, so the budget to name is that one's.
-                replace(self, options=options.exact()).place(budget)
-            raise
-        placement = cap_layers(placement, options.max_vram_layers, options.max_ram_layers)
-        rates = rates or machine.rates(
-            placement,
-            self.file,
-            given,
-            assist=options.cpu_assist != "off",
+        given = readers.assumed_rates(options) | (given or {})
+        rates = partial(
+            Machine(gpu, self.threads, self.cache, afresh=afresh, progress=progress).rates,
+            file=self.shards,
+            given=given,
+            offload=options.cpu_assist != "off",
             direct=options.io != "buffered",
         )
-        plan = make_plan(placement, rates, options.cpu_assist, tuple(given))
-        cosines = self.calibration.cosines if self.calibration else {}
-        return replace(
-            plan, draft=draft, losses=tuple(describe_losses(options, placement, cosines))
-        )
+        on_cpu = partial(cpu.workspace_bytes, threads=self.threads)
+        workspace = on_cpu if budget.vram is None else cuda.workspace_bytes
+        return Hardware(budget, workspace, rates, tuple(given))
 
 
 def plan_model(
@@ -221,19 +162,32 @@ def plan_model(
     setup = _Setup.of(file, options, draft_file)
     asked = (("link", link), ("disk", disk))
     given = {name: parse_rate(rate, f"--{name}") for name, rate in asked if rate is not None}
-    if options.skip_threshold is not None and setup.calibration is None:
-        setup = setup.calibrated(replace(options, vram=None, ram=None), progress)
+    setup = setup.ready_to_plan(replace(options, vram=None, ram=None), progress)
     imagined = options.device == "auto" and (options.vram is not None or link is not None)
     with ExitStack() as cleanup:
         gpu = _open_gpu(setup, cleanup, quiet=imagined)
-        budget = _budget(options, gpu, within_means=False)
+        budget = find_budget(options, gpu, within_means=False)
         if gpu is None and imagined:
             vram = parse_size(
                 "100%" if options.vram is None else options.vram, "--vram", ASSUMED_VRAM
             )
             budget = Budget(budget.ram, vram, ASSUMED_VRAM_OVERHEAD)
             given = dict(ASSUMED_RATES) | given
-        return setup.plan(budget, gpu, given, progress)
+        planned = plan(setup.programs, setup.hardware(budget, gpu, progress, given), options)
+    for notice in planned.notices:
+        log.warning("%s", notice)
+    return planned
+
+
+@contextmanager
+def as_if_starting(
+    file: ModelFile, options: Options, draft_file: ModelFile | None, progress: Progress
+) -> Iterator[tuple[Programs, Hardware]]:
+    """What `start` will plan with, for trying out options. It leaves the warnings to `start`."""
+    setup = _Setup.of(file, options, draft_file).ready_to_plan(options, progress)
+    with ExitStack() as cleanup:
+        gpu = _open_gpu(setup, cleanup, quiet=True)
+        yield setup.programs, setup.hardware(find_budget(options, gpu, quiet=True), gpu, progress)
 
 
 def start(
@@ -246,23 +200,22 @@ def start(
 ) -> Runner:
     """`measure_afresh` times the machine again, so that `plan.rates` are this run's ceilings.
 
-    Only `spec="auto"` loads a draft, be it `draft_file` or the model's own.
+    `draft_file` is a draft model or a side file, and is loaded only if `options.drafts`.
     """
-    setup = _Setup.of(file, options, draft_file)
-    if options.skip_threshold is not None and setup.calibration is None:
-        setup = setup.calibrated(options, progress)
+    setup, again = _Setup.of(file, options, draft_file).ready_to_plan(options, progress), False
     while True:
         with ExitStack() as cleanup:
-            gpu = _open_gpu(setup, cleanup)
-            budget = _budget(options, gpu, within_means=True)
-            plan = setup.plan(budget, gpu, {}, progress, measure_afresh)
-            if setup.calibration is not None or not _needs_calibration(plan):
-                _announce(setup, plan, gpu)
+            gpu = _open_gpu(setup, cleanup, quiet=again)
+            budget = find_budget(options, gpu, quiet=again)
+            hardware = setup.hardware(budget, gpu, progress, afresh=measure_afresh)
+            planned = plan(setup.programs, hardware, options)
+            if setup.calibration is not None or not _needs_calibration(planned):
+                _announce(options, planned, gpu)
                 threshold = options.early_exit
-                hook = EarlyExit(plan.placement.program, threshold) if threshold else None
-                return _load(setup, plan, gpu, cleanup, progress, hook)
+                hook = EarlyExit(planned.placement.program, threshold) if threshold else None
+                return _load(setup, planned, gpu, cleanup, progress, hook)
         # A model that fits needs none, so it is only now known. It takes the device for itself.
-        setup = setup.calibrated(options, progress)
+        setup, again = setup.calibrated(options, progress), True
 
 
 def _needs_calibration(plan: Plan) -> bool:
@@ -270,20 +223,21 @@ def _needs_calibration(plan: Plan) -> bool:
     return isinstance(plan.draft, SelfDraft) or any(isinstance(m, Requantized) for m in used)
 
 
-def _announce(setup: _Setup, plan: Plan, gpu: "CudaDevice | None") -> None:
+def _announce(options: Options, plan: Plan, gpu: "CudaDevice | None") -> None:
     log.info(
         "%s: %.2f GB of weights in VRAM, %.2f in RAM and %.2f on the disk. Predicted: %.3g tok/s.",
         "CPU" if gpu is None else gpu.name,
         *(nbytes / 1e9 for nbytes in (plan.vram_bytes, plan.ram_bytes, plan.disk_bytes)),
         plan.predicted_decode_tok_s,
     )
-    for loss in plan.losses:
-        log.warning("%s", loss)
-    if isinstance(plan.draft, SelfDraft):
+    for warning in (*plan.notices, *plan.losses):
+        log.warning("%s", warning)
+    if plan.why_no_draft:
+        asked = options.self_spec or options.draft_model is not None
+        log.log(logging.WARNING if asked else logging.INFO, "%s", plan.why_no_draft)
+    elif plan.draft is not None:
         log.info("%s", plan.draft)
-    elif plan.why_no_draft:
-        log.warning("%s", plan.why_no_draft)
-    elif setup.self_spec:
+    elif options.self_spec and options.drafts and not plan.placement.experts:
         log.warning("The whole model is resident, so --self-spec has nothing to save and is off.")
 
 
@@ -296,7 +250,7 @@ def _load(
     hook: Hook | None,
 ) -> Runner:
     """On success the runner takes over what `cleanup` holds."""
-    options, paths = setup.options, setup.file.paths
+    options, paths = setup.options, setup.shards.paths
     with ExitStack() as loading:
         requantizer = None
         if setup.calibration is not None and _needs_calibration(plan):
@@ -308,7 +262,7 @@ def _load(
             loading.callback(requantizer.close)
             placement, paths = with_disk_copy(
                 plan.placement,
-                setup.file,
+                setup.shards,
                 requantizer,
                 setup.cache,
                 setup.calibration.key,
@@ -316,19 +270,18 @@ def _load(
             )
             plan = replace(plan, placement=placement)
 
-        reader = readers.open_reader(paths, options, plan, gpu, setup.cache, progress)
+        side = setup.shards.paths[len(setup.file.paths) :]
+        reader = readers.open_reader(paths, options, plan, gpu, setup.cache, progress, side)
         cleanup.callback(reader.close)
         draft_reader = None
-        if setup.draft_file is not None and plan.draft is not None:
+        if setup.draft_file is not None and isinstance(plan.draft, ModelDraft):
             draft_reader = readers.open_file_reader(setup.draft_file.paths, options, plan)
             cleanup.callback(draft_reader.close)
         runner = Runner(
             plan,
             gpu or cpu.CpuDevice(setup.threads),
             reader,
-            cpu.CpuDevice(setup.threads)
-            if plan.cpu_takes_experts or any(plan.assisted.values())
-            else None,
+            cpu.CpuDevice(setup.threads) if plan.mailbox_rows else None,
             progress,
             draft_reader=draft_reader,
             requantizer=requantizer,
@@ -366,33 +319,9 @@ def _open_gpu(setup: _Setup, cleanup: ExitStack, quiet: bool = False) -> "CudaDe
 
 
 def _check_room(setup: _Setup, gpu: "CudaDevice") -> None:
-    budget = _budget(setup.options, gpu, within_means=False)
-    try:
-        setup.place(replace(budget, ram=available.UNLIMITED))
-    except BudgetError:
+    budget = replace(find_budget(setup.options, gpu, within_means=False), ram=available.UNLIMITED)
+    if not fits(setup.programs, setup.hardware(budget, gpu), setup.options):
         raise DeviceError(
             f"The GPU has {gpu.memory().free / 2**20:,.0f} MiB free, too little for this model "
-            "and context. Close other programs or pass a shorter -c."
-        ) from None
-
-
-def _budget(options: Options, gpu: "CudaDevice | None", *, within_means: bool) -> Budget:
-    def cap(flag: str, size: str | int, total: int, free: int) -> int:
-        asked = parse_size(size, flag, total)
-        if within_means and asked > free:
-            log.warning("%s is more than is free; using %.1f GiB.", flag, free / 2**30)
-            return free
-        return asked
-
-    free = available.free_ram()
-    ram = max(0, free - max(PROCESS_RAM, min(RAM_MARGIN, free // 4)))
-    if options.ram is not None:
-        ram = cap("--ram", options.ram, available.total_ram(), max(0, free - PROCESS_RAM))
-    if gpu is None:
-        return Budget(ram)
-    memory = gpu.memory()
-    ours = memory.free + memory.context
-    vram = max(0, ours - VRAM_MARGIN)
-    if options.vram is not None:
-        vram = cap("--vram", options.vram, memory.total, ours)
-    return Budget(ram, vram, memory.context + cuda.DRIVER_RESERVE)
+            "and context. Close other programs, or pass a shorter -c or --kv-type q8_0."
+        )

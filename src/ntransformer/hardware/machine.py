@@ -59,7 +59,7 @@ class Machine:
         self._path = cache / CACHE_NAME
 
     def rates(
-        self, placement: Placement, file: ModelFile, given: Measured, *, assist: bool, direct: bool
+        self, placement: Placement, file: ModelFile, given: Measured, *, offload: bool, direct: bool
     ) -> Rates:
         """Those that the placement needs. Any that is `given` is not measured."""
         gpu, found = self._gpu, dict(given)
@@ -71,7 +71,7 @@ class Machine:
             room = _vram_room(gpu, placement)
             key = f"vram: {host}, {_scale(room)}"
             needed.append(_Probe(key, ["vram"], lambda: _vram(gpu, room)))
-        program, groups = _cpu_work(placement, assist)
+        program, groups = _cpu_work(placement, offload)
         linked = gpu if streamed and "link" not in given else None
         if groups:
             group = groups[len(groups) // 2]
@@ -153,13 +153,13 @@ class Machine:
             return {}
 
 
-def _cpu_work(placement: Placement, assist: bool) -> tuple[Program, list[Group]]:
+def _cpu_work(placement: Placement, offload: bool) -> tuple[Program, list[Group]]:
     """FFN groups like those that the CPU may multiply."""
     program = placement.program
-    if program.experts and (not placement.on_gpu or (assist and placement.caches_experts)):
+    if program.experts and (not placement.on_gpu or (offload and placement.caches_experts)):
         program = as_dense(program.experts[len(program.experts) // 2])
     elif placement.on_gpu:
-        return program, offloadable(placement) if assist else []
+        return program, offloadable(placement) if offload else []
     return program, [group for group in program.groups if group.kind == "ffn"]
 
 

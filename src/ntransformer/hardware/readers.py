@@ -35,8 +35,9 @@ def open_reader(
     gpu: "CudaDevice | None",
     cache: Path,
     progress: Progress,
+    side_paths: Sequence[Path] = (),
 ) -> Reader:
-    """For the model itself, which may stream."""
+    """For the model itself, which may stream. `side_paths` are those of `paths` that never do."""
     name = options.reader.name
     if name in ("auto", "direct", "buffered"):
         return open_file_reader(paths, options, plan)
@@ -48,7 +49,7 @@ def open_reader(
     if name == "cufile" and gpu is None:
         log.warning("No GPUDirect Storage (the model runs on the CPU); using direct reads.")
         return open_file_reader(paths, options, plan)
-    return open_ring_reader(paths, options, gpu, cache, progress)
+    return open_ring_reader(paths, options, gpu, cache, progress, side_paths=side_paths)
 
 
 def open_ring_reader(
@@ -58,6 +59,7 @@ def open_ring_reader(
     cache: Path,
     progress: Progress,
     *,
+    side_paths: Sequence[Path] = (),
     quiet: bool = False,
 ) -> RingReader:
     name, address, lba = options.reader
@@ -87,7 +89,7 @@ def open_ring_reader(
         if gpu is not None and options.bar1_gpu is not None:
             window = gpu_nvme.window_into(gpu, Host().device(options.bar1_gpu), controller)
             opening.callback(window.close)
-        copy = RawCopy(paths, lba, controller.drive)
+        copy = RawCopy([path for path in paths if path not in side_paths], lba, controller.drive)
         reader = RawReader(files, controller, copy, driving, window)
         opening.callback(reader.close)
         copy.check(reader.fetch, cache, progress)

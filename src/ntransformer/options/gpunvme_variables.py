@@ -1,4 +1,4 @@
-"""What the C++ NTransformer's GPUNVME_* variables mean here. A door passes its environment in."""
+"""What the C++ NTransformer's GPUNVME_* variables mean here. A front end passes them in."""
 
 from collections.abc import Mapping
 from typing import Any

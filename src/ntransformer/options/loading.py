@@ -17,6 +17,7 @@ MAX_DRAFT_DEPTH = 256
 MAX_DRAFT_NODES = 2047
 RAW_READERS = ("vfio", "gpu-nvme")
 READERS = ("auto", "direct", "buffered", "cufile", *RAW_READERS)
+SPEC_MODES = ("auto", "off", "lookup", "mtp")
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(%|b|[kmgt](?:ib?|b)?)\s*", re.IGNORECASE)
 
 
@@ -92,12 +93,14 @@ class Options:
             )
 
     def _check_speculation(self) -> None:
-        _check_choice("--spec", self.spec, ("auto", "off", "lookup"))
+        _check_choice("--spec", self.spec, SPEC_MODES)
         _check_switch("--self-spec", self.self_spec)
         if not isinstance(self.draft_model, str | os.PathLike | None):
             raise InputError(f"--draft-model must be a path or name, not {self.draft_model!r:.40}.")
         if self.draft_model is not None and self.self_spec:
             raise InputError("--draft-model and --self-spec are two ways to draft. Pass only one.")
+        if self.spec == "mtp" and self.self_spec:
+            raise InputError("--spec mtp and --self-spec are two ways to draft. Pass only one.")
         if self.draft_k is not None:
             _check_count("--draft-k", self.draft_k, MAX_DRAFT_DEPTH)
         if self.draft_nodes is not None:
@@ -117,6 +120,11 @@ class Options:
             )
         first = parse_whole(lba, "The block after the @ of --io") if at else 0
         return ReaderChoice(name, parse_address(address, "--io"), first)
+
+    @property
+    def drafts(self) -> bool:
+        """Whether any weights may be loaded to guess with."""
+        return self.spec in ("auto", "mtp")
 
     @property
     def is_lossy(self) -> bool:

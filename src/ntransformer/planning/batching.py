@@ -1,18 +1,20 @@
 """How much memory to take from the resident weights and give to KV.
 
 More sequences share a pass, but their KV pushes weights to a slower tier, which lengthens it.
+Each candidate is planned just as it would be loaded.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from ntransformer.errors import BudgetError
-from ntransformer.planning.cost import cost
-from ntransformer.planning.drafts import ModelDraft
-from ntransformer.planning.placement import Placement, place
+from ntransformer.options.loading import Options
+from ntransformer.planning.placement import Placement, op_sizes
 from ntransformer.planning.plan import Plan
-from ntransformer.program.batch import PAGE_SIZE, Capacity
-from ntransformer.program.memory import RecurrentLayout, kv_bytes
+from ntransformer.planning.planner import Hardware, Programs, plan
+from ntransformer.planning.tiering import RING_DEPTH
+from ntransformer.program.batch import PAGE_SIZE
 
 MOST_SEQUENCES = 256
 """Beyond this a pass is bound by arithmetic, so more would only cost memory."""
@@ -39,72 +41,81 @@ class Workload:
         pages = math.ceil((self.prompt_tokens + self.new_tokens - shared) / PAGE_SIZE)
         return shared + min(parallel, self.sequences) * pages * PAGE_SIZE
 
+    def sized(self, options: Options, parallel: int) -> Options:
+        return replace(options, parallel=parallel, kv_tokens=self.kv_tokens(parallel) or 1)
 
-def choose_parallel(plan: Plan, workload: Workload) -> int:
-    """The fewest sequences at once that finish the workload about as soon as any number would.
 
-    `plan` has scratch for `MOST_SEQUENCES`, KV for one context and one set of recurrent states.
-    """
-    counts = (*(2**n for n in range(9)), *(3 * 2**n for n in range(3, 7)))
-    seconds = {
-        parallel: _job_seconds(plan, workload, parallel)
-        for parallel in {min(count, max(1, workload.sequences)) for count in counts}
-    }
+def choose_parallel(
+    programs: Programs, hardware: Hardware, options: Options, workload: Workload
+) -> int:
+    """The fewest sequences at once that finish the workload about as soon as any number would."""
+    alone, candidate = _candidates(programs, hardware, workload.sized(options, 1))
+    counts = (*(2**n for n in range(1, 9)), *(3 * 2**n for n in range(3, 7)))
+    seconds = {1: _job_seconds(alone, workload, 1)}
+    for parallel in sorted({min(count, max(1, workload.sequences)) for count in counts} - {1}):
+        planned = candidate(workload.sized(options, parallel))
+        if planned is None or parallel > planned.placement.capacity.sequences:
+            break
+        seconds[parallel] = _job_seconds(planned, workload, parallel)
     best = min(seconds.values())
     return min(parallel for parallel in seconds if seconds[parallel] <= best * TOLERANCE)
 
 
-def choose_contexts(plan: Plan) -> int:
+def choose_contexts(programs: Programs, hardware: Hardware, options: Options) -> int:
     """For a server: as many whole contexts as leave a lone user's speed all but unchanged."""
-
-    def seconds(contexts: int) -> float:
-        placement = _with_room(plan, contexts, contexts * plan.placement.capacity.context)
-        return _pass_seconds(plan, placement, 1) if placement else math.inf
-
-    limit = seconds(1) * TOLERANCE
-    counts = range(MOST_CONTEXTS, 1, -1) if limit < math.inf else ()
-    return next((contexts for contexts in counts if seconds(contexts) <= limit), 1)
-
-
-def _job_seconds(plan: Plan, workload: Workload, parallel: int) -> float:
-    placement = _with_room(plan, parallel, workload.kv_tokens(parallel))
-    if placement is None or parallel > placement.capacity.sequences:
-        return math.inf
-    steps = max(1.0, workload.new_tokens)
-    rows = max(1.0, workload.prompt_tokens - workload.shared_tokens) + steps - 1
-    passes = max(steps / parallel, rows / placement.capacity.rows)
-    return passes * _pass_seconds(plan, placement, max(1, round(rows / passes)))
+    alone, candidate = _candidates(programs, hardware, replace(options, parallel=1))
+    for contexts in range(MOST_CONTEXTS, 1, -1):
+        planned = candidate(replace(options, parallel=contexts))
+        if (
+            planned is not None
+            and type(planned.draft) is type(alone.draft)
+            and planned.seconds(1) <= TOLERANCE * alone.seconds(1)
+        ):
+            return contexts
+    return 1
 
 
-def _pass_seconds(plan: Plan, placement: Placement, rows: int) -> float:
-    link, disk = plan.rates.link, plan.rates.disk
+def _candidates(
+    programs: Programs, hardware: Hardware, least: Options
+) -> tuple[Plan, Callable[[Options], Plan | None]]:
+    """The plan for `least`, and a way to plan for more at its rates, with nothing measured again.
+
+    That gives None if so much KV leaves no room for a ring at its full depth.
+    """
+    alone = plan(programs, hardware, least)
+    link, disk = alone.rates.link, alone.rates.disk
     rates = replace(
-        plan.rates,
+        alone.rates,
         link=link if link < math.inf else _SLOW_LINK,
         disk=disk if disk < math.inf else _SLOW_DISK,
     )
-    return cost(placement, rates, rows=rows).seconds
+    hardware = replace(hardware, rates=lambda _: rates)
+    ring = _full_ring(alone.placement)
+
+    def candidate(options: Options) -> Plan | None:
+        try:
+            planned = plan(programs, hardware, options)
+        except BudgetError:
+            return None
+        return planned if not 0 < _ring(planned.placement) < ring else None
+
+    return alone, candidate
 
 
-def _with_room(plan: Plan, sequences: int, tokens: int) -> Placement | None:
-    """None if that much KV leaves no room for the plan's rings, at their full depth."""
-    old = plan.placement
-    programs = [old.program]
-    if isinstance(plan.draft, ModelDraft):
-        programs.append(plan.draft.placement.program)
+def _ring(placement: Placement) -> int:
+    return placement.link_ring if placement.on_gpu else placement.disk_ring
 
-    def states(capacity: Capacity) -> int:
-        return sum(
-            kv_bytes(p, capacity) + RecurrentLayout.of(p).device_bytes(capacity) for p in programs
-        )
 
-    others = old.workspace + plan.draft_bytes - states(old.capacity)
-    wanted = replace(old.capacity, pages=max(old.capacity.pages, -(-tokens // PAGE_SIZE)))
-    if wanted.states:
-        wanted = replace(wanted, sequences=sequences, states=sequences)
-    try:
-        new = place(old.program, old.budget, wanted, lambda capacity: others + states(capacity))
-    except BudgetError:
-        return None
-    rings = [each.link_ring if each.on_gpu else each.disk_ring for each in (old, new)]
-    return new if rings[1] >= rings[0] else None
+def _full_ring(placement: Placement) -> int:
+    """The placement's own, without the depth that it has only for a draft's sake."""
+    sizes, groups = op_sizes(placement.program), placement.program.groups
+    largest = max(sizes.get(op, 0) for g in groups if g.layer is not None for op in g.ops)
+    return min(_ring(placement), RING_DEPTH * largest)
+
+
+def _job_seconds(planned: Plan, workload: Workload, parallel: int) -> float:
+    steps = max(1.0, workload.new_tokens)
+    rows = max(1.0, workload.prompt_tokens - workload.shared_tokens) + steps - 1
+    passes = max(steps / parallel, rows / planned.placement.capacity.rows)
+    depth = round(workload.prompt_tokens + workload.new_tokens / 2)
+    return passes * planned.seconds(max(1, round(rows / passes)), depth, parallel)

@@ -1,34 +1,31 @@
-"""What drafts: a second, resident model, or the resident part of the model itself."""
+"""What drafts: a second, resident model, the model's own head, or its resident part."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from types import MappingProxyType
 
 from ntransformer.formats.quant import Q2_K, Q3_K, Q4_0, Q4_K, QuantType
 from ntransformer.formats.tensor import Tensor
+from ntransformer.planning.account import Line, account, total
+from ntransformer.planning.experts import matrix_bytes, pools_of
 from ntransformer.planning.packing import footprint
 from ntransformer.planning.placement import Budget, Placement, Tier, op_sizes
 from ntransformer.program.batch import Capacity
-from ntransformer.program.ops import Group, Program, matrices
+from ntransformer.program.ops import Experts, Group, Program, matrices
 from ntransformer.program.rewrites import (
     with_draft,
     with_fewer_bits,
     with_matrices,
     without_groups,
 )
-from ntransformer.program.states import KV_TYPES
 
-Workspace = Callable[[Program, Capacity], int]
 Importance = Mapping[tuple[str, int | None], float]
 """By a group's kind and layer: the square of what it adds, as a share of the hidden state's."""
 
-DRAFT_ROWS, DRAFT_OUTPUTS = 256, 64
-"""A draft model's largest batch: a chunk of the prompt, and a level of a tree."""
-
 LOW_BIT_TYPES = (Q2_K, Q3_K, Q4_K)
 LOW_BIT_SHARE = 0.7
-"""A stand-in larger than this share of its matrix saves too little to be worth streaming for."""
+"""A low-bit copy larger than this share of its matrix saves too little to stream for."""
 
 _SQUARED_ERRORS = MappingProxyType({Q4_K: 0.005, Q4_0: 0.007, Q3_K: 0.023, Q2_K: 0.088})
 """Of one product with normally distributed weights, as a share of its square."""
@@ -40,10 +37,45 @@ _PRODUCTS = 2
 @dataclass(frozen=True, slots=True)
 class ModelDraft:
     placement: Placement
-    nbytes: int
+
+    @property
+    def account(self) -> list[Line]:
+        return [line._replace(item=f"draft {line.item}") for line in account(self.placement)]
+
+    @property
+    def nbytes(self) -> int:
+        return total(self.account, self.placement.device_tier)
 
     def __str__(self) -> str:
         return f"The draft model is resident, with its own KV ({self.nbytes / 2**20:,.0f} MiB)."
+
+
+@dataclass(frozen=True, slots=True)
+class HeadDraft:
+    """The model's draft head (MTP). `program` runs on the target's executor."""
+
+    program: Program
+    nbytes: int
+    """Of its own matrices, which are resident."""
+    expert_bytes: int
+    """Its experts are one more layer of the model's."""
+
+    @classmethod
+    def of(cls, placement: Placement) -> "HeadDraft":
+        program = placement.program
+        assert program.draft is not None
+        in_pass = (op for group in program.groups if group.kind == "mtp" for op in group.ops)
+        own = [*placement.draft_matrices, *(m for op in in_pass for m in matrices(program.ops[op]))]
+        experts = (op for op in program.draft.ops if isinstance(op, Experts))
+        expert_bytes = sum(op.count * sum(matrix_bytes(op)) for op in experts)
+        return cls(program.draft, footprint(own), expert_bytes)
+
+    def __str__(self) -> str:
+        experts = f", and its experts ({self.expert_bytes / 2**20:,.0f} MiB) lie with the model's"
+        return (
+            f"The draft head (MTP) is resident ({self.nbytes / 2**20:,.0f} MiB)"
+            f"{experts if self.expert_bytes else ''}."
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,36 +94,32 @@ class SelfDraft:
         types = Counter(matrix.type.name for matrix in self.low_bit_copies)
         made = ", ".join(f"{count} {type}" for type, count in sorted(types.items())) or "no"
         return (
-            f"The draft has {made} stand-ins for streamed matrices "
+            f"The draft has {made} low-bit copies of streamed matrices "
             f"({self.nbytes / 2**20:,.0f} MiB), and drops {len(self.dropped)} groups."
         )
 
 
+Draft = ModelDraft | HeadDraft | SelfDraft
+
+
 def place_model_draft(
-    program: Program, budget: Budget, target: Capacity, workspace: Workspace
+    program: Program, budget: Budget, capacity: Capacity, workspace: int
 ) -> ModelDraft:
-    """Wholly on the device. Its table stays in the file unless that is its head too."""
-    rows = min(target.rows, max(DRAFT_ROWS, target.sequences))
-    suits = all(s.head_size % KV_TYPES[target.kv_type].block_size == 0 for s in program.states)
-    capacity = replace(
-        target,
-        rows=rows,
-        outputs=min(target.outputs, max(DRAFT_OUTPUTS, target.sequences)),
-        kv_type=target.kv_type if suits else "f16",
-    )
-    home, sizes = Tier.RAM if budget.vram is None else Tier.VRAM, op_sizes(program)
+    """Wholly on the device. Its table stays in the file unless that is its output matrix too."""
+    device = budget.device_tier
     tied = any(program.table in matrices(op) for op in program.ops)
-    reserved = workspace(program, capacity)
-    tiers = dict.fromkeys(sizes, home)
-    placement = Placement(
-        program, budget, capacity, reserved, tiers, home if tied else Tier.DISK, 0, 0
+    tiers, table_tier = dict.fromkeys(op_sizes(program), device), device if tied else Tier.DISK
+    pools = tuple(
+        replace(pool, vram=pool.count) if device == Tier.VRAM else replace(pool, ram=pool.count)
+        for pool in pools_of(program)
     )
-    return ModelDraft(placement, reserved + sum(sizes.values()) + footprint(program.vectors))
+    placement = Placement(program, budget, capacity, workspace, tiers, table_tier, 0, 0, pools)
+    return ModelDraft(placement)
 
 
 @dataclass(frozen=True, slots=True)
 class _Form:
-    """One way for the draft to hold a group: not at all, as a stand-in, or as it is."""
+    """One way for the draft to hold a group: not at all, as a low-bit copy, or as it is."""
 
     nbytes: int
     error: float
@@ -108,7 +136,7 @@ def choose_self_draft(
     *,
     low_bit_copies: bool,
 ) -> tuple[frozenset[int], SelfDraft]:
-    """The ops that stay on the device, and the draft. `room` must hold the head.
+    """The ops that stay on the device, and the draft. `room` must hold the output matrix.
 
     Every group starts out dropped, and each next byte goes where it removes the most error. So the
     groups that matter most stay as they are, and those that matter least get fewest bits or none.

@@ -1,7 +1,7 @@
 """How many experts each tier holds, and how many bytes of them a pass will want from each."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from ntransformer.program.memory import align
 from ntransformer.program.ops import Activation, Experts, Group, Linear, Program, Route, Value
 
 ENTRY_BYTES = 24
-"""Of an expert in a directory."""
+"""Of an expert in a pointer table."""
 
 FEWEST_SPARES, MOST_SPARES = 2, 32
 SPARE_SHARE = 1 / 16
@@ -36,7 +36,7 @@ class ExpertPool:
 
     @property
     def count(self) -> int:
-        return sum(op.count for op in self.ops)
+        return len(self.ops) * self.ops[0].count
 
     @property
     def disk(self) -> int:
@@ -65,6 +65,13 @@ class Traffic(NamedTuple):
     disk: int
     rows_each: float
     """That an expert in use multiplies."""
+    layers: int
+    expert_bytes: int
+    """Of the largest expert."""
+
+    @property
+    def missed(self) -> int:
+        return self.ram + self.disk
 
 
 def matrix_bytes(op: Experts) -> tuple[int, ...]:
@@ -83,9 +90,9 @@ def pools_of(program: Program) -> list[ExpertPool]:
     return [ExpertPool(tuple(ops)) for ops in by_size.values()]
 
 
-def directory_bytes(ops: Sequence[Experts]) -> int:
-    """One for each layer, and two for experts that are passing through."""
-    return align((len(ops) + 2) * ops[0].count * ENTRY_BYTES, BLOCK) if ops else 0
+def pointer_table_bytes(ops: Sequence[Experts]) -> int:
+    """One for each layer, two for experts that are passing through, and one for the CPU's."""
+    return align((len(ops) + 3) * ops[0].count * ENTRY_BYTES, BLOCK) if ops else 0
 
 
 def routers(program: Program) -> list[tuple[Linear, Route]]:
@@ -96,7 +103,7 @@ def routers(program: Program) -> list[tuple[Linear, Route]]:
 def least_bytes(program: Program) -> int:
     """What experts need of every tier that they pass through."""
     spares = sum(FEWEST_SPARES * pool.slot_bytes for pool in pools_of(program))
-    return directory_bytes(program.experts) + spares
+    return pointer_table_bytes(program.experts) + spares
 
 
 def prefetcher_bytes(program: Program) -> int:
@@ -104,24 +111,28 @@ def prefetcher_bytes(program: Program) -> int:
     return sum(4 * route.logits.width * route.src.width for _, route in routers(program))
 
 
-def fill_vram(program: Program, room: int) -> list[ExpertPool]:
-    """`room` is at least `least_bytes`."""
+def fill_vram(program: Program, room: int, share: float = 1.0) -> list[ExpertPool]:
+    """With at most that `share` of the experts. `room` is at least `least_bytes`."""
     pools = pools_of(program)
-    room -= directory_bytes(program.experts)
-    counts = _divide(pools, [pool.count for pool in pools], room, always_spare=False)
+    room -= pointer_table_bytes(program.experts)
+    wanted = [int(share * pool.count) for pool in pools]
+    counts = _divide(pools, wanted, room, always_spare=share < 1)
     return [replace(s, vram=n, spare_vram=m) for s, (n, m) in zip(pools, counts, strict=True)]
 
 
-def fill_ram(program: Program, pools: Sequence[ExpertPool], room: int) -> list[ExpertPool]:
+def fill_ram(
+    program: Program, pools: Sequence[ExpertPool], room: int, share: float = 1.0
+) -> list[ExpertPool]:
     """With what VRAM does not hold, since no expert is held twice."""
-    wanted = [pool.count - pool.vram for pool in pools]
-    if not any(wanted):
+    lacking = [pool.count - pool.vram for pool in pools]
+    if not any(lacking):
         return list(pools)
+    wanted = [min(n, int(share * pool.count)) for n, pool in zip(lacking, pools, strict=True)]
     swapping = any(pool.spare_vram for pool in pools)
-    least = least_bytes(program) - directory_bytes(program.experts)
-    room -= directory_bytes(program.experts)
+    least = least_bytes(program) - pointer_table_bytes(program.experts)
+    room -= pointer_table_bytes(program.experts)
     counts = _divide(pools, wanted, room, always_spare=swapping)
-    if [held for held, _ in counts] != wanted:
+    if [held for held, _ in counts] != lacking:
         room = max(least, room - prefetcher_bytes(program))
         counts = _divide(pools, wanted, room, always_spare=True)
     return [replace(s, ram=n, spare_ram=m) for s, (n, m) in zip(pools, counts, strict=True)]
@@ -134,27 +145,35 @@ def reads_ahead(pools: Sequence[ExpertPool]) -> bool:
 def ram_taken(program: Program, pools: Sequence[ExpertPool]) -> int:
     slots = sum((pool.ram + pool.spare_ram) * pool.slot_bytes for pool in pools)
     prefetcher = prefetcher_bytes(program) if reads_ahead(pools) else 0
-    return slots + directory_bytes(program.experts) + prefetcher
+    return slots + pointer_table_bytes(program.experts) + prefetcher if slots else 0
+
+
+def vram_taken(program: Program, pools: Sequence[ExpertPool]) -> int:
+    slots = sum((pool.vram + pool.spare_vram) * pool.slot_bytes for pool in pools)
+    return slots + pointer_table_bytes(program.experts)
 
 
 def share_of_uses(share_of_experts: float) -> float:
     return math.expm1(-SKEW * share_of_experts) / math.expm1(-SKEW)
 
 
-def traffic(pools: Sequence[ExpertPool], rows: int, *, even: bool = False) -> Traffic:
+def traffic(
+    pools: Sequence[ExpertPool], layers: Container[int], rows: int, *, even: bool = False
+) -> Traffic:
     """The more experts a pass uses, the less it matters that the likeliest are the nearest."""
-    totals, rows_each = [0.0, 0.0, 0.0], 1.0
+    totals, rows_each, visited = [0.0, 0.0, 0.0], 1.0, 0
     for pool in pools:
-        op = pool.ops[0]
+        op, visits = pool.ops[0], sum(op.layer in layers for op in pool.ops)
+        visited += visits
         used = 1 - (1 - op.used / op.count) ** rows
         rows_each = rows * op.used / (used * op.count)
         evenness = 1 if even else (used - op.used / op.count) / max(1e-9, 1 - op.used / op.count)
         held = (pool.vram / pool.count, (pool.vram + pool.ram) / pool.count)
         near, within_ram = (evenness * f + (1 - evenness) * share_of_uses(f) for f in held)
         for tier, share in enumerate((near, within_ram - near, 1 - within_ram)):
-            totals[tier] += share * used * pool.count * pool.expert_bytes
+            totals[tier] += share * used * visits * op.count * pool.expert_bytes
     vram, ram, disk = map(round, totals)
-    return Traffic(vram, ram, disk, rows_each)
+    return Traffic(vram, ram, disk, rows_each, visited, max(pool.expert_bytes for pool in pools))
 
 
 def as_dense(op: Experts) -> Program:

@@ -1,77 +1,147 @@
 """Fits the model, its draft and what is requantized into the one budget."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cache
 
 from ntransformer.errors import BudgetError
 from ntransformer.formats.quant import Q4_K
+from ntransformer.planning.account import Line, account, driver_line, reservations, total
+from ntransformer.planning.capacity import (
+    FEW_CHECKPOINTS,
+    MOST_CHECKPOINTS,
+    for_draft_model,
+    with_checkpoints,
+    with_states,
+)
 from ntransformer.planning.drafts import (
+    Draft,
+    HeadDraft,
     Importance,
     ModelDraft,
     SelfDraft,
-    Workspace,
     choose_self_draft,
     place_model_draft,
 )
 from ntransformer.planning.packing import footprint
-from ntransformer.planning.placement import (
-    Budget,
-    DeviceMemory,
-    Extras,
-    Placement,
-    Tier,
-    divide_home,
-    op_sizes,
-    settle,
-)
+from ntransformer.planning.placement import Budget, Placement, Tier, op_sizes
+from ntransformer.planning.tiering import Split, TooSmallError, divide_device, settle
 from ntransformer.program.batch import Capacity
+from ntransformer.program.memory import RecurrentLayout
 from ntransformer.program.ops import Program, matrices
 from ntransformer.program.rewrites import with_matrices
+
+Workspace = Callable[[Program, Capacity], int]
 
 
 @dataclass(frozen=True, slots=True)
 class Modes:
     tree_rows: int = 0
-    """What one verification should hold."""
+    """Chunks are cut below this, a whole tree, only if the model cannot run otherwise."""
     draft_model: Program | None = None
     self_spec: Importance | None = None
     low_bit_copies: bool = True
     requantize: bool = False
     """Matrices that do not stay on the device become Q4_K, if that is smaller."""
+    parallel: int = 1
+    guesses: int | None = 0
+    """That the journal must hold. None: there is no speculation."""
+    offload: bool = True
+    layer_caps: Mapping[Tier, int] = field(default_factory=dict)
+    """A tier holds at most so many layers' worth of weights."""
+
+
+PLAIN = Modes()
 
 
 def lay_out(
-    program: Program, budget: Budget, wanted: Capacity, workspace: Workspace, modes: Modes
-) -> tuple[Placement, ModelDraft | SelfDraft | None]:
-    """There is no `SelfDraft` if the whole model is resident, since it would be the model."""
-    wanted = replace(
-        wanted, rows=max(wanted.rows, modes.tree_rows), outputs=max(wanted.outputs, modes.tree_rows)
-    )
-    everything = range(len(program.ops))
+    program: Program, budget: Budget, wanted: Capacity, workspace: Workspace, modes: Modes = PLAIN
+) -> tuple[Placement, Draft | None]:
+    """Adds recurrent states to `wanted`, and may cut its rows. `program` may have a draft head.
+
+    There is no `SelfDraft` if the whole model is resident, since it would be the model.
+    """
+    if program.recurrents or (modes.draft_model and modes.draft_model.recurrents):
+        limit = budget.limits[budget.device_tier]
+        for ample, checkpoints in ((limit, FEW_CHECKPOINTS), (0, FEW_CHECKPOINTS), (0, 2), (0, 1)):
+            with suppress(TooSmallError):
+                return _lay_out(program, budget, wanted, workspace, modes, ample, checkpoints)
+    return _lay_out(program, budget, wanted, workspace, modes, 0, 0)
+
+
+def _lay_out(
+    program: Program,
+    budget: Budget,
+    wanted: Capacity,
+    workspace: Workspace,
+    modes: Modes,
+    ample: int,
+    checkpoints: int,
+) -> tuple[Placement, Draft | None]:
+    """States beyond the fewest are sized for a device of `ample` bytes."""
+    device, everything = budget.device_tier, range(len(program.ops))
     streamed_as = with_matrices(program, everything, Q4_K) if modes.requantize else program
 
-    def reserved(capacity: Capacity) -> int:
+    def sized(each: Program, capacity: Capacity) -> Capacity:
+        capacity = with_states(capacity, each, modes.parallel, modes.guesses, ample)
+        return with_checkpoints(capacity, modes.parallel, checkpoints)
+
+    @cache
+    def draft_model(capacity: Capacity) -> ModelDraft | None:
+        if (second := modes.draft_model) is None:
+            return None
+        own = for_draft_model(sized(second, capacity), second)
+        return place_model_draft(second, budget, own, workspace(second, own))
+
+    @cache
+    def workspace_of_model(capacity: Capacity) -> int:
         own = workspace(program, capacity)
         return max(own, workspace(streamed_as, capacity)) if modes.requantize else own
 
-    def draft_model(capacity: Capacity) -> ModelDraft | None:
-        second = modes.draft_model
-        return place_model_draft(second, budget, capacity, workspace) if second else None
+    def lines(each: Program, capacity: Capacity, nbytes: int) -> list[Line]:
+        own, second = reservations(each, device, capacity, nbytes), draft_model(capacity)
+        return [driver_line(budget), *own, *(second.account if second else ())]
 
-    def draft_bytes(capacity: Capacity) -> int:
-        return draft.nbytes if (draft := draft_model(capacity)) else 0
+    @cache
+    def reserved(capacity: Capacity) -> list[Line]:
+        return lines(program, capacity, workspace_of_model(capacity))
 
-    extras = Extras(modes.tree_rows, draft_bytes if modes.draft_model else None, streamed_as)
-    home = divide_home(program, budget, wanted, reserved, extras)
-    if modes.self_spec is not None and home.ring:
-        room = home.room + reserved(home.capacity)
-        return _with_self_draft(program, streamed_as, budget, home, room, workspace, modes)
-    final = _mixed(program, streamed_as, home.kept)
-    placement = settle(final, budget, home, workspace(final, home.capacity))
-    draft = draft_model(home.capacity)
-    return placement, draft and _with_table_in_ram(draft, placement)
+    capacity, split = divide_device(
+        program,
+        streamed_as,
+        budget,
+        sized(program, wanted),
+        reserved,
+        tree_rows=modes.tree_rows,
+        deep_ring=modes.draft_model is not None,
+    )
+    draft: Draft | None = draft_model(capacity)
+    if modes.self_spec is not None and split.ring:
+        final, split, draft = _with_self_draft(
+            program, streamed_as, budget, capacity, split, reserved(capacity), workspace, modes
+        )
+    else:
+        final = _mixed(program, streamed_as, split.kept)
+    needed = workspace_of_model(capacity) if final is program else workspace(final, capacity)
+    placement = settle(
+        final,
+        budget,
+        capacity,
+        needed,
+        split,
+        lines(final, capacity, needed),
+        layer_caps=modes.layer_caps,
+        offload=modes.offload,
+    )
+    if program.draft:
+        draft = HeadDraft.of(placement)
+    return _with_spare_ram(placement, draft, modes.parallel)
 
 
 def _mixed(program: Program, streamed_as: Program, kept: frozenset[int]) -> Program:
+    if streamed_as is program:
+        return program
     ops = (program.ops[i] if i in kept else op for i, op in enumerate(streamed_as.ops))
     return replace(program, ops=tuple(ops))
 
@@ -80,46 +150,63 @@ def _with_self_draft(
     program: Program,
     streamed_as: Program,
     budget: Budget,
-    home: DeviceMemory,
-    room: int,
+    capacity: Capacity,
+    split: Split,
+    lines: list[Line],
     workspace: Workspace,
     modes: Modes,
-) -> tuple[Placement, SelfDraft]:
-    """`room` is for the weights and the workspace together."""
-    sizes = op_sizes(program)
-    head = {op for g in program.groups if g.layer is None for op in g.ops if op in sizes}
-    # Stand-ins make more weights stream. They must not push any from RAM to the slower disk.
+) -> tuple[Program, Split, SelfDraft]:
+    sizes, device = op_sizes(program), budget.device_tier
+    output = {op for g in program.groups if g.layer is None for op in g.ops if op in sizes}
+    # Low-bit copies make more weights stream. They must not push any from RAM to the slower disk.
     most_streamed = None
-    if budget.vram is not None:
-        most_streamed = budget.ram - footprint(program.vectors)
-    reserved = room - home.room
+    if device == Tier.VRAM:
+        most_streamed = budget.ram - total(lines, Tier.RAM) - footprint(program.vectors)
+    room = budget.limits[device] - total(lines, device) - split.ring
+    reserved = max(workspace(each, capacity) for each in (program, streamed_as))
     while True:
-        if not head <= home.kept or room - reserved < sum(sizes[op] for op in head):
+        if not output <= split.kept or room < sum(sizes[op] for op in output):
             raise BudgetError(
                 "--self-spec needs the model's head resident beside the ring, and the budget is "
-                f"too small for that. Raise {'--ram' if budget.vram is None else '--vram'}, or "
-                "leave --self-spec out."
+                f"too small for that. Raise --{device}, or leave --self-spec out."
             )
         kept, draft = choose_self_draft(
             program,
             streamed_as,
             modes.self_spec or {},
-            room - reserved,
+            room,
             most_streamed,
             low_bit_copies=modes.low_bit_copies,
         )
-        final = _mixed(program, streamed_as, kept)
-        needed = workspace(replace(final, draft=draft.program), home.capacity)
+        final = replace(_mixed(program, streamed_as, kept), draft=draft.program)
+        needed = workspace(final, capacity)
         if needed <= reserved:
-            return settle(final, budget, replace(home, kept=kept), needed), draft
-        reserved = needed
+            return final, Split(kept, split.ring), draft
+        room, reserved = room - (needed - reserved), needed
 
 
-def _with_table_in_ram(draft: ModelDraft, target: Placement) -> ModelDraft:
-    """If RAM is left over beside a GPU, which spares each of the draft's steps a read."""
-    program = target.program
-    held = [matrix for op in target.ops_in(Tier.RAM) for matrix in matrices(program.ops[op])]
-    held += (*program.vectors, program.table, draft.placement.program.table)
-    if not target.on_gpu or target.disk_ring or footprint(held) > target.budget.ram:
-        return draft
-    return replace(draft, placement=replace(draft.placement, table_tier=Tier.RAM))
+def _with_spare_ram(
+    target: Placement, draft: Draft | None, parallel: int
+) -> tuple[Placement, Draft | None]:
+    """What the matrices have left goes to the embedding tables, and then to checkpoints."""
+    placements = [target, *([draft.placement] if isinstance(draft, ModelDraft) else [])]
+    spare = target.budget.ram - sum(total(account(each), Tier.RAM) for each in placements)
+    for index, each in enumerate(placements):
+        tiers = each.table_tiers
+        for table in tiers:
+            tied = any(table in matrices(op) for op in each.program.ops)
+            if not tied and footprint((table,)) <= spare:
+                tiers[table], spare = Tier.RAM, spare - footprint((table,))
+        first, *others = tiers.values()
+        last = others[0] if others else Tier.DISK
+        placements[index] = replace(each, table_tier=first, head_table_tier=last)
+
+    # A prefix is resumed where both models have a checkpoint, so both get more alike.
+    held = [each for each in placements if each.capacity.checkpoints]
+    if slot := sum(RecurrentLayout.of(each.program).slot_bytes for each in held):
+        most = min(MOST_CHECKPOINTS, held[0].capacity.checkpoints + spare // slot)
+        placements = [
+            replace(each, capacity=with_checkpoints(each.capacity, parallel, most))
+            for each in placements
+        ]
+    return placements[0], ModelDraft(placements[1]) if placements[1:] else draft

@@ -2,16 +2,31 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
-from ntransformer.planning.cost import Cost, Rates, choose_offloaded, cost, cpu_beats_link
-from ntransformer.planning.drafts import ModelDraft, SelfDraft
+from ntransformer.planning.account import Line, account, driver_line
+from ntransformer.planning.cost import (
+    MANY_ROWS,
+    Cost,
+    Rates,
+    Step,
+    choose_cpu_share,
+    choose_offloaded,
+    cost,
+    draft_cost,
+)
+from ntransformer.planning.drafts import Draft, ModelDraft
 from ntransformer.planning.experts import ExpertPool
 from ntransformer.planning.placement import Placement, Tier
+from ntransformer.planning.work import Work
 from ntransformer.program.memory import kv_bytes
 from ntransformer.program.ops import Experts, Group, matrices
+from ntransformer.program.rewrites import Requantized
 
 OFFLOAD_ROWS = (1, 2, 4, 8, 16, 32)
 """A batch uses the CPU's share for the first of these that holds it. Past them, there is none."""
+
+DEPTH_UNIT = 64
 
 SWAP_SHARE = 1 / 4
 """Of a pass, the time that the link may spend on trading experts. It takes RAM from the CPU."""
@@ -25,10 +40,10 @@ class Share:
     layer: int | None
     tier: Tier
     nbytes: int
-    assisted: bool
+    offloaded: bool
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Plan:
     """The three byte counts are weights only, and add up to the model."""
 
@@ -39,19 +54,71 @@ class Plan:
     bottleneck: str
     placement: Placement = field(repr=False)
     rates: Rates = field(repr=False)
-    assisted: Mapping[int, tuple[Group, ...]] = field(repr=False)
+    offloaded: Mapping[int, tuple[Group, ...]] = field(repr=False)
     """The groups that the CPU computes, for each of `OFFLOAD_ROWS`."""
     decode: Cost = field(repr=False)
     """Of a pass of one row."""
     assumed: tuple[str, ...] = field(default=(), repr=False)
     """The rates that were given or guessed instead of measured, which makes this a projection."""
-    draft: ModelDraft | SelfDraft | None = field(default=None, repr=False)
+    draft: Draft | None = field(default=None, repr=False)
     why_no_draft: str | None = field(default=None, repr=False)
-    """If one was asked for and left out."""
+    """If there is one that was left out."""
     losses: tuple[str, ...] = field(default=(), repr=False)
     """What each lossy mode drops, a sentence or two for each."""
-    cpu_takes_experts: bool = field(default=False, repr=False)
-    """In a pass of few rows, those that the GPU lacks."""
+    notices: tuple[str, ...] = field(default=(), repr=False)
+    """Of options that could not be followed as given."""
+    cpu_assist: str = field(default="auto", repr=False)
+
+    def cost(self, rows: int, depth: int = 0, sequences: int = 1, *, even: bool = False) -> Cost:
+        """Of a pass of that many rows in all, of sequences that have `depth` tokens each."""
+        return cost(
+            self.placement,
+            self.rates,
+            self.offloaded_at(rows),
+            rows,
+            depth=depth,
+            sequences=sequences,
+            cpu_share=self.cpu_share(rows),
+            even=even,
+        )
+
+    def seconds(self, rows: int, depth: int = 0, sequences: int = 1) -> float:
+        step = _rounded(rows, depth, sequences)
+        if step not in self._seconds:
+            self._seconds[step] = self.cost(*step).seconds
+        return self._seconds[step]
+
+    def draft_seconds(self, rows: int, depth: int = 0, sequences: int = 1) -> float:
+        """Of one step of the draft, or 0 if there is none."""
+        step = _rounded(rows, depth, sequences)
+        if step not in self._draft_seconds:
+            self._draft_seconds[step] = self._time_draft(step)
+        return self._draft_seconds[step]
+
+    def offloaded_at(self, rows: int) -> tuple[Group, ...]:
+        return next((groups for most, groups in self.offloaded.items() if rows <= most), ())
+
+    def cpu_share(self, rows: int) -> float:
+        """Of the experts that a GPU lacks, what the CPU computes. The link brings the rest."""
+        if rows not in self._cpu_shares:
+            self._cpu_shares[rows] = _cpu_share(self.placement, self.rates, self.cpu_assist, rows)
+        return self._cpu_shares[rows]
+
+    @cached_property
+    def cpu_takes_experts(self) -> bool:
+        return self._expert_rows > 0
+
+    @cached_property
+    def mailbox_rows(self) -> int:
+        """The most rows for which the CPU is handed anything."""
+        return max((self._expert_rows, *(rows for rows in self.offloaded if self.offloaded[rows])))
+
+    @property
+    def account(self) -> list[Line]:
+        """Every allocation."""
+        draft = self.draft.account if isinstance(self.draft, ModelDraft) else ()
+        lines = (driver_line(self.placement.budget), *account(self.placement), *draft)
+        return [line for line in lines if line.nbytes]
 
     def most_swaps(self, pool: ExpertPool) -> int:
         """Between RAM and VRAM during one pass. Reads from the disk keep half of the spare RAM."""
@@ -62,15 +129,12 @@ class Plan:
 
     @property
     def draft_bytes(self) -> int:
-        """Device memory that only drafting uses: a model with its KV and scratch, or stand-ins."""
+        """Device memory that only drafting uses: a model and its KV, a head, or low-bit copies."""
         return self.draft.nbytes if self.draft else 0
 
     @property
     def kv_bytes(self) -> int:
         return kv_bytes(self.placement.program, self.placement.capacity)
-
-    def offloaded_at(self, rows: int) -> tuple[Group, ...]:
-        return next((groups for most, groups in self.assisted.items() if rows <= most), ())
 
     def shares(self) -> list[Share]:
         """The map of the tiers. Cached experts are shown as if spread evenly over the layers."""
@@ -81,19 +145,20 @@ class Plan:
             for tier in Tier
             if (ops := [op for op in g.ops if placement.tiers.get(op) == tier])
         ]
-        layers = {op: g.layer for g in placement.program.groups for op in g.ops}
+        program = placement.program
         numbers = {
-            op.layer: layers[i]
-            for i, op in enumerate(placement.program.ops)
+            op.layer: group.layer
+            for group in program.groups
+            for op in (program.ops[index] for index in group.ops)
             if isinstance(op, Experts)
         }
         experts = [
             Share(
-                "experts",
-                numbers[op.layer],
+                "experts" if op.layer in numbers else "mtp",
+                numbers.get(op.layer),
                 tier,
                 count * pool.expert_bytes // len(pool.ops),
-                tier == Tier.RAM and self.cpu_takes_experts,
+                tier == Tier.RAM and self.cpu_share(1) > 0.5,
             )
             for pool in placement.experts
             for op in pool.ops
@@ -102,17 +167,53 @@ class Plan:
         ]
         return dense + experts
 
+    @cached_property
+    def _seconds(self) -> dict[Step, float]:
+        return {}
+
+    @cached_property
+    def _draft_seconds(self) -> dict[Step, float]:
+        return {}
+
+    @cached_property
+    def _cpu_shares(self) -> dict[int, float]:
+        return {}
+
+    @cached_property
+    def _expert_rows(self) -> int:
+        counts = range(self.placement.mailbox_rows, 0, -1) if self.placement.experts else ()
+        return next((rows for rows in counts if self.cpu_share(rows)), 0)
+
+    @cached_property
+    def _draft_work(self) -> Work | None:
+        draft = self.placement.program.draft
+        return Work.of(draft, self.placement.capacity.kv_type) if draft else None
+
+    def _time_draft(self, step: Step) -> float:
+        if isinstance(self.draft, ModelDraft):
+            placement = self.draft.placement
+            return draft_cost(placement, placement.work, self.rates, step, 0.0).seconds
+        if self._draft_work is None:
+            return 0.0
+        share = self.cpu_share(step.rows)
+        return draft_cost(self.placement, self._draft_work, self.rates, step, share).seconds
+
 
 def make_plan(
     placement: Placement, rates: Rates, cpu_assist: str = "auto", assumed: tuple[str, ...] = ()
 ) -> Plan:
-    assisted = {
+    """Prices a placement."""
+    most = 0 if cpu_assist == "off" else placement.mailbox_rows
+    offloaded = {
         rows: choose_offloaded(placement, rates, rows, forced=cpu_assist == "on" and rows == 1)
-        for rows in (() if cpu_assist == "off" else OFFLOAD_ROWS)
+        for rows in sorted({min(rows, most) for rows in OFFLOAD_ROWS} - {0})
     }
-    decode = cost(placement, rates, assisted.get(1, ()))
+    share = _cpu_share(placement, rates, cpu_assist, 1)
+    decode = cost(placement, rates, offloaded.get(1, ()), cpu_share=share)
     program = placement.program
-    held = dict.fromkeys(program.vectors, placement.home) | {program.table: placement.table_tier}
+    held = dict.fromkeys((*program.vectors, *placement.draft_matrices), placement.device_tier)
+    held = {t: tier for t, tier in held.items() if not isinstance(t, Requantized)}
+    held |= placement.table_tiers
     for op, tier in placement.tiers.items():
         held |= dict.fromkeys(matrices(program.ops[op]), tier)
     vram, ram, disk = (sum(t.nbytes for t in held if held[t] == tier) for tier in Tier)
@@ -120,7 +221,6 @@ def make_plan(
         vram += pool.vram * pool.expert_bytes
         ram += pool.ram * pool.expert_bytes
         disk += pool.disk * pool.expert_bytes
-    may_hand_off = placement.on_gpu and placement.caches_experts and cpu_assist != "off"
     return Plan(
         vram_bytes=vram,
         ram_bytes=ram,
@@ -129,8 +229,21 @@ def make_plan(
         bottleneck=decode.bottleneck,
         placement=placement,
         rates=rates,
-        assisted=assisted,
+        offloaded=offloaded,
         decode=decode,
         assumed=assumed,
-        cpu_takes_experts=may_hand_off and (cpu_assist == "on" or cpu_beats_link(rates)),
+        cpu_assist=cpu_assist,
     )
+
+
+def _cpu_share(placement: Placement, rates: Rates, cpu_assist: str, rows: int) -> float:
+    if cpu_assist == "off" or rows > placement.mailbox_rows or not placement.caches_experts:
+        return 0.0
+    forced = cpu_assist == "on" and rows <= MANY_ROWS
+    return 1.0 if forced else choose_cpu_share(placement, rates, rows)
+
+
+def _rounded(rows: int, depth: int, sequences: int) -> Step:
+    """To four bits of depth, so that a sequence asks for the same step many times over."""
+    unit = max(DEPTH_UNIT, 1 << depth.bit_length() >> 4)
+    return Step(rows, depth // unit * unit, sequences)

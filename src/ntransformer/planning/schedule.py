@@ -44,7 +44,7 @@ def schedule(
     streamed = {
         op: footprint(matrices(ops[op]))
         for op, tier in placement.tiers.items()
-        if tier != placement.home and op not in on_cpu
+        if tier != placement.device_tier and op not in on_cpu
     }
     segments: list[Segment] = []
     for op in range(len(ops)):

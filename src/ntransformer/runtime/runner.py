@@ -101,8 +101,8 @@ class Runner:
             self.weights = Weights(
                 plan.placement, device, reader, cleanup, progress, low_bit_copies, requantizer
             )
-            if cpu is not None and (groups := set().union(*plan.assisted.values())):
-                self._assistant = Assistant(cpu, self._program, groups, max(plan.assisted))
+            if cpu is not None and (groups := set().union(*plan.offloaded.values())):
+                self._assistant = Assistant(cpu, self._program, groups, max(plan.offloaded))
                 cleanup.callback(self._assistant.close)
             if (store := self.weights.experts) and not store.resident:
                 self._cache = ExpertCache(

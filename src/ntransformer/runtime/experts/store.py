@@ -17,7 +17,7 @@ from ntransformer.formats.tensor import Tensor
 from ntransformer.planning.experts import (
     ENTRY_BYTES,
     ExpertPool,
-    directory_bytes,
+    pointer_table_bytes,
     matrix_bytes,
     rooms,
 )
@@ -65,7 +65,7 @@ class Store:
         self._in_ram_slot = np.concatenate([self._places(op.layer) for op in self.ops])
         self._in_vram_slot = self._in_ram_slot // WEIGHT_ALIGNMENT * WEIGHT_ALIGNMENT
 
-        nbytes = directory_bytes(self.ops)
+        nbytes = pointer_table_bytes(self.ops)
         self.cpu_directory = _entries(loader.host_memory(nbytes), total + 2 * self.count)
         self.gpu_directory = _entries(loader.host_memory(nbytes), total + 2 * self.count)
         """The host's copy of the one at `on_device`. With no GPU it stays empty."""

@@ -1,0 +1,87 @@
+"""How many rows, pages and slots of state an executor is to have."""
+
+from dataclasses import replace
+
+from ntransformer.options.loading import Options
+from ntransformer.planning.modes import suits_kv_type
+from ntransformer.program.batch import PAGE_SIZE, Capacity
+from ntransformer.program.memory import RecurrentLayout
+from ntransformer.program.ops import Convolve, DeltaRule, Program
+
+GPU_ROWS, GPU_OUTPUTS = 2048, 256
+CPU_ROWS, CPU_OUTPUTS = 512, 128
+"""The largest batch. Beyond these a pass is bound by compute, so more rows only cost memory."""
+
+DRAFT_ROWS, DRAFT_OUTPUTS = 256, 64
+"""A draft model's largest batch: a chunk of the prompt, and a level of a tree."""
+
+SEQUENCES = 64
+
+FEWEST_STATES, MOST_STATES, STATE_SHARE = 2, 8, 0.02
+"""Beyond `parallel`, live slots may take this share of the device's budget."""
+
+FEWEST_JOURNAL_ROWS, JOURNAL_SHARE = 8, 0.015
+
+FEW_CHECKPOINTS, MOST_CHECKPOINTS = 4, 32
+"""The first few come before weights in RAM, and the others after."""
+
+CHECKPOINT_TOKENS, CHECKPOINTS_IN_CHAT = 1024, 3
+"""There is a use for one at every interval, and for a few near the end of each chat."""
+
+
+def wanted_capacity(options: Options, context: int, tree_rows: int, *, on_gpu: bool) -> Capacity:
+    """Without recurrent states. `tree_rows` is what one verification should hold."""
+    parallel, pages = options.parallel, -(-context // PAGE_SIZE)
+    rows, outputs = (GPU_ROWS, GPU_OUTPUTS) if on_gpu else (CPU_ROWS, CPU_OUTPUTS)
+    rows = max(parallel, min(rows, context * parallel))
+    tokens = options.kv_tokens
+    return Capacity(
+        rows=max(rows, tree_rows),
+        outputs=max(min(rows, max(outputs, parallel)), tree_rows),
+        sequences=min(rows, max(SEQUENCES, parallel)),
+        context=context,
+        pages=max(pages, -(-tokens // PAGE_SIZE)) if tokens else pages * parallel,
+        kv_type=options.kv_type,
+    )
+
+
+def with_states(
+    capacity: Capacity, program: Program, parallel: int, guesses: int | None, budget: int
+) -> Capacity:
+    """With the live slots and the journal that a device with that `budget` affords.
+
+    The journal has room for `guesses` at least, and with None there is none.
+    """
+    layout = RecurrentLayout.of(program)
+    if not layout.slot_bytes:
+        return replace(capacity, states=0, checkpoints=0, journal=0, states_only_guess=False)
+    only_guess = not any(isinstance(op, Convolve | DeltaRule) for op in program.ops)
+    affordable = min(MOST_STATES, int(budget * STATE_SHARE) // layout.slot_bytes)
+    journal = int(budget * JOURNAL_SHARE) // layout.journal_row_bytes
+    return replace(
+        capacity,
+        states=capacity.sequences if only_guess else max(FEWEST_STATES, parallel, affordable),
+        journal=0
+        if guesses is None
+        else min(capacity.outputs, max(FEWEST_JOURNAL_ROWS, guesses + 1, journal)),
+        states_only_guess=only_guess,
+    )
+
+
+def with_checkpoints(capacity: Capacity, parallel: int, most: int) -> Capacity:
+    """No more than the pool of pages has a use for."""
+    if not capacity.states or capacity.states_only_guess:
+        return capacity
+    intervals = capacity.pages * PAGE_SIZE // CHECKPOINT_TOKENS
+    chats = max(FEWEST_STATES, parallel, min(capacity.states, intervals))
+    return replace(capacity, checkpoints=min(most, intervals + CHECKPOINTS_IN_CHAT * chats))
+
+
+def for_draft_model(capacity: Capacity, program: Program) -> Capacity:
+    """The journal stays as it is, since it gathers a whole tree over several steps."""
+    return replace(
+        capacity,
+        rows=min(capacity.rows, max(DRAFT_ROWS, capacity.sequences)),
+        outputs=min(capacity.outputs, max(DRAFT_OUTPUTS, capacity.sequences)),
+        kv_type=capacity.kv_type if suits_kv_type(program, capacity.kv_type) else "f16",
+    )

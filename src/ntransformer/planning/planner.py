@@ -1,0 +1,173 @@
+"""`plan`: from programs, hardware and options to a `Plan`. It reads and measures nothing itself."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+from ntransformer.compression.losses import describe_losses, redundant_layers
+from ntransformer.errors import BudgetError, ModelError
+from ntransformer.options.loading import Options
+from ntransformer.planning.capacity import wanted_capacity
+from ntransformer.planning.cost import Rates
+from ntransformer.planning.draft_worth import objection
+from ntransformer.planning.drafts import Draft, Importance
+from ntransformer.planning.layout import Modes, Workspace, lay_out
+from ntransformer.planning.modes import Source, choose_source, fit_modes, suits_kv_type
+from ntransformer.planning.placement import Budget, Placement, Tier
+from ntransformer.planning.plan import Plan, make_plan
+from ntransformer.planning.tiering import TooSmallError
+from ntransformer.program.batch import PAGE_SIZE
+from ntransformer.program.ops import Program
+from ntransformer.program.rewrites import without_layers
+
+TREE_NODES = 256
+"""With a draft model or a self-draft, one batch holds a tree of this many nodes and its root."""
+
+CONTEXT_STEPS = 128
+"""A refusal names the longest context that fits, to within this part of the one asked for."""
+
+
+@dataclass(frozen=True, slots=True)
+class Programs:
+    model: Program
+    context: int
+    """That the model was trained on."""
+    draft_model: Program | None = None
+    add_head: Callable[[Program], Program] | None = None
+    """If the model has a draft head. It is attached after any layers have been dropped."""
+    importance: Importance | None = None
+    cosines: Mapping[int, float] = field(default_factory=dict)
+    """Both come from calibration."""
+
+
+@dataclass(frozen=True, slots=True)
+class Hardware:
+    budget: Budget
+    workspace: Workspace
+    rates: Callable[[Placement], Rates]
+    """Those that a placement needs."""
+    assumed: tuple[str, ...] = ()
+
+
+def plan(programs: Programs, hardware: Hardware, options: Options) -> Plan:
+    """A draft that would not pay is left out, unless it is insisted on."""
+    options, notices = fit_modes(options, programs.model, programs.context)
+    source = _source(programs, options)
+
+    def planned(source: Source | None, rates: Rates | None = None) -> Plan:
+        try:
+            placement, draft = _place(programs, hardware, options, source)
+        except TooSmallError as error:
+            if source is not None and source.optional(options):
+                raise
+            raise _refusal(programs, hardware, options, source, error) from None
+        rates = rates or hardware.rates(placement)
+        return replace(
+            make_plan(placement, rates, options.cpu_assist, hardware.assumed),
+            draft=draft,
+            losses=tuple(describe_losses(options, placement, programs.cosines)),
+            notices=notices,
+        )
+
+    if source is None:
+        return planned(None)
+    try:
+        drafting = planned(source)
+    except (BudgetError, ModelError) as error:
+        named = isinstance(error, ModelError) and options.draft_model is not None
+        if named or not source.optional(options):
+            raise
+        if isinstance(error, ModelError):
+            return replace(planned(None), notices=(*notices, f"{error} It is left out."))
+        reason = f"{source} is off: the budget has no room for a draft."
+        return replace(planned(None), why_no_draft=reason)
+    if options.draft_nodes or options.spec == "mtp":
+        return drafting
+    plain = planned(None, drafting.rates)
+    why = objection(drafting, plain)
+    return replace(plain, why_no_draft=f"{source} is off: {why}") if why else drafting
+
+
+def fits(programs: Programs, hardware: Hardware, options: Options) -> bool:
+    """Whether `plan` would find room. It asks for no rates."""
+    options = fit_modes(options, programs.model, programs.context)[0]
+    source = _source(programs, options)
+    try:
+        _place(programs, hardware, options, None if source and source.optional(options) else source)
+    except BudgetError:
+        return False
+    return True
+
+
+def _source(programs: Programs, options: Options) -> Source | None:
+    return choose_source(
+        options, has_model=programs.draft_model is not None, has_head=programs.add_head is not None
+    )
+
+
+def _place(
+    programs: Programs, hardware: Hardware, options: Options, source: Source | None
+) -> tuple[Placement, Draft | None]:
+    program, budget, context = programs.model, hardware.budget, options.context(programs.context)
+    if options.skip_threshold is not None and programs.cosines:
+        dropped = redundant_layers(programs.cosines, options.skip_threshold)
+        program = without_layers(program, dropped)
+    if source == Source.HEAD and programs.add_head:
+        program = programs.add_head(program)
+    nodes = options.draft_nodes or (TREE_NODES if source in (Source.MODEL, Source.SELF) else 0)
+    nodes = min(nodes, context * options.parallel)
+    tree_rows = nodes + 1 if nodes and options.spec != "off" else 0
+    caps = {Tier.VRAM: options.max_vram_layers, Tier.RAM: options.max_ram_layers}
+    modes = Modes(
+        tree_rows=tree_rows,
+        draft_model=programs.draft_model if source == Source.MODEL else None,
+        self_spec=(programs.importance or {}) if source == Source.SELF else None,
+        low_bit_copies=options.low_bit_copies,
+        requantize=options.requant_q4k,
+        parallel=options.parallel,
+        guesses=None if options.spec == "off" else options.draft_nodes or 0,
+        offload=options.cpu_assist != "off",
+        layer_caps={tier: cap for tier, cap in caps.items() if cap is not None},
+    )
+    wanted = wanted_capacity(options, context, tree_rows, on_gpu=budget.vram is not None)
+    return lay_out(program, budget, wanted, hardware.workspace, modes)
+
+
+def _refusal(
+    programs: Programs,
+    hardware: Hardware,
+    options: Options,
+    source: Source | None,
+    error: TooSmallError,
+) -> BudgetError:
+    """Names the budget that would do, and what would do in this one."""
+    if options.requant_q4k and programs.importance is None:
+        # Calibration will load the exact model, so the budget to name is that one's.
+        try:
+            _place(programs, hardware, options.exact(), source)
+        except TooSmallError as exact:
+            options, error = options.exact(), exact
+    ways = list(_ways_to_fit(programs, hardware, options))
+    return BudgetError(f"{error} This one is enough with {', or '.join(ways)}." if ways else error)
+
+
+def _ways_to_fit(programs: Programs, hardware: Hardware, options: Options) -> Iterator[str]:
+    def fits_in(context: int) -> bool:
+        return fits(programs, hardware, replace(options, ctx_size=context))
+
+    smaller_kv = replace(options, kv_type="q8_0")
+    if (
+        smaller_kv != options
+        and suits_kv_type(programs.model, "q8_0")
+        and fits(programs, hardware, smaller_kv)
+    ):
+        yield "--kv-type q8_0"
+    fewer = replace(options, parallel=1, kv_tokens=None)
+    if options.parallel > 1 and fits(programs, hardware, fewer):
+        yield "--parallel 1"
+    context = options.context(programs.context)
+    step = PAGE_SIZE * max(1, context // (PAGE_SIZE * CONTEXT_STEPS))
+    shorter = range(step, context, step)
+    if shorter and fits_in(shorter[0]):
+        longest = shorter[bisect_left(shorter, True, 1, key=lambda each: not fits_in(each)) - 1]
+        yield f"a shorter context, up to -c {longest}"

@@ -1,0 +1,55 @@
+"""What a step of a program reads and launches, wherever its weights lie."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from ntransformer.program.ops import (
+    Attention,
+    Convolve,
+    DeltaRule,
+    Experts,
+    Program,
+    Remember,
+    matrices,
+)
+from ntransformer.program.states import KvState
+
+
+@dataclass(frozen=True, slots=True)
+class Attending:
+    """Layers that read their KV alike."""
+
+    kv: KvState
+    token_bytes: int
+    """In all of those layers."""
+    queries: int
+    """For each key of a row."""
+
+
+@dataclass(frozen=True, slots=True)
+class Work:
+    """Of the program's own ops, without its draft's."""
+
+    kernels: int
+    matrix_bytes: int
+    attending: tuple[Attending, ...]
+    state_bytes: int
+    """Of one sequence's recurrent states."""
+    expert_layers: range
+
+    @classmethod
+    def of(cls, program: Program, kv_type: str) -> "Work":
+        ops = program.ops
+        kinds = Counter((op.kv, op.heads) for op in ops if isinstance(op, Attention))
+        written = (op.state for op in ops if isinstance(op, Convolve | DeltaRule | Remember))
+        layers = [op.layer for op in ops if isinstance(op, Experts)]
+        return cls(
+            len(ops),
+            sum(matrix.nbytes for op in ops for matrix in matrices(op)),
+            tuple(
+                Attending(kv, count * kv.token_bytes(kv_type), heads // kv.heads)
+                for (kv, heads), count in kinds.items()
+            ),
+            sum(4 * program.recurrents[state].values for state in written),
+            range(layers[0], layers[-1] + 1) if layers else range(0),
+        )
