@@ -1,6 +1,5 @@
 """A GPU as a `Device`."""
 
-import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -9,7 +8,7 @@ from numpy.typing import NDArray
 
 from ntransformer.devices.base import READ_PAST_END, Link
 from ntransformer.devices.cuda.executor import CudaExecutor
-from ntransformer.devices.cuda.gpu import Gpu, Launch, Memory
+from ntransformer.devices.cuda.gpu import STRUCTS, Gpu, Launch, Memory
 from ntransformer.devices.cuda.lowering import READ_ALL
 from ntransformer.devices.cuda.nvme import NvmeKernel, QueueLayout
 from ntransformer.program.batch import Capacity
@@ -57,8 +56,8 @@ class CudaDevice:
     def read(self, address: int, nbytes: int, times: int) -> None:
         """Reads the memory as quickly as the card can, and waits."""
         grid = (2 * self._gpu.traits.multiprocessors, 1, 1)
-        launch = Launch(READ_ALL, grid, 512, 0, struct.pack("<2Q", address, nbytes // 16))
-        self._gpu.launch([launch] * times)
+        arguments = bytes(STRUCTS.ReadAll(memory=address, count=nbytes // 16))
+        self._gpu.launch([Launch(READ_ALL, grid, 512, 0, arguments)] * times)
         self._gpu.synchronize()
 
     def upload(self, dst: int, src: int, nbytes: int) -> None:

@@ -1,8 +1,7 @@
 """Runs a program's steps on a GPU."""
 
-import struct
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 
 import numpy as np
@@ -10,20 +9,21 @@ from numpy.typing import NDArray
 
 from ntransformer.devices.base import Fence, non_finite_logits
 from ntransformer.devices.cuda import lowering
-from ntransformer.devices.cuda.gpu import Gpu, Graph, Launch
+from ntransformer.devices.cuda.gpu import STRUCTS, Gpu, Graph, Launch
+from ntransformer.devices.cuda.states import RecurrentStates
 from ntransformer.devices.cuda.step import WIDE_ROWS, Shape, StepWriter
 from ntransformer.devices.cuda.workspace import lay_out
 from ntransformer.errors import ModelError
-from ntransformer.program.batch import MAX_RANKED, PAGE_SIZE, Batch, Capacity, StepResult
+from ntransformer.program.batch import MAX_RANKED, PAGE_SIZE, Batch, Capacity, Replay, StepResult
 from ntransformer.program.mailbox import FLAGS
-from ntransformer.program.ops import Attention, Embed, Op, Program, Value
+from ntransformer.program.ops import Attention, Op, Program, StoreKv, Value
 from ntransformer.progress import Progress
 from ntransformer.storage.memory import view
 
 SHAPES_KEPT = 8
 FEWEST_FOR_GRAPH = 16
 EXCHANGE_BYTES = 1 << 20
-CHOICE = struct.Struct("<if")
+CHOICE = np.dtype(STRUCTS.Choice)
 
 
 @dataclass(slots=True)
@@ -68,33 +68,43 @@ class _Subgraph:
 
 class CudaExecutor:
     def __init__(self, gpu: Gpu, program: Program, capacity: Capacity, progress: Progress) -> None:
-        attentions = [op for op in program.ops if isinstance(op, Attention)]
+        attentions = [op for op in program.every_op if isinstance(op, Attention | StoreKv)]
         group = max((op.heads // op.kv.heads for op in attentions), default=1)
         if group > WIDE_ROWS:
             raise ModelError(
                 f"The GPU takes at most {WIDE_ROWS} heads to a KV head. Use --device cpu."
             )
         gpu.prepare(lowering.kernels_for(program, capacity, gpu.traits), progress)
-        self._gpu, self._program, self.capacity = gpu, program, capacity
+        self._gpu = gpu
         workspace = lay_out(program, capacity)
         step_bytes = workspace.kv - workspace.step
-        self._base = gpu.allocate(workspace.nbytes)
-        gpu.zero(self._base + workspace.counters, workspace.step - workspace.counters)
-        self._lowering = lowering.Lowering(program, capacity, gpu.traits, self._base)
+        self._base = base = gpu.allocate(workspace.nbytes)
+        gpu.zero(base + workspace.counters, workspace.step - workspace.counters)
+        self._lowering = lowering.Lowering(program, capacity, gpu.traits, base)
+        self._planes = [p for s in range(len(program.states)) for p in self._lowering.planes(s)]
+        planes = b"".join(STRUCTS.KvPlane(slots=at, slot_words=n // 4) for at, n in self._planes)
 
-        # Host memory that kernels reach: the step, a place to exchange values, and the draws.
-        choice_bytes = CHOICE.size * MAX_RANKED * capacity.outputs
-        self._step = gpu.allocate_mapped(step_bytes + EXCHANGE_BYTES + choice_bytes)
+        # Host memory that kernels reach: the step, values in transit, the draws and the planes.
+        choice_bytes = CHOICE.itemsize * MAX_RANKED * capacity.outputs
+        self._step = gpu.allocate_mapped(step_bytes + EXCHANGE_BYTES + choice_bytes + len(planes))
         self._exchange = self._step + step_bytes
         self._choices = self._exchange + EXCHANGE_BYTES
+        self._plane_table = self._choices + choice_bytes
+        view(self._plane_table, len(planes))[:] = planes
         self._exchanged = np.frombuffer(view(self._exchange, EXCHANGE_BYTES), np.uint8)
-        self._drawn = view(self._choices, choice_bytes)
-        embedding = max(
-            (op.table.row_bytes for op in program.ops if isinstance(op, Embed)), default=0
-        )
-        self._writer = StepWriter(view(self._step, step_bytes), group, embedding)
+        self._drawn = np.frombuffer(view(self._choices, choice_bytes), CHOICE)
 
-        self.shape = Shape(0, 0, 0, True)
+        self._states = states = RecurrentStates(gpu, program, capacity, base + workspace.recurrents)
+        self.capacity = replace(capacity, checkpoints=len(states.checkpoints.slots))
+        self._replayed = base + workspace.replayed
+        if program.recurrents:
+            # No op writes the gaps between states, and they end up in saved prompts.
+            gpu.zero(base + workspace.recurrents, workspace.replayed - workspace.recurrents)
+            self._upload(self._replayed, np.frombuffer(states.table, np.uint8))
+        embedding_bytes = [table.row_bytes for table in program.tables]
+        self._writer = StepWriter(view(self._step, step_bytes), group, embedding_bytes, states)
+
+        self.shape = Shape()
         self._batch = Batch(())
         self._idle = True
         self._subgraphs: list[_Subgraph] = []
@@ -128,7 +138,7 @@ class CudaExecutor:
             self._gpu.launch([self._lowering.sample(outputs, ranked, sections, self._choices)])
         self._gpu.synchronize()
         self._idle = True
-        choices = list(CHOICE.iter_unpack(self._drawn[: CHOICE.size * outputs * ranked]))
+        choices = self._drawn[: outputs * ranked].tolist()
         tokens = [token for token, _ in choices[::ranked]]
         if -1 in tokens:
             raise non_finite_logits()
@@ -138,28 +148,40 @@ class CudaExecutor:
         return StepResult(tokens, [list(takewhile(lambda c: c[0] >= 0, each)) for each in lists])
 
     def move_kv(self, moves: Sequence[tuple[int, int]]) -> None:
-        planes = self._planes()
-        table = b"".join(struct.pack("<2Q", address, nbytes // 4) for address, nbytes in planes)
-        most = (EXCHANGE_BYTES - len(table)) // 8
-        for first in range(0, len(moves) if planes else 0, most):
-            some = np.array(moves[first : first + most], np.uint32)
-            self._put(np.frombuffer(table + some.tobytes(), np.uint8))
-            arguments = struct.pack("<3Q", self._exchange, self._exchange + len(table), len(some))
-            self._gpu.launch([Launch(lowering.MOVE_CELLS, (len(planes), 1, 1), 256, 0, arguments)])
+        if moves and self._planes:
+            self._gpu.launch(list(lowering.move_kv(self._plane_table, len(self._planes), moves)))
 
     def read_page(self, page: int) -> bytes:
         parts = []
-        for address, cell in self._planes():
-            parts.append(part := np.empty(PAGE_SIZE * cell, np.uint8))
+        for address, slot_bytes in self._planes:
+            parts.append(part := np.empty(PAGE_SIZE * slot_bytes, np.uint8))
             self._gpu.download(part.ctypes.data, address + page * len(part), len(part))
         return b"".join(part.tobytes() for part in parts)
 
     def write_page(self, page: int, data: bytes) -> None:
         left = np.frombuffer(data, np.uint8)
-        for address, cell in self._planes():
-            size = PAGE_SIZE * cell
+        for address, slot_bytes in self._planes:
+            size = PAGE_SIZE * slot_bytes
             self._upload(address + page * size, left[:size])
             left = left[size:]
+
+    def replay(self, paths: Sequence[Replay]) -> None:
+        if launches := list(self._states.replay(paths, self._replayed)):
+            self._gpu.launch(launches)
+
+    def copy_state(self, target: int, source: int | None) -> None:
+        if nbytes := self._states.layout.slot_bytes:
+            at = self._states.addresses([target] if source is None else [target, source])
+            origin = None if source is None else at[source]
+            self._gpu.launch([lowering.copy(at[target], origin, nbytes)])
+
+    def read_state(self, slot: int) -> bytes:
+        self._gpu.synchronize()
+        return self._states.checkpoints.on_host(slot).tobytes()
+
+    def write_state(self, slot: int, data: bytes) -> None:
+        self._gpu.synchronize()
+        self._states.checkpoints.on_host(slot)[:] = data
 
     def read(self, value: Value, rows: range | None = None) -> NDArray[np.float32]:
         if rows is None:
@@ -180,19 +202,14 @@ class CudaExecutor:
                 subgraph.close()
             self._gpu.free(self._base)
             self._gpu.free(self._step)
+            # Freeing has waited for all kernels, so none is still writing a checkpoint.
+            self._states.checkpoints.close()
             self._base = 0
-
-    def _planes(self) -> list[tuple[int, int]]:
-        states = range(len(self._program.states))
-        return [plane for state in states for plane in self._lowering.planes(state)]
 
     def _upload(self, target: int, data: NDArray[np.uint8]) -> None:
         for skip in range(0, len(data), EXCHANGE_BYTES):
             piece = data[skip : skip + EXCHANGE_BYTES]
-            self._put(piece)
+            # A queued kernel may still be reading what was there.
+            self._gpu.synchronize()
+            self._exchanged[: len(piece)] = piece
             self._gpu.launch([lowering.copy(target + skip, self._exchange, len(piece))])
-
-    def _put(self, data: NDArray[np.uint8]) -> None:
-        # A queued kernel may still be reading what was there.
-        self._gpu.synchronize()
-        self._exchanged[: len(data)] = data

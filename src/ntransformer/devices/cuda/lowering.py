@@ -1,13 +1,19 @@
-"""From ops to kernel launches, for one shape of batch. Pure."""
+"""From ops to kernel launches, for one shape of batch. Pure.
+
+An op's kernel, its file and the struct of its arguments all have the op's name.
+"""
 
 import math
-import struct
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from ctypes import sizeof
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Any
 
 from ntransformer.devices.cuda import attention, experts, linear
-from ntransformer.devices.cuda.gpu import Kernel, Launch, Traits
+from ntransformer.devices.cuda.gpu import STRUCTS, Kernel, Launch, Traits
+from ntransformer.devices.cuda.states import REPLAY
 from ntransformer.devices.cuda.step import Sections, Shape
 from ntransformer.devices.cuda.tilings import TABLE_WORDS
 from ntransformer.devices.cuda.workspace import lay_out
@@ -15,29 +21,31 @@ from ntransformer.formats.tensor import Tensor
 from ntransformer.program import ops
 from ntransformer.program.batch import PAGE_SIZE, Capacity
 from ntransformer.program.mailbox import CHOICES, FLAGS, INPUTS, RESULTS
-from ntransformer.program.memory import align, lay_out_scratch
+from ntransformer.program.memory import RecurrentLayout, align, lay_out_scratch
 from ntransformer.program.ops import Norm, Op, Program, Value, pointer_table
 
 COPY, SAMPLE = Kernel("copy"), Kernel("sample")
-MOVE_CELLS, READ_ALL = Kernel("move_cells"), Kernel("read_all")
+MOVE_KV, READ_ALL = Kernel("move_kv"), Kernel("read_all")
 
-SAMPLE_THREADS = 1024
-SAMPLE_SHARED_BYTES = 8 * 32 + 16 + 8 * 4096
-ROUTE_THREADS = 512
+SIZES = STRUCTS.constants
 
 
 def kernels_for(program: Program, capacity: Capacity, traits: Traits) -> set[Kernel]:
     """What batches within the capacity need, so that it can all be compiled at load."""
-    found = {COPY, SAMPLE}
+    found = {COPY, SAMPLE, REPLAY} if capacity.journal else {COPY, SAMPLE}
     linears, mixtures = {}, {}
-    for op in program.ops:
+    for op in program.every_op:
         match op:
             case ops.Attention():
                 found |= attention.kernels(op, capacity)
+            case ops.StoreKv():
+                found.add(attention.store_kernel(op, capacity))
             case ops.Linear():
-                linears[op.gated, *((weight.type, weight.shape) for weight in op.weights)] = op
+                shapes = ((weight.type, weight.shape) for weight in op.weights)
+                linears[op.activation, op.src.per_output, *shapes] = op
             case ops.Experts():
-                mixtures[*((stack.tensor.type, stack.tensor.shape) for stack in op.stacks)] = op
+                shapes = ((stack.tensor.type, stack.tensor.shape) for stack in op.stacks)
+                mixtures[op.activation, *shapes] = op
             case _:
                 found.add(_kernel(op))
     for op in linears.values():
@@ -49,9 +57,20 @@ def kernels_for(program: Program, capacity: Capacity, traits: Traits) -> set[Ker
     return found
 
 
-def copy(dst: int, src: int, nbytes: int) -> Launch:
+def copy(dst: int, src: int | None, nbytes: int) -> Launch:
+    """None is zeros."""
     words = -(-nbytes // 4)
-    return Launch(COPY, (-(-words // 256), 1, 1), 256, 0, struct.pack("<3Q", src, dst, words))
+    arguments = bytes(STRUCTS.Copy(src=src, dst=dst, words=words))
+    return Launch(COPY, (-(-words // 256), 1, 1), 256, 0, arguments)
+
+
+def move_kv(planes: int, plane_count: int, moves: Sequence[tuple[int, int]]) -> Iterator[Launch]:
+    """`planes` is the address of that many `KvPlane`s."""
+    for first in range(0, len(moves), SIZES["MOST_MOVES"]):
+        some = moves[first : first + SIZES["MOST_MOVES"]]
+        structs = tuple(STRUCTS.KvMove(source=source, target=target) for source, target in some)
+        arguments = STRUCTS.MoveKv(planes=planes, count=len(some), moves=structs)
+        yield Launch(MOVE_KV, (plane_count, 1, 1), 256, 0, bytes(arguments))
 
 
 class Lowering:
@@ -60,85 +79,100 @@ class Lowering:
     def __init__(self, program: Program, capacity: Capacity, traits: Traits, base: int) -> None:
         self.program, self.capacity, self.traits = program, capacity, traits
         self.base, self.workspace = base, lay_out(program, capacity)
+        self.tables, self.recurrents = program.tables, RecurrentLayout.of(program)
         self._scratch = lay_out_scratch(program, capacity).offsets
-        self._cells = capacity.pages * PAGE_SIZE
-        sizes = (align(self._cells * s.token_bytes(capacity.kv_type)) for s in program.states)
+        self._slots = capacity.pages * PAGE_SIZE
+        sizes = (align(self._slots * s.token_bytes(capacity.kv_type)) for s in program.states)
         self._caches = list(accumulate(sizes, initial=base + self.workspace.kv))
-        first = base + self.workspace.recurrents
-        self.recurrents = list(
-            accumulate(
-                (align(4 * s.values) * capacity.states for s in program.recurrents), initial=first
-            )
-        )
         self.step = base + self.workspace.step
 
     def address(self, value: Value) -> int:
         return self.base + self.workspace.scratch + self._scratch[value]
 
     def planes(self, state: int) -> list[tuple[int, int]]:
-        """The address and the bytes a cell of each plane of a layer's cache: see attention.cuh."""
+        """The address and the bytes a slot of each plane of a layer's cache: see attention.cuh."""
         kv, start = self.program.states[state], self._caches[state]
         values = 2 * kv.heads * kv.head_size
         if self.capacity.kv_type == "f16":
             return [(start, 2 * values)]
-        return [(start, values), (start + self._cells * values, values // 16)]
+        return [(start, values), (start + self._slots * values, values // 16)]
 
     def launches(
         self, run: Sequence[Op], addresses: Mapping[str, int], shape: Shape, sections: Sections
     ) -> Iterator[Launch]:
         step = _Step(self, addresses, shape, sections)
         for op in run:
-            if rows := shape.outputs if op.dst.per_output else shape.rows:
+            value = op.src if isinstance(op, ops.Send) else op.dst
+            if rows := shape.outputs if value.per_output else shape.rows:
                 yield from step.launches(op, rows)
 
     def sample(self, outputs: int, ranked: int, sections: Sections, choices: int) -> Launch:
-        logits = self.program.logits
-        arguments = struct.pack(
-            "<3Q2i", self.address(logits), self.step + sections.draws, choices, logits.width, ranked
+        arguments = STRUCTS.Sample(
+            logits=self.address(self.program.logits),
+            draws=self.step + sections.draws,
+            choices=choices,
+            vocabulary=self.program.logits.width,
+            ranked=ranked,
         )
-        return Launch(SAMPLE, (outputs, 1, 1), SAMPLE_THREADS, SAMPLE_SHARED_BYTES, arguments)
-
-
-Operand = Value | Tensor | Norm | int | None
+        threads, shared = SIZES["SAMPLE_THREADS"], sizeof(STRUCTS.SampleShared)
+        return Launch(SAMPLE, (outputs, 1, 1), threads, shared, bytes(arguments))
 
 
 @dataclass(frozen=True, slots=True)
 class _Step:
-    """A method for each op, which packs the struct that its kernel declares."""
-
     within: Lowering
     addresses: Mapping[str, int]
     shape: Shape
     sections: Sections
 
-    def launches(self, op: Op, rows: int) -> Iterator[Launch]:
+    def launches(self, op: Op, rows: int) -> Iterable[Launch]:
+        match op:
+            case ops.Linear():
+                return self._linear(op, rows)
+            case ops.Experts():
+                return self._experts(op, rows)
+            case ops.Attention() | ops.StoreKv():
+                return self._attention(op)
+        return (self._only_launch(op, rows),)
+
+    def _only_launch(self, op: Op, rows: int) -> Launch:
         match op:
             case ops.Embed():
-                yield self._embed(op, rows)
+                return self._embed(op, rows)
             case ops.RopeTable():
-                yield self._angles(op, rows)
-            case ops.Linear():
-                yield from self._linear(op, rows)
-            case ops.QkNorm():
-                yield self._heads(op, rows)
-            case ops.Attention():
-                yield from self._attention(op)
+                return self._rope_table(op, rows)
+            case ops.RmsNorm():
+                warps = SIZES["RMS_NORM_WARPS"]
+                fields = {"weight": op.norm, "epsilon": op.norm.epsilon, "width": op.dst.width}
+                return self._launch(op, (rows, 1), 32 * warps, 4 * warps, **fields)
+            case ops.Add() | ops.Scale() | ops.Activate():
+                return self._by_value(op, rows)
+            case ops.Concatenate():
+                return self._by_value(op, rows, left_width=op.left.width)
             case ops.Gate():
-                yield self._gate(op, rows)
-            case ops.Convolve():
-                yield self._convolve(op)
-            case ops.DeltaRule():
-                yield self._delta_rule(op)
-            case ops.Route():
-                yield self._route(op, rows)
-            case ops.Experts():
-                yield from self._experts(op, rows)
-            case ops.CombineExperts():
-                yield self._mix(op, rows)
+                return self._by_value(op, rows, gates_width=op.gates.width)
             case ops.GatherRows():
-                yield self._pick(op, rows)
+                return self._by_value(op, rows, rows=self.within.step + self.sections.outputs)
+            case ops.QkNorm():
+                return self._qk_norm(op, rows)
+            case ops.Convolve() | ops.Recall() | ops.Remember():
+                return self._history(op)
+            case ops.DeltaRule():
+                return self._delta_rule(op)
+            case ops.Route():
+                return self._route(op, rows)
+            case ops.CombineExperts():
+                return self._combine_experts(op, rows)
+            case ops.Send():
+                posted = {"posted": self.addresses[INPUTS], "flags": self.addresses[FLAGS]}
+                threads = SIZES["SEND_THREADS"]
+                return self._launch(op, (rows, 1), threads, 0, width=op.src.width, **posted)
+            case ops.Receive():
+                return self._by_value(op, rows, posted=self.addresses[RESULTS])
+        raise TypeError(f"{op} takes several launches")
 
-    def _address(self, operand: Operand) -> int:
+    def _address(self, operand: Any) -> Any:
+        """Anything that has none is left as it is."""
         match operand:
             case Value():
                 return self.within.address(operand)
@@ -146,95 +180,120 @@ class _Step:
                 return self.addresses[operand.weight.name]
             case Tensor():
                 return self.addresses[operand.name]
-            case _:
-                return operand or 0
+        return operand
 
-    def _pack(self, pointers: Sequence[Operand], form: str, *numbers: float) -> bytes:
-        return struct.pack(f"<{len(pointers)}Q{form}", *map(self._address, pointers), *numbers)
+    def _arguments(self, struct: Any, op: Op, fields: Mapping[str, object]) -> bytes:
+        """A member that is not among the `fields` is the op's operand of that name, or zero."""
+        operands = {name: getattr(op, name) for name, _ in struct._fields_ if name in op.__slots__}
+        return bytes(struct(**{k: self._address(v) for k, v in {**operands, **fields}.items()}))
 
-    @property
-    def _tiles(self) -> int:
-        return self.within.step + self.sections.tiles
+    def _launch(
+        self, op: Op, grid: tuple[int, int], threads: int, shared: int, /, **fields: object
+    ) -> Launch:
+        arguments = self._arguments(getattr(STRUCTS, type(op).__name__), op, fields)
+        return Launch(_kernel(op), (*grid, 1), threads, shared, arguments)
+
+    def _by_value(self, op: Op, rows: int, /, **fields: object) -> Launch:
+        """A thread for each value of `dst`."""
+        width = op.dst.width
+        return self._launch(op, (-(-width // 256), rows), 256, 0, width=width, **fields)
 
     def _embed(self, op: ops.Embed, rows: int) -> Launch:
         eighths = rows * op.dst.width // 8
-        source = self.within.step + self.sections.embeddings
-        arguments = self._pack((source, op.dst), "if", eighths, op.scale)
+        source = self.within.step + self.sections.embeddings[self.within.tables.index(op.table)]
         shared = 4 * TABLE_WORDS.get(op.table.type, 0)
-        return Launch(_kernel(op), (-(-eighths // 256), 1, 1), 256, shared, arguments)
+        return self._launch(op, (-(-eighths // 256), 1), 256, shared, rows=source, eighths=eighths)
 
-    def _angles(self, op: ops.RopeTable, rows: int) -> Launch:
+    def _rope_table(self, op: ops.RopeTable, rows: int) -> Launch:
         rope, pairs = op.rope, op.rope.dims // 2
         start, end = rope.ramp or (-2, -1)
-        arguments = self._pack(
-            (self.within.step + self.sections.positions, rope.factors, op.dst),
-            "4df3i",
-            *(rope.scale, -math.log2(rope.base) / pairs, start, max(end - start, 1e-9)),
-            *(rope.magnitude, 0, pairs, rows),
-        )
-        return Launch(_kernel(op), (-(-rows * pairs // 128), 1, 1), 128, 0, arguments)
+        fields = {
+            "positions": self.within.step + self.sections.positions,
+            "factors": rope.factors,
+            "scale": rope.scale,
+            "log2_step": -math.log2(rope.base) / pairs,
+            "ramp_start": start,
+            "ramp_length": max(end - start, 1e-9),
+            "magnitude": rope.magnitude,
+        }
+        grid = (-(-rows * pairs // 128), 1)
+        return self._launch(op, grid, 128, 0, pairs=pairs, tokens=rows, **fields)
 
     def _linear(self, op: ops.Linear, rows: int) -> Iterator[Launch]:
         staged = self.within.base + self.within.workspace.staged
-        buffers = linear.Buffers(
-            *map(self._address, (op.src, op.norm, op.residual, op.dst, staged))
-        )
+        operands = (op.src, op.norm, op.residual, op.dst, staged)
+        buffers = linear.Buffers(*(self._address(operand) or 0 for operand in operands))
         return linear.launches(op, rows, buffers, self.addresses, self.within.traits)
 
-    def _heads(self, op: ops.QkNorm, rows: int) -> Launch:
-        norms = (op.query_norm, op.key_norm)
-        arguments = self._pack(
-            (op.src, op.dst, *norms),
-            "5i2fi",
-            *(op.heads, op.kv.heads, op.kv.head_size, op.halves, op.gated),
-            *(norm.epsilon if norm else 0 for norm in norms),
-            0,
-        )
-        return Launch(
-            _kernel(op), (-(-(op.heads + 2 * op.kv.heads) // 4), rows, 1), 128, 0, arguments
-        )
+    def _qk_norm(self, op: ops.QkNorm, rows: int) -> Launch:
+        fields = {
+            "kv_heads": op.kv.heads,
+            "head_size": op.kv.head_size,
+            "query_epsilon": op.query_norm.epsilon if op.query_norm else 0,
+            "key_epsilon": op.key_norm.epsilon if op.key_norm else 0,
+        }
+        warps = SIZES["QK_NORM_WARPS"]
+        grid = (-(-(op.heads + 2 * op.kv.heads) // warps), rows)
+        return self._launch(op, grid, 32 * warps, 0, **fields)
 
-    def _attention(self, op: ops.Attention) -> Iterator[Launch]:
+    def _attention(self, op: ops.Attention | ops.StoreKv) -> Iterator[Launch]:
         within = self.within
         planes, workspace = within.planes(op.state), within.workspace
-        pointers = (
-            *(op.qkv, op.angles, op.dst, planes[0][0], planes[-1][0]),
-            *(self._tiles, within.step + self.sections.tables),
-            *(within.base + workspace.partials, within.base + workspace.counters, op.sinks),
-        )
-        arguments = self._pack(pointers, "2ifi", op.heads, op.kv.heads, op.scale, 0)
+        fields = {
+            "cache": planes[0][0],
+            "cache_scales": planes[-1][0],
+            "tiles": within.step + self.sections.tiles,
+            "tables": within.step + self.sections.tables,
+            "partials": within.base + workspace.partials,
+            "counters": within.base + workspace.counters,
+            "kv_heads": op.kv.heads,
+        }
+        arguments = self._arguments(STRUCTS.Attention, op, fields)
         return attention.launches(op, self.shape, arguments, within.capacity, within.traits)
 
-    def _gate(self, op: ops.Gate, rows: int) -> Launch:
-        sizes = (op.src.width, op.gates.width, op.head_size, 0)
-        arguments = self._pack((op.src, op.gates, op.dst), "4i", *sizes)
-        return Launch(_kernel(op), (-(-op.src.width // 256), rows, 1), 256, 0, arguments)
+    def _recurrent(self, state: int) -> Any:
+        layout = self.within.recurrents
+        return STRUCTS.Recurrent(
+            walks=self.within.step + self.sections.walks,
+            tables=self.within.step + self.sections.tables,
+            in_slot=layout.in_slot[state],
+            in_journal_row=layout.in_journal_row[state],
+            journal_row_bytes=layout.journal_row_bytes,
+        )
 
-    def _convolve(self, op: ops.Convolve) -> Launch:
-        pointers = (op.src, op.weight, op.dst, self.within.recurrents[op.state], self._tiles)
-        arguments = self._pack(pointers, "2i", op.src.width, op.dst.width)
-        grid = (-(-op.dst.width // 128), self.shape.tiles, 1)
-        return Launch(_kernel(op), grid, 128, 0, arguments)
+    def _history(self, op: ops.Convolve | ops.Recall | ops.Remember) -> Launch:
+        width = (op.src if isinstance(op, ops.Remember) else op.dst).width
+        history = STRUCTS.History(
+            state=self._recurrent(op.state),
+            src=self._address(op.src),
+            src_width=op.src.width if op.src else 0,
+            width=width,
+        )
+        threads = SIZES["HISTORY_THREADS"]
+        grid = (-(-width // threads), self.shape.walks)
+        return self._launch(op, grid, threads, 0, history=history)
 
     def _delta_rule(self, op: ops.DeltaRule) -> Launch:
-        z = self._address(op.gates) + 4 * (op.gates.width - op.dst.width - 2 * op.heads)
-        held = (op.decay, op.decay_bias, op.norm, self.within.recurrents[op.state], self._tiles)
-        sizes = (op.key_heads, op.heads, op.gates.width, op.norm.epsilon)
-        arguments = self._pack((op.qkv, z, op.dst, *held), "3if", *sizes)
-        grid, size = (op.heads, self.shape.tiles, 1), op.head_size
-        return Launch(_kernel(op), grid, max(32, size), 8 * size + 16, arguments)
+        fields = {
+            "state": self._recurrent(op.state),
+            "gates": self._address(op.gates) + 4 * (op.gates.width - op.dst.width - 2 * op.heads),
+            "gates_width": op.gates.width,
+            "epsilon": op.norm.epsilon,
+        }
+        tokens, size = SIZES["DELTA_TOKENS"], op.head_size
+        threads, shared = tokens * size // 4, tokens * (5 * 4 * size + 16)
+        return self._launch(op, (op.heads, self.shape.walks), threads, shared, **fields)
 
     def _route(self, op: ops.Route, rows: int) -> Launch:
-        imposed = self.within.step + self.sections.routing + 4 * op.layer * rows * op.used
-        posted = [0, 0, 0]
+        fields = {"experts": op.logits.width, "used": op.used, "width": op.src.width}
+        if self.shape.imposed:
+            skipped = 4 * op.layer * rows * op.used
+            fields["imposed"] = self.within.step + self.sections.routing + skipped
         if FLAGS in self.addresses:
-            posted = [self.addresses[part] for part in (FLAGS, CHOICES, INPUTS)]
-        arguments = self._pack(
-            (op.logits, op.bias, imposed if self.shape.imposed else 0, op.dst, op.src, *posted),
-            "5if",
-            *(op.logits.width, op.used, op.src.width, op.sigmoid, op.normalized, op.scale),
-        )
-        return Launch(_kernel(op), (rows, 1, 1), ROUTE_THREADS, 8 * ROUTE_THREADS + 128, arguments)
+            parts = {"posted_flags": FLAGS, "posted_choices": CHOICES, "posted_inputs": INPUTS}
+            fields |= {name: self.addresses[part] for name, part in parts.items()}
+        threads, shared = SIZES["ROUTE_THREADS"], sizeof(STRUCTS.RouteShared)
+        return self._launch(op, (rows, 1), threads, shared, **fields)
 
     def _experts(self, op: ops.Experts, rows: int) -> Iterator[Launch]:
         base, workspace = self.within.base, self.within.workspace
@@ -248,37 +307,24 @@ class _Step:
         )
         return experts.launches(op, rows, buffers, self.addresses, self.within.traits)
 
-    def _mix(self, op: ops.CombineExperts, rows: int) -> Launch:
-        posted = [0, 0]
+    def _combine_experts(self, op: ops.CombineExperts, rows: int) -> Launch:
+        fields = {"quarters": op.dst.width // 4}
         if FLAGS in self.addresses:
-            posted = [self.addresses[RESULTS], self.addresses[pointer_table(op.layer)]]
-        pointers = (op.results, *posted, op.choices, op.shared, op.shared_gate, op.residual, op.dst)
-        arguments = self._pack(pointers, "if", op.dst.width // 4, op.scale)
-        return Launch(_kernel(op), (-(-op.dst.width // 256), rows, 1), 64, 0, arguments)
-
-    def _pick(self, op: ops.GatherRows, rows: int) -> Launch:
-        wanted, width = self.within.step + self.sections.outputs, op.src.width
-        arguments = self._pack((op.src, wanted, op.dst), "2i", width, 0)
-        return Launch(_kernel(op), (-(-width // 256), rows, 1), 256, 0, arguments)
+            fields["posted_results"] = self.addresses[RESULTS]
+            fields["pointer_table"] = self.addresses[pointer_table(op.layer)]
+        return self._launch(op, (-(-op.dst.width // 256), rows), 64, 0, **fields)
 
 
 def _kernel(op: Op) -> Kernel:
     """Of an op that has only one."""
+    defines: dict[str, int | str] = {}
     match op:
         case ops.Embed():
-            stored = op.table.type
-            return Kernel("embed", (("TYPE", stored.name), ("IS_FLOAT", int(stored.is_float))))
+            defines = {"TYPE": op.table.type.name, "IS_FLOAT": int(op.table.type.is_float)}
         case ops.Convolve():
-            return Kernel("convolve", (("TAPS", op.weight.columns),))
+            defines = {"TAPS": op.weight.columns}
         case ops.DeltaRule():
-            return Kernel("delta_rule", (("HEAD_SIZE", op.head_size),))
+            defines = {"HEAD_SIZE": op.head_size}
         case ops.CombineExperts():
-            return Kernel("mix", (("USED", op.choices.width // 2),))
-        case ops.RopeTable():
-            return Kernel("angles")
-        case ops.QkNorm():
-            return Kernel("heads")
-        case ops.GatherRows():
-            return Kernel("pick")
-        case _:
-            return Kernel(type(op).__name__.lower())
+            defines = {"USED": op.choices.width // 2}
+    return Kernel(re.sub(r"\B([A-Z])", r"_\1", type(op).__name__).lower(), tuple(defines.items()))

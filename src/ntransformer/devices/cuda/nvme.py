@@ -1,8 +1,8 @@
 """Launches the kernel that drives an NVMe queue. It is told addresses, and knows no drive."""
 
-import struct
 from collections.abc import Sequence
 from contextlib import ExitStack
+from ctypes import sizeof
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
@@ -11,15 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ntransformer.devices.base import Fence
-from ntransformer.devices.cuda.gpu import Gpu, Kernel, Launch
+from ntransformer.devices.cuda.gpu import STRUCTS, Gpu, Kernel, Launch
+from ntransformer.program.memory import align
 from ntransformer.storage.memory import view
 
 NVME_READ = Kernel("nvme_read")
 PAGE = 4096
-MOST_RUNS = 8
-FIXED, RUN = struct.Struct("<9Q6I"), struct.Struct("<Q2I")
-STATE_BYTES = 128
-TAIL, HEAD, PHASE, STOP, FINISHED, FAILURE, STATUS, BLOCK_LOW, BLOCK_HIGH = range(9)
+MOST_RUNS = STRUCTS.constants["MOST_RUNS"]
+STATE_BYTES = align(sizeof(STRUCTS.NvmeState), 128)
 
 SHARED_BYTES = 16
 """Unused. With any, the kernel gets the same split of shared memory and L1 as the others, so they
@@ -80,17 +79,24 @@ class NvmeKernel:
             state = gpu.allocate_mapped(STATE_BYTES + len(tables))
             cleanup.callback(gpu.free, state)
             view(state, STATE_BYTES + len(tables))[:] = bytes(STATE_BYTES) + tables
-            self._state = view(state, STATE_BYTES).cast("I")
-            self._state[PHASE] = 1
-            self._fixed = (
-                *(memory, memory + PAGE, memory + 2 * PAGE),
-                *(queue.submission_bell + shift, queue.completion_bell + shift),
-                *(state + STATE_BYTES, state + STATE_BYTES + queue.list_pages.nbytes, state),
-                round(patience_seconds * 1e9),
-                *(queue.entries, queue.depth, queue.most_pages, queue.blocks_per_page),
-                queue.namespace,
+            self._state = STRUCTS.NvmeState.from_address(state)
+            self._state.phase = 1
+            self._arguments = STRUCTS.NvmeRead(
+                submissions=memory,
+                completions=memory + PAGE,
+                lists=memory + 2 * PAGE,
+                submission_bell=queue.submission_bell + shift,
+                completion_bell=queue.completion_bell + shift,
+                list_pages=state + STATE_BYTES,
+                pages=state + STATE_BYTES + queue.list_pages.nbytes,
+                state=state,
+                patience=round(patience_seconds * 1e9),
+                entries=queue.entries,
+                depth=queue.depth,
+                most_pages=queue.most_pages,
+                blocks_per_page=queue.blocks_per_page,
+                space=queue.namespace,
             )
-            self._serial = 0
             self._queue = gpu.side_queue()
             cleanup.callback(self._queue.close)
             # Compiles and loads it now, while nothing else runs and on the caller's thread.
@@ -99,29 +105,29 @@ class NvmeKernel:
 
     def start(self, runs: Sequence[tuple[int, int, int]]) -> tuple[int, Fence]:
         """A run is a block, the ring's page for it and a page count. Returns a serial."""
-        packed = [RUN.pack(*run) for run in runs if run[2]]
-        for first in range(0, max(1, len(packed)), MOST_RUNS):
-            self._serial += 1
-            some = b"".join(packed[first : first + MOST_RUNS]).ljust(MOST_RUNS * RUN.size, b"\0")
-            arguments = FIXED.pack(*self._fixed, self._serial) + some
-            self._queue.launch([Launch(NVME_READ, (1, 1, 1), 32, SHARED_BYTES, arguments)])
-        return self._serial, self._queue.fence()
+        arguments = self._arguments
+        structs = [STRUCTS.NvmeRun(block=b, page=page, pages=n) for b, page, n in runs if n]
+        for first in range(0, max(1, len(structs)), MOST_RUNS):
+            arguments.serial += 1
+            arguments.runs = (STRUCTS.NvmeRun * MOST_RUNS)(*structs[first : first + MOST_RUNS])
+            self._queue.launch([Launch(NVME_READ, (1, 1, 1), 32, SHARED_BYTES, bytes(arguments))])
+        return arguments.serial, self._queue.fence()
 
     def outcome(self) -> Outcome:
         """Final for each launch whose fence has been reached."""
         state = self._state
-        failure = Failure(state[FAILURE])
-        block = state[BLOCK_HIGH] << 32 | state[BLOCK_LOW]
-        return Outcome(state[FINISHED], failure, state[STATUS], block)
+        failure = Failure(state.failure)
+        block = state.block_high << 32 | state.block_low
+        return Outcome(state.finished, failure, state.status, block)
 
     def stop(self) -> None:
         """Launches submit no more, and end once their commands are in. Waits for that."""
-        self._state[STOP] = 1
+        self._state.stop = 1
         self._queue.fence().wait()
 
     def resume(self) -> None:
         """After `stop`, and only if every command is accounted for."""
-        self._state[FAILURE] = self._state[STOP] = 0
+        self._state.failure = self._state.stop = 0
 
     def close(self) -> None:
         self._cleanup.close()

@@ -4,31 +4,38 @@ Everything that a kernel is given the address of lies at an offset that depends 
 alone, so a graph recorded for one batch serves every batch of that shape.
 """
 
-import struct
+from array import array
+from collections.abc import Iterator, Sequence
+from ctypes import sizeof
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ntransformer.devices.cuda.workspace import DRAW_WORDS, TILE_WORDS
-from ntransformer.program.batch import PAGE_SIZE, Batch
+from ntransformer.devices.cuda.gpu import STRUCTS
+from ntransformer.devices.cuda.states import RecurrentStates
+from ntransformer.devices.cuda.walks import paths
+from ntransformer.program.batch import PAGE_SIZE, Batch, SamplingParams, Span
 from ntransformer.program.memory import align
 
-NARROW_ROWS, WIDE_ROWS = 16, 64
-"""Query rows in a tile of attention: tokens times the heads that share a KV head."""
+NARROW_ROWS, MIDDLE_ROWS, WIDE_ROWS = TILE_ROWS = (16, 32, 64)
+"""Query rows in a tile of attention: tokens times the heads that share a KV head. Below the widest,
+every sequence is a single tile."""
 
-_DRAW = struct.Struct("<Qfifffi")
-_KEY_MASK = (1 << 64) - 1
 _SMALLEST_FLOAT, _LARGEST_FLOAT = 1e-30, 1e30
 
 
 class Shape(NamedTuple):
-    rows: int
-    outputs: int
-    tiles: int
-    narrow: bool
-    """Every sequence fits in one narrow tile."""
+    rows: int = 0
+    outputs: int = 0
+    tiles: int = 0
+    tile_rows: int = NARROW_ROWS
+    decoding: bool = True
+    """Every sequence is a tree, or fits in one narrow tile."""
+    walks: int = 0
+    """At least as many as the batch has."""
     imposed: int = 0
     """The numbers in the batch's `Routing.chosen`."""
 
@@ -38,27 +45,38 @@ class Sections:
     """Offsets in bytes."""
 
     tiles: int
+    walks: int
+    draws: int
     positions: int
     outputs: int
-    draws: int
     routing: int
-    embeddings: int
+    embeddings: tuple[int, ...]
+    """For each of `Program.tables`."""
     tables: int
 
     @classmethod
-    def of(cls, shape: Shape, embedding_bytes: int) -> "Sections":
-        positions = 4 * TILE_WORDS * shape.tiles
+    def of(cls, shape: Shape, embedding_bytes: Sequence[int]) -> "Sections":
+        walks = sizeof(STRUCTS.Tile) * shape.tiles
+        draws = walks + sizeof(STRUCTS.Walk) * shape.walks
+        positions = draws + sizeof(STRUCTS.SamplingParams) * shape.outputs
         outputs = positions + 4 * shape.rows
-        draws = align(outputs + 4 * shape.outputs, 16)
-        routing = draws + 4 * DRAW_WORDS * shape.outputs
-        embeddings = align(routing + 4 * shape.imposed, 16)
-        tables = align(embeddings + shape.rows * embedding_bytes, 16)
-        return cls(0, positions, outputs, draws, routing, embeddings, tables)
+        routing = outputs + 4 * shape.outputs
+        sizes = (align(shape.rows * nbytes, 16) for nbytes in embedding_bytes)
+        *embeddings, tables = accumulate(sizes, initial=align(routing + 4 * shape.imposed, 16))
+        return cls(0, walks, draws, positions, outputs, routing, tuple(embeddings), tables)
 
 
 class StepWriter:
-    def __init__(self, buffer: memoryview, group: int, embedding_bytes: int) -> None:
-        self._buffer, self._group, self._embedding_bytes = buffer, group, embedding_bytes
+    def __init__(
+        self,
+        buffer: memoryview,
+        group: int,
+        embedding_bytes: Sequence[int],
+        states: RecurrentStates,
+    ) -> None:
+        self._buffer, self._group, self._states = buffer, group, states
+        self._embedding_bytes = embedding_bytes
+        self._columns = [slice(*ends) for ends in pairwise(accumulate(embedding_bytes, initial=0))]
         self._sections: dict[Shape, Sections] = {}
 
     def sections(self, shape: Shape) -> Sections:
@@ -68,52 +86,109 @@ class StepWriter:
 
     def write(self, batch: Batch, embeddings: NDArray[np.uint8]) -> tuple[Shape, int]:
         """Returns the batch's shape and the bytes written."""
-        narrow = all(len(span.tokens) * self._group <= NARROW_ROWS for span in batch.spans)
-        tile_tokens = (NARROW_ROWS if narrow else WIDE_ROWS) // self._group
-        tiles: list[int] = []
+        tile_rows, decoding = self._tiling(batch.spans)
+        tile_tokens = tile_rows // self._group
+        tiles: list[Any] = []
         positions: list[int] = []
         tables: list[int] = []
         for span in batch.spans:
             pages_at, count = len(tables), len(span.tokens)
             tables += span.pages[: -(-span.end // PAGE_SIZE)]
-            shared = (span.chain_length, pages_at, len(tables))
+            for skip in range(0, count, tile_tokens):
+                tile = STRUCTS.Tile(
+                    first_token=len(positions) + skip,
+                    tokens=min(tile_tokens, count - skip),
+                    start=span.start + skip,
+                    chain_length=span.chain_length,
+                    pages_at=pages_at,
+                    tree_at=len(tables),
+                )
+                tiles.append(tile)
             if span.parents is not None:
                 for interval, depth in zip(span.intervals(), span.depths(), strict=True):
                     tables += (*interval, depth)
-            for skip in range(0, count, tile_tokens):
-                tokens = min(tile_tokens, count - skip)
-                tiles += (len(positions) + skip, tokens, span.start + skip, *shared)
-                tiles += (0 if skip else count, span.recurrent)
             positions += span.positions()
 
+        walks = list(self._walks(batch.spans, tables)) if self._states.layout.slot_bytes else []
+        if walks:
+            # Two counts only, so that trees of one size share their graphs.
+            most = len(tiles) if len(walks) <= len(tiles) else len(positions)
+            walks += [STRUCTS.Walk()] * (most - len(walks))
         imposed = batch.routing.chosen.tobytes() if batch.routing else b""
-        counts = (len(positions), len(batch.outputs), len(tiles) // TILE_WORDS)
-        shape = Shape(*counts, narrow, len(imposed) // 4)
-        at, buffer = self.sections(shape), self._buffer
-        buffer[at.routing : at.routing + len(imposed)] = imposed
-        _write_ints(buffer, at.tiles, [*tiles, *positions, *batch.outputs])
-        for index, draw in enumerate(batch.draws):
-            offset = at.draws + 4 * DRAW_WORDS * index
-            _DRAW.pack_into(
-                buffer,
-                offset,
-                draw.key & _KEY_MASK,
-                _in_range(draw.temperature) if draw.temperature > 0 else 0,
-                min(draw.top_k, 1 << 30),
-                draw.top_p,
-                draw.min_p,
-                _in_range(draw.penalty),
-                len(draw.penalized),
-            )
-            _write_ints(buffer, offset + _DRAW.size, [*draw.penalized])
-        buffer[at.embeddings : at.embeddings + embeddings.nbytes] = embeddings.tobytes()
-        _write_ints(buffer, at.tables, tables)
-        return shape, at.tables + 4 * len(tables)
+        counts = (len(positions), len(batch.outputs), len(tiles))
+        shape = Shape(*counts, tile_rows, decoding, len(walks), len(imposed) // 4)
+        at = self.sections(shape)
+        self._put(at.tiles, *tiles, *walks, *map(_draw, batch.draws))
+        self._put(at.positions, array("i", [*positions, *batch.outputs]), imposed)
+        for offset, columns in zip(at.embeddings, self._columns, strict=True):
+            self._put(offset, embeddings[:, columns].tobytes())
+        return shape, self._put(at.tables, array("i", tables))
+
+    def _put(self, offset: int, *parts: Any) -> int:
+        data = b"".join(parts)
+        self._buffer[offset : offset + len(data)] = data
+        return offset + len(data)
+
+    def _tiling(self, spans: Sequence[Span]) -> tuple[int, bool]:
+        longest = NARROW_ROWS // self._group
+        longer = [span for span in spans if len(span.tokens) > longest]
+        if not longer:
+            return NARROW_ROWS, True
+        if any(span.parents is None for span in longer):
+            return WIDE_ROWS, False
+        fits = all(len(span.tokens) * self._group <= MIDDLE_ROWS for span in longer)
+        return MIDDLE_ROWS if fits else WIDE_ROWS, True
+
+    def _walks(self, spans: Sequence[Span], tables: list[int]) -> Iterator[Any]:
+        """Adds to the tables what the walks find there."""
+        states, row = self._states, 0
+        due = [slot for span in spans for _, slot in span.checkpoints]
+        addresses = states.addresses(due) if due else {}
+        for span in spans:
+            slot, count = states.live(span.recurrent), len(span.tokens)
+            if span.parents is None:
+                yield STRUCTS.Walk(
+                    source=slot if span.start else None,
+                    target=slot,
+                    length=count,
+                    first_token=row,
+                    nodes_at=-1,
+                    checkpoints_at=len(tables),
+                    checkpoints=len(span.checkpoints),
+                )
+                for length, checkpoint in span.checkpoints:
+                    high, low = divmod(addresses[checkpoint], 1 << 32)
+                    stop = STRUCTS.Checkpoint(length=length - span.start, low=low, high=high)
+                    tables += array("i", bytes(stop))
+            else:
+                first_new = len(span.parents) - count
+                for nodes, journaled, borrowed in paths(span.parents, first_new):
+                    listed = nodes[-1] >= len(nodes)
+                    yield STRUCTS.Walk(
+                        source=slot,
+                        journal=states.journal_row(span.journal),
+                        length=len(nodes),
+                        journaled=journaled,
+                        borrowed=borrowed,
+                        first_token=row - first_new,
+                        nodes_at=len(tables) if listed else -1,
+                    )
+                    tables += nodes if listed else ()
+            row += count
+
+
+def _draw(draw: SamplingParams) -> Any:
+    return STRUCTS.SamplingParams(
+        key=draw.key,
+        temperature=_in_range(draw.temperature) if draw.temperature > 0 else 0,
+        top_k=min(draw.top_k, 1 << 30),
+        top_p=draw.top_p,
+        min_p=draw.min_p,
+        penalty=_in_range(draw.penalty),
+        penalized_count=len(draw.penalized),
+        penalized=draw.penalized,
+    )
 
 
 def _in_range(value: float) -> float:
     return min(max(value, _SMALLEST_FLOAT), _LARGEST_FLOAT)
-
-
-def _write_ints(buffer: memoryview, offset: int, values: list[int]) -> None:
-    struct.pack_into(f"<{len(values)}i", buffer, offset, *values)

@@ -1,12 +1,15 @@
 """How an executor divides its one allocation. Pure, so that a plan can be made without a GPU."""
 
+from ctypes import sizeof
 from dataclasses import dataclass
 from itertools import accumulate
 
+from ntransformer.devices.cuda.gpu import STRUCTS
 from ntransformer.devices.cuda.tilings import EXPERT_TILINGS
-from ntransformer.program.batch import MAX_PENALIZED, PAGE_SIZE, Capacity
+from ntransformer.devices.cuda.walks import most_path_nodes
+from ntransformer.program.batch import PAGE_SIZE, Capacity
 from ntransformer.program.memory import RecurrentLayout, align, kv_bytes, lay_out_scratch
-from ntransformer.program.ops import Attention, Embed, Experts, Linear, Op, Program
+from ntransformer.program.ops import Attention, Experts, Linear, Op, Program
 
 DRIVER_RESERVE = 96 << 20
 """For what the driver allocates after planning: kernel code, graphs and rounding."""
@@ -22,10 +25,6 @@ SPLIT_QUERY_ROWS = 16 * 512
 
 SPLIT_COUNTERS = 512
 
-TILE_WORDS = 8
-DRAW_WORDS = 8 + MAX_PENALIZED
-"""The sizes of `Tile` and `SamplingParams` in step.cuh."""
-
 
 @dataclass(frozen=True, slots=True)
 class Workspace:
@@ -37,6 +36,9 @@ class Workspace:
     """Of experts, as are the `sorted` choices."""
     sorted: int
     recurrents: int
+    """The live slots, and then the journal."""
+    replayed: int
+    """Tells `replay` of each recurrent state."""
     partials: int
     counters: int
     step: int
@@ -46,22 +48,26 @@ class Workspace:
 
 def step_bytes(program: Program, capacity: Capacity) -> int:
     """The most that describing one batch takes: see step.py."""
-    embedding = max((op.table.row_bytes for op in program.ops if isinstance(op, Embed)), default=0)
+    row = 4 + sizeof(STRUCTS.Tile) + sum(table.row_bytes for table in program.tables)
+    row += 4 * sum(op.used for op in program.experts)
     # Sequences may share pages, so each is allowed a whole context's table and tree.
-    sequence = -(-capacity.context // PAGE_SIZE) + 3 * capacity.context
-    words = (1 + TILE_WORDS) * capacity.rows + (1 + DRAW_WORDS) * capacity.outputs
-    words += capacity.rows * sum(op.used for op in program.experts)
-    return align(4 * (words + capacity.sequences * sequence) + capacity.rows * embedding + 256)
+    words = capacity.sequences * (-(-capacity.context // PAGE_SIZE) + 3 * capacity.context)
+    if program.recurrents:
+        row += sizeof(STRUCTS.Walk) + sizeof(STRUCTS.Checkpoint)
+        words += most_path_nodes(capacity.journal)
+    output = 4 + sizeof(STRUCTS.SamplingParams)
+    return align(capacity.rows * row + capacity.outputs * output + 4 * words + 256)
 
 
 def lay_out(program: Program, capacity: Capacity) -> Workspace:
-    head_sizes = [op.kv.head_size for op in program.ops if isinstance(op, Attention)]
+    head_sizes = [op.kv.head_size for op in program.every_op if isinstance(op, Attention)]
     sizes = (
         lay_out_scratch(program, capacity).nbytes,
-        max(_staged_bytes(op, capacity) for op in program.ops),
+        max(_staged_bytes(op, capacity) for op in program.every_op),
         max((4 * capacity.rows * op.used * op.gate.rows for op in program.experts), default=0),
         max((3 * 4 * _most_places(op, capacity) for op in program.experts), default=0),
         RecurrentLayout.of(program).device_bytes(capacity),
+        sizeof(STRUCTS.ReplayedState) * len(program.recurrents),
         4 * SPLIT_QUERY_ROWS * (max(head_sizes) + 4) if head_sizes else 0,
         4 * SPLIT_COUNTERS,
         step_bytes(program, capacity),

@@ -3,7 +3,7 @@
 //         key is read once for its whole group. K and V pass through shared memory as F16.
 // Split:  a block per tile, KV head and range of keys; in it, QUERY_WARPS x KEY_WARPS warps with 16
 //         rows and a share of every KEYS keys. The last block of a tile to finish merges the ranges.
-//         With STORES, every sequence is a single tile, so a block stores its own new cells.
+//         With STORES, every sequence is a single tile, so a block stores its own new keys.
 //         With a WINDOW, the keys that no row of the tile sees are never read.
 // Needs:  HEAD_SIZE a multiple of 16.   Limit: latency, then VRAM; for prompts, shared memory.
 #include "attention.cuh"
@@ -65,12 +65,12 @@ KERNEL(THREADS, 2) attention(BY_VALUE Attention op) {
     const int tile_index = gridDim.x - 1 - blockIdx.x, head = blockIdx.y;
     const Tile tile = op.tiles[tile_index];
     const int lane = threadIdx.x % 32, warp = warp_index(), g = lane / 4, t = lane % 4;
-    const int rows = tile.tokens * GROUP, cells = tile.first_cell + tile.tokens;
-    const int oldest = WINDOW ? most(0, least(tile.first_cell, tile.chain_length) + 1 - WINDOW) / KEYS * KEYS : 0;
-    const int range = most(LEAST_RANGE, round_up(divide_up(cells - oldest, gridDim.z), KEYS));
-    const int ranges = divide_up(cells - oldest, range), first = oldest + blockIdx.z * range, end = least(first + range, cells);
+    const int rows = tile.tokens * GROUP, length = tile.start + tile.tokens;
+    const int oldest = WINDOW ? most(0, least(tile.start, tile.chain_length) + 1 - WINDOW) / KEYS * KEYS : 0;
+    const int range = most(LEAST_RANGE, round_up(divide_up(length - oldest, gridDim.z), KEYS));
+    const int ranges = divide_up(length - oldest, range), first = oldest + blockIdx.z * range, end = least(first + range, length);
     const int warp_row = warp / KEY_WARPS * 16, warp_key = warp % KEY_WARPS * WARP_KEYS;
-    if (first >= cells) return;
+    if (first >= length) return;
 
     u8* stages = shared_memory();
     u8* queries = stages + STAGES * STAGE_BYTES;
@@ -82,11 +82,11 @@ KERNEL(THREADS, 2) attention(BY_VALUE Attention op) {
         fetched++;
     };
 #if STORES
-    // The cells of earlier steps can be on their way while the kernel before this one drains.
+    // The keys of earlier steps can be on their way while the kernel before this one drains.
 #pragma unroll 1
-    while (fetched < STAGES && first + (fetched + 1) * KEYS <= tile.first_cell) fetch_next();
-    for (int cell = first + fetched * KEYS + threadIdx.x; cell < least(end, first + 256); cell += THREADS) {
-        const u8* key = op.cache + cache_index(op, tile, cell, 0, head) * VALUE_BYTES;
+    while (fetched < STAGES && first + (fetched + 1) * KEYS <= tile.start) fetch_next();
+    for (int index = first + fetched * KEYS + threadIdx.x; index < least(end, first + 256); index += THREADS) {
+        const u8* key = op.cache + cache_index(op, tile, index, 0, head) * VALUE_BYTES;
 #pragma unroll
         for (int at = 0; at < HEAD_SIZE * VALUE_BYTES; at += 64)
             prefetch_to_l2(key + at), prefetch_to_l2(key + op.kv_heads * HEAD_SIZE * VALUE_BYTES + at);
@@ -106,20 +106,20 @@ KERNEL(THREADS, 2) attention(BY_VALUE Attention op) {
             *(Word4*)(queries + item / EIGHTHS * KEY_STRIDE + 2 * column) = pack_8(v, op.scale * 1.44269504f);
     }
 #if STORES
-    if (end > tile.first_cell) store_cells(op, tile, head, most(first, tile.first_cell), end);
+    if (end > tile.start) store_tokens(op, tile, head, most(first, tile.start), end);
 #endif
     sync_block();
     u32 q[HEAD_SIZE / 16][4];
 #pragma unroll
     for (int k = 0; k < HEAD_SIZE / 16; k++)
         load_matrices(q[k], queries + (warp_row + lane % 16) * KEY_STRIDE + 32 * k + lane / 16 * 16);
-    const int own_cell[2] = {tile.first_cell + least(warp_row + g, rows - 1) / GROUP,
-                             tile.first_cell + least(warp_row + 8 + g, rows - 1) / GROUP};
-    const auto node = [&](int cell) {
-        return op.tables + tile.tree_at + 3 * most(least(cell, cells - 1) - tile.chain_length, 0);
+    const int own_index[2] = {tile.start + least(warp_row + g, rows - 1) / GROUP,
+                             tile.start + least(warp_row + 8 + g, rows - 1) / GROUP};
+    const auto node = [&](int index) {
+        return op.tables + tile.tree_at + 3 * most(least(index, length - 1) - tile.chain_length, 0);
     };
-    const auto position_of = [&](int cell) {
-        return least(cell, cells - 1) < tile.chain_length ? cell : tile.chain_length + node(cell)[2];
+    const auto position_of = [&](int index) {
+        return least(index, length - 1) < tile.chain_length ? index : tile.chain_length + node(index)[2];
     };
 
     float out[HEAD_SIZE / 8][4] = {}, largest[2] = {NO_SCORE, NO_SCORE}, weights[2] = {};
@@ -141,25 +141,25 @@ KERNEL(THREADS, 2) attention(BY_VALUE Attention op) {
                     mma_f16_m16n8k16(scores[2 * n + 1], q[k], b[2], b[3]);
                 }
 
-            const auto cell_of = [&](int i) { return start + warp_key + i / 4 * 8 + 2 * t + i % 2; };
-            if (start + KEYS > tile.first_cell) {
+            const auto index_of = [&](int i) { return start + warp_key + i / 4 * 8 + 2 * t + i % 2; };
+            if (start + KEYS > tile.start) {
 #pragma unroll
                 for (int i = 0; i < WARP_KEYS / 2; i++)
-                    if (cell_of(i) > own_cell[i / 2 % 2]) scores[i / 4][i % 4] = minus_infinity();
+                    if (index_of(i) > own_index[i / 2 % 2]) scores[i / 4][i % 4] = minus_infinity();
             }
             if (WINDOW) {
-                const int own_position[2] = {position_of(own_cell[0]), position_of(own_cell[1])};
+                const int own_position[2] = {position_of(own_index[0]), position_of(own_index[1])};
 #pragma unroll
                 for (int i = 0; i < WARP_KEYS / 2; i++)
-                    if (own_position[i / 2 % 2] - position_of(cell_of(i)) >= WINDOW) scores[i / 4][i % 4] = minus_infinity();
+                    if (own_position[i / 2 % 2] - position_of(index_of(i)) >= WINDOW) scores[i / 4][i % 4] = minus_infinity();
             }
             if (least(start + KEYS, end) > tile.chain_length) {
-                const int entered[2] = {*node(own_cell[0]), *node(own_cell[1])};
+                const int entered[2] = {*node(own_index[0]), *node(own_index[1])};
 #pragma unroll
                 for (int i = 0; i < WARP_KEYS / 2; i++) {
-                    const int* interval = node(cell_of(i));
+                    const int* interval = node(index_of(i));
                     const bool ancestor = (interval[0] <= entered[i / 2 % 2]) & (entered[i / 2 % 2] < interval[1]);
-                    if (cell_of(i) >= tile.chain_length && !ancestor) scores[i / 4][i % 4] = minus_infinity();
+                    if (index_of(i) >= tile.chain_length && !ancestor) scores[i / 4][i % 4] = minus_infinity();
                 }
             }
 

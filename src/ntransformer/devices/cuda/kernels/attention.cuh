@@ -19,7 +19,6 @@ struct Attention {
     int heads;
     int kv_heads;
     float scale;
-    int padding;
 };
 
 constexpr int VALUE_BYTES = KV_INT8 ? 1 : 2, EIGHTHS = HEAD_SIZE / 8;
@@ -44,28 +43,28 @@ DEVICE Word4 pack_8(const float (&v)[8], float by = 1) {
 }
 
 // Counted in values from the start of the cache.
-DEVICE u64 cache_index(const Attention& op, const Tile& tile, int cell, int is_value, int head) {
-    const int slot = op.tables[tile.pages_at + cell / PAGE_SIZE] * PAGE_SIZE + cell % PAGE_SIZE;
+DEVICE u64 cache_index(const Attention& op, const Tile& tile, int index, int is_value, int head) {
+    const int slot = op.tables[tile.pages_at + index / PAGE_SIZE] * PAGE_SIZE + index % PAGE_SIZE;
     return (u64)((2 * slot + is_value) * op.kv_heads + head) * HEAD_SIZE;
 }
 
-// The whole block stores one head's keys and values for the tile's cells in [first, end).
-DEVICE void store_cells(const Attention& op, const Tile& tile, int head, int first, int end) {
+// The whole block stores one head's keys and values for the tile's tokens in [first, end).
+DEVICE void store_tokens(const Attention& op, const Tile& tile, int head, int first, int end) {
     const int count = (end - first) * 2 * EIGHTHS;
     for (int item = threadIdx.x; (item & ~31) < count; item += blockDim.x) {
         const int at = least(item, count - 1), column = at % EIGHTHS * 8, is_value = at / EIGHTHS % 2;
-        const int cell = first + at / (2 * EIGHTHS), token = tile.first_token + cell - tile.first_cell;
-        const u64 index = cache_index(op, tile, cell, is_value, head) + column;
+        const int index = first + at / (2 * EIGHTHS), token = tile.first_token + index - tile.start;
+        const u64 place = cache_index(op, tile, index, is_value, head) + column;
         float v[8];
         load_head_8(v, op, token, op.heads + is_value * op.kv_heads + head, column, !is_value);
 #if KV_INT8
         const Quantized q = quantize_8<false>(v);
         if (item >= count) continue;
-        *(Word2*)(op.cache + index) = q.bytes;
-        if (column % 32 == 0) op.cache_scales[index / 32] = (u16)pack_halves(q.scale, 0);
+        *(Word2*)(op.cache + place) = q.bytes;
+        if (column % 32 == 0) op.cache_scales[place / 32] = (u16)pack_halves(q.scale, 0);
 #else
         if (item >= count) continue;
-        *(Word4*)(op.cache + 2 * index) = pack_8(v);
+        *(Word4*)(op.cache + 2 * place) = pack_8(v);
 #endif
     }
 }

@@ -1,101 +1,140 @@
 // Gated DeltaNet, as `DeltaRule` in ops.py lays it down.
 // Layout: a head's state is [key dimension][value dimension].
-// Split:  a block per head and sequence, which walks the tokens. A thread keeps one column of the
-//         state in registers, so only the result's norm needs a sum across threads.
+// Split:  a block per head and walk, with the state in registers. A warp has 16 whole columns, so a
+//         token needs no barrier. What does not depend on the state, before and after, is done for
+//         DELTA_TOKENS tokens side by side.
 // Needs:  HEAD_SIZE 16, 32, 64 or 128.   Limit: instruction issue, one token after the other.
-#include "step.cuh"
+#include "recurrent.cuh"
 
 struct DeltaRule {
+    Recurrent state;
     const float* qkv;
     const float* gates;  // Where z starts in the first row.
     float* dst;
     const float* decay;
     const float* decay_bias;
     const float* norm;
-    float* states;
-    const Tile* tiles;
     int key_heads;
     int heads;
     int gates_width;
     float epsilon;
 };
 
-constexpr int THREADS = most(32, HEAD_SIZE), WARPS = THREADS / 32;
+// As many threads share four columns of the state, each with ROWS of them in runs of RUN.
+constexpr int DELTA_TOKENS = 8;
+constexpr int QUADS = HEAD_SIZE / 4, THREADS = QUADS * DELTA_TOKENS, ROWS = HEAD_SIZE / DELTA_TOKENS, RUN = least(4, ROWS);
 
-struct Token {
-    float query, key, value, z, b, a;
+struct alignas(4 * RUN) RowRun {
+    float values[RUN];
 };
 
-DEVICE float total(Float4 v) { return (v.x + v.y) + (v.z + v.w); }
+struct StagedToken {
+    Float4 query[QUADS], key[QUADS], value[QUADS], correction[QUADS], result[QUADS];
+    float kept, rate;
+};
 
-DEVICE void add_products(Float4& sums, Float4 a, Float4 b) {
-    sums = {fmaf(a.x, b.x, sums.x), fmaf(a.y, b.y, sums.y), fmaf(a.z, b.z, sums.z), fmaf(a.w, b.w, sums.w)};
+DEVICE Float4 times(Float4 v, float by) { return {v.x * by, v.y * by, v.z * by, v.w * by}; }
+DEVICE float sum_of_squares(Float4 v) { return sum_lanes<QUADS>(fmaf(v.x, v.x, fmaf(v.y, v.y, fmaf(v.z, v.z, v.w * v.w)))); }
+
+// A vector times four whole columns of the state.
+DEVICE Float4 product(const float (&vector)[ROWS], const Float4 (&state)[ROWS]) {
+    float sums[4] = {};
+#pragma unroll
+    for (int i = 0; i < ROWS; i++) {
+        sums[0] = fmaf(vector[i], state[i].x, sums[0]), sums[1] = fmaf(vector[i], state[i].y, sums[1]);
+        sums[2] = fmaf(vector[i], state[i].z, sums[2]), sums[3] = fmaf(vector[i], state[i].w, sums[3]);
+    }
+#pragma unroll
+    for (int mask = 4; mask < 32; mask *= 2)
+#pragma unroll
+        for (int i = 0; i < 4; i++) sums[i] += as_float(shuffle_xor(as_bits(sums[i]), mask));
+    return {sums[0], sums[1], sums[2], sums[3]};
 }
 
-KERNEL(THREADS, 1) delta_rule(BY_VALUE DeltaRule op) {
+KERNEL(THREADS, 2) delta_rule(BY_VALUE DeltaRule op) {
+    const int head = blockIdx.x, sharer = threadIdx.x % 32 / 4, columns = threadIdx.x / 32 * 4 + threadIdx.x % 4;
+    const Walker walk(op.state, head * HEAD_SIZE * HEAD_SIZE + sharer * RUN * HEAD_SIZE + 4 * columns);
+    if (!walk.length) return await_previous_kernel();
+    StagedToken* staged = (StagedToken*)shared_memory();
+
+    Float4 state[ROWS] = {};
+    const auto row_in = [](float* stored, int i) { return (Float4*)stored + (i / RUN * RUN * DELTA_TOKENS + i % RUN) * QUADS; };
+    const auto own_rows = [&](float (&values)[ROWS], const Float4* vector) {
+#pragma unroll
+        for (int run = 0; run < ROWS / RUN; run++) {
+            const RowRun loaded = ((const RowRun*)vector)[run * DELTA_TOKENS + sharer];
+#pragma unroll
+            for (int i = 0; i < RUN; i++) values[run * RUN + i] = loaded.values[i];
+        }
+    };
+    const auto correct = [&](float kept, const float (&key)[ROWS], Float4 by) {
+#pragma unroll
+        for (int i = 0; i < ROWS; i++) state[i] = corrected(state[i], kept, key[i], by);
+    };
+    const auto entry = [&](int step) { return (Float4*)walk.in_journal(step) + head * journal_quads(HEAD_SIZE); };
+
+    if (walk.source) {
+#pragma unroll
+        for (int i = 0; i < ROWS; i++) state[i] = *row_in(walk.in_slot(walk.source), i);
+    }
+#pragma unroll 1
+    for (int step = 0; step < walk.journaled; step++) {
+        float key[ROWS];
+        own_rows(key, entry(step));
+        correct(entry(step)[2 * QUADS].x, key, entry(step)[QUADS + columns]);
+    }
+    const float decay = op.decay[head], decay_bias = op.decay_bias[head];
     await_previous_kernel();
     allow_next_kernel();
-    const Tile tile = op.tiles[blockIdx.y];
-    if (!tile.sequence_tokens) return;
-    const int head = blockIdx.x, column = threadIdx.x % HEAD_SIZE, end = tile.first_token + tile.sequence_tokens;
-    Float4* keys = (Float4*)shared_memory();
-    Float4* queries = keys + HEAD_SIZE / 4;
-    float* squares = (float*)(queries + HEAD_SIZE / 4);
 
-    const auto load = [&](int token) {
-        const float* qkv = op.qkv + (u64)token * (2 * op.key_heads + op.heads) * HEAD_SIZE + column;
-        const float* gates = op.gates + (u64)token * op.gates_width;
-        return Token{qkv[head % op.key_heads * HEAD_SIZE], qkv[(op.key_heads + head % op.key_heads) * HEAD_SIZE],
-                     qkv[(2 * op.key_heads + head) * HEAD_SIZE], gates[head * HEAD_SIZE + column],
-                     gates[op.heads * HEAD_SIZE + head], gates[op.heads * (HEAD_SIZE + 1) + head]};
+    const int quad = threadIdx.x % QUADS;
+    StagedToken& own = staged[threadIdx.x / QUADS];
+    const auto advance = [&](int first, int end) {
+#pragma unroll 1
+        for (; first < end; first += DELTA_TOKENS) {
+            const int step = first + threadIdx.x / QUADS;
+            const u64 token = walk.token(least(step, end - 1));
+            const Float4* qkv = (const Float4*)op.qkv + token * (2 * op.key_heads + op.heads) * QUADS + quad;
+            const float *gates = op.gates + token * op.gates_width, *z = gates + head * HEAD_SIZE + 4 * quad;
+            const Float4 query = qkv[head % op.key_heads * QUADS], key = qkv[(op.key_heads + head % op.key_heads) * QUADS];
+            const Float4 value = qkv[(2 * op.key_heads + head) * QUADS], gain = ((const Float4*)op.norm)[quad];
+            const Float4 gate = {gain.x * silu(z[0]), gain.y * silu(z[1]), gain.z * silu(z[2]), gain.w * silu(z[3])};
+            const float b = gates[op.heads * HEAD_SIZE + head], a = gates[op.heads * (HEAD_SIZE + 1) + head] + decay_bias;
+            const float kept = expf(decay * (fmaxf(a, 0) + log1pf(expf(-fabsf(a)))));
+            own.query[quad] = times(query, inverse_sqrt((sum_of_squares(query) + op.epsilon) * HEAD_SIZE));
+            own.key[quad] = times(key, inverse_sqrt(sum_of_squares(key) + op.epsilon));
+            own.value[quad] = value;
+            if (quad == 0) own.kept = kept, own.rate = sigmoid(b);
+            sync_block();
+
+#pragma unroll 1
+            for (int i = 0; i < least(DELTA_TOKENS, end - first); i++) {
+                StagedToken& now = staged[i];
+                float vector[ROWS];
+                own_rows(vector, now.key);
+                const Float4 recalled = product(vector, state), v = now.value[columns];
+                const Float4 missed = {fmaf(-now.kept, recalled.x, v.x), fmaf(-now.kept, recalled.y, v.y),
+                                       fmaf(-now.kept, recalled.z, v.z), fmaf(-now.kept, recalled.w, v.w)};
+                const Float4 correction = times(missed, now.rate);
+                correct(now.kept, vector, correction);
+                own_rows(vector, now.query);
+                const Float4 result = product(vector, state);
+                if (sharer == 0) now.correction[columns] = correction, now.result[columns] = result;
+            }
+            sync_block();
+
+            const Float4 result = own.result[quad];
+            const Float4 out = times(result, inverse_sqrt(fmaf(sum_of_squares(result), 1.0f / HEAD_SIZE, op.epsilon)));
+            if (step >= end || step < walk.borrowed) continue;
+            ((Float4*)op.dst)[(token * op.heads + head) * QUADS + quad] = {out.x * gate.x, out.y * gate.y, out.z * gate.z, out.w * gate.w};
+            if (!walk.journal) continue;
+            Float4* written = entry(step);
+            written[quad] = own.key[quad], written[QUADS + quad] = own.correction[quad];
+            if (quad == 0) written[2 * QUADS] = {own.kept, 0, 0, 0};
+        }
     };
-    float* stored = op.states + ((u64)tile.recurrent * op.heads + head) * HEAD_SIZE * HEAD_SIZE + column;
-    Float4 state[HEAD_SIZE / 4] = {};
-    if (tile.first_cell) {
+    walk.run(advance, [&](float* stored) {
 #pragma unroll
-        for (int i = 0; i < HEAD_SIZE / 4; i++) {
-            const float* from = stored + 4 * i * HEAD_SIZE;
-            state[i] = {from[0], from[HEAD_SIZE], from[2 * HEAD_SIZE], from[3 * HEAD_SIZE]};
-        }
-    }
-    const float decay = op.decay[head], decay_bias = op.decay_bias[head], gain = op.norm[column];
-
-    Token next = load(tile.first_token);
-    for (int token = tile.first_token; token < end; token++) {
-        const Token now = next;
-        next = load(least(token + 1, end - 1));
-        if (threadIdx.x < HEAD_SIZE) ((float*)keys)[column] = now.key, ((float*)queries)[column] = now.query;
-        sync_block();
-
-        Float4 recalled = {}, key_squares = {};
-#pragma unroll
-        for (int i = 0; i < HEAD_SIZE / 4; i++) add_products(recalled, keys[i], state[i]), add_products(key_squares, keys[i], keys[i]);
-        const float step = now.a + decay_bias, kept = expf(decay * (fmaxf(step, 0) + log1pf(expf(-fabsf(step)))));
-        const float key_factor = inverse_sqrt(total(key_squares) + op.epsilon);
-        const float change = sigmoid(now.b) * (now.value - kept * key_factor * total(recalled)) * key_factor;
-
-        Float4 read = {}, query_squares = {};
-#pragma unroll
-        for (int i = 0; i < HEAD_SIZE / 4; i++) {
-            state[i] = {state[i].x * kept, state[i].y * kept, state[i].z * kept, state[i].w * kept};
-            add_products(state[i], keys[i], {change, change, change, change});
-            add_products(read, queries[i], state[i]), add_products(query_squares, queries[i], queries[i]);
-        }
-        const float out = total(read) * inverse_sqrt((total(query_squares) + op.epsilon) * HEAD_SIZE);
-
-        const float of_warp = sum_lanes<least(32, HEAD_SIZE)>(out * out);
-        if (threadIdx.x % 32 == 0) squares[threadIdx.x / 32] = of_warp;
-        sync_block();
-        float sum = 0;
-#pragma unroll
-        for (int warp = 0; warp < WARPS; warp++) sum += squares[warp];
-        if (threadIdx.x < HEAD_SIZE)
-            op.dst[((u64)token * op.heads + head) * HEAD_SIZE + column] = out * inverse_sqrt(sum / HEAD_SIZE + op.epsilon) * gain * silu(now.z);
-    }
-    if (threadIdx.x >= HEAD_SIZE) return;
-#pragma unroll
-    for (int i = 0; i < HEAD_SIZE / 4; i++) {
-        float* to = stored + 4 * i * HEAD_SIZE;
-        to[0] = state[i].x, to[HEAD_SIZE] = state[i].y, to[2 * HEAD_SIZE] = state[i].z, to[3 * HEAD_SIZE] = state[i].w;
-    }
+        for (int i = 0; i < ROWS; i++) *row_in(stored, i) = state[i];
+    });
 }

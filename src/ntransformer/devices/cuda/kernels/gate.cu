@@ -9,7 +9,6 @@ struct Gate {
     int width;
     int gates_width;
     int head_size;
-    int padding;
 };
 
 KERNEL(256, 1) gate(BY_VALUE Gate op) {

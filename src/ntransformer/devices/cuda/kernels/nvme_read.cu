@@ -16,14 +16,14 @@ constexpr u64 LONGEST_TICK = 20000000;
 enum Failure : u32 { NONE, CANCELLED, READ_ERROR, SILENT, UNKNOWN_TAG };
 
 // Passed from launch to launch, and shared with the host. After a failure launches do nothing.
-struct State {
+struct NvmeState {
     u32 tail, head, phase;
     u32 stop;      // Set by the host.
     u32 finished;  // The serial of the last launch that read all it should.
     u32 failure, status, block_low, block_high;
 };
 
-struct Run {
+struct NvmeRun {
     u64 block;
     u32 page, pages;
 };
@@ -34,10 +34,10 @@ struct NvmeRead {
     u64* lists;
     u32 *submission_bell, *completion_bell;
     const u64 *list_pages, *pages;  // Where the drive finds each page of the lists and of the ring.
-    State* state;
+    NvmeState* state;
     u64 patience;  // Nanoseconds.
     u32 entries, depth, most_pages, blocks_per_page, space, serial;
-    Run runs[MOST_RUNS];  // The unused ones have no pages.
+    NvmeRun runs[MOST_RUNS];  // The unused ones have no pages.
 };
 
 DEVICE u32 load_for_all(const u32* address) {
@@ -80,7 +80,7 @@ DEVICE void write_command(const NvmeRead& op, u32 slot, u32 tag, u64 block, u32 
 
 KERNEL(32, 1) nvme_read(BY_VALUE NvmeRead op) {
     await_previous_kernel();
-    State* const state = op.state;
+    NvmeState* const state = op.state;
     if (load_for_all(&state->failure)) return;
     const u32 lane = threadIdx.x, all_tags = 0xffffffffu >> (32 - op.depth);
     u32 tail = load_for_all(&state->tail), head = load_for_all(&state->head);
@@ -93,7 +93,7 @@ KERNEL(32, 1) nvme_read(BY_VALUE NvmeRead op) {
         if (free_tags && has_more() && load_for_all(&state->stop)) failure = CANCELLED;
         if (free_tags && has_more()) {
             do {
-                const Run next = op.runs[run];
+                const NvmeRun next = op.runs[run];
                 const u32 tag = count_ones((free_tags - 1) & ~free_tags);
                 const u32 pages = least(op.most_pages, next.pages - sent);
                 const u64 block = next.block + (u64)sent * op.blocks_per_page;

@@ -20,17 +20,20 @@ struct Route {
     float scale;
 };
 
-constexpr int THREADS = 512;
+constexpr int ROUTE_THREADS = 512;
 
-KERNEL(THREADS, 1) route(BY_VALUE Route op) {
+struct RouteShared {
+    float keys[ROUTE_THREADS], scores[ROUTE_THREADS];
+    int chosen[32];
+};
+
+KERNEL(ROUTE_THREADS, 1) route(BY_VALUE Route op) {
     await_previous_kernel();
     allow_next_kernel();
     const int token = blockIdx.x, expert = threadIdx.x, lane = threadIdx.x % 32;
-    float* keys = (float*)shared_memory();
-    float* scores = keys + THREADS;
-    int* chosen = (int*)(scores + THREADS);
+    auto& [keys, scores, chosen] = *(RouteShared*)shared_memory();
     if (op.posted_flags)
-        for (int at = threadIdx.x; at < op.width / 4; at += THREADS)
+        for (int at = threadIdx.x; at < op.width / 4; at += ROUTE_THREADS)
             ((Float4*)op.posted_inputs)[token * (op.width / 4) + at] = ((const Float4*)op.src)[token * (op.width / 4) + at];
 
     const float* logits = op.logits + (u64)token * op.experts;

@@ -1,4 +1,4 @@
-// Ranks the best tokens of each row of logits, as `Draw` in program/batch.py defines them. A list
+// Ranks the best tokens of each row of logits, as `SamplingParams` in batch.py defines them. A list
 // that is short ends with token -1, and is empty if a logit is not finite.
 // Split:  a block per row. A first pass finds a floor under which no token can be chosen; the few
 //         above it go to shared memory, where top-k and top-p are thresholds found bit by bit.
@@ -13,20 +13,23 @@ struct alignas(8) Choice {
 
 struct Sample {
     float* logits;
-    const Draw* draws;
+    const SamplingParams* draws;
     Choice* choices;
     int vocabulary;
     int ranked;
 };
 
-constexpr int THREADS = 1024, MOST_CANDIDATES = 4096;
+constexpr int SAMPLE_THREADS = 1024, THREADS = SAMPLE_THREADS, MOST_CANDIDATES = 4096;
+
+// Up to so many, comparing each with each is quicker than finding a threshold bit by bit.
+constexpr int FEW_CANDIDATES = 128;
 
 // Below this a token has no mass in 32 fractional bits, and the noise, at most 17, cannot save it.
 constexpr float HOPELESS = -23;
 
-struct Shared {
-    u64 by_warp[THREADS / 32];
-    u32 count, padding[3];
+struct SampleShared {
+    u64 by_warp[32];
+    u32 count;
     float logits[MOST_CANDIDATES];
     int tokens[MOST_CANDIDATES];
 };
@@ -43,7 +46,7 @@ DEVICE float value_of(u32 rank) { return as_float(rank >> 31 ? rank & 0x7fffffff
 DEVICE u64 entry_of(float score, int token) { return (u64)rank_of(score) << 32 | (u32)~token; }
 
 template <class Combine>
-DEVICE u64 reduce(Shared& shared, u64 value, Combine combine) {
+DEVICE u64 reduce(SampleShared& shared, u64 value, Combine combine) {
     const auto over_warp = [&](u64 v) {
 #pragma unroll
         for (int mask = 16; mask; mask /= 2)
@@ -74,20 +77,9 @@ DEVICE float gumbel_noise(u64 key, int token) {
     return -logf(-logf(((float)(u32)(h >> 41) + 0.5f) * (1.0f / (1 << 23))));
 }
 
-KERNEL(THREADS, 1) sample(BY_VALUE Sample op) {
-    await_previous_kernel();
-    Shared& shared = *(Shared*)shared_memory();
-    const Draw& draw = op.draws[blockIdx.x];
-    float* logits = op.logits + (u64)blockIdx.x * op.vocabulary;
+DEVICE void rank_tokens(const Sample& op, const SamplingParams& draw, const float* logits, SampleShared& shared) {
     const auto larger = [](u64 a, u64 b) { return most(a, b); };
     const auto sum = [](u64 a, u64 b) { return a + b; };
-
-    if ((int)threadIdx.x < draw.penalized_count) {
-        float& logit = logits[draw.penalized[threadIdx.x]];
-        logit = logit > 0 ? logit / draw.penalty : logit * draw.penalty;
-    }
-    if (threadIdx.x == 0) shared.count = 0;
-    sync_block();
 
     float own = minus_infinity(), poison = 0;
     int own_token = 0;
@@ -113,42 +105,78 @@ KERNEL(THREADS, 1) sample(BY_VALUE Sample op) {
     if (top_k && top_k <= THREADS)
         floor = most(floor, highest_rank([&](u32 rank) { return count_in_block(rank_of(own) >= rank) >= top_k; }));
 
-#pragma unroll 8
-    for (int token = threadIdx.x; token < op.vocabulary; token += THREADS) {
-        const float logit = logits[token];
-        if (rank_of(logit) < floor) continue;
-        const u32 place = atomic_add(&shared.count, 1);
-        if (place < MOST_CANDIDATES) shared.logits[place] = logit, shared.tokens[place] = token;
+    constexpr int BATCH = 24;
+    for (int first = threadIdx.x; first < op.vocabulary && rank_of(own) >= floor; first += BATCH * THREADS) {
+        float ahead[BATCH];
+#pragma unroll
+        for (int i = 0; i < BATCH; i++) ahead[i] = logits[least(first + i * THREADS, op.vocabulary - 1)];
+#pragma unroll
+        for (int i = 0; i < BATCH; i++) {
+            if (rank_of(ahead[i]) < floor || first + i * THREADS >= op.vocabulary) continue;
+            const u32 place = atomic_add(&shared.count, 1);
+            if (place >= MOST_CANDIDATES) own = minus_infinity();  // The list is of no use now.
+            else shared.logits[place] = ahead[i], shared.tokens[place] = first + i * THREADS;
+        }
     }
     sync_block();
     const bool listed = shared.count <= MOST_CANDIDATES;
     const int candidates = listed ? shared.count : op.vocabulary;
 
-    const auto over_those_above = [&](u32 rank, auto combine, auto measure) {
-        u64 total = 0;
-        for (int i = threadIdx.x; i < candidates; i += THREADS) {
+    // Visits every `stride`-th candidate that reaches both the rank and the floor.
+    const auto for_those_above = [&](u32 rank, int first, int stride, auto visit) {
+        for (int i = first; i < candidates; i += stride) {
             const float logit = listed ? shared.logits[i] : logits[i];
-            if (rank_of(logit) >= most(rank, floor))
-                total = combine(total, measure((logit - largest) / temperature, listed ? shared.tokens[i] : i));
+            if (rank_of(logit) >= most(rank, floor)) visit((logit - largest) / temperature, listed ? shared.tokens[i] : i);
         }
-        return reduce(shared, total, combine);
     };
-    const auto one = [](float, int) { return (u64)1; };
-    const auto mass = [](float z, int) { return (u64)(expf(z) * 4294967296.0f); };
+    const auto total_above = [&](u32 rank, int first, int stride, auto measure) {
+        u64 total = 0;
+        for_those_above(rank, first, stride, [&](float z, int) { total += measure(z); });
+        return total;
+    };
+    const auto over_block = [&](u32 rank, auto measure) { return reduce(shared, total_above(rank, threadIdx.x, THREADS, measure), sum); };
+    const auto raise_floor = [&](u64 wanted, auto measure) {
+        if (candidates > FEW_CANDIDATES) {
+            floor = most(floor, highest_rank([&](u32 rank) { return over_block(rank, measure) >= wanted; }));
+        } else {
+            const u32 rank = (int)threadIdx.x < candidates ? rank_of(shared.logits[threadIdx.x]) : 0;
+            floor = reduce(shared, rank > floor && total_above(rank, 0, 1, measure) >= wanted ? rank : floor, larger);
+        }
+    };
+    const auto mass = [](float z) { return (u64)(expf(z) * 4294967296.0f); };
+    if (!greedy && top_k && top_k < candidates) raise_floor(top_k, [](float) { return (u64)1; });
+    if (!greedy && draw.top_p < 1) raise_floor(most((u64)1, (u64)((double)over_block(0, mass) * draw.top_p)), mass);
 
-    if (!greedy && top_k && top_k < candidates)
-        floor = most(floor, highest_rank([&](u32 rank) { return over_those_above(rank, sum, one) >= (u64)top_k; }));
-    if (!greedy && draw.top_p < 1) {
-        const u64 wanted = most((u64)1, (u64)((double)over_those_above(0, sum, mass) * draw.top_p));
-        floor = most(floor, highest_rank([&](u32 rank) { return over_those_above(rank, sum, mass) >= wanted; }));
-    }
-    u64 previous = ~0ull;
-    for (int place = 0; place < op.ranked && previous; place++) {
-        previous = over_those_above(0, larger, [&](float z, int token) {
-            if (!greedy && expf(z) < draw.min_p) return (u64)0;
-            const u64 entry = entry_of(greedy ? z : z + gumbel_noise(draw.key, token), token);
-            return entry < previous ? entry : 0;
-        });
+    // A thread holds its three best, so it seldom has to work out its tokens' noise again.
+    u64 previous = ~0ull, first = 0, second = 0, third = 0;
+    for (int place = 0, held = 0; place < op.ranked && previous; place++) {
+        if (!held) {
+            held = 3;
+            for_those_above(0, threadIdx.x, THREADS, [&](float z, int token) {
+                if (!greedy && draw.min_p > 0 && expf(z) < draw.min_p) return;
+                const u64 entry = entry_of(greedy ? z : z + gumbel_noise(draw.key, token), token);
+                if (entry >= previous || entry < third) return;
+                third = least(entry, second), second = most(second, least(entry, first)), first = most(first, entry);
+            });
+        }
+        previous = reduce(shared, first, larger);
+        if (first == previous) first = second, second = third, third = 0, held--;
         if (threadIdx.x == 0) choices[place] = {(int)~(u32)previous, value_of((u32)(previous >> 32)) * temperature};
     }
+}
+
+KERNEL(THREADS, 1) sample(BY_VALUE Sample op) {
+    await_previous_kernel();
+    SampleShared& shared = *(SampleShared*)shared_memory();
+    const SamplingParams& draw = op.draws[blockIdx.x];
+    float* logits = op.logits + (u64)blockIdx.x * op.vocabulary;
+    // Penalties are applied in place, and taken back for whoever reads the logits afterwards.
+    const bool penalizes = (int)threadIdx.x < draw.penalized_count;
+    const float logit = penalizes ? logits[draw.penalized[threadIdx.x]] : 0;
+    if (penalizes) logits[draw.penalized[threadIdx.x]] = logit > 0 ? logit / draw.penalty : logit * draw.penalty;
+    if (threadIdx.x == 0) shared.count = 0;
+    sync_block();
+    rank_tokens(op, draw, logits, shared);
+    sync_block();
+    if (penalizes) logits[draw.penalized[threadIdx.x]] = logit;
 }

@@ -6,5 +6,5 @@ KERNEL(256, 1) store_kv(BY_VALUE Attention op) {
     await_previous_kernel();
     allow_next_kernel();
     const Tile tile = op.tiles[blockIdx.x];
-    store_cells(op, tile, blockIdx.y, tile.first_cell, tile.first_cell + tile.tokens);
+    store_tokens(op, tile, blockIdx.y, tile.start, tile.start + tile.tokens);
 }

@@ -1,12 +1,12 @@
 // dst = the weighted sum of a token's USED experts and its shared one, plus the residual.
-// Layout: the result of an expert that the directory lacks is in the mailbox, if there is one.
+// Layout: the result of an expert that the pointer table lacks is in the mailbox, if there is one.
 // Split:  a thread per four values, with all its loads in flight at once.   Limit: latency.
 #include "common.cuh"
 
-struct Mix {
+struct CombineExperts {
     const Float4* results;
     const Float4* posted_results;
-    const u64* directory;
+    const u64* pointer_table;
     const float* choices;
     const Float4* shared;
     const float* shared_gate;
@@ -20,7 +20,7 @@ DEVICE Float4 add_times(Float4 sum, Float4 v, float by) {
     return {fmaf(v.x, by, sum.x), fmaf(v.y, by, sum.y), fmaf(v.z, by, sum.z), fmaf(v.w, by, sum.w)};
 }
 
-KERNEL(64, 1) mix(BY_VALUE Mix op) {
+KERNEL(64, 1) combine_experts(BY_VALUE CombineExperts op) {
     await_previous_kernel();
     allow_next_kernel();
     const int column = blockIdx.x * blockDim.x + threadIdx.x;
@@ -30,7 +30,7 @@ KERNEL(64, 1) mix(BY_VALUE Mix op) {
     Float4 results[USED], sum = {};
 #pragma unroll
     for (int i = 0; i < USED; i++) {
-        const bool posted = op.posted_results && !op.directory[3 * (int)choices[i]];
+        const bool posted = op.posted_results && !op.pointer_table[3 * (int)choices[i]];
         results[i] = (posted ? op.posted_results : op.results)[(token * USED + i) * op.quarters + column];
     }
 #pragma unroll

@@ -2,7 +2,7 @@
 // Split:  a warp per head.   Limit: launch latency.
 #include "common.cuh"
 
-struct Heads {
+struct QkNorm {
     const float* src;
     float* dst;
     const float* query_norm;
@@ -14,15 +14,14 @@ struct Heads {
     int gated;
     float query_epsilon;
     float key_epsilon;
-    int padding;
 };
 
-constexpr int WARPS = 4, MOST_PER_LANE = 8;
+constexpr int QK_NORM_WARPS = 4, MOST_PER_LANE = 8;
 
-KERNEL(32 * WARPS, 1) heads(BY_VALUE Heads op) {
+KERNEL(32 * QK_NORM_WARPS, 1) qk_norm(BY_VALUE QkNorm op) {
     await_previous_kernel();
     allow_next_kernel();
-    const int lane = threadIdx.x % 32, head = blockIdx.x * WARPS + warp_index(), all = op.heads + 2 * op.kv_heads;
+    const int lane = threadIdx.x % 32, head = blockIdx.x * QK_NORM_WARPS + warp_index(), all = op.heads + 2 * op.kv_heads;
     if (head >= all) return;
     const bool is_query = head < op.heads, is_value = head >= op.heads + op.kv_heads;
     const float* norm = is_query ? op.query_norm : is_value ? nullptr : op.key_norm;

@@ -3,7 +3,7 @@
 //         is already off by a hundredth of a radian.   Limit: launch latency.
 #include "common.cuh"
 
-struct Angles {
+struct RopeTable {
     const int* positions;
     const float* factors;
     Float2* dst;
@@ -12,12 +12,11 @@ struct Angles {
     double ramp_start;
     double ramp_length;
     float magnitude;
-    int padding;
     int pairs;
     int tokens;
 };
 
-KERNEL(128, 1) angles(BY_VALUE Angles op) {
+KERNEL(128, 1) rope_table(BY_VALUE RopeTable op) {
     const int at = blockIdx.x * blockDim.x + threadIdx.x, pair = at % op.pairs;
     const double along = least(1.0, most(0.0, (pair - op.ramp_start) / op.ramp_length));
     double turns = (1 - along + along * op.scale) * exp2(op.log2_step * pair) / 6.283185307179586;

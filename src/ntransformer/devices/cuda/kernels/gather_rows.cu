@@ -2,15 +2,14 @@
 // Split:  a thread per value.   Limit: launch latency.
 #include "common.cuh"
 
-struct Pick {
+struct GatherRows {
     const float* src;
     const int* rows;
     float* dst;
     int width;
-    int padding;
 };
 
-KERNEL(256, 1) pick(BY_VALUE Pick op) {
+KERNEL(256, 1) gather_rows(BY_VALUE GatherRows op) {
     await_previous_kernel();
     allow_next_kernel();
     const int column = blockIdx.x * blockDim.x + threadIdx.x;
