@@ -11,7 +11,7 @@ from ntransformer.formats.gguf.model_file import open_model
 from ntransformer.program.ops import Route
 from tests.models.checkpoints import edit_json
 from tests.models.forward import tensor_bytes
-from tests.models.programs import program_of
+from tests.models.programs import program_of, with_head
 from tests.models.seeded import recipes, write_checkpoint
 
 
@@ -48,6 +48,36 @@ def test_routers_and_convolutions_are_never_quantized(tmp_path):
     types = [model.tensors[f"blk.0.{role}.weight"].type.name for role in roles]
     assert types == ["F32", "F32", "F32", "Q8_0", "Q8_0"]
     assert model.metadata["tokenizer.ggml.eos_token_id"] == 261
+
+
+@pytest.mark.parametrize(("name", "head"), [("qwen35", "mtp."), ("glm4moe", "model.layers.2.")])
+def test_a_head_that_only_the_configuration_names_is_left_out(tmp_path, name, head):
+    recipe = recipes()[name]
+    recipe["tensors"] = {n: sizes for n, sizes in recipe["tensors"].items() if head not in n}
+    model = converted(write_checkpoint(tmp_path / "checkpoint", recipe))
+    assert not [key for key in (*model.metadata, *model.tensors) if "nextn" in key]
+    assert program_of(model).ops
+
+
+def test_a_head_with_a_tensor_missing_is_named(tmp_path):
+    recipe = recipes()["qwen35"]
+    del recipe["tensors"]["mtp.pre_fc_norm_hidden.weight"]
+    with pytest.raises(ModelError, match=r"no tensor mtp\.pre_fc_norm_hidden\.weight"):
+        converted(write_checkpoint(tmp_path / "checkpoint", recipe))
+
+
+def test_a_head_keeps_its_own_tables_and_a_second_head_is_left_out(tmp_path):
+    recipe = recipes()["glm4moe"]
+    tensors = recipe["tensors"]
+    tensors |= {
+        f"model.layers.2.{n}.weight": [264, 64] for n in ("embed_tokens", "shared_head.head")
+    }
+    tensors |= {n.replace("layers.2.", "layers.3."): s for n, s in tensors.items() if "s.2." in n}
+    model = converted(write_checkpoint(tmp_path / "checkpoint", recipe))
+    assert model.metadata["glm4moe.block_count"] == 3
+    program = with_head(model)
+    assert program.tables[1].name == "blk.2.nextn.embed_tokens.weight"
+    assert program.draft.ops[-1].weights[0].name == "blk.2.nextn.shared_head_head.weight"
 
 
 def test_a_window_that_is_switched_off_is_left_out(tmp_path):

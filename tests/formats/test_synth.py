@@ -13,7 +13,7 @@ import pytest
 from ntransformer.errors import InputError, StorageError
 from ntransformer.formats import quant
 from ntransformer.formats.architectures.mixes import MIXES, matrix_types
-from ntransformer.formats.architectures.shape import Mixture
+from ntransformer.formats.architectures.shape import DeltaNet, Mixture
 from ntransformer.formats.gguf import parallel_write
 from ntransformer.formats.gguf.model_file import open_model
 from ntransformer.formats.synth.random_model import random_model, write_random
@@ -21,7 +21,7 @@ from ntransformer.formats.synth.shapes import SHAPES, TYPES, describe, synthesiz
 from ntransformer.formats.synth.vocabulary import CHATML
 from ntransformer.text.tokenizer import Tokenizer
 from tests.models.forward import forward, tensor_bytes, tensor_values
-from tests.models.programs import exact_logits
+from tests.models.programs import exact_logits, with_head
 from tests.support import reference
 from tests.support.tiny import write_tiny
 
@@ -52,6 +52,17 @@ def test_sizes_are_those_of_the_real_files(shape, type, gigabytes, parameters):
 def test_a_shortened_70b_keeps_its_mix():
     tensors = describe("llama-70b", "q4_k_m", layers=8).tensors
     assert {t.type.name for name, t in tensors.items() if "attn_v" in name} == {"Q5_K", "Q6_K"}
+
+
+@pytest.mark.parametrize(
+    ("shape", "billions", "merged"), [("qwen35-27b", 27.3, True), ("qwen35-35b-a3b", 35.5, False)]
+)
+def test_the_qwen35_shapes_have_heads_at_any_depth(shape, billions, merged):
+    tensors = describe(shape, "q4_k_m").tensors
+    assert round(sum(t.rows * t.columns for t in tensors.values()) / 1e9, 1) == billions
+    assert ("blk.0.attn_qkv_gate.weight" in tensors) == merged
+    for layers, attending in ((None, SHAPES[shape].layers // 4), (5, 1)):
+        assert len(with_head(describe(shape, "q4_k_m", layers)).states) == attending + 1
 
 
 def test_the_mixes_cover_every_supported_type():
@@ -208,6 +219,18 @@ def test_the_mixes_are_those_of_llama_quantize(tmp_path, llama_tool, name, sizes
     for type in (type for type in TYPES if "q" in type):
         options = ["--imatrix", matrix] if type.startswith("iq") else []
         report = run(llama_tool("llama-quantize"), "--dry-run", *options, path, type)
+        theirs = {n: t.upper() for n, t in re.findall(r"\] (\S+) .*MiB \((\w+)\)", report)}
+        assert {n: t.name for n, t in matrix_types(MIXES[type], shape).items()} == theirs, type
+
+
+@pytest.mark.oracle
+def test_a_hybrid_with_a_head_has_the_mix_of_llama_quantize(tmp_path, llama_tool):
+    sizes = {"width": 256, "heads": 8, "kv_heads": 1, "head_size": 64, "vocabulary": 300}
+    parts = {"delta_net": DeltaNet(2, 8, 32), "experts": Mixture(4, 2, 256, 256)}
+    shape, path = replace(SHAPES["qwen35-35b-a3b"], layers=16, **sizes, **parts), tmp_path / "m"
+    write_random(random_model(shape, CHATML, lambda name: quant.F16, {}), path)
+    for type in ("q4_k_m", "q3_k_m"):
+        report = run(llama_tool("llama-quantize"), "--dry-run", path, type)
         theirs = {n: t.upper() for n, t in re.findall(r"\] (\S+) .*MiB \((\w+)\)", report)}
         assert {n: t.name for n, t in matrix_types(MIXES[type], shape).items()} == theirs, type
 

@@ -9,8 +9,11 @@ from ntransformer.devices.cuda.gpu import Memory
 from ntransformer.formats.convert.converter import convert
 from ntransformer.formats.gguf.model_file import open_model
 from ntransformer.hardware import machine, probes
+from tests.cli.conftest import cache_home, cli  # noqa: F401 - fixtures
+from tests.devices.conftest import real_gpu, rig  # noqa: F401 - fixtures
 from tests.emulation import EmulatedGpu, find_compiler
 from tests.models.programs import merge_tensors
+from tests.models.recorded import RECORDED, restore
 from tests.models.seeded import LOGITS, MERGED, recipes, write_checkpoint
 
 
@@ -29,6 +32,22 @@ def converted(tmp_path_factory):
             convert(write_checkpoint(root / name, known[name]), path, "f32")
         tokens = stored[f"{name}.tokens"].tolist()
         return SimpleNamespace(path=path, file=open_model(path), tokens=tokens, logits=stored[name])
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def by_llama_cpp(converted, tmp_path_factory):
+    """Gives a family's GGUF as llama.cpp 1.0 converted it, and what that made of its tokens."""
+    root, stored = tmp_path_factory.mktemp("llama_cpp"), dict(np.load(RECORDED))
+
+    @functools.cache
+    def make(name, form="whole"):
+        ours, path = converted(name), root / f"{'mtp' if form == 'side' else form}-{name}.gguf"
+        restore(path, stored[f"{name}.{form}"], ours.file)
+        results = {key: stored[f"{name}.{key}"] for key in ("logits", "head", "greedy")}
+        file, digest = open_model(path), stored[f"{name}.{form}.digest"]
+        return SimpleNamespace(path=path, file=file, tokens=ours.tokens, digest=digest, **results)
 
     return make
 

@@ -34,7 +34,7 @@ FEATURES = {
     "sigmoid": (ops.Route, lambda op: replace(op, sigmoid=False)),
     "choice bias": (ops.Route, lambda op: replace(op, bias=None)),
     "normalizing": (ops.Route, lambda op: replace(op, normalized=False)),
-    "limit": (ops.Experts, lambda op: replace(op, limit=op.limit and 1e9)),
+    "activation": (ops.Experts, lambda op: replace(op, activation=ops.Activation.SILU)),
     "expert bias": (ops.Experts, lambda op: replace(op, up=replace(op.up, bias=None))),
     "shared gate": (ops.CombineExperts, lambda op: replace(op, shared_gate=None)),
 }

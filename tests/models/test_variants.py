@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 
 from ntransformer.errors import ModelError
-from ntransformer.formats.quant import F32
 from ntransformer.formats.synth.shapes import describe
-from ntransformer.formats.tensor import Tensor
 from ntransformer.models import trace
 from ntransformer.program import ops
+from ntransformer.program.states import DeltaState, History
 
 
 @pytest.fixture
@@ -43,7 +42,7 @@ def test_the_shared_expert_lies_between_the_route_and_the_routed_ones(traced):
         == "Linear Route Linear Linear Linear Experts CombineExperts"
     )
     assert kinds(program, program.groups[2]) == "Linear Convolve DeltaRule Linear"
-    assert program.recurrents == (10 * 32 * 3, 6 * 32 * 32) * 2
+    assert program.recurrents == (History(10 * 32, 3), DeltaState(6, 32)) * 2
 
 
 def test_routes_are_counted_without_the_dense_layers(traced):
@@ -52,22 +51,9 @@ def test_routes_are_counted_without_the_dense_layers(traced):
     assert [op.layer for op in program.experts] == [0]
 
 
-def test_families_that_rotate_neighbours_need_no_heads_op(traced):
+def test_families_that_rotate_neighbours_need_no_qk_norm(traced):
     for name in ("mixtral", "granite"):
         assert not any(isinstance(op, ops.QkNorm) for op in traced(name)[1].ops)
-
-
-@pytest.mark.parametrize("name", ["glm4moe", "qwen35", "qwen35moe"])
-def test_layers_that_predict_further_tokens_are_ignored(converted, traced, name):
-    spec, program = traced(name)
-    tensors = dict(converted(name).file.tensors)
-    for role in ("attn_norm", "nextn.enorm"):
-        extra = f"blk.{spec.layers}.{role}.weight"
-        tensors[extra] = Tensor(extra, F32, (spec.width,))
-    settings = {"block_count": spec.layers + 1, "nextn_predict_layers": 1}
-    assert traced(name, settings, tensors) == (spec, program)
-    with pytest.raises(ModelError, match=r"does not use.*nextn\.enorm"):
-        traced(name, {}, tensors)
 
 
 def test_recurrent_layers_may_be_listed(traced):
@@ -124,7 +110,7 @@ def test_a_file_with_a_tensor_for_each_expert_is_refused(converted, traced):
         ("qwen3moe", {"expert_weights_norm": "yes"}, "'yes', where true or false"),
         ("glm4moe", {"expert_group_count": 2}, "chosen by group"),
         ("glm4moe", {"expert_gating_func": 4}, "gating function 4"),
-        ("glm4moe", {"nextn_predict_layers": 2}, "only layers that predict"),
+        ("glm4moe", {"nextn_predict_layers": 3}, "only layers that predict"),
         ("qwen35", {"ssm.state_size": 48}, "DeltaNet heads 48 wide"),
         ("qwen35", {"ssm.inner_size": 384}, "keys and values of different widths"),
         ("qwen35", {"ssm.group_count": 4}, "6 DeltaNet heads over 4"),

@@ -2,7 +2,8 @@
 
 The table records what `llama-quantize` gives the shapes of `synth`. The IQ mixes are those made
 with an importance matrix, as published files are. It keeps MXFP4 for experts, so for a dense model
-that mix is our own.
+that mix is our own. Below 3 bits it counts a shared expert as a layer of its own when it favours
+the first `ffn_down`s, and this table does not.
 """
 
 from collections.abc import Callable, Mapping
