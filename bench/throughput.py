@@ -76,8 +76,8 @@ def measure(source, arguments, count, joules):
             return [Sequence(request, loop.context) for request in requests]
 
         def read():
-            census = loop.census()
-            return Reading(perf_counter(), joules(), census.passes, census.streamed_bytes)
+            stats = loop.stats()
+            return Reading(perf_counter(), joules(), stats.passes, stats.streamed_bytes)
 
         # Two passes of the timed shape, so that their graphs and routes exist.
         for _ in loop.run(sequences(count, 1, 2)):

@@ -1,9 +1,10 @@
-"""A model with no weights, whose every output depends on the KV slots that were really written."""
+"""A model with no weights, whose every output depends on the state that was really written."""
 
 import numpy as np
 
 from ntransformer.decoding.sampling import Sampler
 from ntransformer.program.batch import PAGE_SIZE, ExpertUses, StepResult
+from ntransformer.program.sampling import draw_token
 
 VOCABULARY = 5
 
@@ -16,20 +17,42 @@ def choose(tokens, draw):
     return hash((digest(tokens), draw.key, tuple(sorted(draw.penalized)))) % VOCABULARY
 
 
+def logits_of(tokens):
+    return np.array([hash((digest(tokens), n)) % 997 / 200 for n in range(VOCABULARY)], np.float32)
+
+
+class NoRepeats:
+    """A logits processor that, like a grammar, could not take back a token once it has seen it."""
+
+    def __init__(self):
+        self.seen = []
+
+    def __call__(self, logits, drawn):
+        assert drawn[: len(self.seen)] == self.seen
+        self.seen = list(drawn)
+        logits[drawn[-1:]] = -np.inf
+
+    def preview(self, drawn, guessed, tokens):
+        return [-np.inf if [token] == (drawn + guessed)[-1:] else 0.0 for token in tokens]
+
+
 def expected(request, context):
     """The new tokens and the finish reason, worked out with no pages and no batches."""
     sampler = Sampler(request.sampling, request.choice)
-    tokens = list(request.prompt)
-    while len(tokens) < context and len(tokens) - len(request.prompt) != request.max_tokens:
+    tokens, start = list(request.prompt), len(request.prompt)
+    while len(tokens) < context and len(tokens) - start != request.max_tokens:
         token = choose(tokens, sampler.draw(tokens))
+        if request.processors:
+            NoRepeats()(row := logits_of(tokens), tokens[start:])
+            token = draw_token(row, sampler.draw(tokens))
         if token in request.end_tokens:
-            return tokens[len(request.prompt) :], "stop"
+            return tokens[start:], "stop"
         tokens.append(token)
-    return tokens[len(request.prompt) :], "length"
+    return tokens[start:], "length"
 
 
 class FakeStepper:
-    """Like real KV, a cell depends on its token and on all before it."""
+    """Like real ones, a KV slot and a recurrent state depend on every token so far."""
 
     def __init__(self, capacity):
         self.capacity = capacity
@@ -38,89 +61,133 @@ class FakeStepper:
         self.batches = []
         self.fail_with = None
         self.closed = 0
-        self._cells = [None] * (capacity.pages * PAGE_SIZE)
-        self._states = [None] * capacity.sequences
+        self._kv = [None] * (capacity.pages * PAGE_SIZE)
+        self._states = [None] * (capacity.states + capacity.checkpoints)
+        self._journal = [None] * capacity.journal
+        self._checked = {}
+
+    @property
+    def rows(self):
+        return sum(batch.rows for batch in self.batches)
 
     def step(self, batch):
         self._check(batch)
-        if self.capacity.recurrent:
-            self._advance_states(batch)
         if self.fail_with is not None:
             for span in batch.spans:
-                for cell in range(span.start, span.end):
-                    self._cells[span.slot(cell)] = None
+                self._spoil(span)
             error, self.fail_with = self.fail_with, None
             raise error
         self.batches.append(batch)
         self.streamed_bytes += 1000
         seen = [tokens for span in batch.spans for tokens in self._write(span)]
-        return self._answer(batch, [seen[row] for row in batch.outputs])
+        self._outputs = [seen[row] for row in batch.outputs]
+        return self._answer(batch, self._outputs)
+
+    def logits(self, rows):
+        return np.array([logits_of(self._outputs[row]) for row in rows])
 
     def move_kv(self, moves):
         for source, target in moves:
-            self._cells[target] = self._cells[source]
+            self._kv[target] = self._kv[source]
 
-    def _advance_states(self, batch):
-        """In place, and so even in a step that then fails."""
-        assert len({span.recurrent for span in batch.spans}) == len(batch.spans)
-        for span in batch.spans:
-            assert span.parents is None
-            before = self._cells[span.slot(span.start - 1)] if span.start else ()
-            assert not span.start or self._states[span.recurrent] == before, "another's state"
-            self._states[span.recurrent] = (*before, *span.tokens)
+    def replay(self, paths):
+        for slot, rows in paths:
+            for row in rows:
+                assert self._is_state(slot, self._journal[row][:-1]), "replayed out of turn"
+                self._states[slot] = self._journal[row]
+
+    def copy_state(self, target, source):
+        self._states[target] = () if source is None else self._states[source]
+
+    def read_page(self, page):
+        return self._kv[page * PAGE_SIZE : (page + 1) * PAGE_SIZE]
+
+    def write_page(self, page, data):
+        self._kv[page * PAGE_SIZE : (page + 1) * PAGE_SIZE] = data
+
+    def read_state(self, slot):
+        return self._states[slot]
+
+    def write_state(self, slot, data):
+        self._states[slot] = data
+
+    def close(self):
+        self.closed += 1
+
+    def _is_state(self, slot, tokens):
+        held = self._states[slot]
+        return held == tokens or (self.capacity.states_only_guess and held == ())
+
+    def _spoil(self, span):
+        for index in range(span.start, span.end):
+            self._kv[span.slot(index)] = None
+        if self.capacity.states and span.parents is None:
+            for slot in (span.recurrent, *(slot for _, slot in span.checkpoints)):
+                self._states[slot] = None
 
     def _write(self, span):
         chain = span.chain_length
         assert chain <= span.start or span.parents is None
         paths = {-1: ()}
-        for cell in range(span.end):
-            parent = cell - 1 if cell < chain else chain + span.parents[cell - chain]
-            if cell >= span.start:
-                self._cells[span.slot(cell)] = (*paths[parent], span.tokens[cell - span.start])
-            held = paths[cell] = self._cells[span.slot(cell)]
-            assert held is not None, "read a cell that was never written"
-            assert held[:-1] == paths[parent], "read a cell of another prefix"
-        return [paths[cell] for cell in range(span.start, span.end)]
+        for index in range(span.end):
+            parent = index - 1 if index < chain else chain + span.parents[index - chain]
+            if index >= span.start:
+                self._kv[span.slot(index)] = (*paths[parent], span.tokens[index - span.start])
+            held = paths[index] = self._kv[span.slot(index)]
+            assert held is not None, "read KV that was never written"
+            if self._checked.get(id(held), (None, None))[1] is not paths[parent]:
+                assert held[:-1] == paths[parent], "read the KV of another prefix"
+                self._checked[id(held)] = held, paths[parent]
+        if self.capacity.states:
+            self._advance(span, paths)
+        return [paths[index] for index in range(span.start, span.end)]
+
+    def _advance(self, span, paths):
+        capacity, chain = self.capacity, span.chain_length
+        assert 0 <= span.recurrent < capacity.states
+        if span.parents is None:
+            assert not span.start or self._is_state(span.recurrent, paths[span.start - 1])
+            self._states[span.recurrent] = paths[span.end - 1]
+            for length, slot in span.checkpoints:
+                assert span.start < length <= span.end
+                assert slot >= capacity.states
+                self._states[slot] = paths[length - 1]
+            return
+        assert self._is_state(span.recurrent, paths[chain - 1])
+        for index in range(chain, span.end):
+            if index >= span.start:
+                self._journal[span.journal + index - chain] = paths[index]
+            assert self._journal[span.journal + index - chain] == paths[index]
 
     def _answer(self, batch, rows):
-        logits = np.array([[digest(row)] for row in rows], np.float32)
-        drawn = [choose(row, draw) for row, draw in zip(rows, batch.draws, strict=True)]
-        return StepResult(drawn, logits if batch.keep_logits else None)
-
-    def close(self):
-        self.closed += 1
+        return StepResult([choose(row, draw) for row, draw in zip(rows, batch.draws, strict=True)])
 
     def _check(self, batch):
-        capacity = self.capacity
+        capacity, spans = self.capacity, batch.spans
         assert not self.closed
         assert 0 < batch.rows <= capacity.rows
         assert len(batch.outputs) <= capacity.outputs
-        assert len(batch.spans) <= capacity.sequences
-        assert all(span.tokens and span.end <= capacity.context for span in batch.spans)
-        written = [span.slot(cell) for span in batch.spans for cell in range(span.start, span.end)]
-        read = {span.slot(cell) for span in batch.spans for cell in range(span.start)}
+        assert len(spans) <= capacity.sequences
+        assert all(span.tokens and span.end <= capacity.context for span in spans)
+        written = [span.slot(index) for span in spans for index in range(span.start, span.end)]
+        read = {span.slot(index) for span in spans for index in range(span.start)}
         assert len(set(written)) == len(written)
         assert read.isdisjoint(written)
+        assert not capacity.states or len({span.recurrent for span in spans}) == len(spans)
 
 
 class FakeDraft(FakeStepper):
     """Ranks the target's token first in a share of its rows. In the rest it is as sure, and wrong.
 
-    It checks its KV as the target does. Given the target, it writes in the target's cells.
+    It checks its state as the target does. Given the target, it writes in the target's.
     """
 
     def __init__(self, capacity, right, target=None):
         super().__init__(capacity)
         self.right = right
-        self.shares_kv = target is not None
+        self.shares_state = target is not None
         if target is not None:
-            self._cells = target._cells
-
-    def step(self, batch):
-        if self.fail_with is not None:
-            error, self.fail_with = self.fail_with, None
-            raise error
-        return super().step(batch)
+            self._kv, self._states, self._journal = target._kv, target._states, target._journal
 
     def _answer(self, batch, rows):
         ranked = []
@@ -131,3 +198,8 @@ class FakeDraft(FakeStepper):
             ranks = range(1 + luck // 1000 % 3)
             ranked.append([((first + rank) % VOCABULARY, -2.0 * rank) for rank in ranks])
         return StepResult([best[0][0] for best in ranked], ranked=ranked)
+
+
+def by_rows(rows, depth, sequences):
+    """A prediction for tests that time nothing."""
+    return float(rows)

@@ -10,11 +10,11 @@ from ntransformer.decoding.sequence import READ_AHEAD, Request, Sequence
 from ntransformer.errors import ContextError, InputError
 from ntransformer.program.batch import PAGE_SIZE, Capacity, ExpertUses
 from ntransformer.speculation.speculator import Speculation
-from tests.decoding.fake import FakeDraft, FakeStepper, expected
+from tests.decoding.fake import FakeDraft, FakeStepper, by_rows, expected
 
 
-def make(rows=64, sequences=4, context=256, pages=16, kind=FakeStepper):
-    stepper = kind(Capacity(rows, sequences, sequences, context, pages))
+def make(rows=64, sequences=4, context=256, pages=16, kind=FakeStepper, **states):
+    stepper = kind(Capacity(rows, sequences, sequences, context, pages, **states))
     return stepper, Loop(stepper)
 
 
@@ -125,8 +125,8 @@ def test_a_closed_loop_refuses_unfinished_runs():
     assert stepper.closed == 1
 
 
-@pytest.mark.parametrize("nodes", [None, 2])
-def test_ctrl_c_at_any_call_leaves_the_loop_usable(nodes):
+@pytest.mark.parametrize(("nodes", "hybrid"), [(None, False), (2, False), (2, True)])
+def test_ctrl_c_at_any_call_leaves_the_loop_usable(nodes, hybrid):
     """Python delivers signals on entering a function and on leaving a built-in one."""
 
     def interrupted(loop, countdown):
@@ -148,27 +148,27 @@ def test_ctrl_c_at_any_call_leaves_the_loop_usable(nodes):
 
     requests = [Request(prompt=[1] * 16 + [n] * 15, max_tokens=3) for n in range(2)]
     if nodes:
-        requests = [Request(prompt=[1] * 29, max_tokens=5)]
+        requests = [Request(prompt=[1] * (77 if hybrid else 29), max_tokens=5)]
     with ThreadPoolExecutor(1) as other_thread:
         for countdown in itertools.count():
             stepper, loop = make(pages=4)
             if nodes:
-                stepper, _ = make(pages=5, sequences=6)
+                states = {"states": 2, "checkpoints": 2, "journal": 4} if hybrid else {}
+                stepper, _ = make(pages=6, sequences=6, **states)
                 draft = FakeDraft(stepper.capacity, 0.7)
                 shape = {"nodes": nodes, "depth": 2, "lookup": False}
-                loop = Loop(stepper, Speculation(predict=float, draft=draft, **shape))
+                loop = Loop(stepper, Speculation(predict=by_rows, draft=draft, **shape))
             if not interrupted(loop, countdown):
                 break
             other_thread.submit(finish, loop, *requests).result(timeout=10)
-            loop.scheduler.reap()
-            assert loop.scheduler.pool.available == loop.capacity.pages
+            assert loop.stats().held_pages == 0
     assert countdown > 100
 
 
 def test_prompts_that_arrive_together_compute_their_common_start_once():
     stepper, loop = make(rows=256, pages=32)
-    twins = [Request(prompt=[7] * 96 + [n] * 4, max_tokens=2) for n in range(3)]
-    finish(loop, *twins, Request(prompt=[8] * 90, max_tokens=2))
+    duplicates = [Request(prompt=[7] * 96 + [n] * 4, max_tokens=2) for n in range(3)]
+    finish(loop, *duplicates, Request(prompt=[8] * 90, max_tokens=2))
     shapes = [[len(span.tokens) for span in batch.spans] for batch in stepper.batches]
     assert shapes == [[100, 90], [1, 4, 4, 1], [1, 1]]
 
@@ -177,19 +177,19 @@ def test_a_newcomer_waits_rather_than_take_the_page_that_another_needs_next():
     stepper, loop = make(pages=4)
     finish(loop, *(Request(prompt=[n] * 30, max_tokens=8) for n in range(2)))
     assert sum(batch.rows for batch in stepper.batches) == 2 * 37
-    assert loop.census() == (0, 0, 16, 16_000, 0, {})
+    assert loop.stats() == (0, 0, 16, 16_000, 0, {})
 
 
-def test_a_steer_that_fails_ends_only_its_own_sequence():
-    def steer(logits, drawn):
+def test_a_processor_that_fails_ends_only_its_own_sequence():
+    def process(logits, drawn):
         if len(drawn) == 2:
             raise InputError("No way on.")
 
     _, loop = make()
-    steered = Sequence(Request(prompt=[1], processors=(steer,)), loop.context)
+    processed = Sequence(Request(prompt=[1], processors=(process,)), loop.context)
     plain = Sequence(Request(prompt=[2], max_tokens=5), loop.context)
-    list(loop.run([steered, plain]))
-    assert (len(steered.tokens), str(steered.error)) == (3, "No way on.")
+    list(loop.run([processed, plain]))
+    assert (len(processed.tokens), str(processed.error)) == (3, "No way on.")
     assert plain.tokens[1:] == expected(plain.request, loop.context)[0]
 
 
@@ -204,5 +204,5 @@ def test_expert_hits_are_summed_over_a_sequences_own_passes():
     for _ in range(2):
         (sequence,) = finish(loop, Request(prompt=[1], max_tokens=2))
         assert sequence.stats.expert_hits == {"vram": 6, "ram": 2, "disk": 0}
-    assert loop.census().expert_hits == {"vram": 12, "ram": 4, "disk": 0}
+    assert loop.stats().expert_hits == {"vram": 12, "ram": 4, "disk": 0}
     assert finish(make()[1], Request(prompt=[1], max_tokens=2))[0].stats.expert_hits == {}

@@ -4,10 +4,12 @@ import itertools
 from collections import Counter
 from dataclasses import replace
 
+import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from ntransformer.cache import recurrent, sequence_cache
 from ntransformer.cache.pool import PagePool
 from ntransformer.decoding.loop import Loop
 from ntransformer.decoding.sampling import Sampling
@@ -15,7 +17,7 @@ from ntransformer.decoding.sequence import Request, Sequence
 from ntransformer.errors import StorageError
 from ntransformer.program.batch import Capacity
 from ntransformer.speculation.speculator import Speculation
-from tests.decoding.fake import FakeDraft, FakeStepper, digest, expected
+from tests.decoding.fake import FakeDraft, FakeStepper, NoRepeats, expected, logits_of
 
 SETTINGS = settings(
     max_examples=60, stateful_step_count=30, deadline=None, suppress_health_check=list(HealthCheck)
@@ -29,15 +31,34 @@ capacities = st.builds(
     context=st.sampled_from([50, 64, 100]),
     pages=st.integers(3, 12),
 )
+recurrent_states = st.fixed_dictionaries(
+    {
+        "states": st.integers(1, 3),
+        "checkpoints": st.sampled_from([0, 1, 2, 8]),
+        "journal": st.sampled_from([2, 9, 50]),
+        "states_only_guess": st.sampled_from([False, False, False, True]),
+    }
+)
+either_kind = st.just({}) | recurrent_states
+
+
+@pytest.fixture(autouse=True)
+def close_checkpoints(monkeypatch):
+    """So that a hundred tokens meet every kind."""
+    monkeypatch.setattr(recurrent, "INTERVAL", 32)
+    monkeypatch.setattr(recurrent, "SLACK", 20)
+    monkeypatch.setattr(sequence_cache, "SLACK", 20)
+    monkeypatch.setattr(recurrent, "_GENERATION_PROMPT", 2)
 
 
 @st.composite
-def requests(draw, context):
-    """Prompts are runs of few symbols, so that they often share pages."""
+def requests(draw, context, earlier):
+    """Prompts are runs of few symbols, so that they often share pages, or go on from an answer."""
     runs = draw(
         st.lists(st.tuples(st.integers(0, 1), st.sampled_from([1, 15, 16, 32])), min_size=1)
     )
-    prompt = [token for token, length in runs for _ in range(length)][: context - 1]
+    prompt = draw(st.sampled_from([[], *earlier])) + [token for token, n in runs for _ in range(n)]
+    del prompt[context - 1 :]
     return Request(
         prompt=prompt,
         max_tokens=draw(st.sampled_from([0, 1, 5, 40, None])),
@@ -47,6 +68,7 @@ def requests(draw, context):
         end_tokens=draw(st.sampled_from([frozenset(), frozenset(), frozenset({4})])),
         logits_from=draw(st.none() | st.integers(0, len(prompt) - 1)),
         reuse_prefix=draw(st.sampled_from([True, True, False])),
+        processors=draw(st.sampled_from([(), (), (NoRepeats(),)])),
     )
 
 
@@ -82,23 +104,29 @@ class Caller:
         if request.logits_from is not None:
             tokens = request.prompt + self.tokens[sequence]
             last = max(len(request.prompt), len(tokens) - (reason == "length"))
-            ends = [digest(tokens[:end]) for end in range(request.logits_from + 1, last + 1)]
+            ends = [logits_of(tokens[:end])[0] for end in range(request.logits_from + 1, last + 1)]
         assert self.logits[sequence] == ends
 
 
 class Callers(RuleBasedStateMachine):
     loop = None
 
-    @initialize(capacity=capacities)
-    def load(self, capacity):
-        self.stepper = FakeStepper(capacity)
+    def __init__(self):
+        super().__init__()
+        self.callers, self.texts = [], []
+
+    @initialize(capacity=capacities, states=either_kind)
+    def load(self, capacity, states):
+        self.stepper = FakeStepper(replace(capacity, **states))
         self.loop = Loop(self.stepper)
-        self.callers = []
 
     @rule(data=st.data())
     def arrive(self, data):
-        wishes = data.draw(st.lists(requests(self.loop.context), min_size=1, max_size=4))
+        wishes = data.draw(
+            st.lists(requests(self.loop.context, self.texts[-3:]), min_size=1, max_size=4)
+        )
         self.callers.append(Caller(self.loop, wishes))
+        self.texts += (sequence.tokens for sequence in self.callers[-1].sequences)
 
     @precondition(lambda self: self.callers)
     @rule(data=st.data(), steps=st.sampled_from([1, 3, 20]))
@@ -136,27 +164,33 @@ class Callers(RuleBasedStateMachine):
         self.callers.remove(caller)
 
     @invariant()
-    def pages_are_counted(self):
-        scheduler = self.loop.scheduler
-        held = Counter(page for sequence in scheduler.sequences for page in sequence.pages)
-        pages = range(self.loop.capacity.pages)
-        assert [scheduler.pool.holders(page) for page in pages] == [held[page] for page in pages]
-        assert scheduler.pool.available == len(pages) - len(held)
+    def pages_and_slots_are_counted(self):
+        cache, states = self.loop.cache, [each.state for each in self.loop.scheduler.sequences]
+        held = Counter(page for state in states for page in state.pages)
+        pages = range(cache.capacity.pages)
+        assert [cache._paged.pool.holders(page) for page in pages] == [held[page] for page in pages]
+        assert cache.held_pages == len(held)
+        if manager := cache._recurrent:
+            kept = [*manager._checkpoints, *(each for state in states for each in state.unfiled)]
+            slots = [each.slot for each in (*states, *kept) if each.slot is not None]
+            slots += manager._slots + manager._checkpoints._free
+            assert sorted(slots) == list(range(cache.capacity.states + cache.capacity.checkpoints))
 
     def teardown(self):
         if self.loop is None:
             return
         for caller in self.callers:
             assert not all(caller.read() for _ in range(20_000)), "a caller starves"
-        self.loop.scheduler.reap()
-        assert self.loop.scheduler.pool.available == self.loop.capacity.pages
+        assert self.loop.stats().held_pages == 0
 
 
 class SpeculatingCallers(Callers):
-    """Whatever the draft guesses. The fakes fail on reading any cell of the wrong prefix."""
+    """Whatever the draft guesses. The fakes fail on reading any state of the wrong prefix."""
 
     @initialize(
         capacity=capacities.map(lambda each: replace(each, outputs=max(4, each.outputs))),
+        states=either_kind,
+        draft_states=either_kind,
         source=st.sampled_from(["none", "model", "model", "small model", "self"]),
         right=st.sampled_from([0, 0.7, 1]),
         lookup=st.booleans(),
@@ -164,21 +198,21 @@ class SpeculatingCallers(Callers):
         nodes=st.sampled_from([None, None, 1, 6, 40]),
         exhaustive=st.booleans(),
     )
-    def load(self, capacity, source, right, exhaustive, **shape):
-        self.stepper = FakeStepper(capacity)
+    def load(self, capacity, states, draft_states, source, right, exhaustive, **shape):
+        self.stepper = FakeStepper(replace(capacity, **states))
         limits = {"rows": 3, "outputs": 2, "sequences": 2} if source == "small model" else {}
         shared = self.stepper if source == "self" else None
+        limits |= states if shared else draft_states
         self.draft = FakeDraft(replace(capacity, **limits), right, shared)
         ticks = itertools.count()
         speculation = Speculation(
-            predict=lambda rows: 1.0,
+            predict=lambda *_: 1.0,
             draft=None if source == "none" else self.draft,
             exhaustive=exhaustive and shape["nodes"] is not None,
             clock=lambda: len(self.stepper.batches) + next(ticks) * 1e-4,
             **shape,
         )
         self.loop = Loop(self.stepper, speculation)
-        self.callers = []
 
     @precondition(lambda self: self.callers)
     @rule(data=st.data(), error=st.sampled_from([StorageError, KeyboardInterrupt]))
@@ -192,16 +226,6 @@ class SpeculatingCallers(Callers):
             pass
         self.draft.fail_with = None
         self.callers.remove(caller)
-
-
-class RecurrentCallers(Callers):
-    """The fake fails on a span whose states have not seen exactly the tokens before it."""
-
-    @initialize(capacity=capacities)
-    def load(self, capacity):
-        self.stepper = FakeStepper(replace(capacity, recurrent=True))
-        self.loop = Loop(self.stepper, Speculation(predict=float, nodes=2))
-        self.callers = []
 
 
 class Pool(RuleBasedStateMachine):
@@ -246,7 +270,5 @@ TestCallers = Callers.TestCase
 TestCallers.settings = SETTINGS
 TestSpeculatingCallers = SpeculatingCallers.TestCase
 TestSpeculatingCallers.settings = settings(SETTINGS, max_examples=70)
-TestRecurrentCallers = RecurrentCallers.TestCase
-TestRecurrentCallers.settings = settings(SETTINGS, max_examples=25)
 TestPool = Pool.TestCase
 TestPool.settings = settings(SETTINGS, max_examples=30)

@@ -65,7 +65,7 @@ def test_every_form_of_row_is_answered_and_bad_ones_do_not_stop_the_rest(run, ou
         {"custom_id": "\ud800"},
         [],
     ]
-    summary = run("\n".join(map(json.dumps, rows)).encode() + b'\n{"prompt": "\xff"}\n{"prom')
+    summary = run("\n".join(map(json.dumps, rows)).encode() + b'\n{"prompt": "\x81"}\n{"prom')
     found = records(output)
     assert (summary.rows, summary.failed_rows, len(found)) == (11, 6, 11)
     choices = {n: r["response"]["body"]["choices"] for n, r in found.items() if not r["error"]}

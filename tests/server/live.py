@@ -33,6 +33,7 @@ class Puppet:
     def __init__(self, runner):
         self._runner = runner
         self.script = deque()
+        self._dictated = None
         self.rows = []
         self.fail_with = None
         self.seconds = 0
@@ -51,11 +52,17 @@ class Puppet:
         time.sleep(self.seconds)
         self.rows.append(batch.rows)
         result = self._runner.step(batch)
+        self._dictated = None
         if self.script and batch.outputs:
-            result.tokens[-1] = token = self.script.popleft()
-            if result.logits is not None:
-                result.logits[-1, token] += 50
+            result.tokens[-1] = self.script.popleft()
+            self._dictated = len(batch.outputs), result.tokens[-1]
         return result
+
+    def logits(self, rows):
+        logits = self._runner.logits(rows)
+        if self._dictated and self._dictated[0] == rows.stop:
+            logits[-1, self._dictated[1]] += 50
+        return logits
 
 
 class Live:

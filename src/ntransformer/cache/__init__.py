@@ -1,1 +1,1 @@
-"""The one owner of sequences' state: KV pages, recurrent states and checkpoints."""
+"""The one owner of what sequences leave behind: KV pages, recurrent states and checkpoints."""

@@ -9,7 +9,8 @@ _Key = tuple[int, tuple[int, ...]]
 
 
 class PrefixIndex:
-    """A tree of full pages, each named by the page before it and by its own tokens.
+    """A tree of pages, each named by the page before it and by its own tokens. Only a leaf may
+    have fewer than a page's worth.
 
     Names are compared whole, so there is no hash to collide. They stay true as long as a page is
     forgotten before its parent is.
@@ -31,6 +32,9 @@ class PrefixIndex:
                 break
             pages.append(page)
         return pages[1:]
+
+    def find(self, parent: int, tokens: tuple[int, ...]) -> int | None:
+        return self._pages.get((parent, tokens))
 
     def add(self, parent: int, tokens: tuple[int, ...], page: int) -> int:
         """Returns the page now known for these tokens: an earlier one wins."""

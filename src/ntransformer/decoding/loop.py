@@ -2,26 +2,27 @@
 
 import threading
 from collections.abc import Callable, Generator, Iterable
-from collections.abc import Sequence as Listing
 from functools import partial
 from itertools import islice
 from time import perf_counter
 from typing import NamedTuple, Protocol, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
+from ntransformer.cache.sequence_cache import SequenceCache
+from ntransformer.cache.state import StateMemory
 from ntransformer.decoding.scheduler import Scheduler
 from ntransformer.decoding.sequence import Sequence, Update
+from ntransformer.decoding.step import Part, assemble, commit
 from ntransformer.errors import closed_model
-from ntransformer.program.batch import PAGE_SIZE, Batch, Capacity, ExpertUses, StepResult
-from ntransformer.speculation.speculator import Speculation, Speculator
+from ntransformer.program.batch import PAGE_SIZE, Batch, ExpertUses, StepResult
 
 T = TypeVar("T")
 
 
-class Stepper(Protocol):
+class Stepper(StateMemory, Protocol):
     """What decoding needs of a loaded model."""
-
-    @property
-    def capacity(self) -> Capacity: ...
 
     @property
     def streamed_bytes(self) -> int:
@@ -33,9 +34,18 @@ class Stepper(Protocol):
 
     def step(self, batch: Batch) -> StepResult: ...
 
-    def move_kv(self, moves: Listing[tuple[int, int]]) -> None: ...
+    def logits(self, rows: range) -> NDArray[np.float32]:
+        """Of these outputs of the last step."""
 
     def close(self) -> None: ...
+
+
+class Guesser(Protocol):
+    def propose(self, parts: list[Part]) -> None:
+        """Gives some of the parts a tree."""
+
+    def accept(self, updates: list[Update]) -> None:
+        """Learns what came of each part."""
 
 
 class SchedulerStats(NamedTuple):
@@ -51,17 +61,17 @@ class SchedulerStats(NamedTuple):
 class Loop:
     """Has no thread of its own: a caller who wants news takes a step for everyone."""
 
-    def __init__(self, stepper: Stepper, speculation: Speculation | None = None) -> None:
+    def __init__(
+        self, stepper: Stepper, speculation: Callable[[SequenceCache], Guesser] | None = None
+    ) -> None:
         self.capacity = stepper.capacity
         self.context = min(self.capacity.context, self.capacity.pages * PAGE_SIZE)
-        self.scheduler = Scheduler(self.capacity)
+        self.cache = SequenceCache(stepper)
+        self.scheduler = Scheduler(self.cache)
         self._stepper = stepper
         self._closed = False
         self._passes = 0
-        if self.capacity.states > 0:
-            # A wrong guess could not be taken out of the states again.
-            speculation = None
-        self._speculator = speculation and Speculator(speculation, self.scheduler, stepper.move_kv)
+        self._guesser = None if speculation is None else speculation(self.cache)
         self._lock = threading.RLock()
         # Locks are not fair. Whoever waits for `_lock` holds this, so the last owner cannot barge.
         self._turnstile = threading.Lock()
@@ -105,40 +115,37 @@ class Loop:
             for sequence in active:
                 sequence.cancel()
 
-    def census(self) -> SchedulerStats:
-        """First takes back the pages of sequences that are over."""
-
-        def count() -> SchedulerStats:
-            scheduler = self.scheduler
-            scheduler.books_open = True
-            scheduler.reap()
-            scheduler.books_open = False
+    def stats(self) -> SchedulerStats:
+        def count(cache: SequenceCache) -> SchedulerStats:
             return SchedulerStats(
-                sum(bool(sequence.pages) for sequence in scheduler.sequences),
-                self.capacity.pages - scheduler.pool.available,
+                sum(sequence.state.is_held for sequence in self.scheduler.sequences),
+                cache.held_pages,
                 self._passes,
                 self._stepper.streamed_bytes,
-                scheduler.preemptions,
+                self.scheduler.preemptions,
                 _hits(self._stepper.expert_uses),
             )
 
-        return self._alone(count)
+        return self.between_steps(count)
 
-    def restore(self, sequence: Sequence, pages: int, fill: Callable[[int, int], bool]) -> None:
-        """`Scheduler.restore`, between two steps."""
-        self._alone(partial(self.scheduler.restore, sequence, pages, fill))
+    def between_steps(self, action: Callable[[SequenceCache], T]) -> T:
+        """Lends out the cache, once the sequences that are over have been freed."""
 
-    def export(self, tokens: list[int], read: Callable[[list[int]], T]) -> T:
-        """Gives `read` the pages that hold the start of the tokens, and keeps them still for it."""
-        return self._alone(lambda: read(self.scheduler.cached(tokens)))
+        def lend() -> T:
+            self.cache.dirty = True
+            self.scheduler.reap()
+            self.cache.dirty = False
+            return action(self.cache)
+
+        return self._alone(lend)
 
     def _alone(self, action: Callable[[], T]) -> T:
         try:
             with self._turnstile:
                 self._lock.acquire()
             self.check_open()
-            if self.scheduler.books_open:
-                self.scheduler.reset()
+            if self.cache.dirty:
+                self.cache.reset()
             return action()
         finally:
             # Ctrl-C can land on either side of `acquire`; only the lock knows who owns it.
@@ -164,41 +171,33 @@ class Loop:
             self.scheduler.sequences.append(sequence)
 
     def _step(self) -> None:
-        scheduler = self.scheduler
-        scheduler.books_open = True
-        chosen, batch = scheduler.schedule()
-        # A step changes recurrent states in place, so one that fails spoils them.
-        scheduler.books_open = self.capacity.states > 0 and bool(chosen)
-        if not chosen:
+        cache, stepper = self.cache, self._stepper
+        cache.dirty = True
+        parts = self.scheduler.schedule()
+        cache.dirty = False
+        if not parts:
             return
 
-        # A tree's rows are drawn on the device, where nothing processors them.
-        speculator = (
-            None
-            if any(s.request.processors or s.request.logits_from is not None for s in chosen)
-            else self._speculator
-        )
-        began, streamed = perf_counter(), self._stepper.streamed_bytes
-        uses = self._stepper.expert_uses
-        if speculator:
-            batch = speculator.propose(chosen, batch)
-        result = self._stepper.step(batch)
-        now, streamed = perf_counter(), self._stepper.streamed_bytes - streamed
+        began, streamed, uses = perf_counter(), stepper.streamed_bytes, stepper.expert_uses
+        if self._guesser:
+            self._guesser.propose(parts)
+        cache.dirty = True
+        batch = assemble(parts, cache)
+        cache.dirty = False
+        result = stepper.step(batch)
+        now, streamed = perf_counter(), stepper.streamed_bytes - streamed
 
-        scheduler.books_open = True
+        cache.dirty = True
         self._passes += 1
-        hits = _hits(self._stepper.expert_uses.since(uses))
-        for sequence in chosen:
-            sequence.count_pass(began, now, streamed, hits)
-        if speculator and speculator.forest:
-            updates = speculator.commit(speculator.forest, batch, result)
-        else:
-            updates = scheduler.commit(chosen, batch, result, self._stepper.logits)
+        hits = _hits(stepper.expert_uses.since(uses))
+        for part in parts:
+            part.sequence.count_pass(began, now, streamed, hits)
+        updates = commit(parts, cache, batch, result.tokens, stepper.logits)
         for update in updates:
             update.sequence.deliver(update)
-        scheduler.books_open = False
-        if speculator:
-            speculator.account(batch, updates)
+        cache.dirty = False
+        if self._guesser:
+            self._guesser.accept(updates)
 
 
 def _hits(uses: ExpertUses) -> dict[str, int]:

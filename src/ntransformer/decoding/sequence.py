@@ -7,12 +7,12 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ntransformer.cache.state import SequenceState
 from ntransformer.decoding.logits_processors import LogitsProcessor
 from ntransformer.decoding.sampling import Sampler, Sampling
 from ntransformer.errors import ContextError, Error, InputError
 from ntransformer.program.batch import SamplingParams
 from ntransformer.program.sampling import draw_token
-from ntransformer.speculation.repeats import Repeats
 
 FinishReason = Literal["stop", "length"]
 
@@ -61,7 +61,7 @@ class Stats:
     streamed_bytes: int = 0
     """Weights moved between tiers during those passes."""
     cached_tokens: int = 0
-    """Prompt tokens whose KV was already there."""
+    """Prompt tokens whose state was already there."""
     decode_tokens: int = 0
     """Tokens drawn during `decode_seconds`: all but the first, an end token included."""
     decode_passes: int = 0
@@ -87,22 +87,17 @@ class Update(NamedTuple):
 
 
 class Sequence:
-    """The first `filled` of `tokens` have their KV in `pages`."""
-
     def __init__(self, request: Request, context: int) -> None:
         request.check(context)
         length = len(request.prompt)
         self.request = request
         self.sampler = Sampler(request.sampling, request.choice)
         self.tokens = list(request.prompt)
-        self.repeats = Repeats(self.tokens)
+        self.state = SequenceState(self.tokens, request.reuse_prefix)
         self.max_length = (
             context if request.max_tokens is None else min(context, length + request.max_tokens)
         )
-        self.pages: tuple[int, ...] = ()
-        self.filled = 0
-        self.recurrent: int | None = None
-        """Its set of recurrent states, while it is seated, if the model has any."""
+        self.needs_logits = request.logits_from is not None or bool(request.processors)
         self.wanted = length - 1 if request.logits_from is None else request.logits_from
         """The first token whose output is still to come."""
         self.allowance = READ_AHEAD
@@ -116,7 +111,7 @@ class Sequence:
         self._clock = 0.0
 
     def cancel(self) -> None:
-        """Safe in any thread or finalizer: the scheduler frees the pages when next it runs."""
+        """Safe in any thread or finalizer: the scheduler frees its state when next it runs."""
         self.cancelled = True
 
     def pause(self) -> None:
@@ -125,38 +120,34 @@ class Sequence:
     def resume(self) -> None:
         self.allowance = READ_AHEAD
 
-    def accept(self, token: int, logits: NDArray[np.float32] | None) -> Update:
-        """Takes the token drawn after the last one."""
+    @property
+    def is_decoding(self) -> bool:
+        return self.state.computed + 1 == len(self.tokens) > self.stats.prompt_tokens
+
+    def accept(self, token: int, draw: SamplingParams, rows: NDArray[np.float32] | None) -> Update:
+        """Takes the token drawn after the last one. If it `needs_logits`, `rows` ends with those.
+
+        The request's processors change them, and the token is then drawn again.
+        """
+        logits = None if self.request.logits_from is None else rows
         if len(self.tokens) == self.max_length:
             return Update(self, (), logits, "length")
         self.stats.decode_tokens = len(self.tokens) - self.stats.prompt_tokens
+        if self.request.processors and rows is not None:
+            row, drawn = rows[-1].copy(), self.tokens[self.stats.prompt_tokens :]
+            try:
+                for process in self.request.processors:
+                    process(row, drawn)
+            except Error as error:
+                self.error = error
+                return Update(self, (), logits, "stop")
+            token = draw_token(row, draw)
         if token in self.request.end_tokens:
             self.end_token = token
             return Update(self, (), logits, "stop")
         self.tokens.append(token)
         full = len(self.tokens) == self.max_length
         return Update(self, (token,), logits, "length" if full else None)
-
-    def accept_steered(
-        self, row: NDArray[np.float32], draw: SamplingParams, logits: NDArray[np.float32] | None
-    ) -> Update:
-        """Draws again from the last token's logits, once the request's processors have changed them."""
-        row, drawn = row.copy(), self.tokens[self.stats.prompt_tokens :]
-        try:
-            for steer in self.request.processors:
-                steer(row, drawn)
-        except Error as error:
-            self.error = error
-            return Update(self, (), logits, "stop")
-        return self.accept(draw_token(row, draw), logits)
-
-    def accept_all(self, tokens: list[int]) -> Update:
-        """Takes tokens drawn one after the other, up to the first that ends the sequence."""
-        before, reason = len(self.tokens), None
-        for token in tokens:
-            if reason := self.accept(token, None).finish_reason:
-                break
-        return Update(self, tuple(self.tokens[before:]), None, reason)
 
     def deliver(self, update: Update) -> None:
         self.finished = update.finish_reason is not None
@@ -169,7 +160,7 @@ class Sequence:
         """Comes before the commit. The time between passes counts, since a user waits for it."""
         stats = self.stats
         if not stats.passes:
-            self._clock, stats.cached_tokens = began, self.filled
+            self._clock, stats.cached_tokens = began, self.state.computed
         if len(self.tokens) == stats.prompt_tokens:
             stats.prompt_seconds += ended - self._clock
         else:

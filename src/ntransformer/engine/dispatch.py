@@ -29,7 +29,7 @@ class Dispatcher:
         self._queue: deque[Generation] = deque()
         self._changed = threading.Condition()
         self._stopped = False
-        self.census = engine.loop.census()
+        self.stats = engine.loop.stats()
         """As of the last step."""
         self.last_step_failed = False
         self._thread = threading.Thread(target=self._work, name="dispatcher", daemon=True)
@@ -82,9 +82,9 @@ class Dispatcher:
         while self._wait_for_work():
             try:
                 for deltas in self._engine.run(self):
-                    self.census, self.last_step_failed = self._engine.loop.census(), False
+                    self.stats, self.last_step_failed = self._engine.loop.stats(), False
                     self._deliver(deltas)
-                self.census = self._engine.loop.census()
+                self.stats = self._engine.loop.stats()
             except Exception as error:  # those who wait must hear of it, and the next may succeed
                 log.error("A pass failed. %s", error, exc_info=not isinstance(error, Error))
                 self.last_step_failed = True
@@ -113,6 +113,6 @@ class Dispatcher:
         for generation in failed:
             generation.sequence.cancel()
         if not self._stopped:
-            self.census = self._engine.loop.census()
+            self.stats = self._engine.loop.stats()
         for listener in failed.values():
             listener(error)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import repeat
 from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
@@ -144,13 +145,17 @@ class Generation:
         if self._result is not None:
             return Delta(self, "", [], 0, None)
         text, reason, before = "", update.finish_reason, len(self._tokens)
-        if update.logits is not None:
-            self._score(update.logits)
+        rows = iter(() if update.logits is None else self._score_prompt(update.logits))
         for token in update.tokens:
+            if (row := next(rows, None)) is not None:
+                self._unsettled.append(score(row, token, self._best, self._text.length))
             self._tokens.append(token)
             text += self._text.push(token)
             if self._text.stopped:
                 break
+        else:
+            if (row := next(rows, None)) is not None and self.sequence.end_token is not None:
+                self.end_score = score(row, self.sequence.end_token, self._best, self._text.length)
         if reason:
             text += self._text.flush()
         self._pieces.append(text)
@@ -178,17 +183,12 @@ class Generation:
         accepted = max(0, tokens - stats.decode_passes)
         return replace(stats, decode_tokens=tokens, accepted_tokens=accepted)
 
-    def _score(self, rows: NDArray[np.float32]) -> None:
-        """Such a sequence is never speculated on, so at most the last row is a new token's."""
-        sequence, offset = self.sequence, self._text.length
-        for index, row in enumerate(rows, self._next_scored):
-            if index < sequence.stats.prompt_tokens:
-                self.prompt_scores.append(score(row, sequence.tokens[index], self._best))
-            elif index < len(sequence.tokens):
-                self._unsettled.append(score(row, sequence.tokens[index], self._best, offset))
-            elif sequence.end_token is not None:
-                self.end_score = score(row, sequence.end_token, self._best, offset)
-        self._next_scored += len(rows)
+    def _score_prompt(self, rows: NDArray[np.float32]) -> NDArray[np.float32]:
+        """Returns the rows that are left, which are those of new tokens."""
+        tokens = self.sequence.request.prompt[self._next_scored :][: len(rows)]
+        self.prompt_scores += map(score, rows, tokens, repeat(self._best))
+        self._next_scored += len(tokens)
+        return rows[len(tokens) :]
 
 
 class PrefillProgress:
@@ -212,7 +212,7 @@ class PrefillProgress:
                 before -= stats.cached_tokens
                 self._total -= stats.cached_tokens
             if not delta.past_prompt:
-                left = stats.prompt_tokens - sequence.filled
+                left = stats.prompt_tokens - sequence.state.computed
                 self._unread[generation] = max(1, min(before, left))
             self._done += before - self._unread.get(generation, 0)
         self._progress("prefill", self._done, self._total)

@@ -92,7 +92,7 @@ class RequestParser:
             for choice in range(body.n):
                 extras = Extras(
                     choice=choice,
-                    processors=self._steers(body, grammar),
+                    processors=self._processors(body, grammar),
                     logprobs=body.logprobs,
                     score_prompt=body.echo,
                 )
@@ -133,7 +133,7 @@ class RequestParser:
         for choice in range(body.n):
             extras = Extras(
                 choice=choice,
-                processors=self._steers(body, grammar),
+                processors=self._processors(body, grammar),
                 logprobs=body.top_logprobs if body.logprobs else None,
                 is_reply=True,
                 visible=frozenset(token for token in markers if isinstance(token, int)),
@@ -175,7 +175,7 @@ class RequestParser:
         rules.append(grammars.text_until("thought", form.thought[1]))
         return "\n".join([f"start: {start} answer", *rules])
 
-    def _steers(self, body: Body, grammar: str | None) -> tuple[LogitsProcessor, ...]:
+    def _processors(self, body: Body, grammar: str | None) -> tuple[LogitsProcessor, ...]:
         processors: list[LogitsProcessor] = []
         if body.logit_bias or body.presence_penalty or body.frequency_penalty:
             processors.append(Bias(body.logit_bias, body.presence_penalty, body.frequency_penalty))

@@ -37,17 +37,17 @@ class Metrics:
         registry.register(self)
 
     def collect(self) -> Iterator[Metric]:
-        census = self.dispatcher.census
+        current = self.dispatcher.stats
         gauges = {
-            "sequences_running": ("Answers that hold KV.", census.running),
+            "sequences_running": ("Answers that hold KV.", current.running),
             "sequences_waiting": ("Answers that wait for room.", self._waiting()),
-            "kv_pages_used": ("Pages held by answers, not cached ones.", census.held_pages),
+            "kv_pages_used": ("Pages held by answers, not cached ones.", current.held_pages),
             "kv_pages": ("Pages in the pool.", self._engine.loop.capacity.pages),
         }
         counters = {
-            "passes": ("Passes over the model.", census.passes),
-            "streamed_bytes": ("Weights moved to the device.", census.streamed_bytes),
-            "preemptions": ("Answers that gave up their KV.", census.preemptions),
+            "passes": ("Passes over the model.", current.passes),
+            "streamed_bytes": ("Weights moved to the device.", current.streamed_bytes),
+            "preemptions": ("Answers that gave up their KV.", current.preemptions),
         }
         for name, (text, value) in gauges.items():
             yield GaugeMetricFamily(f"ntransformer_{name}", text, value)
@@ -55,13 +55,13 @@ class Metrics:
             yield CounterMetricFamily(f"ntransformer_{name}", text, value)
         text = "Chosen experts, by where they lay."
         hits = CounterMetricFamily("ntransformer_expert_hits", text, labels=["tier"])
-        for tier, count in census.expert_hits.items():
+        for tier, count in current.expert_hits.items():
             hits.add_metric([tier], count)
         yield hits
 
     def live(self) -> dict[str, float]:
         """Rates are over the last seconds, or over the last pass if that took longer."""
-        census, passes = self.dispatcher.census, self._recent.copy()
+        current, passes = self.dispatcher.stats, self._recent.copy()
         tokens = streamed = 0.0
         if self.dispatcher.unfinished and len(passes) > 1:
             while len(passes) > 2 and passes[0][0] < time.monotonic() - RECENT_SECONDS:
@@ -73,19 +73,19 @@ class Metrics:
         return {
             "tok_s": tokens,
             "streamed_bytes_s": streamed,
-            "running": census.running,
+            "running": current.running,
             "waiting": self._waiting(),
-            "kv_share": census.held_pages / self._engine.loop.capacity.pages,
+            "kv_share": current.held_pages / self._engine.loop.capacity.pages,
         }
 
     def _waiting(self) -> int:
-        return max(0, self.dispatcher.unfinished - self.dispatcher.census.running)
+        return max(0, self.dispatcher.unfinished - self.dispatcher.stats.running)
 
     def _count(self, deltas: list[Delta]) -> None:
-        census, drawn = self.dispatcher.census, sum(delta.tokens for delta in deltas)
+        current, drawn = self.dispatcher.stats, sum(delta.tokens for delta in deltas)
         self._generated.inc(drawn)
-        self._recent.append((time.monotonic(), drawn, census.streamed_bytes))
-        if not census.running:
+        self._recent.append((time.monotonic(), drawn, current.streamed_bytes))
+        if not current.running:
             self._recent.clear()
         for stats in (delta.generation.sequence.stats for delta in deltas if delta.finish_reason):
             self._prompt.inc(stats.prompt_tokens)

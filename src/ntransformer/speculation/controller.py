@@ -5,7 +5,7 @@ from collections.abc import Callable
 from ntransformer.speculation.costs import AllowedLoss, Costs, MarginalCosts
 
 HORIZON = 128
-"""An account opens with the allowance for this many tokens, or as many as were asked for."""
+"""A budget opens with the allowance for this many tokens, or as many as were asked for."""
 
 _MOST_SAVED = 24
 """Plain passes' worth of past gains that may pay for later losses."""
@@ -42,7 +42,7 @@ class OverheadBudget:
             self._balance = self._advanced = self._share * expected_seconds
         return self._balance > 0
 
-    def stake(self, plain_seconds: float, spent: float = 0.0) -> AllowedLoss:
+    def allowed_loss(self, plain_seconds: float, spent: float = 0.0) -> AllowedLoss:
         """For the next round's pass, once that many seconds have gone on drafting."""
         return AllowedLoss(_BET * self._balance, self._balance + _OVERDRAFT * plain_seconds - spent)
 
@@ -72,12 +72,18 @@ class PassTimer:
         self._since_plain = 0
         self._plain_due = 0
 
+    @property
+    def plain_seconds(self) -> float | None:
+        return self._costs.seconds()[0] if self._costs.known else None
+
     def prices(self) -> MarginalCosts | None:
         """None when a plain pass is due, since every other cost is judged against it."""
         if self._plain_due:
             return None
         if self._prices is None and self._costs.known:
-            self._prices, self._age = MarginalCosts(self._costs, self._tokens / self._seconds), 0
+            seconds, rate = self._costs.seconds(), self._tokens / self._seconds
+            worst = self._costs.at_worst(seconds)
+            self._prices, self._age = MarginalCosts(self._costs.sizes, seconds, worst, rate), 0
         return self._prices
 
     def record(self, rows: int, pass_seconds: float, tokens: int, seconds: float) -> None:

@@ -16,6 +16,10 @@ _STALE = 256
 _LONGEST_LEAP = 16
 
 
+def doublings(least: int, most: int) -> list[int]:
+    return [least << step for step in range(max(1, most // least).bit_length())]
+
+
 class Costs:
     """Sizes double from `least` rows, since a GPU keeps launch graphs for only a few shapes.
 
@@ -23,7 +27,7 @@ class Costs:
     """
 
     def __init__(self, least: int, most: int, predict: Callable[[int], float]) -> None:
-        self.sizes = [least << step for step in range(max(1, most // least).bit_length())]
+        self.sizes = doublings(least, most)
         self._predicted = [predict(rows) for rows in self.sizes]
         self._samples = {rows: deque[float](maxlen=_SAMPLES) for rows in self.sizes}
         self._last_used = dict.fromkeys(self.sizes, 0)
@@ -78,21 +82,24 @@ class AllowedLoss(NamedTuple):
 class MarginalCosts:
     """Costs in tokens: a second is worth as many as decoding has lately been giving in one."""
 
-    def __init__(self, costs: Costs, tokens_per_second: float) -> None:
-        seconds, least = costs.seconds(), costs.sizes[0]
+    def __init__(
+        self, sizes: list[int], seconds: list[float], worst: list[float], tokens_per_second: float
+    ) -> None:
+        """For each number of rows, from that of a plain pass up: its time, likely and at worst."""
+        least = sizes[0]
         self.plain_seconds = seconds[0]
         self.rate = max(tokens_per_second, least / seconds[0])
         self._trees = [
             (
                 rows - least,
                 (time - seconds[0]) * self.rate,
-                AllowedLoss(time - seconds[0], worst - seconds[0]),
+                AllowedLoss(time - seconds[0], most - seconds[0]),
             )
-            for rows, time, worst in zip(costs.sizes, seconds, costs.at_worst(seconds), strict=True)
+            for rows, time, most in zip(sizes, seconds, worst, strict=True)
         ][1:]
         self.cheapest = min((price for _, price, _ in self._trees), default=inf)
 
-    def within(self, stake: AllowedLoss) -> list[tuple[int, float]]:
+    def within(self, allowed: AllowedLoss) -> list[tuple[int, float]]:
         """(nodes, what verifying them costs beyond a plain pass), from the smallest tree up.
 
         The smallest is held only to the worst case, or a small balance could never grow.
@@ -100,23 +107,25 @@ class MarginalCosts:
         return [
             (nodes, price)
             for index, (nodes, price, loss) in enumerate(self._trees)
-            if loss.at_worst <= stake.at_worst and (loss.likely <= stake.likely or not index)
+            if loss.at_worst <= allowed.at_worst and (loss.likely <= allowed.likely or not index)
         ]
 
-    def by_rank(self, stake: AllowedLoss) -> list[float]:
+    def by_rank(self, allowed: AllowedLoss) -> list[float]:
         """The least that a row can cost for the likeliest node, for the next, and so on."""
         prices: list[float] = []
         slope = inf
-        for (more, dearer), (fewer, cheaper) in pairwise(reversed([(0, 0.0), *self.within(stake)])):
+        for (more, dearer), (fewer, cheaper) in pairwise(
+            reversed([(0, 0.0), *self.within(allowed)])
+        ):
             slope = min(slope, max(0.0, dearer - cheaper) / (more - fewer))
             prices += [slope] * (more - fewer)
         return prices[::-1]
 
-    def best_size(self, chances: list[float], margin: float, stake: AllowedLoss) -> int:
+    def best_size(self, chances: list[float], margin: float, allowed: AllowedLoss) -> int:
         """The number of nodes that gains most, or 0 if none gains `margin` tokens."""
         gains = [0.0, *accumulate(chances)]
         best, most = 0, margin
-        for nodes, price in self.within(stake):
+        for nodes, price in self.within(allowed):
             if (gain := gains[min(nodes, len(chances))] - price) > most:
                 best, most = nodes, gain
             if nodes >= len(chances):

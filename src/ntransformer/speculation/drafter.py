@@ -1,24 +1,31 @@
-"""Grows trees with a draft model, best first, and keeps that model's KV in step."""
+"""Grows trees with a draft, best first: a second model, a draft head, or the model's own part."""
 
 import math
 from bisect import bisect
 from collections.abc import Callable
-from collections.abc import Sequence as Listing
 from itertools import accumulate, islice
-from typing import Protocol
 
-from ntransformer.decoding.scheduler import Scheduler
+from ntransformer.cache.sequence_cache import SequenceCache
 from ntransformer.decoding.sequence import Sequence
-from ntransformer.decoding.tree import Forest, Node, gather
-from ntransformer.program.batch import MAX_RANKED, PAGE_SIZE, Batch, Capacity, Span, StepResult
+from ntransformer.program.batch import MAX_RANKED, Batch, Span
 from ntransformer.speculation.confidence import Calibration
-from ntransformer.speculation.costs import Costs
+from ntransformer.speculation.controller import HORIZON, OverheadBudget
+from ntransformer.speculation.costs import Costs, MarginalCosts
+from ntransformer.speculation.draft_states import Draft, OwnStates, SharedStates
+from ntransformer.speculation.proposer import Limits, Predict
+from ntransformer.speculation.tree import Forest, Node, Ranked
 
 WIDTH = 16
 """The most nodes of one sequence that a step of the draft runs."""
 
-SHORT_LAG = 2
-"""Tokens that a draft lacks after a round: the one drawn, and a leaf that it never ran."""
+_OVERHEAD = 0.0225
+"""Of plain decoding's time, what a draft may lose."""
+_READING_SHARE = 0.0125
+"""And what it may spend on reading the text, with nothing to show that it will pay."""
+_USUAL_DEPTH, _USUAL_TOKENS = 3, 3.0
+"""A fair draft's short chain, and the tokens that a round then gives."""
+_SURE_TIME = 0.6
+"""If that round would cut the time to less than this share, the difference may go on reading."""
 
 _TEMPERATURE = 0.6
 """Softens the draft's scores into confidences."""
@@ -26,156 +33,124 @@ _KEPT = 0.8
 """About how much of a node's chance passes to its likeliest children."""
 
 
-class Draft(Protocol):
-    """A cheaper model with the target's context and pages, so that page tables carry over."""
-
-    @property
-    def capacity(self) -> Capacity: ...
-
-    @property
-    def shares_kv(self) -> bool:
-        """It reads the target's cells, and verification overwrites what it writes."""
-
-    def step(self, batch: Batch) -> StepResult: ...
-
-    def move_kv(self, moves: Listing[tuple[int, int]]) -> None: ...
-
-
 class Drafter:
-    def __init__(self, draft: Draft, scheduler: Scheduler, clock: Callable[[], float]) -> None:
-        self._draft, self._scheduler, self._clock = draft, scheduler, clock
+    def __init__(
+        self,
+        draft: Draft,
+        cache: SequenceCache,
+        predict: Predict,
+        predict_draft: Predict | None,
+        clock: Callable[[], float],
+    ) -> None:
+        self.budget = OverheadBudget(_OVERHEAD)
+        self._draft, self._clock = draft, clock
+        self._predict, self._predict_draft = predict, predict_draft
+        self._states = SharedStates(cache) if draft.shares_state else OwnStates(draft)
         self._calibration = Calibration()
         self._costs: dict[int, Costs] = {}
         self._rows = min(draft.capacity.rows, draft.capacity.outputs)
-        self.most_sequences = min(self._rows, draft.capacity.sequences)
+        self._most_sequences = min(self._rows, draft.capacity.sequences)
 
-    def lag(self, sequence: Sequence) -> int:
-        """The tokens whose KV the draft lacks. The last always counts, for its output."""
-        if self._draft.shares_kv:
-            return 1
-        drafted, held = self._scheduler.drafted, 0
-        for page in sequence.pages:
-            held += drafted[page]
-            if drafted[page] < PAGE_SIZE:
-                break
-        return max(1, len(sequence.tokens) - held)
+    def is_promising(self, sequences: list[Sequence], costs: MarginalCosts) -> bool:
+        plain = costs.plain_seconds
+        return (
+            len(sequences) <= self._most_sequences
+            and bool(costs.within(self.budget.allowed_loss(plain)))
+            and self._unfunded_reading(sequences) * plain <= self.budget.gains
+        )
 
-    def catch_up(self, sequences: list[Sequence]) -> None:
-        """Reads what was decoded without the draft. One at a time, as they may share pages."""
-        rows = self._draft.capacity.rows
-        short = SHORT_LAG if len(sequences) == 1 and rows >= SHORT_LAG else 1
-        for sequence in sequences:
-            if (lag := self.lag(sequence)) <= short:
-                continue
-            last = len(sequence.tokens) - 1
-            for start in range(last + 1 - lag, last, rows):
-                tokens = tuple(sequence.tokens[start : min(start + rows, last)])
-                self._draft.step(Batch((Span(tokens, start, sequence.pages),)))
-                self._mark(sequence.pages, start, start + len(tokens))
+    def prepare(self, sequences: list[Sequence]) -> None:
+        self._states.catch_up(sequences[: self._most_sequences])
 
-    def grow(
-        self,
-        forest: Forest,
-        steps: int,
-        prices: list[float],
-        rate: float | None,
-        deadline: float = math.inf,
-    ) -> None:
-        """Each step runs the likeliest nodes that have not been run, at any depth.
-
-        `prices` has the chance that a node needs at each rank, and `rate` the tokens that a second
-        is worth. With None for that, every step is taken at full width.
-        """
-        count = len(forest.roots)
+    def propose(self, forest: Forest, limits: Limits) -> None:
+        """Each step runs the likeliest nodes that have not been run, at any depth."""
+        every = map(self._states.of, forest.sequences[: self._most_sequences])
+        held = {root: each for root, each in zip(forest.roots, every, strict=False) if each.is_held}
+        if not held:
+            return
+        nodes, states, count, least = list(held), list(held.values()), len(held), 0.0
         if count not in self._costs:
             self._costs[count] = Costs(count, min(self._rows, WIDTH * count), _step_shape)
-        costs = self._costs[count]
-        parents = [[-1] for _ in forest.roots]
-        spans = [self._unread(sequence) for sequence in forest.sequences]
-        nodes, least = forest.roots, 0.0
+        costs, spans = self._costs[count], self._states.start(states)
+        outputs = tuple(end - 1 for end in accumulate(len(span.tokens) for span in spans))
         for root in nodes:
-            root.cell = 0
-        for step in range(steps):
+            root.number = self._states.root
+        for step in range(steps := max(forest.depths)):
             began = self._clock()
-            self._run(forest, spans, nodes, least)
+            batch = Batch(tuple(spans), outputs, tuple(map(forest.draw, nodes)), MAX_RANKED)
+            for node, best in zip(nodes, self._draft.step(batch).ranked or (), strict=True):
+                self._extend(forest, node, best, least, limits.is_chain)
             ended = self._clock()
-            costs.record(sum(len(span.tokens) for span in spans), ended - began)
+            costs.record(batch.rows, ended - began)
             if not step:
-                for span in spans:
-                    self._mark(span.pages, span.start, span.end)
-            if step + 1 == steps or ended > deadline:
+                self._states.started(states)
+            if step + 1 == steps or ended > limits.deadline:
                 return
             ranking = forest.ranking()
-            floor, least = _floor(ranking, prices)
-            unrun = (n for n in ranking if n.cell < 0 and n.depth < forest.depths[n.owner])
+            floor, least = _floor(ranking, limits.prices)
+            unrun = (n for n in ranking if n.number is None and n.depth < forest.depths[n.owner])
             frontier = list(islice(unrun, costs.sizes[-1]))
-            if rate is not None:
-                del frontier[_best_width(frontier, floor, costs, rate) :]
-            spans, nodes = self._seat(forest, frontier, parents)
+            if limits.rate is not None:
+                del frontier[_best_width(frontier, floor, costs, limits.rate) :]
+            spans, nodes = self._branch(forest, frontier)
+            outputs = tuple(range(len(nodes)))
             if not nodes:
                 return
 
-    def keep(self, spans: Listing[Span], paths: list[list[tuple[Node, int]]]) -> None:
-        """Learns from the tokens drawn along each accepted path, and keeps the path's KV."""
-        moves = []
-        for span, path in zip(spans, paths, strict=True):
-            for node, drawn in path:
+    def accept(self, forest: Forest) -> None:
+        """Learns from the tokens drawn along each path, and keeps the state of those it has run."""
+        paths = []
+        for sequence, root in zip(forest.sequences, forest.roots, strict=True):
+            outcome = list(forest.outcome(root))
+            for node, drawn in outcome:
                 for token, confidence in node.guesses:
                     self._calibration.observe(confidence, token == drawn)
-            if not self._draft.shares_kv:
-                cells = [node.cell for node, _ in path if node.cell >= 0]
-                moves += gather(span, cells)
-                self._mark(span.pages, span.start, span.start + len(cells))
-        if moves:
-            self._draft.move_kv(moves)
+            if numbers := [node.number for node, _ in outcome[1:] if node.number is not None]:
+                paths.append((self._states.of(sequence), numbers))
+        self._states.keep(paths)
 
-    def _unread(self, sequence: Sequence) -> Span:
-        start = len(sequence.tokens) - self.lag(sequence)
-        return Span(tuple(sequence.tokens[start:]), start, sequence.pages)
+    def _unfunded_reading(self, sequences: list[Sequence]) -> float:
+        """In plain passes: what the text so far costs the draft, beyond what it is sure to save."""
+        if (step := self._predict_draft) is None or not (unread := self._states.unread(sequences)):
+            return 0.0
+        count = len(sequences)
+        depth = sum(len(each.tokens) for each in sequences) // count
+        plain = self._predict(count, depth, count)
+        usual = self._predict(count * (1 + _USUAL_DEPTH), depth, count)
+        usual += _USUAL_DEPTH * step(count, depth, count)
+        share = _READING_SHARE + max(0.0, _SURE_TIME - usual / _USUAL_TOKENS / plain)
+        left = max(each.max_length - len(each.tokens) for each in sequences)
+        rows = min(unread, self._draft.capacity.rows)
+        return step(rows, depth // 2, 1) * unread / rows / plain - share * min(left, 2 * HORIZON)
 
-    def _seat(
-        self, forest: Forest, frontier: list[Node], parents: list[list[int]]
-    ) -> tuple[list[Span], list[Node]]:
-        """Gives the nodes cells after those of earlier steps, as far as there is room."""
+    def _branch(self, forest: Forest, frontier: list[Node]) -> tuple[list[Span], list[Node]]:
+        """Adds the nodes to the draft's trees, as far as there is room."""
         spans: list[Span] = []
-        seated: list[Node] = []
-        for owner, (sequence, tree) in enumerate(zip(forest.sequences, parents, strict=True)):
+        added: list[Node] = []
+        cache = self._states.cache
+        for owner in sorted({node.owner for node in frontier}):
+            state = self._states.of(forest.sequences[owner])
             nodes = [node for node in frontier if node.owner == owner]
-            start = sequence.filled + len(tree)
-            del nodes[self._scheduler.lend(sequence, start + len(nodes)) - start :]
-            for node in nodes:
-                assert node.parent is not None
-                node.cell = len(tree)
-                tree.append(node.parent.cell)
+            del nodes[cache.reserve_lookahead(state, len(nodes)) :]
+            parents = []
+            for number, node in enumerate(nodes, len(state.tree)):
+                assert node.parent is not None and node.parent.number is not None
+                node.number = number
+                parents.append(node.parent.number)
             if nodes:
-                tokens = tuple(node.token for node in nodes)
-                spans.append(Span(tokens, start, sequence.pages, tuple(tree)))
-                seated += nodes
-        return spans, seated
+                spans.append(cache.branch(state, [node.token for node in nodes], parents))
+                added += nodes
+        return spans, added
 
-    def _run(self, forest: Forest, spans: list[Span], nodes: list[Node], least: float) -> None:
-        if nodes is forest.roots:
-            outputs = tuple(end - 1 for end in accumulate(len(span.tokens) for span in spans))
-        else:
-            outputs = tuple(range(len(nodes)))
-        draws = tuple(map(forest.draw, nodes))
-        ranked = self._draft.step(Batch(tuple(spans), outputs, draws, ranked=MAX_RANKED)).ranked
-        assert ranked is not None
-        chance_of = self._calibration.chance
-        for node, best in zip(nodes, ranked, strict=True):
-            node.guesses = _confidences(best)
-            if not forest.depths[node.owner]:
-                continue
-            for token, confidence in node.guesses:
-                if (chance := node.chance * chance_of(confidence)) < least:
+    def _extend(
+        self, forest: Forest, node: Node, best: Ranked, least: float, is_chain: bool
+    ) -> None:
+        node.guesses = _confidences(forest.processed(node, best))
+        if forest.depths[node.owner]:
+            for token, confidence in node.guesses[: 1 if is_chain else None]:
+                if (chance := node.chance * self._calibration.chance(confidence)) < least:
                     break
                 forest.add(node, token, chance)
-
-    def _mark(self, pages: tuple[int, ...], start: int, end: int) -> None:
-        drafted = self._scheduler.drafted
-        for number in range(start // PAGE_SIZE, -(-end // PAGE_SIZE)):
-            cells = min(PAGE_SIZE, end - number * PAGE_SIZE)
-            drafted[pages[number]] = max(drafted[pages[number]], cells)
 
 
 def _step_shape(rows: int) -> float:
@@ -183,7 +158,7 @@ def _step_shape(rows: int) -> float:
     return 1 + rows / WIDTH
 
 
-def _confidences(best: list[tuple[int, float]]) -> list[tuple[int, float]]:
+def _confidences(best: Ranked) -> list[tuple[int, float]]:
     weights = [math.exp((score - best[0][1]) / _TEMPERATURE) for _, score in best]
     total = sum(weights)
     return [(token, weight / total) for (token, _), weight in zip(best, weights, strict=True)]

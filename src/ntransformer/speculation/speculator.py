@@ -1,259 +1,226 @@
-"""Fills the spare rows of a decoding pass with guesses, and keeps those that the model draws too.
+"""Fills the spare rows of a pass with guesses, as many as are likely to pay.
 
 Every token still comes from the model's own logits and the draw that plain decoding would make,
-so a guess can change the speed and nothing else.
+so a guess changes the speed, and on a GPU the rounding.
 """
 
 from collections.abc import Callable
-from collections.abc import Sequence as Listing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import perf_counter
 
-from ntransformer.decoding.scheduler import Scheduler
+from ntransformer.cache.sequence_cache import SequenceCache
 from ntransformer.decoding.sequence import Sequence, Update
-from ntransformer.decoding.tree import Forest, Node, gather
-from ntransformer.program.batch import Batch, StepResult
+from ntransformer.decoding.step import Part, spare_rows
 from ntransformer.speculation.controller import HORIZON, OverheadBudget, PassTimer
-from ntransformer.speculation.costs import MarginalCosts
-from ntransformer.speculation.drafter import SHORT_LAG, WIDTH, Draft, Drafter
+from ntransformer.speculation.costs import MarginalCosts, doublings
+from ntransformer.speculation.draft_states import Draft
+from ntransformer.speculation.drafter import WIDTH, Drafter
 from ntransformer.speculation.lookup import Lookup
+from ntransformer.speculation.proposer import MARGIN, Limits, Predict, Proposer
+from ntransformer.speculation.tree import Forest, Node
 
 DEPTH = 24
 MOST_ROWS = 256
 
-_DRAFT_SHARE, _LOOKUP_SHARE = 0.0225, 0.01
-"""Of plain decoding's time, what each may lose."""
-_MARGIN = 0.05
-"""Tokens that a tree must be expected to gain for each sequence."""
-_READING_SHARE = 0.0125
-"""And what a draft may spend on reading the text, with nothing to show that it will pay."""
-_USUAL_DEPTH, _USUAL_TOKENS = 3, 3.0
-"""A fair draft's short chain, and the tokens that a round then gives."""
-_SURE_TIME = 0.6
-"""If that round would cut the time to less than this share, the difference may go on reading."""
-
-Moves = Callable[[Listing[tuple[int, int]]], None]
-
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Speculation:
-    predict: Callable[[int], float]
-    """Seconds for a pass of so many rows. Only the ratios matter, and only until it is timed."""
+    predict: Predict
+    """Of a pass. Only the ratios matter, and only until it is timed."""
     draft: Draft | None = None
-    predict_draft: Callable[[int], float] | None = None
-    """The same for a step of a draft that has to read the text for itself."""
+    predict_draft: Predict | None = None
     lookup: bool = True
     depth: int | None = None
     nodes: int | None = None
     """For each sequence. Given this, every pass verifies a tree, whether that pays or not."""
     exhaustive: bool = False
-    """With `nodes`, grows each tree to full depth and width, to time the dearest round."""
+    """With `nodes`, grows each tree to full depth and width, to time the dearest round. With no
+    more nodes than depth, it is a chain."""
     clock: Callable[[], float] = perf_counter
+
+    def __call__(self, cache: SequenceCache) -> "Speculator":
+        return Speculator(self, cache)
+
+
+@dataclass(slots=True)
+class _Round:
+    parts: list[Part]
+    """Those that are decoding."""
+    began: float
+    proposed: float = 0.0
+    timer: PassTimer | None = None
+    """None if the pass has a prompt in it too, whose time would hide that of the guesses."""
+    row_seconds: float = 0.0
+    """What a guess is predicted to add to such a pass."""
+    plain_seconds: float = 0.0
+    payer: OverheadBudget | None = None
+    forest: Forest | None = None
+    proposers: list[Proposer] = field(default_factory=list)
 
 
 class Speculator:
-    """A round is `propose`, the pass, `commit` if there is a forest, and `account`."""
+    """The first proposer that is solvent and promising pays for a round, and the rest join in."""
 
-    def __init__(self, settings: Speculation, scheduler: Scheduler, move_kv: Moves) -> None:
-        self._settings, self._scheduler, self._move_cells = settings, scheduler, move_kv
-        self._clock = settings.clock
-        self._rows = min(scheduler.capacity.rows, scheduler.capacity.outputs)
+    def __init__(self, settings: Speculation, cache: SequenceCache) -> None:
+        self._settings, self._cache, self._clock = settings, cache, settings.clock
+        self._rows = min(cache.capacity.rows, cache.capacity.outputs, cache.tree_rows)
         self._depth = settings.depth or DEPTH
-        self._lookup = Lookup() if settings.lookup else None
-        draft = settings.draft
-        self._drafter = None if draft is None else Drafter(draft, scheduler, self._clock)
-        self._paces: dict[int, PassTimer] = {}
-        self._draft_account, self._lookup_account = (
-            OverheadBudget(_DRAFT_SHARE),
-            OverheadBudget(_LOOKUP_SHARE),
-        )
+        self._proposers: list[Proposer] = []
+        if (draft := settings.draft) is not None:
+            predictions = settings.predict, settings.predict_draft
+            self._proposers.append(Drafter(draft, cache, *predictions, self._clock))
+        if settings.lookup:
+            self._proposers.append(Lookup())
+        self._timers: dict[int, PassTimer] = {}
+        self._round: _Round | None = None
         self._last_payer: OverheadBudget | None = None
 
-        # The round under way.
-        self.forest: Forest | None = None
-        self._pace: PassTimer | None = None
-        self._payer: OverheadBudget | None = None
-        self._plain_seconds = self._began = self._proposed = 0.0
-        self._drafted: list[int] = []
-
-    def propose(self, sequences: list[Sequence], plain: Batch) -> Batch:
-        """The batch to run in place of `plain`, which is itself the batch of empty trees."""
-        self.forest = self._pace = self._payer = None
-        count = len(sequences)
-        if 2 * count > self._rows or not all(map(_is_decoding, sequences)):
-            return plain
-        self._began = self._proposed = self._clock()
-        if self._settings.nodes is None:
-            forest, size = self._choose(sequences)
+    def propose(self, parts: list[Part]) -> None:
+        self._round = None
+        decoding = [part for part in parts if part.sequence.is_decoding]
+        count = len(decoding)
+        room = self._rows - count
+        if 0 < count < len(parts):
+            room = min(room, spare_rows(parts, self._cache.capacity))
+        if not 0 < count <= room:
+            return
+        round = _Round(decoding, self._clock())
+        sequences = [part.sequence for part in decoding]
+        if self._settings.nodes is not None:
+            size = self._grow_to(round, sequences, min(self._settings.nodes * count, room))
         else:
-            size = min(self._settings.nodes * count, self._rows - count)
-            forest = self._grow_to(sequences, size)
-        if forest is not None:
-            plain = forest.batch(self._seat(forest, size))
-            self.forest = forest
-        self._proposed = self._clock()
-        return plain
-
-    def commit(self, forest: Forest, batch: Batch, result: StepResult) -> list[Update]:
-        updates, paths, moves = [], [], []
-        first = 0
-        for sequence, root, span in zip(forest.sequences, forest.roots, batch.spans, strict=True):
-            path = forest.follow(root, result.tokens[first : first + len(span.tokens)])
-            first += len(span.tokens)
-            update = sequence.accept_all([token for _, token in path])
-            del path[len(update.tokens) + (update.finish_reason == "stop") :]
-            sequence.stats.drafted_tokens += self._drafted[root.owner]
-            sequence.stats.accepted_tokens += len(path) - 1
-            sequence.stats.draft_seconds += self._proposed - self._began
-            moves += gather(span, [node.row for node, _ in path])
-            updates.append(update)
-            paths.append(path)
-        if moves:
-            self._move_cells(moves)
-        if self._drafter and forest.roots[0].cell == 0:
-            self._drafter.keep(batch.spans, paths)
-        for sequence, path in zip(forest.sequences, paths, strict=True):
-            self._scheduler.advance(sequence, sequence.filled + len(path))
-        return updates
-
-    def account(self, batch: Batch, updates: list[Update]) -> None:
-        """Times the round, and charges whichever draft was tried in it."""
-        if self._pace is None:
-            return
-        ended, count, plain = self._clock(), len(updates), self._plain_seconds
-        seconds, rows, tokens = ended - self._began, len(batch.outputs), count
-        if rows > count:
-            tokens = sum(len(each.tokens) + (each.finish_reason == "stop") for each in updates)
-        self._pace.record(rows, ended - self._proposed, tokens, seconds)
-        if not plain:
-            return
-        if self._payer is not None:
-            gain = (
-                plain * tokens / count - seconds if rows > count else self._began - self._proposed
-            )
-            self._payer.settle(gain, plain)
-        if self._last_payer is not None and rows == count:
-            # Going back to a plain pass may restart the prefetch, which is the tree's doing.
-            self._last_payer.settle(plain - (ended - self._proposed), plain)
-        self._last_payer = self._payer if rows > count else None
-        self._lookup_account.earn(seconds, plain)
-        if self._drafter:
-            self._draft_account.earn(seconds, plain)
-
-    def _grow_to(self, sequences: list[Sequence], size: int) -> Forest:
-        forest = self._plant(sequences)
-        if self._drafter and self._can_draft(sequences):
-            self._drafter.catch_up(sequences)
-            if self._settings.exhaustive:
-                ranks = max(size, WIDTH * len(sequences) * self._depth)
-                self._drafter.grow(forest, self._depth, [0.0] * ranks, None)
+            if count == len(parts):
+                costs = self._timed_costs(round, sequences)
             else:
-                self._drafter.grow(forest, self._depth, [0.0] * size, 0.0)
-        self._graft(forest)
-        return forest
+                costs = self._predicted_costs(round, sequences, parts, room)
+            size = 0 if costs is None else self._grow_while_it_pays(round, sequences, costs)
+        if round.forest is not None:
+            self._attach(round, round.forest, size)
+        round.proposed = self._clock()
+        self._round = round
 
-    def _choose(self, sequences: list[Sequence]) -> tuple[Forest | None, int]:
-        count = len(sequences)
-        if count not in self._paces:
-            rows = min(self._rows, max(MOST_ROWS, 2 * count))
-            self._paces[count] = PassTimer(count, rows, self._settings.predict)
-        self._pace = self._paces[count]
-        if (prices := self._pace.prices()) is None:
-            self._plain_seconds = 0.0
-            return None, 0
-        self._plain_seconds = prices.plain_seconds
-        left = max(each.max_length - len(each.tokens) for each in sequences)
-        expected = min(left, HORIZON) * prices.plain_seconds
-
-        if self._drafter and (
-            ranks := self._draft_ranks(self._drafter, sequences, prices, expected)
-        ):
-            self._payer = self._draft_account
-            self._drafter.catch_up(sequences)
-            began, self._began = self._began, self._clock()
-            self._payer.invest(self._began - began)
-            for sequence in sequences:
-                sequence.stats.draft_seconds += self._began - began
-            forest = self._plant(sequences)
-            deadline = self._began + self._payer.stake(prices.plain_seconds).likely
-            self._drafter.grow(forest, self._depth, ranks, prices.rate, deadline)
-            self._graft(forest)
-        elif self._lookup and self._lookup_account.solvent(expected):
-            self._payer = self._lookup_account
-            found = list(map(self._lookup.search, sequences))
-            if sum(map(self._lookup.promise, found)) <= prices.cheapest + _MARGIN * count:
-                return None, 0
-            forest = self._plant(sequences)
-            for root, matches in zip(forest.roots, found, strict=True):
-                self._lookup.graft(forest, root, matches)
+    def accept(self, updates: list[Update]) -> None:
+        if (round := self._round) is None:
+            return
+        self._round = None
+        count = rows = tokens = len(round.parts)
+        if round.forest is not None:
+            for proposer in round.proposers:
+                proposer.accept(round.forest)
+            guessed = {part.sequence: part.rows for part in round.parts if part.tree}
+            rows += sum(guessed.values()) - len(guessed)
+            for update in (each for each in updates if each.sequence in guessed):
+                tokens += len(update.tokens) + (update.finish_reason == "stop") - 1
+            for part in round.parts:
+                part.sequence.stats.draft_seconds += round.proposed - round.began
+        if round.timer is not None:
+            pass_seconds = self._clock() - round.proposed
+            round.timer.record(
+                rows, pass_seconds, tokens, round.proposed - round.began + pass_seconds
+            )
         else:
-            return None, 0
-        chances = [node.chance for node in forest.ranking()]
-        stake = self._payer.stake(prices.plain_seconds, self._clock() - self._began)
-        return forest, prices.best_size(chances, _MARGIN * count, stake)
+            pass_seconds = round.plain_seconds + round.row_seconds * (rows - count)
+        if round.plain_seconds:
+            self._charge(round, pass_seconds, tokens / count, rows > count)
 
-    def _can_draft(self, sequences: list[Sequence]) -> bool:
-        return (
-            self._drafter is not None
-            and len(sequences) <= self._drafter.most_sequences
-            and any(map(self._deepest, sequences))
-        )
+    def _charge(self, round: _Round, pass_seconds: float, tokens: float, verified: bool) -> None:
+        plain, drafting = round.plain_seconds, round.proposed - round.began
+        if round.payer is not None:
+            round.payer.settle((plain * tokens - pass_seconds if verified else 0) - drafting, plain)
+        if self._last_payer is not None and not verified:
+            # Going back to a plain pass may restart the prefetch, which is the tree's doing.
+            self._last_payer.settle(plain - pass_seconds, plain)
+        self._last_payer = round.payer if verified else None
+        for proposer in self._proposers:
+            proposer.budget.earn(drafting + pass_seconds, plain)
 
-    def _draft_ranks(
-        self, drafter: Drafter, sequences: list[Sequence], prices: MarginalCosts, expected: float
-    ) -> list[float]:
-        """The price of each rank of the largest tree that the draft may try, if it may try any."""
-        account, plain = self._draft_account, prices.plain_seconds
-        if not (account.solvent(expected) and self._can_draft(sequences)):
-            return []
-        if self._unfunded_reading(drafter, sequences) * plain > account.gains:
-            return []
-        return prices.by_rank(account.stake(plain))
+    def _timed_costs(self, round: _Round, sequences: list[Sequence]) -> MarginalCosts | None:
+        count = len(sequences)
+        if count not in self._timers:
+            most, depth = min(self._rows, max(MOST_ROWS, 2 * count)), _mean_length(sequences)
+            predict = self._settings.predict
+            self._timers[count] = PassTimer(count, most, lambda rows: predict(rows, depth, count))
+        round.timer = self._timers[count]
+        return round.timer.prices()
 
-    def _unfunded_reading(self, drafter: Drafter, sequences: list[Sequence]) -> float:
-        """In plain passes: what the text so far costs the draft, beyond what it is sure to save."""
-        unread = sum(drafter.lag(sequence) - SHORT_LAG for sequence in sequences)
-        if (step := self._settings.predict_draft) is None or unread <= 0:
-            return 0.0
-        count, predict = len(sequences), self._settings.predict
-        usual = predict(count * (1 + _USUAL_DEPTH)) + _USUAL_DEPTH * step(count)
-        share = _READING_SHARE + max(0.0, _SURE_TIME - usual / _USUAL_TOKENS / predict(count))
+    def _predicted_costs(
+        self, round: _Round, sequences: list[Sequence], parts: list[Part], room: int
+    ) -> MarginalCosts:
+        """Beside a prompt, a guess costs one more row of prefill and may save a later pass."""
+        count, depth, predict = len(sequences), _mean_length(sequences), self._settings.predict
+        sizes = doublings(count, min(count + room, max(MOST_ROWS, 2 * count)))
+        rows, more = sum(part.rows for part in parts), sizes[-1] - count
+        predicted, timer = predict(count, depth, count), self._timers.get(count)
+        plain = (timer.plain_seconds if timer else None) or predicted
+        added = predict(rows + more, depth, len(parts)) - predict(rows, depth, len(parts))
+        round.row_seconds = max(0.0, added) / more * plain / predicted
+        seconds = [plain + round.row_seconds * (size - count) for size in sizes]
+        return MarginalCosts(sizes, seconds, seconds, count / plain)
+
+    def _grow_while_it_pays(
+        self, round: _Round, sequences: list[Sequence], costs: MarginalCosts
+    ) -> int:
+        plain = round.plain_seconds = costs.plain_seconds
         left = max(each.max_length - len(each.tokens) for each in sequences)
-        return step(unread) / predict(count) - share * min(left, 2 * HORIZON)
+        for index, proposer in enumerate(self._proposers):
+            if left > 1 and proposer.budget.solvent(min(left, HORIZON) * plain):
+                payer = round.payer = proposer.budget
+                if proposer.is_promising(sequences, costs):
+                    round.proposers = self._proposers[index:]
+                    break
+        else:
+            # The last that was asked pays for the asking.
+            return 0
+        allowed, began = payer.allowed_loss(plain), round.began
+        for proposer in round.proposers:
+            proposer.prepare(sequences)
+        round.began = self._clock()
+        payer.invest(round.began - began)
+        for sequence in sequences:
+            sequence.stats.draft_seconds += round.began - began
+        limits = Limits(costs.by_rank(allowed), costs.rate, round.began + allowed.likely)
+        chances = [node.chance for node in self._grow(round, sequences, limits).ranking()]
+        allowed = payer.allowed_loss(plain, self._clock() - round.began)
+        return costs.best_size(chances, MARGIN * len(sequences), allowed)
+
+    def _grow_to(self, round: _Round, sequences: list[Sequence], size: int) -> int:
+        if any(map(self._deepest, sequences)):
+            round.proposers, limits = self._proposers, Limits([0.0] * size, 0.0)
+            if self._settings.exhaustive:
+                levels = len(sequences) * self._depth
+                limits = Limits([0.0] * max(size, WIDTH * levels), None, is_chain=size <= levels)
+            for proposer in round.proposers:
+                proposer.prepare(sequences)
+            self._grow(round, sequences, limits)
+        return size
+
+    def _grow(self, round: _Round, sequences: list[Sequence], limits: Limits) -> Forest:
+        forest = round.forest = Forest(sequences, list(map(self._deepest, sequences)))
+        for proposer in round.proposers:
+            proposer.propose(forest, limits)
+        return forest
 
     def _deepest(self, sequence: Sequence) -> int:
         if self._settings.exhaustive:
             return self._depth
         return min(self._depth, sequence.max_length - len(sequence.tokens) - 1)
 
-    def _plant(self, sequences: list[Sequence]) -> Forest:
-        return Forest(sequences, list(map(self._deepest, sequences)))
-
-    def _graft(self, forest: Forest) -> None:
-        if self._lookup:
-            for sequence, root in zip(forest.sequences, forest.roots, strict=True):
-                self._lookup.graft(forest, root, self._lookup.search(sequence))
-
-    def _seat(self, forest: Forest, size: int) -> list[list[Node]]:
-        """Each tree's part of the best `size` nodes, as far as it has cells for them."""
+    def _attach(self, round: _Round, forest: Forest, size: int) -> None:
+        """Gives each part its share of the best `size` nodes, as far as the cache has room."""
         chosen: list[list[Node]] = [[] for _ in forest.roots]
         best = forest.ranking()[:size]
         for node in best:
             chosen[node.owner].append(node)
-        self._drafted = list(map(len, chosen))
-        if self._settings.nodes is None:
-            # Rows that nothing leads to round the batch up to a shape that the device has met.
-            root = forest.roots[0]
-            chosen[0] += (Node(0, root.token, root, 0.0) for _ in range(size - len(best)))
-        for owner, (sequence, nodes) in enumerate(zip(forest.sequences, chosen, strict=True)):
-            start = len(sequence.tokens)
-            del nodes[self._scheduler.lend(sequence, start + len(nodes)) - start :]
-            self._drafted[owner] = min(self._drafted[owner], len(nodes))
-        return chosen
+        wanted = list(map(len, chosen))
+        if round.timer is not None and best:
+            wanted[best[0].owner] += size - len(best)
+        states = [sequence.state for sequence in forest.sequences]
+        self._cache.open_trees([(s, 1 + n) for s, n in zip(states, wanted, strict=True) if n])
+        for part, root, nodes, most in zip(round.parts, forest.roots, chosen, wanted, strict=True):
+            room = self._cache.reserve_lookahead(part.sequence.state, 1 + most) - 1 if most else 0
+            if room > 0:
+                part.tree = forest.tree(root, nodes[:room], max(0, room - len(nodes)))
 
 
-def _is_decoding(sequence: Sequence) -> bool:
-    return (
-        sequence.filled + 1 == len(sequence.tokens) > sequence.stats.prompt_tokens
-        and sequence.request.logits_from is None
-    )
+def _mean_length(sequences: list[Sequence]) -> int:
+    return sum(len(each.tokens) for each in sequences) // len(sequences)

@@ -60,13 +60,20 @@ class Guide:
         self._consumed = 0
 
     def __call__(self, logits: NDArray[np.float32], drawn: list[int]) -> None:
-        matcher = self._matcher
-        matcher.consume_tokens(drawn[self._consumed :])
-        self._consumed = len(drawn)
+        matcher = self._after(drawn)
         bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
         if matcher.is_error():
             raise InputError(f"The JSON Schema could not be kept: {_reason(matcher)}. Simplify it.")
         logits[np.unpackbits(bits, count=len(logits), bitorder="little") == 0] = -np.inf
+
+    def preview(self, drawn: list[int], guessed: list[int], tokens: list[int]) -> list[float]:
+        validate = self._after(drawn).validate_tokens
+        return [0.0 if validate([*guessed, token]) > len(guessed) else -np.inf for token in tokens]
+
+    def _after(self, drawn: list[int]) -> LLMatcher:
+        self._matcher.consume_tokens(drawn[self._consumed :])
+        self._consumed = len(drawn)
+        return self._matcher
 
 
 class _Vocabulary:

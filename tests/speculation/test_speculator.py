@@ -1,15 +1,16 @@
 """What speculation gains and what it may cost, on machines whose clocks are simulated."""
 
+import numpy as np
 import pytest
 
 from ntransformer.decoding.loop import Loop
 from ntransformer.decoding.sampling import Sampling
-from ntransformer.decoding.sequence import Request
-from ntransformer.program.batch import Capacity
+from ntransformer.decoding.sequence import Request, Sequence
+from ntransformer.program.batch import Capacity, StepResult
 from ntransformer.speculation.repeats import Repeats
 from ntransformer.speculation.speculator import Speculation
 from tests.decoding import fake
-from tests.decoding.fake import FakeDraft, FakeStepper
+from tests.decoding.fake import FakeDraft, FakeStepper, NoRepeats, by_rows
 from tests.decoding.test_loop import finish
 
 CAPACITY = Capacity(rows=512, outputs=257, sequences=4, context=1024, pages=64)
@@ -26,7 +27,7 @@ MACHINES = {
 
 def speculate(right=1.0, **settings):
     stepper, draft = FakeStepper(CAPACITY), FakeDraft(CAPACITY, right)
-    return stepper, draft, Loop(stepper, Speculation(predict=float, draft=draft, **settings))
+    return stepper, draft, Loop(stepper, Speculation(predict=by_rows, draft=draft, **settings))
 
 
 def speed_up(machine, right, request=REQUEST):
@@ -49,9 +50,9 @@ def speed_up(machine, right, request=REQUEST):
     stepper = timed(FakeStepper(CAPACITY), pass_seconds)
     draft = None if right is None else timed(FakeDraft(CAPACITY, right), step_seconds)
     speculation = Speculation(
-        predict=lambda n: (pass_seconds(1) + pass_seconds(n)) / 2,
+        predict=lambda n, *_: (pass_seconds(1) + pass_seconds(n)) / 2,
         draft=draft,
-        predict_draft=step_seconds,
+        predict_draft=lambda n, *_: step_seconds(n),
         clock=lambda: now,
     )
     finish(Loop(stepper, speculation), request)
@@ -101,9 +102,9 @@ def test_a_perfect_draft_is_accepted_to_its_depth_and_reads_nothing_twice():
     (sequence,) = finish(loop, REQUEST)
     stats = sequence.stats
     assert (stats.decode_passes, stats.accepted_tokens, stats.decode_tokens) == (16, 111, 127)
-    chains = [span for batch in draft.batches for span in batch.spans if span.parents is None]
-    assert [len(span.tokens) for span in chains] == [15, 1] + [2] * 15
-    assert len(sequence.pages) == 9
+    roots = [batch.rows for batch in draft.batches[1::7]]
+    assert [draft.batches[0].rows, *roots] == [15, 1] + [2] * 15
+    assert len(sequence.state.pages) == 9
 
 
 def test_the_draft_keeps_its_kv_for_a_reused_prefix():
@@ -133,6 +134,58 @@ def test_sequences_speculate_in_the_same_pass():
     finish(loop, *(Request(prompt=[n], max_tokens=40) for n in range(3)))
     assert all(len(span.tokens) > 1 for span in stepper.batches[1].spans)
     assert len(stepper.batches) < 12
+
+
+def test_as_many_nodes_as_depth_make_a_chain(large_vocabulary):
+    stepper, draft, loop = speculate(right=0, depth=3, nodes=3, exhaustive=True, lookup=False)
+    finish(loop, Request(prompt=[1], max_tokens=3))
+    assert [batch.rows for batch in stepper.batches] == [1, 4, 4]
+    assert [len(batch.outputs) for batch in draft.batches] == [1] * 6
+
+
+@pytest.mark.parametrize("nodes", [None, 7])
+def test_guesses_ride_along_with_anothers_prompt(nodes, large_vocabulary):
+    capacity = Capacity(rows=64, outputs=32, sequences=4, context=1024, pages=80)
+    stepper = FakeStepper(capacity)
+    speculation = Speculation(
+        predict=lambda rows, *_: 1 + rows / 100,
+        draft=FakeDraft(capacity, 1.0, stepper),
+        nodes=nodes,
+        clock=lambda: float(len(stepper.batches)),
+    )
+    finish(Loop(stepper, speculation), REQUEST, Request(prompt=list(range(600)), max_tokens=1))
+    shapes = [[len(span.tokens) for span in batch.spans] for batch in stepper.batches[1:9]]
+    assert shapes == [[8, 56]] * 8
+
+
+def test_a_sequence_with_no_guess_runs_plainly_beside_one_with_many(monkeypatch):
+    monkeypatch.setattr(fake, "choose", lambda tokens, draw: tokens[-3] + (tokens[0] > 9) * 3)
+    stepper = FakeStepper(CAPACITY)
+    loop = Loop(stepper, Speculation(predict=by_rows, nodes=4))
+    finish(loop, REQUEST, Request(prompt=[10, 11, 12], max_tokens=9))
+    assert [len(span.tokens) for span in stepper.batches[2].spans] == [9, 1]
+
+
+def test_processors_and_logits_follow_the_accepted_path(monkeypatch):
+    """The draft likes a repeat best, which the processor forbids, and else knows the logits."""
+
+    def answer(batch, rows):
+        scores = [fake.logits_of(row) + 9 * (np.arange(5) == row[-1]) for row in rows]
+        ranked = [sorted(enumerate(row.tolist()), key=lambda each: -each[1]) for row in scores]
+        return StepResult([best[0][0] for best in ranked], ranked)
+
+    _, draft, loop = speculate(depth=3, nodes=3, exhaustive=True, lookup=False)
+    monkeypatch.setattr(draft, "_answer", answer)
+    greedy, processors = Sampling(temperature=0), (NoRepeats(),)
+    request = Request(
+        prompt=[1], max_tokens=41, sampling=greedy, processors=processors, logits_from=0
+    )
+    sequence = Sequence(request, loop.context)
+    rows = [update.logits for updates in loop.run([sequence]) for update in updates]
+    assert sequence.tokens[1:] == fake.expected(request, loop.context)[0]
+    assert (sequence.stats.decode_passes, sequence.stats.accepted_tokens) == (10, 30)
+    unprocessed = [fake.logits_of(sequence.tokens[:end]) for end in range(1, 42)]
+    np.testing.assert_array_equal(np.concatenate(rows), unprocessed)
 
 
 def test_repeats_are_found_longest_first_as_the_text_grows():
