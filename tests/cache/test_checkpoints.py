@@ -76,7 +76,7 @@ def test_streams_read_in_turn_compute_each_token_once(streams):
     stepper, loop = hybrid()
     requests = [Request(prompt=text(200, seed), max_tokens=40) for seed in range(streams)]
     sequences = [Sequence(request, loop.context) for request in requests]
-    for _ in zip_longest(*(loop.run([sequence]) for sequence in sequences)):
+    for _ in zip_longest(*(filter(None, loop.run([sequence])) for sequence in sequences)):
         pass
     assert stepper.rows == streams * 239
     assert (loop.stats().preemptions > 0) == (streams > 2)

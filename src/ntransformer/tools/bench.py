@@ -20,7 +20,6 @@ from ntransformer.engine.wiring import start
 from ntransformer.errors import BudgetError, ContextError, InputError
 from ntransformer.hardware.machine import process_vram
 from ntransformer.options.loading import Options
-from ntransformer.planning.cost import cost
 from ntransformer.planning.plan import Plan
 from ntransformer.program.batch import ExpertUses
 from ntransformer.progress import Progress, silent
@@ -141,7 +140,7 @@ def bench(
                 f"{parallel}. Lower --parallel or allow more memory."
             )
         even = workload.routing == "uniform"
-        step = cost(plan.placement, plan.rates, plan.offloaded_at(parallel), parallel, even=even)
+        step = plan.cost(parallel, 0, parallel, even=even)
         limit = parallel / step.floor_seconds
         speculation = speculation_for(runner, options)
         if speculation and options.draft_k and options.draft_nodes:
