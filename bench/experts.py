@@ -19,7 +19,7 @@ from ntransformer.engine.wiring import plan_model, start
 from ntransformer.errors import BudgetError
 from ntransformer.formats.gguf.model_file import ModelFile, open_model
 from ntransformer.options.loading import Options
-from ntransformer.planning.frequencies import Frequencies
+from ntransformer.planning.frequencies import ONE_TOKEN, Frequencies
 from ntransformer.planning.plan import Plan
 from ntransformer.program.batch import PAGE_SIZE, Batch, Span
 from ntransformer.program.ops import Experts
@@ -41,7 +41,7 @@ def record(file: ModelFile, texts: list[str], tokens: int) -> np.ndarray:
     """[layers, tokens, used]."""
     tokenizer = Prompter(file.metadata, pre=None, chat_template=None).tokenizer
     with closing(start(file, Options(device="cpu", ctx_size=tokens, spec="off"))) as runner:
-        recorder = runner.hook = Recorder(runner.plan)
+        recorder = runner.interpreter.hook = Recorder(runner.plan)
         pages, rows = tuple(range(-(-tokens // PAGE_SIZE))), runner.capacity.rows
         for ids in (tokenizer.encode(text)[:tokens] for text in texts):
             for first in range(0, len(ids), rows):
@@ -79,7 +79,7 @@ def replay(plan: Plan, chosen: np.ndarray) -> tuple[float, float]:
     hits, swapped, under_way = 0, 0, []
     for token in range(tokens):
         hits += near[chosen[:, token] + count * np.arange(layers)[:, None]].sum()
-        frequencies.record(0, chosen[:, token : token + 1])
+        frequencies.record(0, chosen[:, token : token + 1], ONE_TOKEN)
         for coming, going in under_way:
             near[coming], near[going] = True, False
         is_time = frequencies.time_to_swap()

@@ -12,7 +12,6 @@ from ntransformer.formats.synth import shapes as synth
 from ntransformer.models import trace
 from ntransformer.planning import experts
 from ntransformer.planning.cost import Rates
-from ntransformer.planning.frequencies import Frequencies
 from ntransformer.planning.packing import footprint
 from ntransformer.planning.placement import Budget, Tier, op_sizes, place
 from ntransformer.planning.plan import make_plan
@@ -88,16 +87,6 @@ def test_a_prompt_wants_nearly_every_expert_and_a_token_few():
     assert experts.traffic(pools, 512).ram == pytest.approx(pools[0].ram * size)
 
 
-def test_frequency_outweighs_one_recent_use_and_then_fades():
-    frequencies, near, far = Frequencies(1, 3), np.array([0]), np.array([1, 2])
-    frequencies.record(0, np.array([[[0]] * 20 + [[1]]]))
-    assert frequencies.swaps(far, near, 2) == []
-    for _ in range(20):
-        frequencies.record(0, np.array([[[2]]]))
-    assert frequencies.swaps(far, near, 2) == [(2, 0)]
-    assert frequencies.swaps(far, near, 0) == []
-
-
 @pytest.mark.parametrize(("local", "low", "high"), [(False, 0.25, 0.28), (True, 0.47, 0.5)])
 def test_imposed_routing_is_no_kinder_to_a_cache_than_a_real_model(local, low, high):
     routing = draw_routing(2, 128, 8, 4096, local=local)
@@ -106,23 +95,3 @@ def test_imposed_routing_is_no_kinder_to_a_cache_than_a_real_model(local, low, h
         assert low < uses[-32:].sum() / uses.sum() <= high
         assert all(len(set(row)) == 8 for row in layer[:50])
     assert (routing.chosen == routing.foreseen).mean() == pytest.approx(0.89, abs=0.01)
-
-
-@pytest.mark.parametrize("local", [False, True])
-def test_swaps_go_on_only_while_they_pay(local):
-    layers, count, most = 48, 128, 14
-    chosen = draw_routing(layers, count, 8, 400, local=local).chosen.astype(np.intp)
-    frequencies, numbers = Frequencies(layers, count), np.arange(layers * count)
-    near, swaps, hits = numbers % count < count // 4, [], []
-    for token in range(400):
-        hits.append(near[chosen[:, token] + count * np.arange(layers)[:, None]].mean())
-        frequencies.record(0, chosen[:, token : token + 1])
-        pairs = []
-        if frequencies.time_to_swap():
-            pairs = frequencies.swaps(numbers[~near], numbers[near], most)
-        for coming, going in pairs:
-            near[coming], near[going] = True, False
-        swaps.append(len(pairs))
-    assert (np.mean(swaps[:60]) > most / 2) == local
-    assert np.mean(swaps[-100:]) < most / 4
-    assert np.mean(hits[-100:]) == pytest.approx(0.48 if local else 0.25, abs=0.02)

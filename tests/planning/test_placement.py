@@ -1,6 +1,6 @@
 import re
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import pytest
 from hypothesis import assume, given, settings
@@ -13,9 +13,9 @@ from ntransformer.planning.cost import Rates, offloadable
 from ntransformer.planning.packing import BLOCK, footprint, pack
 from ntransformer.planning.placement import Budget, Tier, place, spread
 from ntransformer.planning.plan import make_plan
-from ntransformer.planning.schedule import lay_out_ring, schedule
+from ntransformer.planning.schedule import Run, Wait, lay_out_ring, schedule
 from ntransformer.program.batch import Capacity
-from ntransformer.program.ops import matrices, vectors
+from ntransformer.program.ops import Receive, Send, matrices, vectors
 from tests.planning.models import llama, op_sizes
 
 MIB = 1 << 20
@@ -117,9 +117,10 @@ def assert_live_slots_are_apart(slots, ring):
 def test_a_schedule_runs_each_op_once_from_a_slot_of_its_own(placement, stride):
     assisted = offloadable(placement)[1::stride]
     order, on_cpu = schedule(placement, assisted), {op for g in assisted for op in g.ops}
-    assert [op for s in order.segments for op in s.ops] == list(range(len(placement.program.ops)))
-    assert {op for s in order.segments if s.assisted for op in s.ops} == on_cpu
-    streamed = [op for s in order.segments if s.streamed for op in s.ops]
+    ops, runs = placement.program.ops, [task for task in order.tasks if isinstance(task, Run)]
+    assert [op for run in runs for op in run.ops if not isinstance(op, Send | Receive)] == list(ops)
+    assert {op for run in runs if run.on_cpu for op in run.ops[1:-1]} == {ops[i] for i in on_cpu}
+    streamed = [task.at for before, task in pairwise(order.tasks) if before == Wait()]
     assert {*streamed, *on_cpu, *placement.ops_in(placement.device_tier)} == placement.tiers.keys()
     assert [slot.op for slot in (order.link if placement.on_gpu else order.disk)] == streamed
     assert [slot.op for slot in order.disk] == placement.ops_in(Tier.DISK)
@@ -162,7 +163,8 @@ def test_streamed_groups_are_evenly_spread(placement):
         members = [[op for op in g.ops if op in sizes] for g in groups if g.kind in kinds]
         whole = [sum(sizes[op] for op in ops) for ops in members]
         away = [
-            sum(sizes[o] for o in ops if placement.tiers[o] != placement.device_tier) for ops in members
+            sum(sizes[o] for o in ops if placement.tiers[o] != placement.device_tier)
+            for ops in members
         ]
         for seen, streamed in zip(accumulate(whole), accumulate(away), strict=True):
             assert abs(streamed - seen * sum(away) / sum(whole)) <= 2 * max(whole)

@@ -2,7 +2,7 @@
 
 Work runs only when a seeded coin says so or somebody waits for it. A fill poisons its target when
 it starts, and a fence poisons the streamed bytes that were read before it, so a missing wait makes
-some op see bytes that are not its own.
+some op see bytes that are not its own. What crosses the mailbox is the number of its value.
 """
 
 import ctypes
@@ -17,8 +17,9 @@ import numpy as np
 from ntransformer.planning.packing import BLOCK
 from ntransformer.planning.placement import Tier
 from ntransformer.program.batch import StepResult
+from ntransformer.program.mailbox import FLAGS, INPUTS, RESULTS
 from ntransformer.program.memory import align
-from ntransformer.program.ops import matrices, vectors
+from ntransformer.program.ops import Receive, Send, matrices, vectors
 from ntransformer.storage.memory import HostBuffer
 
 POISON = 0xEE
@@ -31,13 +32,13 @@ def poison(address, nbytes):
 class World:
     def __init__(self, placement, seed):
         program = placement.program
-        tensors = [t for op in program.ops for t in (*matrices(op), *vectors(op))]
-        size = max(t.offset + t.nbytes for t in (*tensors, program.table))
+        tensors = [t for op in program.every_op for t in (*matrices(op), *vectors(op))]
+        size = max(t.offset + t.nbytes for t in (*tensors, *program.tables))
         self.file = np.random.default_rng(0).bytes(size)
         self.tiers = {
             t: tier for op, tier in placement.tiers.items() for t in matrices(program.ops[op])
         }
-        self.home = placement.device_tier
+        self.device_tier = placement.device_tier
         self.lock = threading.RLock()
         self.random = random.Random(seed)
         self.eagerness = (0.0, 0.4, 0.8)[seed % 3]
@@ -152,9 +153,9 @@ class Subgraph:
 
 
 class Executor(Queue):
-    def __init__(self, world, program, assists):
+    def __init__(self, world, program, capacity, beside_gpu):
         super().__init__(world)
-        self._program, self._assists = program, assists
+        self._program, self.capacity, self._beside_gpu = program, capacity, beside_gpu
         self.computed = 0
         self.closed = False
         self.before_op = lambda: None
@@ -164,22 +165,17 @@ class Executor(Queue):
 
     def begin(self, batch, embeddings):
         self._rows = batch.rows
-        if not self._assists:
-            table = self._program.table
-            rows = np.frombuffer(self.world.stored(table), np.uint8).reshape(table.rows, -1)
+        if not self._beside_gpu:
             tokens = [token for span in batch.spans for token in span.tokens]
-            np.testing.assert_array_equal(embeddings, rows[tokens])
+            rows = [
+                np.frombuffer(self.world.stored(table), np.uint8).reshape(table.rows, -1)[tokens]
+                for table in self._program.tables
+            ]
+            np.testing.assert_array_equal(embeddings, np.hstack(rows))
 
     def finish(self):
         Fence(self).wait()
         return StepResult([])
-
-    def read(self, value):
-        Fence(self).wait()
-        return np.full((self._rows, value.width), value.id, np.float32)
-
-    def write(self, value, rows):
-        assert rows.shape == (self._rows, value.width) and (rows == value.id).all()
 
     def close(self):
         self.closed = True
@@ -188,10 +184,32 @@ class Executor(Queue):
         world = self.world
         for op in ops:
             self.before_op()
-            self.submit(partial(self._compute, op, addresses))
+            work = self._mail if isinstance(op, Send | Receive) else self._compute
+            self.submit(partial(work, op, addresses))
             for tensor in matrices(op):
-                if not self._assists and world.tiers[tensor] != world.home:
+                if (
+                    not self._beside_gpu
+                    and world.tiers.get(tensor, world.device_tier) != world.device_tier
+                ):
                     self._consumed.append((addresses[tensor.name], tensor.nbytes))
+
+    def _mail(self, op, addresses):
+        sends = isinstance(op, Send)
+        value, address = (
+            op.src if sends else op.dst,
+            addresses[(INPUTS, RESULTS)[sends == self._beside_gpu]],
+        )
+        rows = np.full((self._rows, value.width), value.id, np.float32).tobytes()
+        if sends:
+            ctypes.memmove(address, rows, len(rows))
+            if not self._beside_gpu:
+                ctypes.memmove(
+                    addresses[FLAGS], np.ones(self._rows, np.uint32).tobytes(), 4 * self._rows
+                )
+            return
+        if ctypes.string_at(address, len(rows)) != rows:
+            self.world.faults.append(f"the mailbox lacks {value}")
+        poison(address, len(rows))
 
     def _compute(self, op, addresses):
         self.computed += 1
@@ -204,8 +222,8 @@ class Executor(Queue):
 class Device:
     name = "Simulated device"
 
-    def __init__(self, world, *, linked, assists=False, most_pins=1000):
-        self._world, self._assists = world, assists
+    def __init__(self, world, *, linked, beside_gpu=False, most_pins=1000):
+        self._world, self._beside_gpu = world, beside_gpu
         self.link = Link(world, most_pins) if linked else None
         self.buffers = []
         self.closed = False
@@ -214,8 +232,10 @@ class Device:
         self.buffers.append(HostBuffer(nbytes))
         return self.buffers[-1].address
 
+    allocate_mapped = allocate
+
     def executor(self, program, capacity, progress=None):
-        self.made = Executor(self._world, program, self._assists)
+        self.made = Executor(self._world, program, capacity, self._beside_gpu)
         return self.made
 
     def close(self):

@@ -47,23 +47,24 @@ def open_device(target, cache):
         return CudaDevice(Driver(0, cache))
 
 
-def start(path, target, mix, *, direct=True, depth=2, assist=False):
+def start(path, target, mix, *, direct=True, depth=2, offload=False):
     file = open_model(path)
     program = trace(file.metadata, file.tensors)[1]
     placement = by_hand(program, CAPACITY, mix, on_gpu=target.is_cuda, depth=depth)
     plan = make_plan(placement, Rates(1e9, 1e9, 1e9, 1e9, 1e9, 1e9), "off")
-    if assist:
+    if offload:
         groups = tuple(offloadable(placement))
-        plan = replace(plan, assisted={1: groups, 4: groups[:1]})
+        plan = replace(plan, offloaded={1: groups, 4: groups[:1]})
     device = open_device(target, path.parents[1] / "kernels")
     return Runner(
-        plan, device, FileReader(file.paths, direct=direct), CpuDevice(2) if assist else None
+        plan, device, FileReader(file.paths, direct=direct), CpuDevice(2) if offload else None
     )
 
 
 def step(runner, start, rows):
     span = Span(TOKENS[start : start + rows], start, (2, 0, 1))
-    return runner.step(Batch((span,), tuple(range(rows)), (SamplingParams(),) * rows, True)).logits
+    runner.step(Batch((span,), tuple(range(rows)), (SamplingParams(),) * rows))
+    return runner.logits(range(rows))
 
 
 def logits(path, target, mix, **how):
@@ -151,9 +152,9 @@ def test_on_a_gpu(tmp_path, target, tied):
 
 
 @cuda_targets
-def test_with_cpu_assist(tmp_path, target):
+def test_with_cpu_offload(tmp_path, target):
     path = write_tiny(tmp_path / "m.gguf")
-    expected, found = logits(path, target, "V"), logits(path, target, "VDRR", assist=True)
+    expected, found = logits(path, target, "V"), logits(path, target, "VDRR", offload=True)
     assert_same_bits(found[: CHUNKS[0]], expected[: CHUNKS[0]])
     assert not np.array_equal(found, expected), "the CPU took no part"
     p, q = (x[CHUNKS[0] :].astype(np.float64) for x in (expected, found))

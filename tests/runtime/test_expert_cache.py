@@ -13,12 +13,14 @@ from ntransformer.formats.quant import Q4_0, Q8_0
 from ntransformer.models import trace
 from ntransformer.planning.cost import Rates
 from ntransformer.planning.experts import pools_of
-from ntransformer.planning.plan import make_plan
+from ntransformer.planning.plan import Plan, make_plan
 from ntransformer.program.batch import Batch, Capacity, Routing, SamplingParams, Span
+from ntransformer.runtime.experts.workers import InPlace, OverLink
 from ntransformer.runtime.runner import Runner
 from ntransformer.storage.files import FileReader
 from tests.planning.models import by_hand
 from tests.runtime.test_exactness import CPU, assert_same_bits, cuda_targets, open_device
+from tests.runtime.test_streaming import movers
 from tests.support.tiny import write_tiny
 
 CAPACITY = Capacity(rows=32, outputs=32, sequences=1, context=48, pages=3)
@@ -49,32 +51,43 @@ class FlakyReader(FileReader):
         return super().read(extents, early=early)
 
 
-def start(path, target, vram=0.0, ram=0.0, *, spares=4, assist="off", dense=None, reader=None):
+def with_experts(placement, vram, ram, spares=4):
     """`vram` and `ram` are shares of the experts."""
-    file, on_gpu = open_model(path), target.is_cuda
-    program = trace(file.metadata, file.tensors)[1]
-    spares *= (vram if on_gpu else ram) < 1
+    spares *= (vram if placement.on_gpu else ram) < 1
     pools = tuple(
         replace(
-            s,
-            vram=int(vram * s.count),
-            ram=int(ram * s.count),
-            spare_vram=spares * on_gpu,
+            pool,
+            vram=int(vram * pool.count),
+            ram=int(ram * pool.count),
+            spare_vram=spares * placement.on_gpu,
             spare_ram=spares,
         )
-        for s in pools_of(program)
+        for pool in pools_of(placement.program)
     )
+    return replace(placement, experts=pools)
+
+
+def start(path, target, vram=0.0, ram=0.0, *, spares=4, offload="off", dense=None, reader=None):
+    file, on_gpu = open_model(path), target.is_cuda
+    program = trace(file.metadata, file.tensors)[1]
     placement = by_hand(program, CAPACITY, dense or "RV"[on_gpu], on_gpu=on_gpu, depth=2)
-    plan = make_plan(replace(placement, experts=pools), Rates(*[1e9] * 6), assist)
+    plan = make_plan(with_experts(placement, vram, ram, spares), Rates(*[1e9] * 6), offload)
     device = open_device(target, path.parents[1] / "kernels")
-    cpu = CpuDevice(2) if plan.cpu_takes_experts else None
+    cpu = CpuDevice(2) if plan.mailbox_rows else None
     return Runner(plan, device, reader or FileReader(file.paths, direct=True), cpu)
 
 
 def step(runner, first, rows, routing=None):
     span = Span(TOKENS[first : first + rows], first, (2, 0, 1))
-    batch = Batch((span,), tuple(range(rows)), (SamplingParams(),) * rows, True, routing=routing)
-    return runner.step(batch).logits
+    runner.step(Batch((span,), tuple(range(rows)), (SamplingParams(),) * rows, routing=routing))
+    return runner.logits(range(rows))
+
+
+def assert_close(found, expected):
+    """As the two devices are, which round differently."""
+    assert not np.array_equal(found, expected), "the CPU took no part"
+    p, q = (x - np.logaddexp.reduce(x.astype(float), axis=1)[:, None] for x in (expected, found))
+    assert (np.exp(p) * (p - q)).sum(axis=1).mean() < 0.005
 
 
 def run(path, target, *shares, **how):
@@ -117,23 +130,51 @@ def test_the_cpu_takes_the_misses(path, target):
     def logits(*shares, **how):
         with closing(start(path, target, *shares, **how)) as runner:
             steps = [step(runner, 2 * i, 2, routing) for i, routing in enumerate(routings)]
-            return np.concatenate(steps).astype(np.float64)
+            return np.concatenate(steps)
 
     expected = logits(1)
     for shares in ((0.25, 0.75), (0.25, 0.25)):
-        found = logits(*shares, spares=8, assist="on")
-        assert not np.array_equal(found, expected), "the CPU took no part"
-        p, q = (x - np.logaddexp.reduce(x, axis=1, keepdims=True) for x in (expected, found))
-        assert (np.exp(p) * (p - q)).sum(axis=1).mean() < 0.005
+        assert_close(logits(*shares, spares=8, offload="on"), expected)
 
 
 @cuda_targets
-@pytest.mark.parametrize("assist", ["off", "on"])
-def test_experts_in_demand_move_to_vram(path, target, assist):
-    with closing(start(path, target, 0.25, 0.25, assist=assist)) as runner:
-        for cell in range(9):
+def test_the_cpu_and_the_link_share_the_misses(path, target, monkeypatch):
+    """Two spare slots make each expert a wave of its own."""
+    rows, turns = 18, []
+    picks = np.random.default_rng(2).random((LAYERS, rows, EXPERTS)).argsort(-1)[..., :USED]
+    routing = Routing(picks.astype(np.int32), picks.astype(np.int32))
+    with closing(start(path, target, 1)) as runner:
+        expected = step(runner, 0, rows, routing)
+
+    def watch(worker):
+        def run(self, layer, numbers, slots, real=worker.run):
+            turns.extend((layer, worker, number) for number in numbers)
+            return real(self, layer, numbers, slots)
+
+        monkeypatch.setattr(worker, "run", run)
+
+    watch(InPlace), watch(OverLink)
+    monkeypatch.setattr(Plan, "cpu_share", lambda plan, rows: 1 / 3)
+    with closing(start(path, target, 0.25, 0.75, spares=2, offload="on")) as runner:
+        assert_close(step(runner, 0, rows, routing), expected)
+    workers = [worker for layer, worker, _ in turns if layer == 0]
+    assert workers == [OverLink, OverLink, InPlace, OverLink, InPlace, OverLink]
+    uses = np.bincount(picks[0].ravel())
+    cpu, link = ([uses[t[2]] for t in turns if t[:2] == (0, w)] for w in (InPlace, OverLink))
+    assert max(cpu) <= min(link)
+
+    with closing(start(path, target, 0.25, 0.25, offload="on")) as runner:
+        assert_close(step(runner, 0, rows, routing), expected)
+        assert runner.expert_uses.disk
+
+
+@cuda_targets
+@pytest.mark.parametrize("offload", ["off", "on"])
+def test_experts_in_demand_move_to_vram(path, target, offload):
+    with closing(start(path, target, 0.25, 0.25, offload=offload)) as runner:
+        for position in range(9):
             before = runner.expert_uses
-            step(runner, cell, 1, always(6, 7))
+            step(runner, position, 1, always(6, 7))
         assert runner.expert_uses.since(before) == (LAYERS * USED, 0, 0, 0)
 
 
@@ -150,12 +191,12 @@ def test_a_prediction_is_read_early_and_counts_as_a_miss(path):
 
 def test_the_next_router_is_run_early(path):
     with closing(start(path, CPU, 0, 0, spares=8)) as runner:
-        cache, named = runner._cache, []
+        cache, named = runner.interpreter.cache, []
         foresee = cache._foresee
         cache._foresee = lambda layer: named.append(foresee(layer)) or named[-1]
         right = 0
-        for cell in range(30):
-            step(runner, cell, 1)
+        for position in range(30):
+            step(runner, position, 1)
             chosen = cache._chosen[:, 0] + EXPERTS * np.arange(LAYERS)[:, None]
             right += sum(len({*named[-LAYERS + i]} & {*chosen[i + 1]}) for i in range(LAYERS - 1))
     assert right / (30 * (LAYERS - 1) * USED) > 1.6 * USED / EXPERTS
@@ -172,3 +213,14 @@ def test_a_failed_read_spoils_only_its_own_pass(path, failing):
                 steps.append(step(runner, sum(CHUNKS[: len(steps)]), CHUNKS[len(steps)]))
     assert reader.reads_left < 0
     assert_same_bits(np.concatenate(steps), expected)
+
+
+def test_mending_the_cache_cancels_no_read_of_the_next_pass(path, monkeypatch):
+    with closing(start(path, CPU, 0, 0.25, dense="RD")) as runner:
+        expected, cache, beside = step(runner, 0, 2), runner.interpreter.cache, []
+        before, recover = movers(), cache.recover
+        monkeypatch.setattr(cache, "recover", lambda: beside.append(movers()) or recover())
+        with pytest.raises(ValueError, match="routing"):
+            step(runner, 0, 2, always(6, 7))
+        assert_same_bits(step(runner, 0, 2), expected)
+    assert [thread.name for thread in before if thread not in beside[0]] == ["ntransformer-read"]

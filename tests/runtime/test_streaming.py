@@ -1,6 +1,7 @@
 """The real runner, stream and rings, on the simulated device."""
 
 import gc
+import sys
 import threading
 import time
 import weakref
@@ -15,7 +16,7 @@ from ntransformer.planning.cost import Rates, offloadable
 from ntransformer.planning.plan import make_plan
 from ntransformer.program.batch import Batch, Capacity, Span
 from ntransformer.program.ops import matrices
-from ntransformer.runtime import loader
+from ntransformer.runtime import hand_off, loader
 from ntransformer.runtime.ring import Ring
 from ntransformer.runtime.runner import Runner
 from ntransformer.runtime.stream import Stream
@@ -34,7 +35,7 @@ STREAMED = [(True, "R"), (True, "D"), (True, "VRD"), (False, "D")]
 
 class Rig:
     def __init__(
-        self, on_gpu, mix, *, depth=2, seed=0, assist=False, most_pins=1000, lands=None, **more
+        self, on_gpu, mix, *, depth=2, seed=0, offload=False, most_pins=1000, lands=None, **more
     ):
         self.program = llama(layers=4, width=64, ffn=160, vocabulary=300, tied=seed % 2 == 1)
         placement = by_hand(self.program, CAPACITY, mix, on_gpu=on_gpu, depth=depth)
@@ -44,10 +45,10 @@ class Rig:
         self.reader, self.cpu = simulation.Reader(world), None
         if lands is not None:
             self.reader = simulation.RingReader(world, lands)
-        if assist:
+        if offload:
             groups = tuple(offloadable(placement))
-            self.plan = replace(self.plan, assisted={1: groups, 4: groups[::2], 8: ()})
-            self.cpu = simulation.Device(world, linked=False, assists=True)
+            self.plan = replace(self.plan, offloaded={1: groups, 4: groups[::2], 8: ()})
+            self.cpu = simulation.Device(world, linked=False, beside_gpu=True)
         self.runner = Runner(self.plan, self.device, self.reader, self.cpu, **more)
 
     def step(self, rows=1):
@@ -64,9 +65,8 @@ def movers():
 
 
 def eventually(condition):
-    deadline = time.monotonic() + 30
+    """The test's time limit ends a wait in vain."""
     while not condition():
-        assert time.monotonic() < deadline
         time.sleep(0.002)
 
 
@@ -94,7 +94,7 @@ def test_every_op_finds_its_own_bytes(on_gpu, mix, depth):
 @pytest.mark.parametrize("mix", ["R", "VVRR", "VDRR", "DRRRVVDV"])
 def test_the_cpu_takes_a_share_that_changes_with_the_rows(mix, depth):
     for seed in range(3):
-        with closing(Rig(True, mix, depth=depth, seed=seed, assist=True)) as rig:
+        with closing(Rig(True, mix, depth=depth, seed=seed, offload=True)) as rig:
             for rows in (1, 1, 3, 4, 1, 40, 8, 2, 1):
                 before = rig.cpu.made.computed
                 rig.step(rows)
@@ -109,7 +109,7 @@ def test_the_cpu_takes_a_share_that_changes_with_the_rows(mix, depth):
 )
 def test_a_reader_with_its_own_path_fills_the_ring_it_took(on_gpu, mix, lands, depth):
     for seed in range(3):
-        rig = Rig(on_gpu, mix, depth=depth, seed=seed, lands=lands, assist=on_gpu and "R" in mix)
+        rig = Rig(on_gpu, mix, depth=depth, seed=seed, lands=lands, offload=on_gpu and "R" in mix)
         with closing(rig):
             for rows in (1, 1, 40, 1):
                 rig.step(rows)
@@ -186,6 +186,56 @@ def test_the_simulation_catches_a_removed_wait(monkeypatch, on_gpu, mix, mutate)
     assert any(map(is_caught, range(12)))
 
 
+@pytest.mark.parametrize("wait", ["wait_for_gpu", "wait_for_cpu"])
+def test_the_simulation_catches_a_mailbox_read_too_soon(monkeypatch, wait):
+    monkeypatch.setattr(hand_off.HandOff, wait, lambda _: None)
+
+    def is_caught(seed):
+        with closing(Rig(True, "VVRR", seed=seed, offload=True)) as rig:
+            rig.runner.step(Batch((Span((7,), 0, (0,)),)))
+            rig.world.settle()
+            return any("mailbox" in fault for fault in rig.world.faults)
+
+    assert any(map(is_caught, range(12)))
+
+
+def test_other_threads_run_while_the_flags_are_polled(monkeypatch):
+    """Only another thread moves this device on, and the interpreter never forces a switch."""
+    monkeypatch.setattr(hand_off, "POLLS", 10**7)
+    real, interval, slept = hand_off.HandOff._poll, sys.getswitchinterval(), []
+
+    def poll(mailbox):
+        go = threading.Event()
+        thread = threading.Thread(target=lambda: go.wait() and rig.world.settle())
+        thread.start()
+        with monkeypatch.context() as patch:
+            patch.setattr(rig.device.made, "fence", lambda: slept.append(True) or Reached())
+            go.set()
+            real(mailbox)
+        thread.join()
+        polled.append(True)
+
+    polled = []
+    monkeypatch.setattr(hand_off.HandOff, "_poll", poll)
+    with closing(Rig(True, "VVRR", offload=True)) as rig:
+        sys.setswitchinterval(1000)
+        try:
+            rig.step()
+        finally:
+            sys.setswitchinterval(interval)
+    assert polled and not slept and rig.world.faults == []
+
+
+def test_row_counts_that_stream_alike_share_a_stream():
+    with closing(Rig(True, "VDRR", offload=True)) as rig:
+        rig.step(8)
+        threads = movers()
+        rig.step(40)
+        assert movers() == threads
+        rig.step(1)
+        assert movers() != threads
+
+
 @pytest.mark.parametrize(("on_gpu", "mix"), [(True, "R"), (True, "D"), (False, "D")])
 def test_the_next_pass_is_fetched_while_idle(on_gpu, mix):
     with closing(Rig(on_gpu, mix, depth=3)) as rig:
@@ -242,9 +292,21 @@ def test_ctrl_c_at_any_op_leaves_the_runner_usable(on_gpu, mix):
     assert rig.world.faults == []
 
 
+def test_ctrl_c_on_either_side_of_the_mailbox_leaves_no_flag_up():
+    with closing(Rig(True, "VVRR", offload=True)) as rig:
+        for executor, calls in ((rig.device.made, 20), (rig.cpu.made, 8)):
+            for call in range(calls):
+                executor.before_op = interrupt_at(call)
+                with pytest.raises(KeyboardInterrupt):
+                    rig.step()
+                rig.world.settle()
+                rig.step()
+    assert rig.world.faults == []
+
+
 @pytest.mark.parametrize(("owner", "method"), [(threading.Thread, "start"), (Stream, "_fail")])
 def test_ctrl_c_while_a_stream_starts_or_stops(monkeypatch, owner, method):
-    with closing(Rig(True, "VDRR", assist=True)) as rig:
+    with closing(Rig(True, "VDRR", offload=True)) as rig:
         rig.step(1)
         real, main = getattr(owner, method), threading.current_thread()
         once = interrupt_at(0, real)
@@ -274,7 +336,7 @@ def host_buffers(monkeypatch):
 @pytest.mark.parametrize("how", ["close", "drop", "collect on the stream's thread"])
 def test_the_end_of_a_runner_frees_everything(host_buffers, how):
     before = movers()
-    rig = Rig(True, "VDRR", assist=True)
+    rig = Rig(True, "VDRR", offload=True)
     rig.step()
     assert len(movers()) == len(before) + 2 and rig.device.link.pinned and host_buffers
     if how == "close":
@@ -295,7 +357,7 @@ def test_the_end_of_a_runner_frees_everything(host_buffers, how):
 
         rig.runner.drain()
         rig.reader.read = collect_and_read
-        rig.runner._stream(rig.runner._route(1))
+        rig.runner.interpreter._begin_lap(scheduling.schedule(rig.plan.placement))
         rig.runner.cycle = rig.runner
         del rig.runner
         dropped.set()

@@ -11,6 +11,12 @@ from ntransformer.program.ops import Linear, Program, Value
 from ntransformer.program.rewrites import layers_of, residual_stream
 
 
+def measured_ops(program: Program) -> dict[int, Linear]:
+    """By index. Only the layers', so that one calibration serves with or without a draft head."""
+    indices = (index for group in program.groups if group.layer is not None for index in group.ops)
+    return {index: op for index in indices if isinstance(op := program.ops[index], Linear)}
+
+
 class ActivationStatistics:
     """A `Hook`. Its arrays are sums over `rows` tokens. `norms` has the norms' weights."""
 
@@ -27,11 +33,7 @@ class ActivationStatistics:
         """Between each layer's input and its output."""
         self.changes = np.zeros(len(self._groups))
         """The square of what each group adds, over that of the larger of its input and output."""
-        self.squares = {
-            index: np.zeros(op.src.width)
-            for index, op in enumerate(program.ops)
-            if isinstance(op, Linear) and not op.src.per_output
-        }
+        self.squares = {i: np.zeros(op.src.width) for i, op in measured_ops(program).items()}
         """By op, of each value that its matrices multiply."""
 
     def before(self, op: int, executor: Executor) -> Collection[int]:

@@ -11,14 +11,14 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from ntransformer.compression.activation_statistics import ActivationStatistics
+from ntransformer.compression.activation_statistics import ActivationStatistics, measured_ops
 from ntransformer.compression.calibration_text import TEXT
 from ntransformer.devices.base import non_finite_logits
 from ntransformer.errors import StorageError
 from ntransformer.formats.gguf.model_file import ModelFile
 from ntransformer.planning.drafts import Importance
 from ntransformer.program.batch import PAGE_SIZE, Batch, Span
-from ntransformer.program.ops import Linear, Program, matrices
+from ntransformer.program.ops import Program, matrices
 from ntransformer.program.rewrites import layers_of
 from ntransformer.progress import Progress
 from ntransformer.runtime.runner import Runner
@@ -72,26 +72,26 @@ class Calibrator:
     def measure(
         self, start: Callable[[ActivationStatistics], Runner], progress: Progress
     ) -> Calibration:
-        """`start` loads the exact model with `context`, to be watched by the survey."""
+        """`start` loads the exact model with `context`, and the hook that it is given."""
         from ntransformer.text.tokenizer import Tokenizer
 
         tokenizer = Tokenizer(self._file.metadata)
         tokens = [t for t in tokenizer.encode(TEXT) if t < self._program.table.rows][:MOST_TOKENS]
-        survey = ActivationStatistics(self._program, self._norms())
+        statistics = ActivationStatistics(self._program, self._norms())
         pages = tuple(range(-(-self.context // PAGE_SIZE)))
-        with closing(start(survey)) as runner:
+        with closing(start(statistics)) as runner:
             done = 0
             while done < len(tokens):
                 progress("calibrate", done, len(tokens))
-                cell = done % self.context
-                chunk = tokens[done : done + min(runner.capacity.rows, self.context - cell)]
-                runner.step(Batch((Span(tuple(chunk), cell, pages),)))
+                position = done % self.context
+                chunk = tokens[done : done + min(runner.capacity.rows, self.context - position)]
+                runner.step(Batch((Span(tuple(chunk), position, pages),)))
                 done += len(chunk)
         progress("calibrate", done, done)
 
-        sums = {f"op{op}": squares for op, squares in survey.squares.items()}
-        sums |= {"cosines": survey.cosines, "changes": survey.changes}
-        means = {name: (total / survey.rows).astype(np.float32) for name, total in sums.items()}
+        sums = {f"op{op}": squares for op, squares in statistics.squares.items()}
+        sums |= {"cosines": statistics.cosines, "changes": statistics.changes}
+        means = {name: (total / statistics.rows).astype(np.float32) for name, total in sums.items()}
         if not all(np.isfinite(mean).all() for mean in means.values()):
             raise non_finite_logits()
         # The cache only saves time, so a read-only or full disk is no reason to stop.
@@ -113,12 +113,11 @@ class Calibrator:
     def _interpret(self, means: Mapping[str, NDArray[np.float32]]) -> Calibration:
         program = self._program
         columns: dict[str, NDArray[np.float32]] = {}
-        for index, op in enumerate(program.ops):
-            if isinstance(op, Linear) and not op.src.per_output:
-                squares = means[f"op{index}"].reshape(op.src.width)
-                relative = squares / max(float(np.median(squares)), 1e-20)
-                weights = np.minimum(relative + COLUMN_FLOOR, COLUMN_CEILING)
-                columns |= {matrix.name: weights for matrix in matrices(op)}
+        for index, op in measured_ops(program).items():
+            squares = means[f"op{index}"].reshape(op.src.width)
+            relative = squares / max(float(np.median(squares)), 1e-20)
+            weights = np.minimum(relative + COLUMN_FLOOR, COLUMN_CEILING)
+            columns |= {matrix.name: weights for matrix in matrices(op)}
         layers = [layer.number for layer in layers_of(program)]
         groups = [(group.kind, group.layer) for group in program.groups if group.layer is not None]
         return Calibration(

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ntransformer.devices.base import Executor
-from ntransformer.program.ops import Attention, Program
+from ntransformer.program.ops import Attention, DeltaRule, Program
 from ntransformer.program.rewrites import layers_of
 
 
@@ -28,9 +28,10 @@ def passable_layers(program: Program) -> list[int]:
 class EarlyExit:
     """A `Hook`. A row has settled once a layer's input and output reach the threshold's cosine.
 
-    From then on each layer is given the settled state, and works out its keys and values from that,
-    so the cache has no holes. Rows settle one by one and are held there while the others go on, so
-    a row's result does not depend on its batch. Work is saved only once all rows have settled.
+    From then on each layer is given the settled state, and works out its keys and values or its
+    recurrent states from that, so none has a hole. Rows settle one by one and are held there while
+    the others go on, so a row's result does not depend on its batch. Work is saved only once all
+    rows have settled.
     """
 
     def __init__(self, program: Program, threshold: float) -> None:
@@ -39,7 +40,10 @@ class EarlyExit:
         self._threshold = threshold
         self._inputs = {layer.ops.start: layer.input for layer in watched}
         self._optional = [
-            range(1 + max(i for i in ops if isinstance(program.ops[i], Attention)), ops.stop)
+            range(
+                1 + max(i for i in ops if isinstance(program.ops[i], Attention | DeltaRule)),
+                ops.stop,
+            )
             for ops in (layer.ops for layer in watched[1:-1])
         ]
         self.cuts = frozenset((*self._inputs, *(ops.start for ops in self._optional)))

@@ -3,8 +3,16 @@
 Recency alone would do badly, because every pass scans the layers in the same order.
 """
 
+import math
+from collections.abc import Sequence
+from itertools import accumulate, repeat
+from operator import mul
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
+
+from ntransformer.program.batch import Span
 
 DECAY = 0.97
 """What a use is worth one token later."""
@@ -22,7 +30,34 @@ Numbers = NDArray[np.intp]
 """Of experts, counted on from layer to layer."""
 
 
+class Recency(NamedTuple):
+    """What a pass does to the scores."""
+
+    decay: float
+    worth: NDArray[np.float64]
+    """Of a use by each row."""
+
+    @classmethod
+    def of(cls, spans: Sequence[Span]) -> "Recency":
+        """Scores age by tokens, not by rows: a tree is sure of only one, which its nodes share.
+
+        Sequences run side by side, so the last in the batch counts no more than the first.
+        """
+        tokens, worth = 0, list[float]()
+        for span in spans:
+            rows = len(span.tokens)
+            tokens += rows if span.parents is None else 1
+            worth += _powers(rows)[::-1] if span.parents is None else [1 / rows] * rows
+        *fading, decay = _powers(tokens + 1)
+        return cls(decay, np.array(worth) * (math.fsum(fading) / math.fsum(worth)))
+
+
+ONE_TOKEN = Recency(DECAY, np.ones(1))
+
+
 class Frequencies:
+    """Equal scores are told apart by their place in the arguments, so every CPU chooses alike."""
+
     def __init__(self, layers: int, count: int) -> None:
         self.scores = np.zeros(layers * count)
         self._count = count
@@ -32,13 +67,13 @@ class Frequencies:
         self._swaps = self._gained = self._chances = 0.0
         self._passes = 0
 
-    def record(self, first_layer: int, chosen: NDArray[np.intp]) -> None:
-        """`chosen` is [layers, rows, used], the last row being the newest."""
-        layers, rows, _ = chosen.shape
+    def record(self, first_layer: int, chosen: NDArray[np.intp], recency: Recency) -> None:
+        """`chosen` is [layers, rows, used]."""
+        layers = len(chosen)
         scores = self.scores[first_layer * self._count :][: layers * self._count]
         numbers = chosen + self._count * np.arange(layers)[:, None, None]
-        worth = np.broadcast_to(DECAY ** np.arange(rows)[::-1, None], chosen.shape)
-        scores *= DECAY**rows
+        worth = np.broadcast_to(recency.worth[:, None], chosen.shape)
+        scores *= recency.decay
         scores += np.bincount(numbers.ravel(), worth.ravel(), len(scores))
         self._gained += self._moved[first_layer * self._count + numbers[:, -1]].sum()
 
@@ -81,6 +116,12 @@ class Frequencies:
         return weakest if self.scores[weakest] < self.scores[newcomer] else None
 
 
+def _powers(count: int) -> list[float]:
+    """Of DECAY, from 1 down. NumPy's power rounds differently from one CPU to another."""
+    return list(accumulate(repeat(DECAY, count - 1), mul, initial=1.0))
+
+
 def _lowest(numbers: Numbers, keys: NDArray[np.float64], count: int) -> Numbers:
-    some = np.argpartition(keys, count - 1)[:count]
-    return numbers[some[np.argsort(keys[some])]]
+    # Sorting thousands at every pass is slow, and argpartition breaks ties by instruction set.
+    some = np.flatnonzero(keys <= np.partition(keys, count - 1)[count - 1])
+    return numbers[some[np.argsort(keys[some], kind="stable")[:count]]]

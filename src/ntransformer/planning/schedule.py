@@ -1,11 +1,12 @@
-"""The order of one pass, and the ring slot of each streamed op. It repeats for every pass."""
+"""The tasks of one pass, and the ring slot of each streamed op. It repeats for every pass."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from ntransformer.planning.packing import footprint
 from ntransformer.planning.placement import Placement, Tier
-from ntransformer.program.ops import Group, matrices
+from ntransformer.program.ops import Experts, Group, Op, Receive, Send, Value, inputs, matrices
 
 SEAMS_TRIED = 8
 
@@ -20,47 +21,121 @@ class Slot:
 
 
 @dataclass(frozen=True, slots=True)
-class Segment:
-    ops: range
-    streamed: bool = False
-    """One op, whose matrices are the next to come out of the device's ring."""
-    assisted: bool = False
-    """The CPU computes it from RAM, in the GPU's stead."""
+class Run:
+    """Submits ops to the device, or to the CPU beside it."""
+
+    at: int
+    """The program's op that this work starts at. A hook leaves tasks out by it."""
+    ops: tuple[Op, ...]
+    on_cpu: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    """Holds the device back until the next slot of its ring is filled."""
+
+
+@dataclass(frozen=True, slots=True)
+class Release:
+    """Lets that slot be refilled once the device has done what it has been given."""
+
+
+@dataclass(frozen=True, slots=True)
+class HandOver:
+    """Waits until one side has written the mailbox, so that the other may read it."""
+
+    at: int
+    to_cpu: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Supply:
+    """Runs the layer's chosen experts that the device does not hold."""
+
+    layer: int
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """Calls the hook."""
+
+    before: int
+
+
+Task = Run | Wait | Release | HandOver | Supply | Call
 
 
 @dataclass(frozen=True, slots=True)
 class Schedule:
-    segments: tuple[Segment, ...]
-    link: tuple[Slot, ...]
-    disk: tuple[Slot, ...]
+    tasks: tuple[Task, ...]
+    link: tuple[Slot, ...] = ()
+    disk: tuple[Slot, ...] = ()
 
 
 def schedule(
-    placement: Placement, assisted: Collection[Group] = (), cuts: Collection[int] = ()
+    placement: Placement, offloaded: Collection[Group] = (), cuts: Collection[int] = ()
 ) -> Schedule:
-    """A segment starts at each op in `cuts`, unless that lies inside an assisted group."""
+    """The hook is called before each op in `cuts`, unless that lies inside an offloaded group."""
     ops = placement.program.ops
-    on_cpu = {op: group for group in assisted for op in group.ops}
+    on_cpu = {op for group in offloaded for op in group.ops}
     streamed = {
         op: footprint(matrices(ops[op]))
         for op, tier in placement.tiers.items()
         if tier != placement.device_tier and op not in on_cpu
     }
-    segments: list[Segment] = []
-    for op in range(len(ops)):
-        if op in on_cpu:
-            if op == on_cpu[op].ops.start:
-                segments.append(Segment(on_cpu[op].ops, assisted=True))
-        elif op in streamed or op in cuts or op == 0 or op - 1 in streamed or op - 1 in on_cpu:
-            segments.append(Segment(range(op, op + 1), streamed=op in streamed))
-        else:
-            segments[-1] = Segment(range(segments[-1].ops.start, op + 1))
     from_disk = {op: size for op, size in streamed.items() if placement.tiers[op] == Tier.DISK}
     return Schedule(
-        tuple(segments),
+        tuple(_tasks(ops, placement.caches_experts, streamed, offloaded, cuts)),
         lay_out_ring(streamed, placement.link_ring) if placement.on_gpu else (),
         lay_out_ring(from_disk, placement.disk_ring),
     )
+
+
+def draft_schedule(placement: Placement) -> Schedule:
+    """Of `Program.draft`, whose matrices are all on the device."""
+    draft = placement.program.draft
+    assert draft is not None
+    return Schedule(tuple(_tasks(draft.ops, placement.caches_experts, (), (), ())))
+
+
+def through_mailbox(ops: Sequence[Op]) -> tuple[Op, ...]:
+    """An offloaded group as the CPU runs it."""
+    (source,) = {value for op in ops for value in inputs(op)} - {op.dst for op in ops}
+    return Receive(source), *ops, _send(ops[-1].dst)
+
+
+def _send(value: Value) -> Send:
+    return Send(value, Value(-1, 0))
+
+
+def _tasks(
+    ops: tuple[Op, ...],
+    caches_experts: bool,
+    streamed: Collection[int],
+    offloaded: Collection[Group],
+    cuts: Collection[int],
+) -> Iterator[Task]:
+    supplied = {
+        i + 1: op.layer for i, op in enumerate(ops) if caches_experts and isinstance(op, Experts)
+    }
+    groups = {group.ops for group in offloaded}
+    edges = {0, len(ops), *cuts, *supplied, *streamed, *(op + 1 for op in streamed)}
+    edges -= {op for group in groups for op in group}
+    edges |= {edge for group in groups for edge in (group.start, group.stop)}
+    for at, end in pairwise(sorted(edges)):
+        if at in cuts:
+            yield Call(at)
+        if range(at, end) in groups:
+            on_cpu = through_mailbox(ops[at:end])
+            yield from (Run(at, (_send(on_cpu[0].dst),)), HandOver(at, to_cpu=True))
+            yield from (Run(at, on_cpu, on_cpu=True), HandOver(at, to_cpu=False))
+            yield Run(at, (Receive(ops[end - 1].dst),))
+        elif at in streamed:
+            yield from (Wait(), Run(at, ops[at:end]), Release())
+        else:
+            yield Run(at, ops[at:end])
+        if end in supplied:
+            yield Supply(supplied[end])
 
 
 def lay_out_ring(sizes: Mapping[int, int], ring: int) -> tuple[Slot, ...]:

@@ -15,7 +15,6 @@ from dataclasses import dataclass
 
 from ntransformer.program.memory import align
 
-MAILBOX_ROWS = 16
 FLAGS, CHOICES, INPUTS, RESULTS = (
     f"mailbox {part}" for part in ("flags", "choices", "inputs", "results")
 )

@@ -5,8 +5,7 @@ this one samples.
 """
 
 import threading
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
 
 from ntransformer.devices.base import Executor, Link
 from ntransformer.formats.tensor import Tensor
@@ -31,6 +30,7 @@ class Stream:
         self._ops, self._weights = program.ops, weights
         self._reader, self._link, self._executor = reader, link, executor
         self._disk, self._device = Ring(schedule.disk), Ring(schedule.link)
+        self._nearest = self._disk if link is None else self._device
         self._schedule = schedule
         self._threads: list[threading.Thread] = []
         self._lap = -1
@@ -52,18 +52,17 @@ class Stream:
         """This pass will not run these ops. Their slots still go round in order, but empty."""
         self._left_out = (self._lap, ops)
 
-    @contextmanager
-    def next_slot(self) -> Iterator[None]:
-        """Work submitted to the executor inside finds the next streamed op's weights in place."""
-        ring = self._disk if self._link is None else self._device
-        slot, filled = ring.take()
+    def wait_for_slot(self) -> None:
+        """Work submitted to the executor next finds the next streamed op's weights in place."""
+        slot, filled = self._nearest.take()
         # A device's queue cannot wait for a read.
         if self._link is None or slot.op in self._weights.landing:
             filled.wait()
         else:
             self._executor.wait_for(filled)
-        yield
-        ring.release(self._executor.fence())
+
+    def release_slot(self) -> None:
+        self._nearest.release(self._executor.fence())
 
     def stop(self) -> None:
         """Returns once nothing reads or writes either ring. If interrupted, call it again."""
@@ -97,7 +96,7 @@ class Stream:
         lap, left_out = self._left_out
         if op not in left_out or ring.lap != lap:
             return matrices(self._ops[op])
-        if ring is self._device or self._link is None:
+        if ring is self._nearest:
             self.spared_bytes += sum(tensor.nbytes for tensor in matrices(self._ops[op]))
         return ()
 

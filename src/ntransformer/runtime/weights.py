@@ -36,8 +36,7 @@ class Weights:
         reader: Reader,
         cleanup: ExitStack,
         progress: Progress,
-        low_bit_copies: Sequence[Tensor] = (),
-        requantizer: Requantizer | None = None,
+        requantizer: Requantizer | None,
     ) -> None:
         self._link, self._reader = device.link, reader
         program = placement.program
@@ -45,16 +44,15 @@ class Weights:
         in_ram = [matrices(program.ops[op]) for op in placement.ops_in(Tier.RAM)]
         in_vram = [t for op in placement.ops_in(Tier.VRAM) for t in matrices(program.ops[op])]
         host = [tensor for tensors in in_ram for tensor in tensors]
-        if placement.table_tier == Tier.RAM:
-            host.append(program.table)
+        host += placement.tables_in_ram
         if self._link is None:
-            host += (*program.vectors, *low_bit_copies)
+            host += (*program.vectors, *placement.draft_matrices)
         else:
-            in_vram += (*program.vectors, *low_bit_copies)
+            in_vram += (*program.vectors, *placement.draft_matrices)
             # The CPU needs the norms of what it may compute: a few kilobytes a layer.
             host += [t for op in placement.ops_in(Tier.RAM) for t in vectors(program.ops[op])]
             host += [t for op in program.experts if placement.caches_experts for t in vectors(op)]
-        host = list(dict.fromkeys(host))
+        host, in_vram = list(dict.fromkeys(host)), list(dict.fromkeys(in_vram))
 
         total = sum(tensor.nbytes for tensor in (*in_vram, *host))
         total += sum((pool.vram + pool.ram) * pool.expert_bytes for pool in placement.experts)
@@ -89,7 +87,7 @@ class Weights:
 
         self.experts = Store(placement.experts, device, loader) if placement.experts else None
         if self.experts is not None:
-            self.on_device = self.on_device | self.experts.directories
+            self.on_device = self.on_device | self.experts.pointer_tables
 
         # Pinning op by op overlaps the reads, and pins what it can if the system has a limit.
         last_of = {tensors[-1]: tensors for tensors in in_ram}

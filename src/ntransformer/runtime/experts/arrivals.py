@@ -53,7 +53,7 @@ class Arrivals:
 
     def settle(self) -> None:
         """Leaves no read that a later `Reader.cancel` could turn into an error."""
-        for slots in self._store.pools:
+        for slots in self._store.slots:
             for _ in range(len(slots.free_ram)):
                 slots.free_ram.append((slots.take_ram(), None))
 

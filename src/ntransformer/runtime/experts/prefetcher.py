@@ -50,4 +50,4 @@ class _Router:
                 odds = np.exp(keys - (0 if self._route.sigmoid else keys.max(1, keepdims=True)))
                 total = 1 + odds if self._route.sigmoid else odds.sum(1, keepdims=True)
                 keys = odds / total + self._score_bias
-        return np.argsort(-keys, axis=1)[:, : self._route.used]
+        return np.argsort(-keys, axis=1, kind="stable")[:, : self._route.used]

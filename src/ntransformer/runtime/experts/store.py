@@ -17,8 +17,8 @@ from ntransformer.formats.tensor import Tensor
 from ntransformer.planning.experts import (
     ENTRY_BYTES,
     ExpertPool,
-    pointer_table_bytes,
     matrix_bytes,
+    pointer_table_bytes,
     rooms,
 )
 from ntransformer.planning.frequencies import Numbers
@@ -30,7 +30,7 @@ from ntransformer.storage.memory import view
 PINNED_PIECE = 256 << 20
 
 Entries = NDArray[np.int64]
-"""Rows of a directory."""
+"""Rows of a pointer table."""
 
 
 @dataclass(eq=False)
@@ -59,35 +59,34 @@ class Store:
         total = len(self.ops) * self.count
         self.vram, self.ram = np.zeros(total, np.int64), np.zeros(total, np.int64)
         self.has_disk = any(pool.disk for pool in pools)
-        self.resident = not any(pool.spare_vram or pool.spare_ram for pool in pools)
-        self.pools = [Slots(pool, pool.members()) for pool in pools]
-        self._by_layer = {op.layer: slots for slots in self.pools for op in slots.pool.ops}
+        self.slots = [Slots(pool, pool.members()) for pool in pools]
+        self._by_layer = {op.layer: slots for slots in self.slots for op in slots.pool.ops}
         self._in_ram_slot = np.concatenate([self._places(op.layer) for op in self.ops])
         self._in_vram_slot = self._in_ram_slot // WEIGHT_ALIGNMENT * WEIGHT_ALIGNMENT
 
         nbytes = pointer_table_bytes(self.ops)
-        self.cpu_directory = _entries(loader.host_memory(nbytes), total + 2 * self.count)
-        self.gpu_directory = _entries(loader.host_memory(nbytes), total + 2 * self.count)
+        self.cpu_table = _entries(loader.host_memory(nbytes), total + 3 * self.count)
+        self.gpu_table = _entries(loader.host_memory(nbytes), total + 3 * self.count)
         """The host's copy of the one at `on_device`. With no GPU it stays empty."""
-        self.on_device = self.gpu_directory.ctypes.data
+        self.on_device = self.gpu_table.ctypes.data
         if self.link is not None:
             loader.pin(self.on_device, nbytes)
             self._load_vram(self.link, device, loader, nbytes)
-        elif self.resident:
-            self.on_device = self.cpu_directory.ctypes.data
-        for slots in self.pools:
+        elif not any(pool.spare_ram for pool in pools):
+            self.on_device = self.cpu_table.ctypes.data
+        for slots in self.slots:
             self._load_ram(slots, loader)
         self.rebuild()
 
     @property
-    def directories(self) -> dict[str, int]:
+    def pointer_tables(self) -> dict[str, int]:
         """For `Executor.bind`."""
         return {
             pointer_table(op.layer): self.on_device + self.row_offset(op.layer) for op in self.ops
         }
 
     def row_offset(self, row: int) -> int:
-        """A directory has a row for each layer, then two for experts that are passing through."""
+        """A table has a row for each layer, two for experts passing through, and `Split`'s."""
         return row * self.count * ENTRY_BYTES
 
     def slots_of(self, number: int) -> Slots:
@@ -118,25 +117,25 @@ class Store:
     def set_vram(self, number: int, slot: int) -> None:
         """The GPU learns of it from `publish`."""
         self.vram[number] = slot
-        self.gpu_directory[number] = self.in_vram(number, slot) if slot else 0
+        self.gpu_table[number] = self.in_vram(number, slot) if slot else 0
 
     def set_ram(self, number: int, slot: int) -> None:
         self.ram[number] = slot
-        self.cpu_directory[number] = self.in_ram(number, slot) if slot else 0
+        self.cpu_table[number] = self.in_ram(number, slot) if slot else 0
 
     def publish(self, link: Link) -> Fence:
-        link.copy(self.on_device, self.gpu_directory.ctypes.data, self.row_offset(len(self.ops)))
+        link.copy(self.on_device, self.gpu_table.ctypes.data, self.row_offset(len(self.ops)))
         return link.fence()
 
     def rebuild(self) -> None:
         """Only while no copy, read or kernel is under way."""
         self.ram[self.vram != 0] = 0
         for held, places, entries in (
-            (self.vram, self._in_vram_slot, self.gpu_directory),
-            (self.ram, self._in_ram_slot, self.cpu_directory),
+            (self.vram, self._in_vram_slot, self.gpu_table),
+            (self.ram, self._in_ram_slot, self.cpu_table),
         ):
             entries[: len(held)] = np.where(held[:, None] != 0, held[:, None] + places, 0)
-        for slots in self.pools:
+        for slots in self.slots:
             slots.free_vram = sorted(set(slots.in_vram) - set(self.vram.tolist()))
             free = sorted(set(slots.in_ram) - set(self.ram.tolist()))
             slots.free_ram = deque((slot, None) for slot in free)
@@ -152,11 +151,11 @@ class Store:
         return places
 
     def _load_vram(self, link: Link, device: Device, loader: Loader, reserved: int) -> None:
-        pools = [slots.pool for slots in self.pools]
+        pools = [slots.pool for slots in self.slots]
         sizes = [(pool.vram + pool.spare_vram) * pool.slot_bytes for pool in pools]
         start = self.on_device = device.allocate(reserved + sum(sizes))
         start += reserved
-        for slots, size in zip(self.pools, sizes, strict=True):
+        for slots, size in zip(self.slots, sizes, strict=True):
             slots.in_vram = range(start, start + size, slots.pool.slot_bytes)
             start += size
             numbers = np.sort(slots.members[: slots.pool.vram])

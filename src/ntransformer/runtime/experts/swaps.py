@@ -21,7 +21,7 @@ class _Swap(NamedTuple):
 class Swaps:
     def __init__(self, store: Store, link: Link, executor: Executor, plan: Plan) -> None:
         self._store, self._link, self._executor = store, link, executor
-        self._limits = {slots: plan.most_swaps(slots.pool) for slots in store.pools}
+        self._limits = {slots: plan.most_swaps(slots.pool) for slots in store.slots}
         self._under_way: list[_Swap] = []
         self._copied: Fence | None = None
         self._published: Fence | None = None
@@ -52,7 +52,7 @@ class Swaps:
         self._published = store.publish(self._link)
 
     def hold_back_executor(self) -> None:
-        """Until the GPU's directory is the one that the host goes by."""
+        """Until the GPU's pointer table is the one that the host goes by."""
         if self._published is not None:
             self._executor.wait_for(self._published)
             self._published = None
@@ -60,7 +60,7 @@ class Swaps:
     def start(self, frequencies: Frequencies) -> None:
         """After `settle`."""
         store, link = self._store, self._link
-        for slots in store.pools:
+        for slots in store.slots:
             for coming, going in self._choose(slots, frequencies):
                 swap = _Swap(coming, slots.free_vram.pop(), going, slots.take_ram())
                 self._under_way.append(swap)
