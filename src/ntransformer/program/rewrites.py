@@ -99,7 +99,7 @@ def without_groups(program: Program, dropped: Collection[Group]) -> Program:
 
 
 def without_layers(program: Program, layers: Collection[int]) -> Program:
-    """Their states go too."""
+    """Their states go too, so a draft is added only afterwards."""
     program = without_groups(program, {g for g in program.groups if g.layer in layers})
     paged = [op.state for op in program.ops if isinstance(op, Attention)]
     recurrent = [op.state for op in program.ops if isinstance(op, Convolve | DeltaRule)]

@@ -143,7 +143,7 @@ def read_config(folder: Path) -> Shape:
         experts=experts,
         delta_net=_delta_net(config) if config.architecture.startswith("qwen35") else None,
     )
-    settings = _subgraph(config, rope_type) | _window(config, shape) | _own_settings(config)
+    settings = _rope_scaling(config, rope_type) | _window(config, shape) | _own_settings(config)
     return replace(shape, settings=settings)
 
 
@@ -219,7 +219,7 @@ def _llama3_scaling(config: _Config) -> Llama3Scaling:
     )
 
 
-def _subgraph(config: _Config, rope_type: str) -> dict[str, object]:
+def _rope_scaling(config: _Config, rope_type: str) -> dict[str, object]:
     if rope_type not in ("linear", "yarn"):
         return {}
     factor = config.real("factor")

@@ -89,8 +89,8 @@ def vocabulary_metadata(size: int, dialect: Dialect) -> dict[str, object]:
 
 def _byte_tokens() -> list[str]:
     """GPT-2 spells a visible byte as itself, and the others in order from U+0100."""
-    low_bit_copies = iter(range(256, 512))
+    substitutes = iter(range(256, 512))
     return [
-        chr(byte if chr(byte).isprintable() and byte != 32 else next(low_bit_copies))
+        chr(byte if chr(byte).isprintable() and byte != 32 else next(substitutes))
         for byte in range(256)
     ]
