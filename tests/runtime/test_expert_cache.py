@@ -2,6 +2,7 @@
 
 from contextlib import closing, suppress
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from ntransformer.planning.cost import Rates
 from ntransformer.planning.experts import pools_of
 from ntransformer.planning.plan import Plan, make_plan
 from ntransformer.program.batch import Batch, Capacity, Routing, SamplingParams, Span
-from ntransformer.runtime.experts.workers import InPlace, OverLink
+from ntransformer.runtime.experts.workers import InPlace, OverLink, Split
 from ntransformer.runtime.runner import Runner
 from ntransformer.storage.files import FileReader
 from tests.planning.models import by_hand
@@ -166,6 +167,19 @@ def test_the_cpu_and_the_link_share_the_misses(path, target, monkeypatch):
     with closing(start(path, target, 0.25, 0.25, offload="on")) as runner:
         assert_close(step(runner, 0, rows, routing), expected)
         assert runner.expert_uses.disk
+
+
+def test_a_wave_that_the_cpu_takes_whole_still_waits_for_earlier_copies():
+    """Its experts may replace, in RAM, one that the link is still reading."""
+    store = Mock(ops=[], count=4, gpu_table=np.zeros((12, 3), np.int64), on_device=8)
+    store.row_offset.return_value = 0
+    cpu, link = Mock(**{"run.return_value": None}), Mock(**{"wave_size.return_value": 2})
+    link.run.side_effect = lambda layer, numbers, slots: "copied" if numbers else None
+    split = Split(store, Mock(), Mock(), cpu, link)
+    split.divide(np.array([1, 2]), np.array([5, 1]), 0.5)
+    assert store.gpu_table[8:, 0].tolist() == [8, 8, 0, 8]
+    assert split.run(0, [1], [100]) == split.run(0, [2], [200]) == "copied"
+    cpu.run.assert_called_with(0, [2], [200])
 
 
 @cuda_targets

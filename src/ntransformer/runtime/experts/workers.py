@@ -15,7 +15,7 @@ from ntransformer.runtime.experts.store import Entries, Store
 
 class Worker(Protocol):
     def run(self, layer: int, numbers: Sequence[int], slots: Sequence[int]) -> Fence | None:
-        """Returns the fence after which the slots in RAM are no longer read."""
+        """Returns the fence after which no slot in RAM that it was ever given is still read."""
 
 
 def bind_layers(
@@ -112,6 +112,7 @@ class Split:
         self.table = store.on_device + store.row_offset(row)
         """For CombineExperts, which asks only whether an entry is 0: it lacks the CPU's experts."""
         self._for_cpu: set[int] = set()
+        self._copied: Fence | None = None
 
     def divide(self, missing: Numbers, uses: NDArray[np.intp], share: float) -> None:
         """Once the layer's Route has posted, so the layer before has done with the table.
@@ -131,11 +132,12 @@ class Split:
         kept = [number for number in numbers if number in self._for_cpu]
         sent = [number for number in numbers if number not in self._for_cpu]
 
-        def give(worker: Worker, some: Sequence[int]) -> Fence | None:
-            return worker.run(layer, some, [places[number] for number in some])
+        def give(worker: Worker, some: Sequence[int]) -> None:
+            self._copied = worker.run(layer, some, [places[n] for n in some]) or self._copied
 
-        copied, turns = give(self._rest, sent[:size]), max(1, (len(sent) - 1) // size)
+        give(self._rest, sent[:size])
+        turns = max(1, (len(sent) - 1) // size)
         for turn in range(turns):
-            copied = give(self._rest, sent[(turn + 1) * size :][:size]) or copied
+            give(self._rest, sent[(turn + 1) * size :][:size])
             give(self._cpu, kept[turn::turns])
-        return copied
+        return self._copied
