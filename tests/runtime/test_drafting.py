@@ -9,9 +9,11 @@ import pytest
 from ntransformer.compression.calibration import Calibrator
 from ntransformer.compression.early_exit import EarlyExit
 from ntransformer.devices.cpu.device import CpuDevice
+from ntransformer.engine import wiring
 from ntransformer.errors import InputError
 from ntransformer.formats.gguf.model_file import open_model
 from ntransformer.models import add_draft_head, draft_head_tensors, trace
+from ntransformer.options.loading import Options
 from ntransformer.planning.cost import Rates
 from ntransformer.planning.drafts import ModelDraft
 from ntransformer.planning.placement import ops_shared_with_draft
@@ -20,6 +22,7 @@ from ntransformer.program.batch import Batch, Capacity, Replay, Routing, Samplin
 from ntransformer.progress import silent
 from ntransformer.runtime.runner import Runner
 from ntransformer.storage.files import FileReader
+from tests.engine.conftest import cache_home  # noqa: F401 - a fixture
 from tests.planning.models import by_hand
 from tests.runtime import simulation
 from tests.runtime.test_exactness import CPU, TOKENS, assert_same_bits, cuda_targets, open_device
@@ -216,3 +219,17 @@ def test_one_calibration_serves_a_hybrid_with_its_head_and_without(tiny, tmp_pat
         assert recalled.importance == measured.importance
         assert recalled.columns.keys() == measured.columns.keys()
     assert {name.split(".")[1] for name in measured.columns} == {"0", "1"}
+
+
+@pytest.mark.usefixtures("cache_home")
+@pytest.mark.parametrize("mode", ["requant_q4k", "skip_threshold", "early_exit"])
+def test_a_lossy_hybrid_verifies_its_heads_guesses_as_it_decodes(tiny, mode):
+    file = tiny("qwen35", True, 8)
+    options = Options(device="cpu", ctx_size=48, spec="mtp", threads=2)
+    whole = wiring.plan_model(file, options)
+    room = whole.placement.workspace + whole.ram_bytes // 3
+    options = replace(options, ram=room, **{mode: True if mode == "requant_q4k" else 0.01})
+    with closing(wiring.start(file, options)) as runner:
+        assert runner.draft.shares_state and "changes the output" in runner.losses[0]
+        found = speculate(runner)
+        assert_same_bits(found[-1:], step(runner, TOKENS[:10], 0)[-1:])
