@@ -5,16 +5,17 @@ import json
 import re
 import socket
 import threading
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 import pytest
 from huggingface_hub import constants
 
-from ntransformer.sources.resolve import DEFAULT_MODEL
 from tests.models.checkpoints import LLAMA31
 
 COMMIT = "1" * 40
+REPO = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
 def sibling(name, data):
@@ -65,12 +66,12 @@ def point_at(port, monkeypatch):
     monkeypatch.setattr(constants, "ENDPOINT", endpoint)
 
 
-@pytest.fixture
-def hub(monkeypatch, tmp_path):
+@contextmanager
+def serving(monkeypatch, tmp_path):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.files = {file.name: file.read_bytes() for file in LLAMA31.iterdir()}
     server.fetched, server.refusal = [], None
-    server.repo, server.token, server.hang_up_after = DEFAULT_MODEL, None, None
+    server.repo, server.token, server.hang_up_after = REPO, None, None
     server.ranges, server.starts, server.spoil = True, [], lambda data: data
     server.handle_error = lambda *request: None
     monkeypatch.setenv("no_proxy", "127.0.0.1")
@@ -93,3 +94,9 @@ def hub(monkeypatch, tmp_path):
     server.shutdown()
     server.server_close()
     assert not strays
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with serving(monkeypatch, tmp_path) as server:
+        yield server
