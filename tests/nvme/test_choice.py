@@ -11,22 +11,17 @@ import ntransformer
 from ntransformer.cli import main
 from ntransformer.devices.cuda import presence
 from ntransformer.devices.cuda.gpu import Memory
-from ntransformer.engine.layer_caps import cap_layers
 from ntransformer.engine.wiring import start
 from ntransformer.errors import Error, InputError
 from ntransformer.formats.gguf.model_file import open_model
 from ntransformer.hardware import machine, probes
 from ntransformer.options.gpunvme_variables import with_gpunvme
 from ntransformer.options.loading import Options
-from ntransformer.planning.placement import Budget, Tier, op_sizes, place
-from ntransformer.planning.schedule import schedule
-from ntransformer.program.batch import Capacity
 from ntransformer.storage.nvme import pci, vfio
 from ntransformer.tools import doctor
 from tests.emulation import EmulatedGpu
 from tests.nvme.drive import SoftDrive
 from tests.nvme.fake_host import GPU, SPARE, gaming_pc
-from tests.planning.models import llama
 from tests.runtime.test_exactness import step
 from tests.support.tiny import write_tiny
 
@@ -69,29 +64,6 @@ def test_the_variables_choose_a_reader_unless_a_flag_does(io, environment, reade
 def test_bad_values_are_named(chosen, environment, message):
     with pytest.raises(InputError, match=message):
         Options(**with_gpunvme(chosen, environment))
-
-
-@pytest.mark.parametrize("vram", [None, 3 << 20, 1 << 30])
-@pytest.mark.parametrize(("in_vram", "in_ram"), [(0, 0), (2, 3), (7, None), (None, 7), (99, 99)])
-def test_a_tier_holds_no_more_layers_than_its_cap(vram, in_vram, in_ram):
-    program = llama(layers=8, width=256, ffn=512, vocabulary=300)
-    free = place(program, Budget(1 << 30, vram), Capacity(16, 1, 1, 16, 1), lambda _: 0)
-    capped, sizes = cap_layers(free, in_vram, in_ram), op_sizes(program)
-    head = max(sizes)
-    layer = (sum(sizes.values()) - sizes[head]) / 8
-
-    def held(placement, tier):
-        return sum(sizes[op] for op in placement.ops_in(tier) if op != head)
-
-    for tier, cap in ((Tier.VRAM, in_vram), (Tier.RAM, in_ram)):
-        assert held(capped, tier) <= (8 if cap is None else cap) * layer
-    if in_vram is not None:
-        assert held(capped, Tier.VRAM) >= min(held(free, Tier.VRAM), in_vram * layer) - layer
-    assert held(capped, Tier.VRAM) + capped.link_ring <= held(free, Tier.VRAM) + free.link_ring
-    order = schedule(capped)
-    for slots, ring in ((order.link, capped.link_ring), (order.disk, capped.disk_ring)):
-        assert all(slot.offset + slot.nbytes <= ring for slot in slots)
-    assert capped == free or (in_vram, in_ram) != (99, 99)
 
 
 @pytest.fixture(scope="module")

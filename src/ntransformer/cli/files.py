@@ -40,7 +40,8 @@ def convert(source: str, output: str, type_name: str, force: bool, quiet: bool) 
     "--shape",
     required=True,
     metavar="NAME",
-    help="llama-70b, llama-8b, llama-3b, llama-1b, smollm2-135m, qwen3-30b-a3b or gpt-oss-120b.",
+    help="llama-70b, llama-8b, llama-3b, llama-1b, smollm2-135m, qwen3-30b-a3b, qwen35-27b, "
+    "qwen35-35b-a3b or gpt-oss-120b.",
 )
 @click.option(
     "--type",

@@ -66,11 +66,9 @@ class Printer:
             console.tell(console.dim(_statistics(result)))
 
     def _prefill_seconds(self, tokens: int) -> float:
-        from ntransformer.planning.cost import cost
-
         plan = self._model.plan
         passes = -(-tokens // plan.placement.capacity.rows)
-        return passes * cost(plan.placement, plan.rates, rows=tokens // passes).seconds
+        return passes * plan.seconds(tokens // passes)
 
     def _show(self, piece: str, before: str) -> None:
         # Kept first, so that Ctrl-C cannot drop from the chat what the user has seen.
