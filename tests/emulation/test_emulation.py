@@ -1,12 +1,13 @@
 """The emulation computes what the instructions do, and catches the bugs it is there to catch."""
 
 import re
-import struct
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from ntransformer.devices.cuda.gpu import KERNEL_FOLDER, Kernel, Launch
+from ntransformer.devices.structs import Structs
 from tests.emulation import EmulatedGpu, KernelFault, find_compiler
 from tests.emulation.build import HERE
 
@@ -14,6 +15,7 @@ pytestmark = pytest.mark.skipif(not find_compiler(), reason="needs g++")
 
 POISON = 0xFFFFFFFF
 WORDS = 1 << 16
+ARGUMENTS = Structs([Path(__file__).with_name("probe.cu")]).Arguments
 
 
 class Bench:
@@ -22,7 +24,7 @@ class Bench:
         self.src, self.dst = self.gpu.allocate(4 * WORDS), self.gpu.allocate(4 * WORDS)
 
     def launch(self, probe, threads=32, blocks=1, shared=1024, src=None, dst=None):
-        arguments = struct.pack("3Q", src or self.src, dst or self.dst, probe)
+        arguments = bytes(ARGUMENTS(out=dst or self.dst, probe=probe, **{"in": src or self.src}))
         return Launch(Kernel("probe"), (blocks, 1, 1), threads, shared, arguments)
 
     def run(self, data, *launches):

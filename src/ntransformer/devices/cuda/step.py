@@ -119,10 +119,10 @@ class StepWriter:
         shape = Shape(*counts, tile_rows, decoding, len(walks), len(imposed) // 4)
         at = self.sections(shape)
         self._put(at.tiles, *tiles, *walks, *map(_draw, batch.draws))
-        self._put(at.positions, array("i", [*positions, *batch.outputs]), imposed)
+        self._put(at.positions, array("I", [*positions, *batch.outputs]), imposed)
         for offset, columns in zip(at.embeddings, self._columns, strict=True):
             self._put(offset, embeddings[:, columns].tobytes())
-        return shape, self._put(at.tables, array("i", tables))
+        return shape, self._put(at.tables, array("I", tables))
 
     def _put(self, offset: int, *parts: Any) -> int:
         data = b"".join(parts)
@@ -159,7 +159,7 @@ class StepWriter:
                 for length, checkpoint in span.checkpoints:
                     high, low = divmod(addresses[checkpoint], 1 << 32)
                     stop = STRUCTS.Checkpoint(length=length - span.start, low=low, high=high)
-                    tables += array("i", bytes(stop))
+                    tables += array("I", bytes(stop))
             else:
                 first_new = len(span.parents) - count
                 for nodes, journaled, borrowed in paths(span.parents, first_new):
@@ -178,16 +178,15 @@ class StepWriter:
 
 
 def _draw(draw: SamplingParams) -> Any:
-    return STRUCTS.SamplingParams(
-        key=draw.key,
-        temperature=_in_range(draw.temperature) if draw.temperature > 0 else 0,
-        top_k=min(draw.top_k, 1 << 30),
-        top_p=draw.top_p,
-        min_p=draw.min_p,
-        penalty=_in_range(draw.penalty),
-        penalized_count=len(draw.penalized),
-        penalized=draw.penalized,
-    )
+    """Sets only what the kernel will read, since a large batch has hundreds."""
+    filled = STRUCTS.SamplingParams()
+    if draw.temperature > 0:
+        filled.key, filled.temperature = draw.key, _in_range(draw.temperature)
+        filled.top_k, filled.top_p, filled.min_p = min(draw.top_k, 1 << 30), draw.top_p, draw.min_p
+    if count := len(draw.penalized):
+        filled.penalty, filled.penalized_count = _in_range(draw.penalty), count
+        filled.penalized[:count] = draw.penalized
+    return filled
 
 
 def _in_range(value: float) -> float:

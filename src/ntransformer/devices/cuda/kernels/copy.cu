@@ -1,6 +1,6 @@
 // Copies a step's inputs, or a slot of states, within or between VRAM and mapped host memory. The
 // copy engine would queue them behind hundreds of megabytes of streamed weights.
-// Needs:  4-byte alignment.   Limit: the link's latency.
+// Needs:  4-byte alignment.   Limit: PCIe.
 #include "common.cuh"
 
 struct Copy {
