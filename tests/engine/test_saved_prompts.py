@@ -1,7 +1,8 @@
-"""A prompt's KV, read from one engine and written to another, gives the same text."""
+"""A prompt's state, read from one engine and written to another, gives the same text."""
 
 import logging
 import shutil
+from functools import partial
 
 import pytest
 
@@ -9,8 +10,11 @@ import ntransformer
 from ntransformer.decoding.loop import Loop
 from ntransformer.decoding.sequence import Request, Sequence
 from ntransformer.engine import saved_prompts
+from ntransformer.engine.prompt_file import Sizes
 from ntransformer.engine.saved_prompts import SavedPrompts
 from tests.runtime.test_exactness import cuda_targets, start
+from tests.support.devices import Target
+from tests.support.guessable import write_guessable
 from tests.support.tiny import write_tiny
 
 PROMPT = list(range(70))
@@ -47,7 +51,7 @@ def test_a_gpus_pages_come_back_bit_for_bit(tmp_path, target):
     for first in (True, False):
         runner = start(path, target, "V")
         loop = Loop(runner)
-        store = SavedPrompts(tmp_path, "model", loop, runner)
+        store = SavedPrompts(tmp_path, "model", loop, Sizes(len(runner.read_page(0)), 0))
         # The second time, another prompt moves the pages to other places in the pool.
         logits(loop, store, PROMPT[:32] if first else [9] * 16)
         outcomes.append(logits(loop, store, PROMPT[:33]))
@@ -119,6 +123,34 @@ def test_saving_needs_a_folder(run, path):
         run(prompt_cache=path)
 
 
-def test_recurrent_layers_refuse_a_cache(run, tmp_path):
-    with pytest.raises(ntransformer.InputError, match="recurrent layers"):
-        run(model=write_tiny(tmp_path / "recurrent.gguf", family="qwen35"))
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_hybrid_starts_from_the_last_checkpoint_that_it_shares(run, tmp_path, device):
+    if device == "cuda":
+        Target("gpu").open().close()
+    model = write_guessable(tmp_path / "hybrid.gguf")
+    run = partial(run, model=model, device=device, ctx_size=2048)
+    prompt = [65 + n * n % 23 for n in range(1200)]
+    first, again = run(prompt, save=True), run(prompt)
+    assert (again.tokens, again.stats.cached_tokens) == (first.tokens, 1168)
+    branch = run(prompt[:1100])
+    assert branch.stats.cached_tokens == 1024
+    assert branch.tokens == run(prompt[:1100], prompt_cache=None).tokens
+
+
+def test_a_damaged_checkpoint_costs_only_time(run, tmp_path, caplog):
+    run = partial(run, model=write_tiny(tmp_path / "hybrid.gguf", family="qwen35"))
+    expected = run(save=True).tokens
+    (file,) = (tmp_path / "kv").iterdir()
+    file.write_bytes(file.read_bytes()[:-4] + b"\1\2\3\4")
+    result = run(save=True)
+    assert (result.tokens, result.stats.cached_tokens) == (expected, 0)
+    assert "it is damaged" in caplog.text
+    assert run().stats.cached_tokens == 32
+
+
+@pytest.mark.parametrize(("family", "cached"), [("qwen35", 32), ("glm4moe", 64)])
+@pytest.mark.parametrize("specs", [("off", "mtp"), ("mtp", "off")])
+def test_a_prompt_serves_with_and_without_the_draft_head(run, tmp_path, family, cached, specs):
+    model = write_tiny(tmp_path / "m.gguf", family=family, head=True)
+    first, again = (run(save=True, model=model, spec=spec, draft_nodes=3) for spec in specs)
+    assert (again.tokens, again.stats.cached_tokens) == (first.tokens, cached)

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 
 import ntransformer
 from ntransformer.compression.calibration_text import TEXT
-from ntransformer.decoding.tree import gather
 from ntransformer.engine.loading import Source
 from ntransformer.engine.wiring import plan_model, start
 from ntransformer.formats.convert.converter import convert
@@ -153,9 +152,8 @@ def tree_and_path_logits(path, device, prompt, nodes):
 
         def step(span):
             rows = len(span.tokens)
-            return runner.step(
-                Batch((span,), tuple(range(rows)), (SamplingParams(),) * rows, True)
-            ).logits
+            runner.step(Batch((span,), tuple(range(rows)), (SamplingParams(),) * rows))
+            return runner.logits(range(rows))
 
         runner.step(Batch((Span(tuple(prompt[:first]), 0, pages),)))
         tokens, parents, line = [prompt[-1]], [-1], [0]
@@ -172,7 +170,7 @@ def tree_and_path_logits(path, device, prompt, nodes):
 
         tree = Span(tuple(tokens), first, pages, tuple(parents))
         together = step(tree)
-        runner.move_kv(gather(tree, line))
+        runner.move_kv([(tree.slot(first + n), tree.slot(first + d)) for d, n in enumerate(line)])
         return np.concatenate([together, step(after)]), np.concatenate(alone)
 
 

@@ -122,8 +122,9 @@ def until(condition, seconds=60):
 
 
 @contextmanager
-def serving(path, access=None, limits=None, **loading):
-    engine = Source(path).start(Options(device="cpu", threads=1, parallel=2), **loading)
+def serving(path, access=None, limits=None, ctx_size=None, **loading):
+    options = Options(device="cpu", threads=1, parallel=2, ctx_size=ctx_size)
+    engine = Source(path).start(options, **loading)
     puppet = Puppet(engine.loop._stepper)
     if engine.saved is None:
         engine.loop = Loop(puppet)
