@@ -4,6 +4,7 @@
     python bench/speculation.py speed -m M --draft-model D --ram 768MiB        against --spec off
     python bench/speculation.py agree -m M --self-spec --share 0.7             against plain tokens
     python bench/speculation.py round -m M --draft-model D --vram 23GiB        the dearest round
+    python bench/speculation.py chain -m M --spec mtp --draft-k 3              against a plain token
 
 Each prompt gets a new generation loop, which has learnt nothing, as in a run of the command line.
 """
@@ -16,8 +17,8 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import fields, replace
-from itertools import pairwise
-from statistics import mean
+from itertools import cycle, pairwise
+from statistics import mean, median
 from time import perf_counter
 from typing import Any
 
@@ -187,9 +188,10 @@ def divergences(runner: Runner, sequence: Sequence) -> Iterator[tuple[int, float
         *range(prompt, len(tokens)),
     ):
         span = Span(tuple(tokens[first:end]), first, pages)
-        result = runner.step(Batch((span,), (end - first - 1,), (GREEDY,), keep_logits=True))
+        result = runner.step(Batch((span,), (end - first - 1,), (GREEDY,)))
         if end >= prompt and result.tokens[0] != tokens[end]:
-            yield end - prompt, float(result.logits[0].max() - result.logits[0][tokens[end]])
+            (logits,) = runner.logits(range(1))
+            yield end - prompt, float(logits.max() - logits[tokens[end]])
         first = end
 
 
@@ -207,7 +209,7 @@ class Stopwatch:
     def report(self, name: str, rounds: int) -> float:
         rows, seconds = zip(*self.calls, strict=True)
         print(
-            f"  {name:<8}{sum(seconds) / rounds * 1e3:8.1f} ms in {len(rows) / rounds:g} steps "
+            f"  {name:<8}{sum(seconds) / rounds * 1e3:8.2f} ms in {len(rows) / rounds:g} steps "
             f"of {mean(rows):.1f} rows"
         )
         return sum(seconds) / rounds
@@ -248,21 +250,72 @@ def dearest_round(trial: Trial) -> None:
     )
 
 
+def chain(trial: Trial) -> None:
+    """A chain of guesses, with imposed acceptance: 0, 1, and so on up to all, in turn.
+
+    The plain token is timed under --spec off, which has the draft's memory for weights, and again
+    with the draft loaded.
+    """
+    depth, rounds = trial.options.draft_k or 3, trial.given.rounds
+    trial.options = replace(trial.options, draft_k=depth, draft_nodes=depth)
+    prompt = random.Random(0).choices(range(trial.source.vocabulary), k=trial.given.n)
+
+    def seconds(loop: Loop, warmed: Callable[[], None] = lambda: None) -> float:
+        sequence = Sequence(Request(prompt=prompt, sampling=Sampling(temperature=0)), loop.context)
+        with closing(loop.run([sequence])) as steps:
+            while sequence.stats.decode_passes < WARM_UP_ROUNDS:
+                next(steps)
+            warmed()
+            times = [perf_counter()] + [next(steps) and perf_counter() for _ in range(rounds)]
+        # Over whole cycles, as a rollback is timed with the next round.
+        return median((b - a) / (depth + 1) for a, b in pairwise(times[:: depth + 1]))
+
+    with trial.load(plain=True) as runner:
+        plain = seconds(Loop(runner))
+    with trial.load() as runner:
+        if runner.draft is None:
+            sys.exit("This needs a draft.")
+        beside = seconds(Loop(runner))
+        step, accepted = runner.step, cycle(range(depth + 1))
+
+        def imposed(batch: Batch) -> Any:
+            result, tokens = step(batch), batch.spans[0].tokens
+            if len(result.tokens) > 1:
+                right = next(accepted)
+                result.tokens[:right] = tokens[1 : 1 + right]
+            return result
+
+        verify = runner.step = Stopwatch(imposed)
+        draft = runner.draft.step = Stopwatch(runner.draft.step)
+        loop = trial.loop(runner, exhaustive=True)
+        whole = seconds(loop, lambda: (verify.calls.clear(), draft.calls.clear()))
+    print(f"A token   {plain * 1e3:8.2f} ms, and {beside * 1e3:.2f} with the draft loaded")
+    print(f"A round   {whole * 1e3:8.2f} ms: {whole / plain:.3f} and {whole / beside:.3f} times")
+    draft.report("draft", rounds)
+    verify.report("verify", rounds)
+
+
 def main() -> None:
-    modes = {"passes": passes, "speed": speed, "agree": agree, "round": dearest_round}
+    modes = {
+        "passes": passes,
+        "speed": speed,
+        "agree": agree,
+        "round": dearest_round,
+        "chain": chain,
+    }
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("mode", choices=modes)
     parser.add_argument("-m", "--model", required=True)
     parser.add_argument("-c", "--ctx-size", type=int)
-    for flag in ("--draft-model", "--device", "--vram", "--ram", "--cpu-assist", "--io"):
+    for flag in ("--draft-model", "--device", "--vram", "--ram", "--cpu-assist", "--io", "--spec"):
         parser.add_argument(flag)
     for flag in ("--draft-k", "--draft-nodes", "--threads"):
         parser.add_argument(flag, type=int)
     parser.add_argument("--self-spec", action="store_true")
     parser.add_argument("--no-lookup", dest="lookup", action="store_false")
-    parser.add_argument("--no-stand-ins", dest="low_bit_copies", action="store_false")
+    parser.add_argument("--no-low-bit-copies", dest="low_bit_copies", action="store_false")
     parser.add_argument("--share", type=float, help="memory for this share of the weights")
     parser.add_argument("-n", type=int, default=48, help="tokens of each reply")
     parser.add_argument("--prompts", type=int, help="only the first so many")

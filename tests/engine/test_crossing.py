@@ -5,7 +5,7 @@ import weakref
 from contextlib import closing
 from dataclasses import replace
 from functools import cache
-from itertools import product
+from itertools import pairwise, product
 from typing import NamedTuple
 
 import pytest
@@ -103,15 +103,19 @@ def reaching(tier, source, options):
     def plan(options):
         return plan_model(source.file, options, draft_file=source.draft(options))
 
-    whole = plan(options)
-    memories = [Tier.RAM] if options.device == "cpu" else [Tier.VRAM, Tier.RAM]
-    for memory in memories:
-        flag, budget = memory.name.lower(), total(plan(options).account, memory)
-        options = replace(options, **{flag: budget + (1 << 20)})
-        while tier > memory and not getattr(plan(options), f"{Tier(memory + 1).name.lower()}_bytes"):
+    whole, tiers = plan(options), list(Tier)[options.device == "cpu" :]
+    for memory, below in pairwise(tiers):
+        budget = total(plan(options).account, memory) + (1 << 20)
+        options = replace(options, **{memory: budget})
+        while below in tiers[: tiers.index(tier) + 1] and not held(plan(options), below):
             budget -= (whole.vram_bytes + whole.ram_bytes) // 4
-            options = replace(options, **{flag: budget})
+            options = replace(options, **{memory: budget})
     return options
+
+
+def held(plan, tier):
+    """Of the layers' weights: a table may stay in its file whatever the budget."""
+    return sum(share.nbytes for share in plan.shares() if share.tier == tier)
 
 
 class Case:
@@ -119,6 +123,7 @@ class Case:
         source = Source(path)
         options = Options(device=device, ctx_size=CONTEXT, threads=1, parallel=2, **drafting)
         self.engine = source.start(reaching(tier, source, options))
+        assert held(self.engine.plan, tier)
         self.grammars = Grammars(self.engine.prompter.tokenizer)
         self.runs, self.accepted = [], 0
 
@@ -175,9 +180,9 @@ def cross(path, draft, device, tier, source, allocated, rounds=1):
     with closing(case.engine):
         for mix in (mix for _ in range(rounds) for mix in mixes(rng)):
             case.run(mix, rng)
-        budget, held = case.engine.plan.placement.budget, allocated()
-        assert 0 < held[Tier.RAM] + held[Tier.VRAM]
-        assert held[Tier.RAM] <= budget.ram and held[Tier.VRAM] <= (budget.vram or 0)
+        budget, used = case.engine.plan.placement.budget, allocated()
+        assert used[Tier.RAM] + used[Tier.VRAM] > 0
+        assert used[Tier.RAM] <= budget.ram and used[Tier.VRAM] <= (budget.vram or 0)
         assert case.engine.loop.stats().held_pages == 0
     assert (case.accepted > 0) == (source != "none")
     options = Options(device=device, ctx_size=CONTEXT, threads=1, spec="off")
@@ -211,12 +216,17 @@ def test_a_good_head_gives_many_tokens_a_pass(tmp_path, cache_home, family, side
     side = write_guessable(tmp_path / "mtp-m.gguf", family=family, head="side")
     options = Options(device=device, ctx_size=256, threads=1, draft_k=3, draft_nodes=3)
     results = []
-    for drafting in ({"spec": "off"}, {"draft_model": side if side_file else None}):
+    for drafting in (
+        {"spec": "off"},
+        {"spec": "lookup"},
+        {"draft_model": side if side_file else None},
+    ):
         with Source(path).load(replace(options, **drafting)) as model:
             results.append(model.generate("HELLO", max_tokens=200, temperature=0))
-    plain, guessed = results
+    plain, looked_up, guessed = results
     stats = guessed.stats
     print(f"{stats.decode_tokens / stats.decode_passes:.2f} tokens a pass")
-    assert guessed.tokens == plain.tokens
+    assert guessed.tokens == looked_up.tokens == plain.tokens
+    assert looked_up.stats.decode_tokens < 1.5 * looked_up.stats.decode_passes
     assert stats.decode_tokens >= 2.5 * stats.decode_passes
     assert stats.accepted_tokens < stats.drafted_tokens

@@ -157,9 +157,9 @@ def test_nothing_of_a_request_outlives_it(live, monkeypatch):
     begun, begin = weakref.WeakSet(), RequestParser.begin
 
     def watched(*arguments):
-        exchange = begin(*arguments)
-        begun.update([exchange, *(each.sequence for each in exchange.generations)])
-        return exchange
+        builder = begin(*arguments)
+        begun.update([builder, *(each.sequence for each in builder.generations)])
+        return builder
 
     monkeypatch.setattr(RequestParser, "begin", watched)
     with closing(live.send(TEXT, {"prompt": "a", "max_tokens": 900, "stream": True})) as leaver:

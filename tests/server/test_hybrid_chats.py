@@ -1,7 +1,9 @@
 """What a recurrent hybrid computes again of a long chat, as its clients see it."""
 
-import os
 import random
+from collections import deque
+from itertools import takewhile
+from operator import eq
 from string import ascii_uppercase
 
 import pytest
@@ -44,15 +46,17 @@ class Chat:
         live, thought, answer = self.live, self.text(100), self.text(70)
         self.messages.append({"role": "user", "content": self.text(self.rng.choice([5, 90]))})
         prompt = live.engine.prompter.template.encode(self.messages)
-        live.say(f"{thought}</think>{answer}")
+        tokenizer = live.engine.prompter.tokenizer
+        said = tokenizer.encode(f"{thought}</think>{answer}")
+        live.puppet.script = deque([*said, tokenizer.eos])
         live.puppet.rows.clear()
         response = self.client.chat.completions.create(model="x", messages=self.messages)
         usage, reply = response.usage, response.choices[0].message
         assert (reply.reasoning_content, reply.content) == (thought, answer)
         computed = usage.prompt_tokens - usage.prompt_tokens_details.cached_tokens
-        assert sum(live.puppet.rows) == computed + usage.completion_tokens - 1
-        new = len(prompt) - len(os.path.commonprefix([prompt, self.seen]))
-        self.seen = prompt + list(f"{thought}</think>{answer}".encode())
+        assert sum(live.puppet.rows) == computed + usage.completion_tokens
+        new = len(prompt) - sum(takewhile(bool, map(eq, prompt, self.seen)))
+        self.seen = prompt + said
         self.messages.append({"role": "assistant", "content": answer, "reasoning_content": thought})
         assert usage.prompt_tokens == len(prompt) >= 4000
         return new, computed

@@ -51,7 +51,7 @@ class Worker:
         except Error as error:  # Ray would bury the message in a traceback
             self._error = error
             return
-        self._translator = RequestParser.of(engine, setup.defaults)
+        self._parser = RequestParser.of(engine, setup.defaults)
         self._dispatcher = Dispatcher(engine)
         self._room = engine.loop.capacity.sequences
 
@@ -61,7 +61,7 @@ class Worker:
     async def answer(self, row: Row) -> Record | Exception:
         if self._error is not None:
             return self._error
-        task = Task(row, self._translator)
+        task = Task(row, self._parser)
         if task.record is not None:
             return task.record
         loop = asyncio.get_running_loop()
@@ -83,7 +83,7 @@ class Worker:
 
 
 @dataclass(slots=True, eq=False)
-class _Seat:
+class _Replica:
     actor: Any
     node: str
     room: int = 0
@@ -139,7 +139,7 @@ def answer(
         ray.shutdown()
 
 
-def _hire(ray: ModuleType, setup: Setup, workload: Workload) -> list[_Seat]:
+def _hire(ray: ModuleType, setup: Setup, workload: Workload) -> list[_Replica]:
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
@@ -154,7 +154,7 @@ def _hire(ray: ModuleType, setup: Setup, workload: Workload) -> list[_Seat]:
         raise InputError("The Ray cluster has no node with a CPU. Start a worker node.")
     on_host = Counter(node["NodeManagerHostname"] for node in places)
     share = replace(workload, sequences=-(-workload.sequences // len(places)))
-    seats = []
+    replicas = []
     for node in places:
         options = setup.options
         if (engines := on_host[node["NodeManagerHostname"]]) > 1:
@@ -171,56 +171,62 @@ def _hire(ray: ModuleType, setup: Setup, workload: Workload) -> list[_Seat]:
             max_concurrency=8192,
             scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False),
         )
-        seats.append(
-            _Seat(actor.remote(replace(setup, options=options), share), node["NodeManagerAddress"])
+        replicas.append(
+            _Replica(
+                actor.remote(replace(setup, options=options), share), node["NodeManagerAddress"]
+            )
         )
-    return seats
+    return replicas
 
 
 def _distribute(
-    ray: ModuleType, seats: list[_Seat], rows: Iterator[Row]
+    ray: ModuleType, replicas: list[_Replica], rows: Iterator[Row]
 ) -> Generator[list[Record], None, None]:
-    calls: dict[Any, tuple[_Seat, Row | None]] = {s.actor.room.remote(): (s, None) for s in seats}
+    calls: dict[Any, tuple[_Replica, Row | None]] = {
+        s.actor.room.remote(): (s, None) for s in replicas
+    }
     returned: deque[Row] = deque()
     while True:
-        while roomy := [seat for seat in seats if seat.room and not seat.lost]:
+        while roomy := [replica for replica in replicas if replica.room and not replica.lost]:
             row = returned.popleft() if returned else next(rows, None)
             if row is None:
                 break
-            seat = max(roomy, key=lambda each: each.room)
-            calls[seat.actor.answer.remote(row)] = (seat, row)
-            seat.room -= 1
-        if roomy and not any(row for seat, row in calls.values()):
+            replica = max(roomy, key=lambda each: each.room)
+            calls[replica.actor.answer.remote(row)] = (replica, row)
+            replica.room -= 1
+        if roomy and not any(row for replica, row in calls.values()):
             return
-        records, last_fault = [], None
+        records, last_error = [], None
         ready, _ = ray.wait(list(calls), num_returns=len(calls), timeout=_GATHER_SECONDS)
         for call in ready:
-            seat, row = calls.pop(call)
+            replica, row = calls.pop(call)
             try:
                 outcome = ray.get(call)
             except ray.exceptions.RayError as error:
                 outcome = error
             if isinstance(outcome, Exception):
                 returned.extend([row] if row else [])
-                if not seat.lost:
-                    last_fault = _dismiss(ray, seat, outcome, seats)
+                if not replica.lost:
+                    last_error = _dismiss(ray, replica, outcome, replicas)
             elif row is None:
                 # Twice what it runs, so that no pass waits for the driver.
-                seat.room = 2 * outcome
+                replica.room = 2 * outcome
             else:
                 records.append(outcome)
-                seat.room += 1
+                replica.room += 1
         yield records
-        if last_fault is not None:
-            raise last_fault
+        if last_error is not None:
+            raise last_error
 
 
-def _dismiss(ray: ModuleType, seat: _Seat, error: Exception, seats: list[_Seat]) -> Error | None:
+def _dismiss(
+    ray: ModuleType, replica: _Replica, error: Exception, replicas: list[_Replica]
+) -> Error | None:
     """Returns the job's error if that was the last engine."""
-    seat.lost = True
-    ray.kill(seat.actor)
-    message = f"Lost the engine on {seat.node}: {first_line(error)}."
-    if any(not each.lost for each in seats):
+    replica.lost = True
+    ray.kill(replica.actor)
+    message = f"Lost the engine on {replica.node}: {first_line(error)}."
+    if any(not each.lost for each in replicas):
         log.warning("%s Its rows go to the others.", message)
         return None
     return Error(f"{message}\nNone is left. Mend that, then run the same command to resume.")

@@ -41,14 +41,14 @@ def run_job(
     rows = count_rows(source_path)
     source = Source(setup.model, progress)
     with ExitStack() as cleanup:
-        ledger = cleanup.enter_context(closing(ResultsFile(output, rows)))
-        sample, resumed = _sample(ledger.pending(read_rows(source_path))), ledger.done
-        if others := ledger.models - {source.name}:
+        results = cleanup.enter_context(closing(ResultsFile(output, rows)))
+        sample, resumed = _sample(results.pending(read_rows(source_path))), results.done
+        if others := results.models - {source.name}:
             log.warning("%s holds results from %s. They are kept.", output, min(others))
         if not sample:
-            return Summary(rows, resumed, ledger.failed, 0, 0.0)
+            return Summary(rows, resumed, results.failed, 0, 0.0)
         workload = setup.survey(source, sample, rows - resumed)
-        pending = ledger.pending(read_rows(source_path))
+        pending = results.pending(read_rows(source_path))
         if ray is None:
             engine = cleanup.enter_context(closing(setup.start(source, workload)))
             steps = local.answer(engine, setup.defaults, pending)
@@ -60,13 +60,13 @@ def run_job(
         progress("batch", resumed, rows)
         for records in cleanup.enter_context(closing(steps)):
             if records:
-                ledger.append(records)
-                progress("batch", ledger.done, rows)
-        if ledger.done < rows:
+                results.append(records)
+                progress("batch", results.done, rows)
+        if results.done < rows:
             raise InputError(
                 f"{source_path} grew shorter while it was read. Run the command again."
             )
-        return Summary(rows, resumed, ledger.failed, ledger.tokens, perf_counter() - began)
+        return Summary(rows, resumed, results.failed, results.tokens, perf_counter() - began)
 
 
 def _sample(rows: Iterable[Row]) -> list[Row]:

@@ -62,28 +62,28 @@ class Task:
     def __init__(self, row: Row, parser: RequestParser) -> None:
         self._row = row
         self._custom_id: object = f"row-{row.number}"
-        self._exchange: ResponseBuilder | None = None
+        self._builder: ResponseBuilder | None = None
         self.record: Record | None = None
         try:
             url, body = self._read()
             # Rows that are alike get different samples, and a second run gets the same ones.
-            self._exchange = parser.begin(url, body, seed=row.number)
+            self._builder = parser.begin(url, body, seed=row.number)
         except Error as error:
             self._fail(error)
-        self.generations = self._exchange.generations if self._exchange else []
+        self.generations = self._builder.generations if self._builder else []
 
     def absorb(self, delta: Delta) -> Record | None:
         """The record, once: from the delta that completes it."""
-        if self.record is not None or self._exchange is None:
+        if self.record is not None or self._builder is None:
             return None
         try:
-            self._exchange.absorb(delta)
+            self._builder.absorb(delta)
         except (InputError, StorageError) as error:  # the second: its prompt could not be saved
-            self._exchange.cancel()
+            self._builder.cancel()
             self._fail(error)
             return self.record
-        if self._exchange.done:
-            body = self._exchange.response()
+        if self._builder.done:
+            body = self._builder.response()
             response = {"status_code": 200, "request_id": secrets.token_hex(12), "body": body}
             tokens = body["usage"]["completion_tokens"]
             self.record = Record(self._line(response, None), tokens=tokens)
@@ -104,8 +104,8 @@ class Task:
         return url or (CHAT if "messages" in body else TEXT), body | {"stream": False}
 
     def _fail(self, error: Error) -> None:
-        fault = ApiError.of(error)
-        line = self._line(None, {"code": fault.code, "message": fault.message})
+        api_error = ApiError.of(error)
+        line = self._line(None, {"code": api_error.code, "message": api_error.message})
         self.record = Record(line, failed=True)
 
     def _line(self, response: object, error: object) -> bytes:

@@ -1,4 +1,4 @@
-"""Sends one exchange's response, and withdraws its work as soon as the client has gone."""
+"""Sends one request's response, and withdraws its work as soon as the client has gone."""
 
 import asyncio
 import logging
@@ -33,38 +33,38 @@ class Answer(Response):
     """`finished` is told how it ended: "ok", "error" or "cancelled"."""
 
     def __init__(
-        self, exchange: ResponseBuilder, dispatcher: Dispatcher, finished: Callable[[str], None]
+        self, builder: ResponseBuilder, dispatcher: Dispatcher, finished: Callable[[str], None]
     ) -> None:
         super().__init__()
-        self._exchange, self._dispatcher, self._finished = exchange, dispatcher, finished
+        self._builder, self._dispatcher, self._finished = builder, dispatcher, finished
         self._loop = asyncio.get_running_loop()
         self._news = asyncio.Event()
-        self._chunks = exchange.opening() if exchange.stream else []
+        self._chunks = builder.opening() if builder.stream else []
         self._outcome: str | None = None
-        self._fault: ApiError | None = None
+        self._error: ApiError | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        hook = asyncio.create_task(self._watch(receive))
+        watcher = asyncio.create_task(self._watch(receive))
         try:
             try:
-                self._dispatcher.submit(self._exchange.generations, self._listen)
+                self._dispatcher.submit(self._builder.generations, self._listen)
             except StoppedError as error:
                 self._hear([], "error", ApiError.of(error))
-            if self._exchange.stream and self._fault is None:
+            if self._builder.stream and self._error is None:
                 await self._stream(send)
             else:
                 await self._whole(scope, receive, send)
         finally:
-            hook.cancel()
-            self._dispatcher.cancel(self._exchange.generations)
+            watcher.cancel()
+            self._dispatcher.cancel(self._builder.generations)
             self._finished(self._outcome or "cancelled")
 
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._news.wait()
-        if self._fault is not None:
-            await refusal(self._fault)(scope, receive, send)
+        if self._error is not None:
+            await refusal(self._error)(scope, receive, send)
         elif self._outcome == "ok":
-            body = dump_json(self._exchange.response())
+            body = dump_json(self._builder.response())
             await Response(body, media_type="application/json")(scope, receive, send)
 
     async def _stream(self, send: Send) -> None:
@@ -79,7 +79,7 @@ class Answer(Response):
             chunks, self._chunks, outcome = self._chunks, [], self._outcome
             events = [*map(dump_json, chunks)]
             if outcome is not None:
-                events += [dump_json(self._fault.body())] if self._fault else []
+                events += [dump_json(self._error.body())] if self._error else []
                 events.append(b"[DONE]")
             body = b"".join(b"data: %b\n\n" % event for event in events) or b": working\n\n"
             await send({"type": "http.response.body", "body": body, "more_body": outcome is None})
@@ -91,23 +91,23 @@ class Answer(Response):
 
     def _listen(self, event: Delta | Exception) -> None:
         """On the dispatcher's thread."""
-        chunks, outcome, fault = [], None, None
+        chunks, outcome, api_error = [], None, None
         if isinstance(event, Exception):
-            outcome, fault = "error", ApiError.of(event)
+            outcome, api_error = "error", ApiError.of(event)
         else:
             try:
-                chunks = self._exchange.absorb(event)
-                outcome = "ok" if self._exchange.done else None
+                chunks = self._builder.absorb(event)
+                outcome = "ok" if self._builder.done else None
             except Exception as error:  # one request's failure must not end the others
                 if not isinstance(error, Error):
                     log.exception("A reply could not be put together.")
-                outcome, fault = "error", ApiError.of(error)
+                outcome, api_error = "error", ApiError.of(error)
         if chunks or outcome:
             with suppress(RuntimeError):  # the event loop has closed
-                self._loop.call_soon_threadsafe(self._hear, chunks, outcome, fault)
+                self._loop.call_soon_threadsafe(self._hear, chunks, outcome, api_error)
 
-    def _hear(self, chunks: list[Json], outcome: str | None, fault: ApiError | None) -> None:
+    def _hear(self, chunks: list[Json], outcome: str | None, api_error: ApiError | None) -> None:
         if self._outcome is None:
             self._chunks += chunks
-            self._outcome, self._fault = outcome, fault
+            self._outcome, self._error = outcome, api_error
             self._news.set()

@@ -41,7 +41,7 @@ class Service:
         self, engine: Engine, defaults: Mapping[str, Any], access: Access, limits: Limits
     ) -> None:
         self._engine, self._limits = engine, limits
-        self._translator = RequestParser.of(engine, defaults)
+        self._parser = RequestParser.of(engine, defaults)
         self._metrics = Metrics(engine)
         self.dispatcher = self._metrics.dispatcher
         self._open = 0
@@ -79,7 +79,7 @@ class Service:
                 metrics.durations.observe(time.monotonic() - began)
 
         def begin(body: bytes) -> ResponseBuilder:
-            return self._translator.begin(url, parse_json(body), secrets.randbits(63))
+            return self._parser.begin(url, parse_json(body), secrets.randbits(63))
 
         try:
             body = await self._read(request)
@@ -98,14 +98,14 @@ class Service:
             return refusal(ApiError(429, "queue_full", message), {"Retry-After": "1"})
         self._open += 1
         try:
-            exchange = await run_in_threadpool(begin, body)
+            builder = await run_in_threadpool(begin, body)
         except Error as error:
             finished("invalid")
             return refusal(ApiError.of(error))
         except BaseException:
             finished("error")
             raise
-        return Answer(exchange, self.dispatcher, finished)
+        return Answer(builder, self.dispatcher, finished)
 
     async def _read(self, request: Request) -> bytes | None:
         """None if it is too long."""

@@ -24,8 +24,8 @@ class Access:
     """Beside the server's own."""
 
 
-def refusal(fault: ApiError, headers: dict[str, str] | None = None) -> Response:
-    return Response(dump_json(fault.body()), fault.status, headers, "application/json")
+def refusal(error: ApiError, headers: dict[str, str] | None = None) -> Response:
+    return Response(dump_json(error.body()), error.status, headers, "application/json")
 
 
 class Guard:
