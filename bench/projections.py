@@ -6,24 +6,18 @@ The rates are assumptions, at 85 to 90% of each part's rating.
 """
 
 from dataclasses import replace
-from functools import partial
 
 from ntransformer.devices.cuda.workspace import workspace_bytes
-from ntransformer.engine.speculation import pass_seconds
 from ntransformer.engine.wiring import ASSUMED_VRAM_OVERHEAD
-from ntransformer.formats.gguf import writer
-from ntransformer.formats.quant import F32
-from ntransformer.formats.synth import shapes as synth
-from ntransformer.formats.tensor import Tensor
+from ntransformer.formats.synth.shapes import describe
 from ntransformer.models import trace
+from ntransformer.options.loading import Options
 from ntransformer.planning.cost import Rates
-from ntransformer.planning.layout import Modes, lay_out
 from ntransformer.planning.placement import Budget
-from ntransformer.planning.plan import make_plan
-from ntransformer.program.batch import Capacity
+from ntransformer.planning.planner import Hardware, Programs, plan
 from ntransformer.program.ops import Program
 
-CAPACITY = Capacity(rows=2048, outputs=256, sequences=64, context=4096, pages=256)
+CONTEXT = 4096
 DRAFT_STEPS, DRAFT_WIDTH, NODES = 16, 16, 256
 
 DDR4 = Rates(ram=44e9, cpu=40e9, cpu_many=8e9, disk=3e9)
@@ -36,26 +30,21 @@ MACHINES = (
 
 
 def q4_k_m(name: str) -> Program:
-    shape = synth.SHAPES[name]
-    types = synth.matrix_types(synth.MIXES["q4_k_m"], shape, shape.layers)
-    tensors = (
-        Tensor(tensor, types[tensor] if len(sizes) > 1 else F32, sizes)
-        for tensor, sizes in shape.tensor_shapes().items()
-    )
-    return trace(shape.metadata(), writer.lay_out(shape.metadata(), tensors))[1]
+    model = describe(name, "q4_k_m")
+    return trace(model.metadata, model.tensors)[1]
 
 
 def main() -> None:
-    model, small = q4_k_m("llama-70b"), q4_k_m("llama-8b")
-    print(f"{'':<40}{'streaming':>10}{'assisted':>10}{'bound by':>10}{'a round, s':>12}")
-    for name, ram, alone in MACHINES:
-        rates = replace(alone, cpu_share=1 - alone.link / alone.ram)
+    alone = Programs(q4_k_m("llama-70b"), CONTEXT)
+    drafted = replace(alone, draft_model=q4_k_m("llama-8b"))
+    print(f"{'':<40}{'streaming':>10}{'offloaded':>10}{'bound by':>10}{'a round, s':>12}")
+    for name, ram, apart in MACHINES:
+        rates = replace(apart, cpu_share=1 - apart.link / apart.ram)
         budget = Budget(ram << 30, 23 << 30, ASSUMED_VRAM_OVERHEAD)
-        place = partial(lay_out, model, budget, CAPACITY, workspace_bytes)
-        off, on = (make_plan(place(Modes())[0], rates, assist) for assist in ("off", "auto"))
-        target, draft = place(Modes(tree_rows=NODES + 1, draft_model=small))
-        drafting = DRAFT_STEPS * pass_seconds(draft.placement, rates, DRAFT_WIDTH)
-        seconds = drafting + pass_seconds(target, rates, NODES + 1)
+        hardware = Hardware(budget, workspace_bytes, lambda _, rates=rates: rates)
+        off, on = (plan(alone, hardware, Options(cpu_assist=mode)) for mode in ("off", "auto"))
+        both = plan(drafted, hardware, Options(draft_nodes=NODES))
+        seconds = DRAFT_STEPS * both.draft_seconds(DRAFT_WIDTH) + both.seconds(NODES + 1)
         print(
             f"{name:<40}{off.predicted_decode_tok_s:>10.2f}{on.predicted_decode_tok_s:>10.2f}"
             f"{on.bottleneck:>10}{seconds:>12.1f}"

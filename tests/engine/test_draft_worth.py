@@ -2,11 +2,12 @@
 
 import pytest
 
-from ntransformer.engine import draft_worth, wiring
+from ntransformer.engine import wiring
 from ntransformer.errors import BudgetError
 from ntransformer.formats.gguf.model_file import open_model
 from ntransformer.hardware.machine import Machine
 from ntransformer.options.loading import Options
+from ntransformer.planning import draft_worth, planner
 from ntransformer.planning.cost import Rates
 from tests.engine.test_drafts import streaming
 from tests.support.tiny import write_tiny
@@ -18,7 +19,7 @@ SMALL = {"device": "cpu", "ctx_size": 48, "threads": 2}
 
 @pytest.fixture(autouse=True)
 def judged_beside_a_slow_disk(monkeypatch, every_draft_is_loaded):
-    monkeypatch.setattr(wiring, "objection", draft_worth.objection)
+    monkeypatch.setattr(planner, "objection", draft_worth.objection)
     rates = Rates(disk=1e8, ram=2e10, cpu=1e10, cpu_many=2e9)
     monkeypatch.setattr(Machine, "rates", lambda *_, **__: rates)
 
@@ -51,7 +52,7 @@ def test_a_draft_does_not_push_a_model_that_fits_to_the_disk(models, caplog):
 def test_the_smallest_budget_that_is_named_works(models, mode):
     with pytest.raises(BudgetError) as refusal:
         wiring.start(models[0], Options(ram=1 << 10, **{mode: True}, **SMALL))
-    named = str(refusal.value).partition("--ram ")[2].partition(",")[0]
+    named = str(refusal.value).partition("--ram ")[2].partition(".")[0]
     runner = wiring.start(models[0], Options(ram=named, **{mode: True}, **SMALL))
     runner.close()
     assert runner.plan.disk_bytes

@@ -66,7 +66,8 @@ def streaming(file, share, device="cpu", draft_file=None, **given):
 
 def step(stepper, first, rows):
     span = Span(TOKENS[first : first + rows], first, (2, 0, 1))
-    return stepper.step(Batch((span,), tuple(range(rows)), (SamplingParams(),) * rows, True)).logits
+    stepper.step(Batch((span,), tuple(range(rows)), (SamplingParams(),) * rows))
+    return stepper.logits(range(rows))
 
 
 def plain_logits(file, chunks, device="cpu"):
@@ -83,7 +84,7 @@ def test_a_draft_model_and_a_streamed_target_each_give_their_own_logits(file, sm
     options = streaming(file, 0.6, device, small)
     with closing(start(file, options, draft_file=small)) as runner:
         draft, target = runner.draft, runner.capacity
-        assert min(target.rows, target.outputs) > CONTEXT and not draft.shares_kv
+        assert min(target.rows, target.outputs) > CONTEXT and not draft.shares_state
         assert (draft.capacity.context, draft.capacity.pages) == (target.context, target.pages)
         found = [(step(draft, *chunk), step(runner, *chunk)) for chunk in chunks]
         assert runner.streamed_bytes > 0 and runner.losses == ()
@@ -92,7 +93,7 @@ def test_a_draft_model_and_a_streamed_target_each_give_their_own_logits(file, sm
         assert_same_bits(np.stack(ours), np.stack(theirs))
 
 
-def test_a_draft_model_moves_its_own_cells(file, small):
+def test_a_draft_model_moves_its_own_kv(file, small):
     with closing(start(file, streaming(file, 0.6, "cpu", small), draft_file=small)) as runner:
         step(runner.draft, 0, 3)
         tree = Span((5, TOKENS[3]), 3, (2, 0, 1), parents=(-1, -1))
@@ -123,7 +124,7 @@ def test_drafting_with_itself_leaves_verification_exact(tmp_path, device):
     expected = plain_logits(file, chunks, device)
     with closing(start(file, streaming(file, 0.9, device, self_spec=True))) as runner:
         draft = runner.draft
-        assert draft.shares_kv and draft.capacity == runner.capacity
+        assert draft.shares_state and draft.capacity == runner.capacity
         assert runner.plan.draft.low_bit_copies and runner.plan.draft_bytes
         assert_same_bits(step(runner, *chunks[0]), expected[0])
         for chunk, exact in zip(chunks[1:], expected[1:], strict=True):
@@ -133,7 +134,7 @@ def test_drafting_with_itself_leaves_verification_exact(tmp_path, device):
             assert_same_bits(step(runner, *chunk), exact)
 
 
-def test_stand_ins_draft_better_than_dropping_and_more_memory_better_still(file):
+def test_low_bit_copies_draft_better_than_dropping_and_more_memory_better_still(file):
     exact = plain_logits(file, [(0, 20), (20, 8)])[1]
 
     def draft_error(share, low_bit_copies):
@@ -150,7 +151,7 @@ def test_stand_ins_draft_better_than_dropping_and_more_memory_better_still(file)
     assert errors == sorted(errors) and errors[0] < draft_error(0.35, True)
 
 
-def test_stand_ins_for_rows_that_do_not_divide_into_k_blocks(tmp_path):
+def test_low_bit_copies_for_rows_that_do_not_divide_into_k_blocks(tmp_path):
     file = open_model(write_tiny(tmp_path / "m.gguf", type=F16, layers=6, width=192, heads=6))
     exact = plain_logits(file, [(0, 8)])[0]
     with closing(start(file, streaming(file, 0.7, self_spec=True))) as runner:

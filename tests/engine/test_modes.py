@@ -39,9 +39,11 @@ def test_self_speculation_goes_off_with_a_notice(moe, caplog):
     assert "--self-spec does not work on a model with experts" in caplog.text
 
 
-def test_it_cannot_be_a_draft(moe, tmp_path):
-    with pytest.raises(InputError, match="experts cannot be a draft"):
-        tokens(write_tiny(tmp_path / "dense.gguf"), draft_model=moe)
+def test_it_can_be_a_draft(moe, tmp_path):
+    dense = write_tiny(tmp_path / "dense.gguf")
+    with ntransformer.load(dense, **SMALL, draft_model=moe, draft_nodes=3) as model:
+        result = model.generate(PROMPT, max_tokens=8, temperature=0)
+    assert result.stats.drafted_tokens and result.tokens == tokens(dense, spec="off")
 
 
 def test_a_cap_on_layers_keeps_the_text(moe):

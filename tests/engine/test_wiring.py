@@ -7,11 +7,13 @@ from ntransformer.devices.cuda import presence
 from ntransformer.devices.cuda.device import CudaDevice
 from ntransformer.devices.cuda.gpu import Memory
 from ntransformer.engine import wiring
+from ntransformer.engine.loading import Source
 from ntransformer.engine.wiring import plan_model, start
 from ntransformer.errors import BudgetError, DeviceError, InputError
 from ntransformer.formats.gguf.model_file import open_model
 from ntransformer.hardware import machine, probes, readers
 from ntransformer.options.loading import Options
+from ntransformer.planning.batching import Workload
 from ntransformer.storage import available
 from tests.emulation import EmulatedGpu
 from tests.support.tiny import write_tiny
@@ -166,6 +168,31 @@ def test_the_context_is_cut_to_the_models_with_a_warning(file, caplog):
     capacity = started(file, ctx_size=9999, parallel=3).placement.capacity
     assert (capacity.context, capacity.pages) == (256, 48)
     assert warnings(caplog) == ["The context is limited to the model's own, 256 tokens."]
+
+
+@pytest.mark.parametrize("front_end", ["batch", "server"])
+def test_sizing_a_run_repeats_no_warning(file, caplog, front_end):
+    source, options = Source(file.paths[0]), Options(ctx_size=9999, vram="1GiB", ram="64g")
+    if front_end == "batch":
+        options = source.for_batch(options, Workload(50, 20, 20), None)
+    else:
+        options = source.for_server(options)
+    assert options.parallel > 1 and warnings(caplog) == []
+    source.start(options).close()
+    assert [text.split()[0] for text in warnings(caplog)] == ["Running", "--ram", "The"]
+
+
+def test_calibrating_repeats_no_warning(file, caplog, monkeypatch):
+    monkeypatch.setattr(available, "free_ram", lambda: 260 * MIB)
+    assert started(file, vram="1GiB", ram="64g", self_spec=True, ctx_size=48).draft
+    assert [text.split()[0] for text in warnings(caplog)] == ["Running", "--ram"]
+
+
+def test_a_run_on_a_raw_drive_is_sized_by_the_drives_rate(file, monkeypatch):
+    monkeypatch.setattr(readers, "assumed_rates", lambda _: {"disk": 3e9})
+    source, options = Source(file.paths[0]), Options(ram="4MiB", ctx_size=48)
+    assert source.for_server(options).parallel >= 1
+    assert source.for_batch(options, Workload(50, 20, 20), None).parallel > 1
 
 
 def test_a_kv_type_that_does_not_suit_the_heads(tmp_path):

@@ -1,17 +1,24 @@
 """Programs to plan, described without any file."""
 
 import functools
+from dataclasses import replace
 
+from ntransformer.devices.cpu import workspace as cpu
+from ntransformer.devices.cuda import workspace as cuda
 from ntransformer.formats.architectures.shape import Shape
 from ntransformer.formats.gguf import writer
 from ntransformer.formats.quant import F32, Q8_0
 from ntransformer.formats.synth import shapes as synth
 from ntransformer.formats.tensor import Tensor
-from ntransformer.models import trace
+from ntransformer.models import add_draft_head, draft_head_tensors, trace
+from ntransformer.planning.cost import Rates
 from ntransformer.planning.layout import Modes, lay_out
-from ntransformer.planning.packing import footprint
-from ntransformer.planning.placement import Budget, Placement, Tier
+from ntransformer.planning.placement import Budget, Placement, Tier, op_sizes
+from ntransformer.planning.planner import Hardware, Programs
 from ntransformer.program.ops import matrices
+
+GIB = 1 << 30
+GAMING_PC = Rates(vram=850e9, link=12e9, disk=3e9, ram=45e9, cpu=40e9, cpu_many=8e9)
 
 
 def program_of(shape, type_of=lambda name: Q8_0):
@@ -32,8 +39,31 @@ def llama_70b(mix):
     return program_of(shape, synth.matrix_types(synth.MIXES[mix], shape, shape.layers).__getitem__)
 
 
-def op_sizes(program):
-    return {i: footprint(matrices(op)) for i, op in enumerate(program.ops) if matrices(op)}
+@functools.cache
+def described(shape, mix="q4_k_m", layers=None):
+    model = synth.describe(shape, mix, layers)
+    return programs_of(model.metadata, model.tensors)
+
+
+def programs_of(metadata, tensors):
+    spec, program = trace(metadata, tensors)
+    add_head = functools.partial(add_draft_head, metadata=metadata, tensors=tensors)
+    return Programs(
+        program, spec.context, add_head=add_head if draft_head_tensors(spec, tensors) else None
+    )
+
+
+def with_draft_model(programs, shape="llama-8b"):
+    return replace(programs, draft_model=described(shape).model)
+
+
+def hardware(vram=23, ram=42, rates=GAMING_PC):
+    """In GiB. With no `vram`, the CPU computes."""
+    if vram is None:
+        workspace = functools.partial(cpu.workspace_bytes, threads=2)
+        return Hardware(Budget(int(ram * GIB)), workspace, lambda _: rates)
+    budget = Budget(int(ram * GIB), int(vram * GIB), 700 << 20)
+    return Hardware(budget, cuda.workspace_bytes, lambda _: rates)
 
 
 def by_hand(program, capacity, pattern, *, on_gpu, depth=2):

@@ -13,10 +13,11 @@ from ntransformer.models import trace
 from ntransformer.planning import experts
 from ntransformer.planning.cost import Rates
 from ntransformer.planning.packing import footprint
-from ntransformer.planning.placement import Budget, Tier, op_sizes, place
+from ntransformer.planning.placement import Budget, Tier, op_sizes
 from ntransformer.planning.plan import make_plan
 from ntransformer.program.batch import Capacity
 from ntransformer.tools.routing import draw_routing
+from tests.planning.models import GAMING_PC, place
 
 GIB = 1 << 30
 CAPACITY = Capacity(rows=2048, outputs=256, sequences=64, context=4096, pages=256)
@@ -73,18 +74,30 @@ def test_what_every_token_needs_comes_before_any_expert():
 
 def test_the_cpu_takes_the_misses_where_it_is_the_quicker():
     placement = placed(qwen("q8_0")[0], 42 * GIB, 11 * GIB)
-    assisted, alone = make_plan(placement, RATES), make_plan(placement, Rates(3.7e12, 47e9), "off")
-    assert (assisted.cpu_takes_experts, assisted.bottleneck) == (True, "cpu")
+    offloaded, alone = make_plan(placement, RATES), make_plan(placement, Rates(3.7e12, 47e9), "off")
+    assert (offloaded.cpu_takes_experts, offloaded.bottleneck) == (True, "cpu")
     assert (alone.cpu_takes_experts, alone.bottleneck) == (False, "link")
     assert not make_plan(placement, Rates(3.7e12, 47e9, cpu=9e9)).cpu_takes_experts
     assert make_plan(placed(qwen("q8_0")[0], 12 * GIB, 11 * GIB), RATES).bottleneck == "disk"
 
 
+def test_misses_are_split_by_cost_so_more_rows_bring_no_cliff():
+    plan = make_plan(placed(qwen("q8_0")[0], 42 * GIB, 11 * GIB), GAMING_PC)
+    seconds = np.array([plan.seconds(rows) for rows in range(12, plan.mailbox_rows + 1)])
+    steps = seconds[1:] / seconds[:-1]
+    assert plan.mailbox_rows == 256 and 1 <= steps.min() <= steps.max() < 1.1
+    shares = [plan.cpu_share(rows) for rows in (1, 17, 64, 256, 257)]
+    assert 1 == shares[0] > shares[1] > shares[2] > shares[3] > shares[4] == 0
+    split = plan.cost(64)
+    assert split.cpu_bytes / (split.cpu_bytes + split.link_bytes) == pytest.approx(shares[2])
+    assert split.seconds < 0.7 * make_plan(plan.placement, GAMING_PC, "off").seconds(64)
+
+
 def test_a_prompt_wants_nearly_every_expert_and_a_token_few():
     pools = placed(qwen("q8_0")[0], 42 * GIB, 11 * GIB).experts
     size = pools[0].expert_bytes
-    assert sum(experts.traffic(pools, 1)[:3]) == pytest.approx(48 * 8 * size)
-    assert experts.traffic(pools, 512).ram == pytest.approx(pools[0].ram * size)
+    assert sum(experts.traffic(pools, range(48), 1)[:3]) == pytest.approx(48 * 8 * size)
+    assert experts.traffic(pools, range(48), 512).ram == pytest.approx(pools[0].ram * size)
 
 
 @pytest.mark.parametrize(("local", "low", "high"), [(False, 0.25, 0.28), (True, 0.47, 0.5)])

@@ -1,17 +1,16 @@
 """The model and the machine that the project is for."""
 
-import time
 from functools import partial
 
 import pytest
 
 from ntransformer.devices.cuda.workspace import workspace_bytes
 from ntransformer.planning.cost import Rates, cost, offloadable
-from ntransformer.planning.placement import Budget, Tier, place
+from ntransformer.planning.placement import Budget, Tier
 from ntransformer.planning.plan import make_plan
 from ntransformer.planning.schedule import schedule
 from ntransformer.program.batch import Capacity
-from tests.planning.models import llama_70b
+from tests.planning.models import llama_70b, place
 
 GIB = 1 << 30
 WANTED = Capacity(rows=2048, outputs=256, sequences=64, context=4096, pages=256)
@@ -46,8 +45,8 @@ def test_a_pipe_stalls_only_at_the_seam_of_its_ring(mix, vram, ram, on_disk):
     plan = make_plan(placed(mix, vram, ram), rates(12e9))
     assert plan.vram_bytes > 0 and plan.ram_bytes > 0 and bool(plan.disk_bytes) == on_disk
     assert (plan.bottleneck == "disk") == on_disk
-    for assisted in {(), plan.offloaded_at(1)}:
-        order = schedule(plan.placement, assisted)
+    for offloaded in {(), plan.offloaded_at(1)}:
+        order = schedule(plan.placement, offloaded)
         for ring in (order.link, order.disk):
             assert sum(slot.lag == 1 for slot in ring) <= 1
 
@@ -76,17 +75,20 @@ def test_the_cpu_takes_no_group_that_would_leave_the_link_idle():
     assert not make_plan(placed(), rates(50e9)).offloaded_at(16)
 
 
-def test_assist_can_be_refused_and_forced():
+def test_offloading_can_be_refused_and_forced():
     assert not make_plan(placed(), rates(6.5e9), "off").offloaded_at(1)
     assert not make_plan(placed(), rates(800e9), "auto").offloaded_at(1)
     assert make_plan(placed(), rates(800e9), "on").offloaded_at(1)
 
 
 @pytest.mark.parametrize("vram", [23, 6])
-def test_planning_is_quick(vram):
-    def seconds():
-        started = time.thread_time()
-        make_plan(placed(vram=vram), rates(12e9))
-        return time.thread_time() - started
+def test_planning_lays_out_a_workspace_only_a_few_times(vram):
+    """That is most of its work, since it visits every value of the program."""
+    program, asked = llama_70b("q4_k_m"), []
 
-    assert min(seconds() for _ in range(3)) < 0.2
+    def workspace(capacity):
+        asked.append(capacity)
+        return workspace_bytes(program, capacity)
+
+    place(program, Budget(42 * GIB, vram * GIB, 700 << 20), WANTED, workspace)
+    assert len(asked) == len(set(asked)) <= 3

@@ -9,14 +9,16 @@ from hypothesis import strategies as st
 from ntransformer.devices.cpu import workspace as cpu
 from ntransformer.devices.cuda import workspace as cuda
 from ntransformer.errors import BudgetError
+from ntransformer.planning.account import mailbox_bytes
 from ntransformer.planning.cost import Rates, offloadable
 from ntransformer.planning.packing import BLOCK, footprint, pack
-from ntransformer.planning.placement import Budget, Tier, place, spread
+from ntransformer.planning.placement import Budget, Tier, op_sizes
 from ntransformer.planning.plan import make_plan
 from ntransformer.planning.schedule import Run, Wait, lay_out_ring, schedule
+from ntransformer.planning.tiering import spread
 from ntransformer.program.batch import Capacity
 from ntransformer.program.ops import Receive, Send, matrices, vectors
-from tests.planning.models import llama, op_sizes
+from tests.planning.models import llama, place
 
 MIB = 1 << 20
 RATES = Rates(800e9, 12e9, 3e9, 50e9, 40e9, 8e9)
@@ -80,6 +82,7 @@ def test_budgets_are_filled_to_within_an_op_and_never_exceeded(placement):
     if placement.on_gpu:
         norms = [v for op in placement.ops_in(Tier.RAM) for v in vectors(program.ops[op])]
         spare = budget.ram - footprint([*held(placement, Tier.RAM), *norms]) - placement.disk_ring
+        spare -= mailbox_bytes(program, placement.mailbox_rows)
         assert spare >= 0
         on_disk = [sizes[op] for op in placement.ops_in(Tier.DISK)]
         assert not on_disk or spare < max(on_disk) + footprint(program.vectors)

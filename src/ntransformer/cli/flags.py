@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from ntransformer.cli import console
-from ntransformer.stored import cache_folder
+from ntransformer.stored import log_folder
 
 if TYPE_CHECKING:
     from ntransformer.options.loading import Options
@@ -158,8 +158,8 @@ def read_options(flags: dict[str, Any]) -> "Options":
 def _divert_cufile_log() -> None:
     """It would go to the current folder, and the library heeds nothing but this variable."""
     with contextlib.suppress(OSError):
-        (cache := cache_folder()).mkdir(parents=True, exist_ok=True)
-        os.environ.setdefault("CUFILE_LOGFILE_PATH", str(cache / "cufile.log"))
+        (folder := log_folder()).mkdir(parents=True, exist_ok=True)
+        os.environ.setdefault("CUFILE_LOGFILE_PATH", str(folder / "cufile.log"))
 
 
 def read_prompt(prompt: str | None, file: str | None, *, trim: bool = False) -> str | None:

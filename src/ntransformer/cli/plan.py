@@ -66,15 +66,23 @@ def plan(**given: Any) -> None:
 
 
 def describe(plan: "Plan") -> dict[str, object]:
+    capacity = plan.placement.capacity
     return {
         "vram_bytes": plan.vram_bytes,
         "ram_bytes": plan.ram_bytes,
         "disk_bytes": plan.disk_bytes,
         "predicted_decode_tok_s": plan.predicted_decode_tok_s,
         "bottleneck": plan.bottleneck,
-        "ctx_size": plan.placement.capacity.context,
+        "predicted_full_context_tok_s": _at_full_context(plan),
+        "ctx_size": capacity.context,
         "kv_bytes": plan.kv_bytes,
         "draft_bytes": plan.draft_bytes,
+        "draft": plan.draft and plan.draft.kind,
+        "why_no_draft": plan.why_no_draft,
+        "states": capacity.states,
+        "checkpoints": capacity.checkpoints,
+        "journal_rows": capacity.journal,
+        "memory": _memory(plan),
         "losses": list(plan.losses),
         "bytes_per_pass": _traffic(plan),
         "ceilings": _rates(plan),
@@ -87,6 +95,17 @@ def rates_line(plan: "Plan") -> str:
         f"{_RATES[name]} {console.rate(rate / 1e9)} GB/s" + " (assumed)" * (name in plan.assumed)
         for name, rate in _rates(plan).items()
     )
+
+
+def _at_full_context(plan: "Plan") -> float:
+    return 1 / plan.cost(1, plan.placement.capacity.context - 1).seconds
+
+
+def _memory(plan: "Plan") -> dict[str, Counter[str]]:
+    memories = {tier.value: Counter[str]() for tier in plan.placement.budget.limits}
+    for memory, item, nbytes in plan.account:
+        memories[memory][item] += nbytes
+    return memories
 
 
 def _rates(plan: "Plan") -> dict[str, float]:
@@ -152,24 +171,39 @@ def _tiers(plan: "Plan", total: int) -> str:
     return "\n".join(lines)
 
 
-def _speed(plan: "Plan") -> str:
-    placement = plan.placement
+def _beside_weights(plan: "Plan") -> str:
+    capacity, held = plan.placement.capacity, sum(_memory(plan).values(), Counter())
     beside = (
-        (plan.kv_bytes, f"KV for {placement.capacity.context} tokens"),
-        (placement.workspace - plan.kv_bytes, "scratch"),
-        (placement.link_ring + placement.disk_ring, "rings"),
-        (plan.draft_bytes, "draft"),
+        (held["KV"], f"KV for {capacity.context} tokens"),
+        (held["scratch"] + held["mailbox"], "scratch"),
+        (held["ring"], "rings"),
+        (plan.draft_bytes if plan.draft and plan.draft.kind != "head" else 0, "draft"),
     )
+    return ", ".join(f"{console.size(n)} of {what}" for n, what in beside if n)
+
+
+def _states(plan: "Plan") -> str:
+    capacity, held = plan.placement.capacity, sum(_memory(plan).values(), Counter())
+    parts = (
+        ("states", f"{capacity.states} live"),
+        ("journal", f"a journal of {capacity.journal} guesses"),
+        ("checkpoints", f"{capacity.checkpoints} in RAM as checkpoints"),
+    )
+    return ", ".join(f"{what} ({console.size(held[item])})" for item, what in parts if held[item])
+
+
+def _speed(plan: "Plan") -> str:
     rows = {
-        "Also held": ", ".join(f"{console.size(n)} of {what}" for n, what in beside if n),
+        "Also held": _beside_weights(plan),
+        "States": _states(plan),
         "Rates": rates_line(plan),
         "Bottleneck": PIPES[plan.bottleneck],
         "Projected" if plan.assumed else "Predicted": (
             f"{console.rate(plan.predicted_decode_tok_s)} tok/s, decoding one sequence"
             + " without the draft" * (plan.draft is not None)
+            + f"; {console.rate(_at_full_context(plan))} at the end of the context"
         ),
+        "Draft": str(plan.draft or plan.why_no_draft or ""),
     }
-    if draft := plan.draft or plan.why_no_draft:
-        rows["Draft"] = str(draft)
     lines = (*rows.items(), *(("Lossy", loss) for loss in plan.losses))
-    return "\n".join(f"{name:<{_LABEL_WIDTH}}{text}" for name, text in lines)
+    return "\n".join(f"{name:<{_LABEL_WIDTH}}{text}" for name, text in lines if text)

@@ -107,12 +107,12 @@ class _Setup:
         )
         exact = replace(self, options=plain)
 
-        def load(survey: Hook) -> Runner:
+        def load(hook: Hook) -> Runner:
             with ExitStack() as cleanup:
                 gpu = _open_gpu(exact, cleanup, quiet=True)
                 hardware = exact.hardware(find_budget(plain, gpu, quiet=True), gpu, progress)
                 planned = plan(exact.programs, hardware, plain)
-                return _load(exact, planned, gpu, cleanup, progress, survey)
+                return _load(exact, planned, gpu, cleanup, progress, hook)
 
         log.info("Calibrating, once for this model.")
         return self.knowing(calibrator.measure(load, progress))

@@ -29,7 +29,10 @@ def driver_line(budget: Budget) -> Line:
 def reservations(program: Program, device: Tier, capacity: Capacity, workspace: int) -> list[Line]:
     """What a program holds however its matrices are placed."""
     layout, kv = RecurrentLayout.of(program), kv_bytes(program, capacity)
+    pointers = experts.pointer_table_bytes(program.experts)
     return [
+        Line(Tier.VRAM, "pointer tables", pointers if device == Tier.VRAM else 0),
+        Line(Tier.RAM, "pointer tables", 2 * pointers),
         Line(device, "vectors", footprint(program.vectors)),
         Line(device, "draft weights", footprint(draft_matrices(program))),
         Line(device, "KV", kv),
@@ -50,14 +53,13 @@ def mailbox_bytes(program: Program, rows: int) -> int:
     """With the CPU's scratch for what it is handed."""
     if not rows:
         return 0
-    used = max((op.used for op in program.experts), default=1)
+    routed, width = program.experts, program.table.columns
+    used = max((op.used for op in routed), default=1)
     ffns = (program.ops[op] for g in program.groups if g.kind == "ffn" for op in g.ops)
-    hidden = max(
-        (*(op.dst.width for op in ffns), *(op.used * op.gate.rows for op in program.experts)),
-        default=0,
-    )
-    width = program.table.columns
-    return Mailbox.of(rows, width, used).nbytes + 4 * rows * 2 * (hidden + width)
+    dense = max((width + op.dst.width for op in ffns), default=0)
+    values = max((dense, *(used * (width + op.gate.rows) for op in routed)))
+    # Each is held once as floats, and once more as it is staged for the product.
+    return Mailbox.of(rows, width, used).nbytes + 2 * 4 * rows * values
 
 
 def account(placement: Placement) -> list[Line]:
@@ -80,7 +82,7 @@ def account(placement: Placement) -> list[Line]:
         away = placement.ops_in(Tier.RAM, Tier.DISK)
         norms = host_vector_bytes(program, away, caches_experts=placement.caches_experts)
         lines += (
-            Line(Tier.VRAM, "experts", experts.vram_taken(program, pools)),
+            Line(Tier.VRAM, "experts", experts.vram_taken(pools)),
             Line(Tier.RAM, "vectors", norms),
             Line(Tier.RAM, "mailbox", mailbox_bytes(program, placement.mailbox_rows)),
         )

@@ -52,11 +52,14 @@ def choose_parallel(
     alone, candidate = _candidates(programs, hardware, workload.sized(options, 1))
     counts = (*(2**n for n in range(1, 9)), *(3 * 2**n for n in range(3, 7)))
     seconds = {1: _job_seconds(alone, workload, 1)}
-    for parallel in sorted({min(count, max(1, workload.sequences)) for count in counts} - {1}):
+    soonest = math.inf
+    for parallel in sorted({min(n, max(1, workload.sequences)) for n in counts} - {1})[::-1]:
         planned = candidate(workload.sized(options, parallel))
-        if planned is None or parallel > planned.placement.capacity.sequences:
-            break
-        seconds[parallel] = _job_seconds(planned, workload, parallel)
+        if planned is not None and parallel <= planned.placement.capacity.sequences:
+            seconds[parallel] = _job_seconds(planned, workload, parallel)
+            soonest = min(soonest, seconds[parallel])
+            if seconds[parallel] > soonest * TOLERANCE:
+                break  # Past the best, fewer only get slower.
     best = min(seconds.values())
     return min(parallel for parallel in seconds if seconds[parallel] <= best * TOLERANCE)
 
@@ -97,20 +100,16 @@ def _candidates(
             planned = plan(programs, hardware, options)
         except BudgetError:
             return None
-        return planned if not 0 < _ring(planned.placement) < ring else None
+        return planned if not 0 < planned.placement.device_ring < ring else None
 
     return alone, candidate
-
-
-def _ring(placement: Placement) -> int:
-    return placement.link_ring if placement.on_gpu else placement.disk_ring
 
 
 def _full_ring(placement: Placement) -> int:
     """The placement's own, without the depth that it has only for a draft's sake."""
     sizes, groups = op_sizes(placement.program), placement.program.groups
     largest = max(sizes.get(op, 0) for g in groups if g.layer is not None for op in g.ops)
-    return min(_ring(placement), RING_DEPTH * largest)
+    return min(placement.device_ring, RING_DEPTH * largest)
 
 
 def _job_seconds(planned: Plan, workload: Workload, parallel: int) -> float:

@@ -29,15 +29,15 @@ CHECKPOINT_TOKENS, CHECKPOINTS_IN_CHAT = 1024, 3
 """There is a use for one at every interval, and for a few near the end of each chat."""
 
 
-def wanted_capacity(options: Options, context: int, tree_rows: int, *, on_gpu: bool) -> Capacity:
-    """Without recurrent states. `tree_rows` is what one verification should hold."""
+def wanted_capacity(options: Options, context: int, *, on_gpu: bool) -> Capacity:
+    """Without recurrent states."""
     parallel, pages = options.parallel, -(-context // PAGE_SIZE)
     rows, outputs = (GPU_ROWS, GPU_OUTPUTS) if on_gpu else (CPU_ROWS, CPU_OUTPUTS)
     rows = max(parallel, min(rows, context * parallel))
     tokens = options.kv_tokens
     return Capacity(
-        rows=max(rows, tree_rows),
-        outputs=max(min(rows, max(outputs, parallel)), tree_rows),
+        rows=rows,
+        outputs=min(rows, max(outputs, parallel)),
         sequences=min(rows, max(SEQUENCES, parallel)),
         context=context,
         pages=max(pages, -(-tokens // PAGE_SIZE)) if tokens else pages * parallel,

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 from ntransformer.planning.experts import Traffic, traffic
@@ -129,17 +130,19 @@ def offloadable(placement: Placement) -> list[Group]:
 def choose_offloaded(
     placement: Placement, rates: Rates, rows: int, *, forced: bool = False
 ) -> tuple[Group, ...]:
-    """The evenly spaced groups whose going to the CPU makes a pass of `rows` quickest."""
+    """The evenly spaced groups whose going to the CPU makes a pass of `rows` quickest.
+
+    None if the CPU's rate is unknown, as it is to a plan that borrows a resident one's rates.
+    """
     groups = offloadable(placement)
-    if not groups:
+    if not groups or rates.cpu == math.inf:
         return ()
     sizes = [placement.matrix_bytes(group.ops) for group in groups]
 
     def seconds(choice: Sequence[int]) -> float:
         return _dense(placement, rates, Step(rows), [sizes[index] for index in choice]).seconds
 
-    choices = (spread([1] * len(groups), count) for count in range(1, len(groups) + 1))
-    best = min(choices, key=seconds)
+    best = min(_even_choices(len(groups)), key=seconds)
     worthwhile = forced or seconds(best) < WORTHWHILE * seconds(())
     return tuple(groups[index] for index in best) if worthwhile else ()
 
@@ -148,10 +151,17 @@ def choose_cpu_share(placement: Placement, rates: Rates, rows: int, *, even: boo
     """Of the experts that a GPU lacks. The CPU's rate is known only if it may take any."""
     if rows > placement.mailbox_rows or not placement.caches_experts or rates.cpu == math.inf:
         return 0.0
+    if rows == 1:  # Too few experts to deal out, and the link is busy with swaps.
+        return float(rates.cpu > rates.link)
     found = traffic(placement.experts, placement.work.expert_layers, rows, even=even)
     cpu, link = rates.cpu_at(found.rows_each) * rates.cpu_share, rates.link * rates.link_share
     shares = (0.0, cpu / (cpu + link), *([1.0] if rates.cpu > rates.link else []))
     return min(shares, key=lambda share: _expert_seconds(found, rates, share))
+
+
+@cache
+def _even_choices(groups: int) -> tuple[tuple[int, ...], ...]:
+    return tuple(tuple(spread([1] * groups, count)) for count in range(1, groups + 1))
 
 
 def _beside_weights(work: Work, rates: Rates, step: Step, on_gpu: bool) -> float:

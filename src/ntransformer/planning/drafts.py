@@ -3,14 +3,16 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from types import MappingProxyType
+from typing import ClassVar
 
 from ntransformer.formats.quant import Q2_K, Q3_K, Q4_0, Q4_K, QuantType
 from ntransformer.formats.tensor import Tensor
 from ntransformer.planning.account import Line, account, total
 from ntransformer.planning.experts import matrix_bytes, pools_of
 from ntransformer.planning.packing import footprint
-from ntransformer.planning.placement import Budget, Placement, Tier, op_sizes
+from ntransformer.planning.placement import Budget, Placement, Tier, op_sizes, ops_reading
 from ntransformer.program.batch import Capacity
 from ntransformer.program.ops import Experts, Group, Program, matrices
 from ntransformer.program.rewrites import (
@@ -34,11 +36,12 @@ _PRODUCTS = 2
 """How many such errors add up in a group's result."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class ModelDraft:
+    kind: ClassVar[str] = "model"
     placement: Placement
 
-    @property
+    @cached_property
     def account(self) -> list[Line]:
         return [line._replace(item=f"draft {line.item}") for line in account(self.placement)]
 
@@ -54,6 +57,7 @@ class ModelDraft:
 class HeadDraft:
     """The model's draft head (MTP). `program` runs on the target's executor."""
 
+    kind: ClassVar[str] = "head"
     program: Program
     nbytes: int
     """Of its own matrices, which are resident."""
@@ -82,6 +86,7 @@ class HeadDraft:
 class SelfDraft:
     """`program` runs on the target's executor, with its resident matrices and `low_bit_copies`."""
 
+    kind: ClassVar[str] = "self"
     program: Program
     low_bit_copies: tuple[Tensor, ...]
     dropped: tuple[Group, ...]
@@ -107,7 +112,7 @@ def place_model_draft(
 ) -> ModelDraft:
     """Wholly on the device. Its table stays in the file unless that is its output matrix too."""
     device = budget.device_tier
-    tied = any(program.table in matrices(op) for op in program.ops)
+    tied = ops_reading(program, program.table)
     tiers, table_tier = dict.fromkeys(op_sizes(program), device), device if tied else Tier.DISK
     pools = tuple(
         replace(pool, vram=pool.count) if device == Tier.VRAM else replace(pool, ram=pool.count)

@@ -102,8 +102,7 @@ def routers(program: Program) -> list[tuple[Linear, Route]]:
 
 def least_bytes(program: Program) -> int:
     """What experts need of every tier that they pass through."""
-    spares = sum(FEWEST_SPARES * pool.slot_bytes for pool in pools_of(program))
-    return pointer_table_bytes(program.experts) + spares
+    return sum(FEWEST_SPARES * pool.slot_bytes for pool in pools_of(program))
 
 
 def prefetcher_bytes(program: Program) -> int:
@@ -114,7 +113,6 @@ def prefetcher_bytes(program: Program) -> int:
 def fill_vram(program: Program, room: int, share: float = 1.0) -> list[ExpertPool]:
     """With at most that `share` of the experts. `room` is at least `least_bytes`."""
     pools = pools_of(program)
-    room -= pointer_table_bytes(program.experts)
     wanted = [int(share * pool.count) for pool in pools]
     counts = _divide(pools, wanted, room, always_spare=share < 1)
     return [replace(s, vram=n, spare_vram=m) for s, (n, m) in zip(pools, counts, strict=True)]
@@ -129,11 +127,9 @@ def fill_ram(
         return list(pools)
     wanted = [min(n, int(share * pool.count)) for n, pool in zip(lacking, pools, strict=True)]
     swapping = any(pool.spare_vram for pool in pools)
-    least = least_bytes(program) - pointer_table_bytes(program.experts)
-    room -= pointer_table_bytes(program.experts)
     counts = _divide(pools, wanted, room, always_spare=swapping)
     if [held for held, _ in counts] != lacking:
-        room = max(least, room - prefetcher_bytes(program))
+        room = max(least_bytes(program), room - prefetcher_bytes(program))
         counts = _divide(pools, wanted, room, always_spare=True)
     return [replace(s, ram=n, spare_ram=m) for s, (n, m) in zip(pools, counts, strict=True)]
 
@@ -145,12 +141,11 @@ def reads_ahead(pools: Sequence[ExpertPool]) -> bool:
 def ram_taken(program: Program, pools: Sequence[ExpertPool]) -> int:
     slots = sum((pool.ram + pool.spare_ram) * pool.slot_bytes for pool in pools)
     prefetcher = prefetcher_bytes(program) if reads_ahead(pools) else 0
-    return slots + pointer_table_bytes(program.experts) + prefetcher if slots else 0
+    return slots + prefetcher
 
 
-def vram_taken(program: Program, pools: Sequence[ExpertPool]) -> int:
-    slots = sum((pool.vram + pool.spare_vram) * pool.slot_bytes for pool in pools)
-    return slots + pointer_table_bytes(program.experts)
+def vram_taken(pools: Sequence[ExpertPool]) -> int:
+    return sum((pool.vram + pool.spare_vram) * pool.slot_bytes for pool in pools)
 
 
 def share_of_uses(share_of_experts: float) -> float:
@@ -195,7 +190,7 @@ def _divide(
     """The experts and the spare slots of each pool. All get the same share of what they want."""
     sizes = [pool.slot_bytes for pool in pools]
     everything = sum(count * size for count, size in zip(wanted, sizes, strict=True))
-    if everything <= room and not always_spare:
+    if not pools or (everything <= room and not always_spare):
         return [(count, 0) for count in wanted]
     spares = max(FEWEST_SPARES, min(MOST_SPARES, int(room * SPARE_SHARE) // sum(sizes)))
     # Fewer spares are better than a trip to the disk.

@@ -3,14 +3,16 @@
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 
 from ntransformer.errors import BudgetError
 from ntransformer.formats.quant import Q4_K
 from ntransformer.planning.account import Line, account, driver_line, reservations, total
 from ntransformer.planning.capacity import (
     FEW_CHECKPOINTS,
+    JOURNAL_SHARE,
     MOST_CHECKPOINTS,
+    STATE_SHARE,
     for_draft_model,
     with_checkpoints,
     with_states,
@@ -25,11 +27,11 @@ from ntransformer.planning.drafts import (
     place_model_draft,
 )
 from ntransformer.planning.packing import footprint
-from ntransformer.planning.placement import Budget, Placement, Tier, op_sizes
+from ntransformer.planning.placement import Budget, Placement, Tier, op_sizes, ops_reading
 from ntransformer.planning.tiering import Split, TooSmallError, divide_device, settle
 from ntransformer.program.batch import Capacity
 from ntransformer.program.memory import RecurrentLayout
-from ntransformer.program.ops import Program, matrices
+from ntransformer.program.ops import Program
 from ntransformer.program.rewrites import with_matrices
 
 Workspace = Callable[[Program, Capacity], int]
@@ -38,7 +40,7 @@ Workspace = Callable[[Program, Capacity], int]
 @dataclass(frozen=True, slots=True)
 class Modes:
     tree_rows: int = 0
-    """Chunks are cut below this, a whole tree, only if the model cannot run otherwise."""
+    """What one verification should hold."""
     draft_model: Program | None = None
     self_spec: Importance | None = None
     low_bit_copies: bool = True
@@ -62,12 +64,30 @@ def lay_out(
 
     There is no `SelfDraft` if the whole model is resident, since it would be the model.
     """
-    if program.recurrents or (modes.draft_model and modes.draft_model.recurrents):
-        limit = budget.limits[budget.device_tier]
-        for ample, checkpoints in ((limit, FEW_CHECKPOINTS), (0, FEW_CHECKPOINTS), (0, 2), (0, 1)):
-            with suppress(TooSmallError):
-                return _lay_out(program, budget, wanted, workspace, modes, ample, checkpoints)
-    return _lay_out(program, budget, wanted, workspace, modes, 0, 0)
+    wanted = replace(
+        wanted, rows=max(wanted.rows, modes.tree_rows), outputs=max(wanted.outputs, modes.tree_rows)
+    )
+    attempt = partial(_lay_out, program, budget, wanted, workspace, modes)
+    if not (program.recurrents or (modes.draft_model and modes.draft_model.recurrents)):
+        return attempt(0, 0)
+    limit = budget.limits[budget.device_tier]
+    with suppress(TooSmallError):
+        ample = attempt(limit, FEW_CHECKPOINTS)
+        # Spare states must not be what pushes a weight off the device.
+        if 0 < _shortfall(ample[0]) <= limit * (STATE_SHARE + JOURNAL_SHARE):
+            lean = attempt(0, FEW_CHECKPOINTS)
+            return ample if lean[0].device_ring else lean
+        return ample
+    for checkpoints in (FEW_CHECKPOINTS, 2, 1):
+        with suppress(TooSmallError):
+            return attempt(0, checkpoints)
+    return attempt(0, 0)
+
+
+def _shortfall(placement: Placement) -> int:
+    """About how much more of the device's memory would make every matrix resident."""
+    away = placement.matrix_bytes(placement.tiers) - placement.tier_bytes[placement.device_tier]
+    return max(1, away - placement.device_ring) if away else 0
 
 
 def _lay_out(
@@ -194,8 +214,7 @@ def _with_spare_ram(
     for index, each in enumerate(placements):
         tiers = each.table_tiers
         for table in tiers:
-            tied = any(table in matrices(op) for op in each.program.ops)
-            if not tied and footprint((table,)) <= spare:
+            if not ops_reading(each.program, table) and footprint((table,)) <= spare:
                 tiers[table], spare = Tier.RAM, spare - footprint((table,))
         first, *others = tiers.values()
         last = others[0] if others else Tier.DISK

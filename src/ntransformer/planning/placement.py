@@ -69,6 +69,11 @@ class Placement:
         return self.link_ring + sum(pool.spare_vram * pool.slot_bytes for pool in self.experts)
 
     @property
+    def device_ring(self) -> int:
+        """The ring that the device computes from."""
+        return self.link_ring if self.on_gpu else self.disk_ring
+
+    @property
     def uses_disk(self) -> bool:
         return self.disk_ring > 0 or any(pool.disk for pool in self.experts)
 
@@ -112,6 +117,11 @@ class Placement:
 
 def op_sizes(program: Program) -> dict[int, int]:
     return {i: footprint(matrices(op)) for i, op in enumerate(program.ops) if matrices(op)}
+
+
+def ops_reading(program: Program, tensor: Tensor) -> list[int]:
+    """An embedding table may be the output matrix too."""
+    return [i for i, op in enumerate(program.ops) if tensor in matrices(op)]
 
 
 def draft_matrices(program: Program) -> tuple[Tensor, ...]:

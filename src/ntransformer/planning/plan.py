@@ -1,6 +1,6 @@
 """A placement, with where each row count is computed and how quickly."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -26,7 +26,7 @@ from ntransformer.program.rewrites import Requantized
 OFFLOAD_ROWS = (1, 2, 4, 8, 16, 32)
 """A batch uses the CPU's share for the first of these that holds it. Past them, there is none."""
 
-DEPTH_UNIT = 64
+DEPTH_UNIT, MOST_REMEMBERED = 64, 1 << 14
 
 SWAP_SHARE = 1 / 4
 """Of a pass, the time that the link may spend on trading experts. It takes RAM from the CPU."""
@@ -54,8 +54,8 @@ class Plan:
     bottleneck: str
     placement: Placement = field(repr=False)
     rates: Rates = field(repr=False)
-    offloaded: Mapping[int, tuple[Group, ...]] = field(repr=False)
-    """The groups that the CPU computes, for each of `OFFLOAD_ROWS`."""
+    offloaded: Mapping[int, tuple[Group, ...]] = field(repr=False, compare=False)
+    """The groups that the CPU computes, for each of `OFFLOAD_ROWS` that the mailbox holds."""
     decode: Cost = field(repr=False)
     """Of a pass of one row."""
     assumed: tuple[str, ...] = field(default=(), repr=False)
@@ -83,20 +83,15 @@ class Plan:
         )
 
     def seconds(self, rows: int, depth: int = 0, sequences: int = 1) -> float:
-        step = _rounded(rows, depth, sequences)
-        if step not in self._seconds:
-            self._seconds[step] = self.cost(*step).seconds
-        return self._seconds[step]
+        """Of a pass. This and `draft_seconds` are cheap enough to ask at every step."""
+        return _recall(self._seconds, self._time_pass, rows, depth, sequences)
 
     def draft_seconds(self, rows: int, depth: int = 0, sequences: int = 1) -> float:
         """Of one step of the draft, or 0 if there is none."""
-        step = _rounded(rows, depth, sequences)
-        if step not in self._draft_seconds:
-            self._draft_seconds[step] = self._time_draft(step)
-        return self._draft_seconds[step]
+        return _recall(self._draft_seconds, self._time_draft, rows, depth, sequences)
 
     def offloaded_at(self, rows: int) -> tuple[Group, ...]:
-        return next((groups for most, groups in self.offloaded.items() if rows <= most), ())
+        return next((self.offloaded[most] for most in self.offloaded if rows <= most), ())
 
     def cpu_share(self, rows: int) -> float:
         """Of the experts that a GPU lacks, what the CPU computes. The link brings the rest."""
@@ -111,7 +106,7 @@ class Plan:
     @cached_property
     def mailbox_rows(self) -> int:
         """The most rows for which the CPU is handed anything."""
-        return max((self._expert_rows, *(rows for rows in self.offloaded if self.offloaded[rows])))
+        return max((self._expert_rows, *(rows for rows, some in self.offloaded.items() if some)))
 
     @property
     def account(self) -> list[Line]:
@@ -189,6 +184,9 @@ class Plan:
         draft = self.placement.program.draft
         return Work.of(draft, self.placement.capacity.kv_type) if draft else None
 
+    def _time_pass(self, step: Step) -> float:
+        return self.cost(*step).seconds
+
     def _time_draft(self, step: Step) -> float:
         if isinstance(self.draft, ModelDraft):
             placement = self.draft.placement
@@ -199,15 +197,34 @@ class Plan:
         return draft_cost(self.placement, self._draft_work, self.rates, step, share).seconds
 
 
+class _Offloaded(Mapping[int, tuple[Group, ...]]):
+    """Chosen when first asked for, since most plans are only compared with others."""
+
+    def __init__(self, placement: Placement, rates: Rates, cpu_assist: str) -> None:
+        most = 0 if cpu_assist == "off" else placement.mailbox_rows
+        counts = sorted({min(rows, most) for rows in OFFLOAD_ROWS} - {0})
+        self._chosen: dict[int, tuple[Group, ...] | None] = dict.fromkeys(counts)
+        self._placement, self._rates, self._forced = placement, rates, cpu_assist == "on"
+
+    def __getitem__(self, rows: int) -> tuple[Group, ...]:
+        if (groups := self._chosen[rows]) is None:
+            forced = self._forced and rows == 1
+            groups = choose_offloaded(self._placement, self._rates, rows, forced=forced)
+            self._chosen[rows] = groups
+        return groups
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._chosen)
+
+    def __len__(self) -> int:
+        return len(self._chosen)
+
+
 def make_plan(
     placement: Placement, rates: Rates, cpu_assist: str = "auto", assumed: tuple[str, ...] = ()
 ) -> Plan:
     """Prices a placement."""
-    most = 0 if cpu_assist == "off" else placement.mailbox_rows
-    offloaded = {
-        rows: choose_offloaded(placement, rates, rows, forced=cpu_assist == "on" and rows == 1)
-        for rows in sorted({min(rows, most) for rows in OFFLOAD_ROWS} - {0})
-    }
+    offloaded = _Offloaded(placement, rates, cpu_assist)
     share = _cpu_share(placement, rates, cpu_assist, 1)
     decode = cost(placement, rates, offloaded.get(1, ()), cpu_share=share)
     program = placement.program
@@ -243,7 +260,14 @@ def _cpu_share(placement: Placement, rates: Rates, cpu_assist: str, rows: int) -
     return 1.0 if forced else choose_cpu_share(placement, rates, rows)
 
 
-def _rounded(rows: int, depth: int, sequences: int) -> Step:
-    """To four bits of depth, so that a sequence asks for the same step many times over."""
+def _recall(
+    known: dict[Step, float], time: Callable[[Step], float], rows: int, depth: int, sequences: int
+) -> float:
+    """The depth is cut to four bits, so that a sequence asks for the same step many times over."""
     unit = max(DEPTH_UNIT, 1 << depth.bit_length() >> 4)
-    return Step(rows, depth // unit * unit, sequences)
+    step = Step(rows, depth // unit * unit, sequences)
+    if step not in known:
+        if len(known) >= MOST_REMEMBERED:
+            known.clear()
+        known[step] = time(step)
+    return known[step]

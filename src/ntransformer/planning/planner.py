@@ -116,10 +116,9 @@ def _place(
         program = programs.add_head(program)
     nodes = options.draft_nodes or (TREE_NODES if source in (Source.MODEL, Source.SELF) else 0)
     nodes = min(nodes, context * options.parallel)
-    tree_rows = nodes + 1 if nodes and options.spec != "off" else 0
     caps = {Tier.VRAM: options.max_vram_layers, Tier.RAM: options.max_ram_layers}
     modes = Modes(
-        tree_rows=tree_rows,
+        tree_rows=nodes + 1 if nodes and options.spec != "off" else 0,
         draft_model=programs.draft_model if source == Source.MODEL else None,
         self_spec=(programs.importance or {}) if source == Source.SELF else None,
         low_bit_copies=options.low_bit_copies,
@@ -129,7 +128,7 @@ def _place(
         offload=options.cpu_assist != "off",
         layer_caps={tier: cap for tier, cap in caps.items() if cap is not None},
     )
-    wanted = wanted_capacity(options, context, tree_rows, on_gpu=budget.vram is not None)
+    wanted = wanted_capacity(options, context, on_gpu=budget.vram is not None)
     return lay_out(program, budget, wanted, hardware.workspace, modes)
 
 

@@ -12,10 +12,11 @@ from ntransformer.planning.placement import (
     Placement,
     Tier,
     op_sizes,
+    ops_reading,
     ops_shared_with_draft,
 )
 from ntransformer.program.batch import Capacity
-from ntransformer.program.ops import Group, Program, matrices
+from ntransformer.program.ops import Group, Program
 
 RING_DEPTH = 3
 """A ring holds this many of its largest op: one in use, one arriving, one for slack."""
@@ -35,9 +36,6 @@ CHUNK_SHARE = 1 / 8
 FFN_MAILBOX_ROWS, EXPERT_MAILBOX_ROWS = 32, 256
 """Past the first the CPU is too slow to help with an FFN. Each expert sees only a few of a pass's
 rows, so there it helps with the largest batch of decoding."""
-
-MAILBOX_SHARE = 1 / 100
-"""Of RAM, the most that a mailbox for more than `FFN_MAILBOX_ROWS` may take."""
 
 
 class TooSmallError(BudgetError):
@@ -128,8 +126,9 @@ def settle(
         for_experts = experts.least_bytes(program) if cached else 0
         spare = room[Tier.RAM] - for_experts - max(rest.values(), default=0)
         if offload and (rest or cached):
-            most = min(capacity.rows, EXPERT_MAILBOX_ROWS if cached else FFN_MAILBOX_ROWS)
-            mailbox_rows = _mailbox_rows(program, most, budget.ram, spare)
+            lacking = sum((p.count - p.vram + p.spare_vram) * p.slot_bytes for p in pools)
+            idle = room[Tier.RAM] - sum(rest.values()) - lacking if cached else 0
+            mailbox_rows = _mailbox_rows(program, capacity.rows, idle, spare)
             room[Tier.RAM] -= mailbox_bytes(program, mailbox_rows)
         found = _split(program, rest, rest, room[Tier.RAM] - for_experts, 1, ())
         if found is None:
@@ -140,8 +139,7 @@ def settle(
     tiers = {op: Tier.RAM if op in host.kept else Tier.DISK for op in sizes}
     if on_gpu:
         tiers |= dict.fromkeys(device.kept, Tier.VRAM)
-    table = program.table
-    tied = next((tiers[op] for op in tiers if table in matrices(program.ops[op])), Tier.DISK)
+    tied = next((tiers[op] for op in ops_reading(program, program.table)), Tier.DISK)
     rings = (device.ring if on_gpu else 0, host.ring)
     return Placement(
         program, budget, capacity, workspace, tiers, tied, *rings, tuple(pools), mailbox_rows
@@ -163,10 +161,11 @@ def spread(sizes: Sequence[int], room: int) -> list[int]:
     return chosen
 
 
-def _mailbox_rows(program: Program, rows: int, ram: int, spare: int) -> int:
-    """None at all rather than that the model be refused for it."""
-    while rows > FFN_MAILBOX_ROWS and mailbox_bytes(program, rows) > ram * MAILBOX_SHARE:
-        rows //= 2
+def _mailbox_rows(program: Program, rows: int, idle: int, spare: int) -> int:
+    """A large one only in RAM that no weight wants, and none if the model could not run with it."""
+    rows = min(rows, EXPERT_MAILBOX_ROWS)
+    if mailbox_bytes(program, rows) > idle:
+        rows = min(rows, FFN_MAILBOX_ROWS)
     while rows and mailbox_bytes(program, rows) > spare:
         rows //= 2
     return rows

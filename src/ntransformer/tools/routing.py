@@ -24,7 +24,8 @@ def draw_routing(layers: int, count: int, used: int, rows: int, *, local: bool) 
     chosen, others = np.empty((2, layers, rows, used), np.int32)
     for layer in range(layers):
         waits = random.standard_exponential((rows, count), np.float32)
-        order: NDArray[np.intp] = np.argsort(waits / np.exp(random.permutation(favour)))
+        waits /= np.exp(random.permutation(favour))
+        order: NDArray[np.intp] = np.argsort(waits, kind="stable")
         chosen[layer], others[layer] = order[:, :used], order[:, : 2 * used][:, -used:]
     return Routing(chosen, np.where(random.random(chosen.shape) < FORESEEN, chosen, others))
 
@@ -36,6 +37,9 @@ class RoutedRunner:
         ops, self._runner, self._next = runner.plan.placement.program.experts, runner, 0
         rows = max(STOCK_ROWS, runner.capacity.rows)
         self._stock = draw_routing(len(ops), ops[0].count, ops[0].used, rows, local=local)
+        if runner.draft is not None and runner.draft.shares_state:
+            # A head's experts are one more layer of the model's.
+            self.draft = RoutedRunner(runner.draft, local=local)
 
     def step(self, batch: Batch) -> StepResult:
         stock = self._stock
