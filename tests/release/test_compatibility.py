@@ -47,11 +47,14 @@ def expected(folder):
     return json.loads((folder / "expected.json").read_text())
 
 
-class Stages(set):
+class Work:
     """A `Progress` that notes which slow work was done."""
 
+    def __init__(self):
+        self.stages = set()
+
     def __call__(self, stage, done, total):
-        self.add(stage)
+        self.stages.add(stage)
 
 
 def assert_logits(model, recorded):
@@ -97,23 +100,23 @@ def test_a_converted_file_gives_the_same_logits(expected):
 
 @pytest.mark.parametrize("name", stage.NAMES)
 def test_a_model_is_neither_fetched_nor_converted_again(expected, caplog, name):
-    with stage.load(name, progress=(stages := Stages())) as model:
+    with stage.load(name, progress=(work := Work())) as model:
         assert_logits(model, expected["logits"])
-    assert not stages & {"download", "convert"}
+    assert not work.stages & {"download", "convert"}
     assert not caplog.text
 
 
 def test_a_raw_drives_copy_matches_and_is_not_compared_in_full_again(folder):
-    drive, copy, stages = (folder / "drive").read_bytes(), stage.raw_copy(folder), Stages()
+    drive, copy, work = (folder / "drive").read_bytes(), stage.raw_copy(folder), Work()
 
     def fetch(block, nbytes):
         return drive[block * 512 :][:nbytes]
 
-    copy.check(fetch, folder / "cache/ntransformer", stages)
-    assert not stages
+    copy.check(fetch, folder / "cache/ntransformer", work)
+    assert not work.stages
     copy.forget(folder / "cache/ntransformer")
-    copy.check(fetch, folder / "cache/ntransformer", stages)
-    assert stages == {"verify"}
+    copy.check(fetch, folder / "cache/ntransformer", work)
+    assert work.stages == {"verify"}
 
 
 def test_a_kernel_is_used_for_as_long_as_its_source_is_the_same(folder, monkeypatch):
@@ -131,16 +134,16 @@ def test_rates_are_recalled(folder):
 
 
 def test_a_calibration_drops_the_same_layers_without_a_new_pass(expected):
-    with stage.load("deep.gguf", skip_threshold=0.5, progress=(stages := Stages())) as model:
+    with stage.load("deep.gguf", skip_threshold=0.5, progress=(work := Work())) as model:
         assert list(model.plan.losses) == expected["losses"]
-    assert "calibrate" not in stages
+    assert "calibrate" not in work.stages
 
 
 def test_a_requantized_copy_is_streamed_as_it_is(folder):
-    with stage.load_requantized(progress=(stages := Stages())) as model:
-        assert model.plan.disk_bytes and not stages & {"calibrate", "write"}
+    with stage.load_requantized(progress=(work := Work())) as model:
+        assert model.plan.disk_bytes and not work.stages & {"calibrate", "write"}
         logits = stage.last_logits(model)
     shutil.rmtree(folder / "cache/ntransformer/requantized-v1")
-    with stage.load_requantized(progress=stages) as model:
-        assert "write" in stages
+    with stage.load_requantized(progress=work) as model:
+        assert "write" in work.stages
         np.testing.assert_array_equal(logits, stage.last_logits(model))
