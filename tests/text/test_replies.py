@@ -70,7 +70,7 @@ def converse(prompter, body, choose):
         logits = np.zeros(prompter.tokenizer.size, np.float32)
         for processor in sequence.request.processors:
             processor(logits, sequence.tokens[sequence.stats.prompt_tokens :])
-        builder.absorb(generation.absorb(sequence.accept(choose(logits), None)))
+        builder.absorb(generation.absorb(sequence.accept(choose(logits), None, None)))
     return builder.response()["choices"][0]["message"]
 
 
