@@ -11,7 +11,7 @@ from ntransformer.program.ops import Convolve, DeltaRule, Norm, Recall, Remember
 from ntransformer.program.states import DeltaState, History
 from tests.devices.tolerance import assert_within
 from tests.support import reference
-from tests.support.devices import REAL_GPU, Sketch, begin
+from tests.support.devices import REAL_GPU, Sketch, begin, cpus
 
 CAPACITY = Capacity(80, 1, 3, 80, 5, states=3, checkpoints=5, journal=48)
 CHECKPOINTS = range(3, 8)
@@ -245,6 +245,14 @@ def test_a_checkpoint_moves_to_another_executor(rig, rng):
     assert not other.state(6).any()
     other.executor.copy_state(5, 1)
     assert other.executor.read_state(5) == data
+
+
+@pytest.mark.parametrize("target", cpus())
+def test_the_largest_head_and_the_most_taps(rig, rng):
+    layer, parents = Layer(rig, rng, 256, 1, 3, 8), TREES["depth_first"]
+    layer.step(chain(0, 0, 5))
+    x = layer.inputs(len(parents))
+    check_paths(rig, layer, 5, parents, 0, x, layer.step(tree(0, 5, parents), x=x), [4, 8])
 
 
 @pytest.mark.parametrize("target", [REAL_GPU])

@@ -55,5 +55,6 @@ class Structs:
             if match is None or not ("*" in match[1] or base in _SCALARS or base in self._bodies):
                 raise ValueError(f"Python cannot fill the member {line!r}")
             stars, name, count = match.groups()
-            kind = ctypes.c_void_p if "*" in stars else _SCALARS.get(base) or getattr(self, base)
+            kind: Any = ctypes.c_void_p if "*" in stars else _SCALARS.get(base)
+            kind = kind or getattr(self, base)
             yield name, kind * int(self.constants.get(count, count)) if count else kind

@@ -11,7 +11,7 @@ from ntransformer.program.memory import RecurrentLayout, align, lay_out_scratch
 from ntransformer.program.ops import Attention, Experts, Linear, Op, Program, Value, inputs
 
 STACK_BYTES = 1 << 20
-"""Of each worker. The kernels keep their tiles there, and touch about 100 KiB of it."""
+"""Of each worker. The kernels keep up to 256 KiB there: tiles, or a head's recurrent state."""
 
 _THREADS_PER_SPLIT_ROW = 4
 """With fewer threads than this for each row, attention has enough tasks without splitting rows."""

@@ -61,8 +61,8 @@ static void store_head(const void *context, int head) {
             size_t value = (size_t)row * (op->heads + 2 * kv->heads) + op->heads + kv->heads + head;
             Head key;
             rotate(job, row, op->heads + head, 1, key);
-            write_slot(kv, pages[token / PAGE_TOKENS] * PAGE_TOKENS + token % PAGE_TOKENS, head, key,
-                       op->qkv + value * kv->head_size);
+            int slot = pages[token / PAGE_TOKENS] * PAGE_TOKENS + token % PAGE_TOKENS;
+            write_slot(kv, slot, head, key, op->qkv + value * kv->head_size);
         }
     }
 }
@@ -111,7 +111,7 @@ static void find_path(const Bundle *bundle, int q, int first, int tokens[SEGMENT
         if (at < SEGMENT) tokens[at] = span->chain_length + node;
 }
 
-// Scores scattered tokens with the same arithmetic as a chain's, by keeping one lane of each vector.
+// Scores scattered tokens with a chain's arithmetic, by keeping one lane of each vector.
 static void score_path(const Bundle *bundle, const Head *query, const int *tokens, int from, int to,
                        float *scores) {
     for (; from < to; from += MOST_VECTORS) {

@@ -109,16 +109,17 @@ INLINE vf add_block(Format format, const Panel *panel, int block, const Slab *x,
 }
 
 // Prefetches a slab's worth of each row in turn, in step with the reads. In one burst the requests
-// would stall the arithmetic.
+// would stall the arithmetic. So when unpacking, the odd rows are left to the multiplying.
 INLINE void look_ahead(Sink *sink, int bytes) {
     int blocks = SLAB / sink->format.size, block_bytes = sink->format.bytes;
     int before = MIN(sink->fetched, block_bytes), lanes = CEIL_DIV(LANES, blocks);
     sink->fetched += bytes;
     int after = MIN(sink->fetched, block_bytes);
     size_t at = sink->at - (size_t)sink->block * block_bytes + sink->ahead;
-    UNROLL for (int i = before * lanes / block_bytes; i < after * lanes / block_bytes; i++)
-        prefetch(sink->rows[(unsigned)(sink->block * lanes + i) % LANES] + at,
-                 blocks * block_bytes);
+    UNROLL for (int i = before * lanes / block_bytes; i < after * lanes / block_bytes; i++) {
+        unsigned row = (unsigned)(sink->block * lanes + i) % LANES;
+        if (sink->multiplies || row % 2 == 0) prefetch(sink->rows[row] + at, blocks * block_bytes);
+    }
 }
 
 // Four words of the block, from byte `at` on.

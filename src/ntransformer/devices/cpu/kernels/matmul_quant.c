@@ -74,13 +74,27 @@ INLINE void multiply_group(Format format, const Panel panels[2], int group, cons
     }
 }
 
-INLINE void multiply_panels(Format format, const Panel panels[2], int blocks, const Slab *x,
-                            int tokens, vf products[][2]) {
-    int groups = format.size / format.group;
+// One group's share of the prefetches that `look_ahead` leaves out. Without them, memory would
+// stand idle while a few tokens are multiplied, and the two times would add up.
+INLINE void prefetch_odd_rows(Format format, const Tile *tile, int slab, unsigned group) {
+    int groups = SLAB / format.group, each = CEIL_DIV(LANES, groups), every = groups * each / LANES;
+    size_t bytes = SLAB / format.size * format.bytes, at = slab * bytes + tile->ahead;
+    if (group % every) return;
+    UNROLL for (int i = 0; i < each; i++)
+        prefetch(tile->rows[2 * (group / every * each + i) + 1] + at, bytes);
+}
+
+INLINE void multiply_panels(Format format, const Panel panels[2], const Tile *tile, int slab,
+                            int first, int tokens, vf products[][2]) {
+    const Slab *x = tile->slabs + slab * tile->slab_stride + first;
+    int groups = format.size / format.group, blocks = blocks_in(format, slab, tile->columns);
+    products += first;
     ROLLED for (int block = 0; block < blocks; block++) {
         vi dots[TOKENS_AT_ONCE][2] = {0};
-        ROLLED for (int group = block * groups; group < (block + 1) * groups; group++)
+        ROLLED for (int group = block * groups; group < (block + 1) * groups; group++) {
+            if (tokens > 1 && !first) prefetch_odd_rows(format, tile, slab, group);
             multiply_group(format, panels, group, x, tokens, dots);
+        }
         UNROLL for (int t = 0; t < tokens; t++) {
             UNROLL for (int half = 0; half < 2; half++)
                 products[t][half] = add_block(format, &panels[half], block, x + t, dots[t][half],
@@ -93,15 +107,15 @@ INLINE void multiply_many(Format format, Unpacker *unpack_slab, const Tile *tile
                           vf products[][2]) {
     memset(products, 0, tile->tokens * sizeof *products);
     for (int slab = 0; slab * SLAB < tile->columns; slab++) {
-        const Slab *x = tile->slabs + slab * tile->slab_stride;
-        int blocks = blocks_in(format, slab, tile->columns), t = 0;
         Panel panels[2];
         for (int half = 0; half < 2; half++)
             unpack_slab(tile->rows + half * LANES, tile->ahead, slab, tile->columns, &panels[half]);
+        int t = 0;
         for (; t + TOKENS_AT_ONCE <= tile->tokens; t += TOKENS_AT_ONCE)
-            multiply_panels(format, panels, blocks, x + t, TOKENS_AT_ONCE, products + t);
-        for (; t < tile->tokens; t++)
-            multiply_panels(format, panels, blocks, x + t, 1, products + t);
+            multiply_panels(format, panels, tile, slab, t, TOKENS_AT_ONCE, products);
+        UNROLL for (int left = 1; left < TOKENS_AT_ONCE; left++)
+            if (t + left == tile->tokens)
+                multiply_panels(format, panels, tile, slab, t, left, products);
     }
 }
 

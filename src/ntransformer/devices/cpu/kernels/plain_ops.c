@@ -1,4 +1,4 @@
-// The plain ops that were not folded into a neighbour. Each gives the bits that folding would.
+// The plain ops that were not folded into a neighbour. Send and Receive are copies.
 // Split:  a task for each row.   Needs: for RmsNorm, a width that is a multiple of 16.
 #include "pool.h"
 #include "rowwise.h"
@@ -49,8 +49,8 @@ static void concatenate_row(const void *context, int row) {
     memcpy(dst + left, op->right + row * right, right * sizeof *dst);
 }
 
-#define DEFINE_OP(name, Op, task)                                                   \
-    EXPORT void ISA(name)(const Step *step, const Op *op) {                         \
+#define DEFINE_OP(name, Op, task)                                                    \
+    EXPORT void ISA(name)(const Step *step, const Op *op) {                          \
         pool_for(step->pool, task, op, op->per_output ? step->outputs : step->rows); \
     }
 DEFINE_OP(nt_rms_norm, RmsNorm, norm_row)
@@ -59,7 +59,7 @@ DEFINE_OP(nt_scale, Scale, scale_row)
 DEFINE_OP(nt_activate, Activate, activate_row)
 DEFINE_OP(nt_concatenate, Concatenate, concatenate_row)
 
-// For Send and Receive. A few rows are not worth a round of the pool.
+// A few rows are not worth a round of the pool.
 EXPORT void ISA(nt_copy)(const Step *step, const Copy *op) {
     size_t rows = op->per_output ? step->outputs : step->rows;
     memcpy(op->dst, op->src, rows * op->width * sizeof(float));
