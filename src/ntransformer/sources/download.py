@@ -78,7 +78,7 @@ class Download:
                 time.sleep(pause)
 
     def _range(self, start: int) -> Iterator[bytes]:
-        from huggingface_hub import get_session
+        from huggingface_hub import constants, get_session
         from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
         end = min(self.size, start + _RANGE_BYTES)
@@ -89,7 +89,7 @@ class Download:
             self.url,
             headers=build_hf_headers() | headers,
             follow_redirects=True,
-            timeout=TIMEOUT_SECONDS,
+            timeout=max(TIMEOUT_SECONDS, constants.HF_HUB_DOWNLOAD_TIMEOUT),
         ) as response:
             hf_raise_for_status(response)
             # A mirror that knows no ranges starts from the beginning.

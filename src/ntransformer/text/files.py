@@ -77,19 +77,20 @@ def given_template(value: str | os.PathLike[str]) -> str:
 def read_lines(path: str | os.PathLike[str]) -> Iterator[str]:
     """The lines of such a file, one at a time. A bad byte becomes a lone surrogate in its line.
 
-    Unless the file is UTF-16 or UTF-32, whose line ends hold a zero, each line that is not UTF-8
-    is judged alone: one bad byte must not change how all the others read.
+    Each line that has one is judged alone, so that it cannot change how the others read.
     """
     with _opened(path) as (file, head):
         file.seek(0)
-        how = (_encoding(head), "surrogatepass") if 0 in head else ("utf_8", "surrogateescape")
+        wide = 0 in head  # UTF-16 and UTF-32 have a zero in each line's end.
+        how = (_encoding(head), "surrogatepass") if wide else ("utf_8", "surrogateescape")
         try:
-            for line in io.TextIOWrapper(file, *how):
-                if 0 not in head and _BAD_BYTE.search(line):
-                    data = line.encode(*how)
-                    line = data.decode("cp1252") if _encoding(data) == "cp1252" else line
-                # Files that were joined have a mark at each seam.
-                yield line.removeprefix("\ufeff").removesuffix("\n")
+            with io.TextIOWrapper(file, *how) as lines:
+                for line in lines:
+                    if not wide and _BAD_BYTE.search(line):
+                        data = line.encode(*how)
+                        line = data.decode("cp1252") if _encoding(data) == "cp1252" else line
+                    # Files that were joined have a mark at each seam.
+                    yield line.removeprefix("\ufeff").removesuffix("\n")
         except UnicodeDecodeError:
             raise InputError(f"{path} is damaged or cut short. Save it as UTF-8.") from None
 
