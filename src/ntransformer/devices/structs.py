@@ -35,7 +35,7 @@ class Structs:
     """
 
     def __init__(self, sources: Iterable[Path]) -> None:
-        text = re.sub(r"//.*", "", "\n".join(path.read_text() for path in sources))
+        text = re.sub(r"//.*", "", "\n".join(path.read_text("utf-8") for path in sources))
         self.constants = {name: int(value) for name, value in _CONSTANT.findall(text)}
         """Those that are given as a plain number."""
         self._bodies = {tag or name: body for tag, body, name in _STRUCT.findall(text)}
