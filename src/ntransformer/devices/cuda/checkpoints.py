@@ -2,15 +2,20 @@
 
 import mmap
 from collections.abc import Collection
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from ntransformer.devices.cuda.gpu import Gpu
 from ntransformer.errors import BudgetError, DeviceError
 from ntransformer.program.memory import align
 from ntransformer.storage.memory import HostBuffer, view
+from ntransformer.storage.reader import THREAD_PREFIX
 
 PINNED_AT_LOAD = 64 << 20
 """But one slot at least, which shows whether the system pins at all. Pinning gigabytes takes
 seconds, and a short run needs few of them, so the others are pinned when they are first used."""
+
+SLOTS_AHEAD = 4
+"""Pinning must first fault the pages in, so a thread does that for the slots that come next."""
 
 
 class Checkpoints:
@@ -19,15 +24,18 @@ class Checkpoints:
         self._stride = align(max(1, slot_bytes), mmap.PAGESIZE)
         self._memory = HostBuffer(len(slots) * self._stride)
         self._pinned: dict[int, int] = {}
+        self._faulter = ThreadPoolExecutor(1, THREAD_PREFIX + "checkpoints")
+        self._faulted: dict[int, Future[None] | None] = {}
         self.slots = slots
         """Fewer than were asked for, if the system refused some at load."""
         for slot in slots[: max(1, PINNED_AT_LOAD // self._stride)]:
             if not self._pin(slot):
                 self.slots = range(slots.start, slot)
                 break
+        self._fault_from(slots.start + len(self._pinned))
 
     def on_host(self, slot: int) -> memoryview:
-        return view(self._address(slot), self._slot_bytes)
+        return view(self._take(slot), self._slot_bytes)
 
     def on_device(self, slots: Collection[int]) -> dict[int, int]:
         """The slots' addresses, which hold for all work that is queued before the next call."""
@@ -41,22 +49,37 @@ class Checkpoints:
                     )
                 self._gpu.synchronize()
                 self._unpin(spare)
+            self._fault_from(slot + 1)
         return {slot: self._pinned[slot] for slot in slots}
 
     def close(self) -> None:
+        self._faulter.shutdown(cancel_futures=True)
         for slot in list(self._pinned):
             self._unpin(slot)
 
     def _address(self, slot: int) -> int:
         return self._memory.address + self.slots.index(slot) * self._stride
 
+    def _fault_from(self, first: int) -> None:
+        for slot in range(first, min(first + SLOTS_AHEAD, self.slots.stop)):
+            if slot not in self._faulted:
+                pages = self._memory.array.reshape(-1, self._stride)[self.slots.index(slot)]
+                self._faulted[slot] = self._faulter.submit(pages.fill, 0)
+
+    def _take(self, slot: int) -> int:
+        """The slot's address, once the thread is sure to leave it alone."""
+        if (faulting := self._faulted.get(slot)) and not faulting.cancel():
+            faulting.result()
+        self._faulted[slot] = None
+        return self._address(slot)
+
     def _pin(self, slot: int) -> bool:
         try:
-            self._pinned[slot] = self._gpu.map_host(self._address(slot), self._stride, mmio=False)
+            self._pinned[slot] = self._gpu.map_host(self._take(slot), self._stride, mmio=False)
         except (BudgetError, DeviceError):
             return False
         return True
 
     def _unpin(self, slot: int) -> None:
         del self._pinned[slot]
-        self._gpu.unmap_host(self._address(slot))
+        self._gpu.unmap_host(self._take(slot))

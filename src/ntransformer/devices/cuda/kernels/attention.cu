@@ -49,9 +49,23 @@ struct Merged {
     Float4 values = {0, 0, 0, 0};
     float largest = NO_SCORE, weights = 0;
 
-    DEVICE void add(const float* row, int column) {
-        const Float4 v = *(const Float4*)(row + column);
-        const Float2 theirs = *(const Float2*)(row + HEAD_SIZE);
+    // The loads go in batches. A loop of unknown length would wait for each of its last ones in turn.
+    DEVICE void add(const float* row, int count, int column) {
+        constexpr int BATCH = HEAD_SIZE < 128 ? 8 : 16;  // No more registers than the keys took.
+        for (int first = 0; first < count; first += BATCH, row += BATCH * ROWS * RESULT_FLOATS) {
+            Float4 v[BATCH] = {};
+            Float2 theirs[BATCH] = {};
+#pragma unroll
+            for (int i = 0; i < BATCH; i++) {
+                const float* source = row + i * ROWS * RESULT_FLOATS;
+                if (first + i < count) v[i] = *(const Float4*)(source + column), theirs[i] = *(const Float2*)(source + HEAD_SIZE);
+            }
+#pragma unroll
+            for (int i = 0; i < BATCH && first + i < count; i++) add(v[i], theirs[i]);
+        }
+    }
+
+    DEVICE void add(Float4 v, Float2 theirs) {
         const float top = fmaxf(largest, theirs.x), old = fast_exp2(largest - top), now = fast_exp2(theirs.x - top);
         values = {values.x * old + v.x * now, values.y * old + v.y * now, values.z * old + v.z * now,
                   values.w * old + v.w * now};
@@ -218,8 +232,7 @@ KERNEL(THREADS, 2) attention(BY_VALUE Attention op) {
         for (int item = threadIdx.x; item < rows * (HEAD_SIZE / 4); item += THREADS) {
             const int row = item / (HEAD_SIZE / 4), column = item % (HEAD_SIZE / 4) * 4;
             Merged all;
-#pragma unroll 16
-            for (int i = 0; i < count; i++) all.add(sources + (i * ROWS + row) * RESULT_FLOATS, column);
+            all.add(sources + row * RESULT_FLOATS, count, column);
             if (final) {
                 const u64 dst_head = (u64)(tile.first_token + row / GROUP) * op.heads + head * GROUP + row % GROUP;
                 if (op.sinks) all.weights += fast_exp2(op.sinks[head * GROUP + row % GROUP] * 1.44269504f - all.largest);

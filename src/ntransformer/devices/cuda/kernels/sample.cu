@@ -21,14 +21,14 @@ struct Sample {
 
 constexpr int SAMPLE_THREADS = 1024, THREADS = SAMPLE_THREADS, MOST_CANDIDATES = 4096;
 
-// Up to so many, comparing each with each is quicker than finding a threshold bit by bit.
+// Up to so many, comparing each with each is quicker than the block's many reductions.
 constexpr int FEW_CANDIDATES = 128;
 
 // Below this a token has no mass in 32 fractional bits, and the noise, at most 17, cannot save it.
 constexpr float HOPELESS = -23;
 
 struct SampleShared {
-    u64 by_warp[32];
+    u64 by_warp[32], entries[FEW_CANDIDATES];
     u32 count;
     float logits[MOST_CANDIDATES];
     int tokens[MOST_CANDIDATES];
@@ -147,21 +147,37 @@ DEVICE void rank_tokens(const Sample& op, const SamplingParams& draw, const floa
     if (!greedy && top_k && top_k < candidates) raise_floor(top_k, [](float) { return (u64)1; });
     if (!greedy && draw.top_p < 1) raise_floor(most((u64)1, (u64)((double)over_block(0, mass) * draw.top_p)), mass);
 
+    const auto entry_for = [&](float z, int token) {
+        if (!greedy && draw.min_p > 0 && expf(z) < draw.min_p) return (u64)0;
+        return entry_of(greedy ? z : z + gumbel_noise(draw.key, token), token);
+    };
+    const auto choice_of = [&](u64 entry) { return Choice{(int)~(u32)entry, value_of((u32)(entry >> 32)) * temperature}; };
+    if (candidates <= FEW_CANDIDATES) {
+        u64 entry = 0;
+        for_those_above(0, threadIdx.x, THREADS, [&](float z, int token) { entry = entry_for(z, token); });
+        if ((int)threadIdx.x < candidates) shared.entries[threadIdx.x] = entry;
+        const int kept = count_in_block(entry);
+        int place = 0;
+        for (int i = 0; entry && i < candidates; i++) place += shared.entries[i] > entry;
+        if (entry && place < op.ranked) choices[place] = choice_of(entry);
+        if (threadIdx.x == 0 && kept < op.ranked) choices[kept] = choice_of(0);
+        return;
+    }
+
     // A thread holds its three best, so it seldom has to work out its tokens' noise again.
     u64 previous = ~0ull, first = 0, second = 0, third = 0;
     for (int place = 0, held = 0; place < op.ranked && previous; place++) {
         if (!held) {
             held = 3;
             for_those_above(0, threadIdx.x, THREADS, [&](float z, int token) {
-                if (!greedy && draw.min_p > 0 && expf(z) < draw.min_p) return;
-                const u64 entry = entry_of(greedy ? z : z + gumbel_noise(draw.key, token), token);
+                const u64 entry = entry_for(z, token);
                 if (entry >= previous || entry < third) return;
                 third = least(entry, second), second = most(second, least(entry, first)), first = most(first, entry);
             });
         }
         previous = reduce(shared, first, larger);
         if (first == previous) first = second, second = third, third = 0, held--;
-        if (threadIdx.x == 0) choices[place] = {(int)~(u32)previous, value_of((u32)(previous >> 32)) * temperature};
+        if (threadIdx.x == 0) choices[place] = choice_of(previous);
     }
 }
 
