@@ -20,7 +20,8 @@ from ntransformer.runtime.hand_off import HandOff
 from ntransformer.runtime.interpreter import Hook, Interpreter
 from ntransformer.runtime.loader import Requantizer
 from ntransformer.runtime.weights import Weights
-from ntransformer.storage.reader import THREAD_PREFIX, Reader
+from ntransformer.storage.memory import THREAD_PREFIX
+from ntransformer.storage.reader import Reader
 
 __all__ = ["Hook", "Runner"]
 

@@ -14,7 +14,8 @@ from ntransformer.planning.schedule import Schedule
 from ntransformer.program.ops import Program, matrices
 from ntransformer.runtime.ring import Ring, RingClosedError
 from ntransformer.runtime.weights import Weights, extents
-from ntransformer.storage.reader import THREAD_PREFIX, Reader
+from ntransformer.storage.memory import THREAD_PREFIX
+from ntransformer.storage.reader import Reader
 
 
 class Stream:

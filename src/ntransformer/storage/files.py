@@ -14,8 +14,8 @@ from pathlib import Path
 from queue import SimpleQueue
 
 from ntransformer.errors import StorageError
-from ntransformer.storage.memory import view
-from ntransformer.storage.reader import THREAD_PREFIX, Extent
+from ntransformer.storage.memory import THREAD_PREFIX, view
+from ntransformer.storage.reader import Extent
 
 log = logging.getLogger(__name__)
 

@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 
 from ntransformer.errors import BudgetError
 
+THREAD_PREFIX = "ntransformer-"
+"""Starts the name of every thread of ours that works on such memory."""
+
 HUGE_PAGE = 2 << 20
 
 

@@ -4,9 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
-THREAD_PREFIX = "ntransformer-"
-"""Starts the name of every thread that moves weights."""
-
 
 @dataclass(frozen=True, slots=True)
 class Extent:

@@ -7,8 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from ntransformer.devices.cuda.gpu import Gpu
 from ntransformer.errors import BudgetError, DeviceError
 from ntransformer.program.memory import align
-from ntransformer.storage.memory import HostBuffer, view
-from ntransformer.storage.reader import THREAD_PREFIX
+from ntransformer.storage.memory import THREAD_PREFIX, HostBuffer, view
 
 PINNED_AT_LOAD = 64 << 20
 """But one slot at least, which shows whether the system pins at all. Pinning gigabytes takes

@@ -8,9 +8,10 @@ from concurrent.futures import CancelledError
 from queue import SimpleQueue
 from typing import NamedTuple, Protocol
 
+from ntransformer.storage.memory import THREAD_PREFIX
 from ntransformer.storage.nvme.bus import PAGE, Pages
 from ntransformer.storage.nvme.controller import Controller
-from ntransformer.storage.reader import THREAD_PREFIX, Reading
+from ntransformer.storage.reader import Reading
 
 SILENT_SECONDS = 30.0
 POLL_SECONDS = 0.0002
