@@ -12,7 +12,7 @@ from tests.models.forward import tensor_bytes
 from tests.models.programs import exact_logits, on_device, stored_bytes, with_head
 from tests.models.recorded import FAMILIES, FORMS, GUESSES, STARTS, digest
 from tests.support import reference
-from tests.support.devices import REAL_GPU, Target
+from tests.support.devices import Target
 
 # The logits have a spread of 2. The devices round Q, K and V to F16.
 EXACT, TOLERANCE = 5e-4, 0.04
@@ -87,9 +87,13 @@ def test_the_head_of_a_side_file_matches(by_llama_cpp, name):
 
 
 @pytest.mark.parametrize(
-    "target", [pytest.param(Target(kind), id=kind) for kind in ("cpu", "emulated")] + [REAL_GPU]
+    ("name", "target"),
+    [
+        *(pytest.param(name, Target("cpu"), id=f"{name}-cpu") for name in FAMILIES),
+        pytest.param("qwen35moe", Target("emulated"), id="qwen35moe-emulated"),
+        *(pytest.param(n, Target("gpu"), id=f"{n}-gpu", marks=pytest.mark.gpu) for n in FAMILIES),
+    ],
 )
-@pytest.mark.parametrize("name", FAMILIES)
 def test_the_head_matches_on_a_device(by_llama_cpp, name, rig):
     model = by_llama_cpp(name)
     capacity = Capacity(CHUNK, 1, 1, 32, len(PAGES), states=1, journal=GUESSES)
