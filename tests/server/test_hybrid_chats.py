@@ -17,7 +17,7 @@ from tests.support.tiny import write_tiny
 TURNS = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n"
     "{% if KEEP and m.reasoning_content %}<think>\n{{ m.reasoning_content }}</think>{% endif %}"
-    "{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n<think>\n"
+    "{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n<think>{{ '\n' }}"
 )
 
 
