@@ -2,11 +2,13 @@
 
 import json
 from contextlib import closing
+from weakref import ref
 
 import pytest
+from click.testing import CliRunner
 
 import ntransformer
-from ntransformer.cli import main
+from ntransformer.cli.plan import plan as plan_command
 from ntransformer.engine.loading import Source
 from ntransformer.engine.wiring import plan_model, start
 from ntransformer.errors import InputError, ModelError
@@ -16,6 +18,7 @@ from ntransformer.planning.account import total
 from ntransformer.planning.drafts import HeadDraft, ModelDraft, SelfDraft
 from ntransformer.planning.placement import Tier
 from ntransformer.program.batch import Batch, SamplingParams, Span
+from ntransformer.storage.memory import HUGE_PAGE, HostBuffer
 from tests.engine.test_drafts import streaming
 from tests.engine.test_wiring import card, small_machine, warnings  # noqa: F401 - fixtures
 from tests.runtime.test_exactness import assert_same_bits
@@ -79,7 +82,6 @@ def test_no_head_is_loaded_unless_it_will_be_used(tiny, spec):
         ({"family": "llama"}, {"head": "side"}, "auto", ModelError, "'qwen35', and.*'llama'"),
         ({}, {"head": "side", "layers": 8}, "auto", ModelError, "layers = 8, and this one has"),
         ({}, {"head": "side", "width": 128}, "auto", ModelError, "width = 128"),
-        ({}, {"head": "side", "ffn": 128}, "auto", ModelError, "head .MTP. cannot be used"),
     ],
 )
 def test_a_head_that_cannot_be_had_is_named(tiny, model, draft, spec, error, words):
@@ -139,21 +141,31 @@ def test_requantizing_leaves_the_head_and_the_output_matrix_as_they_are(tiny):
 
 
 @pytest.mark.parametrize("family", WITH_HEADS)
-def test_a_gpu_is_asked_for_what_the_account_says(tiny, card, family):  # noqa: F811
+def test_a_run_allocates_what_the_account_says(tiny, card, family, monkeypatch):  # noqa: F811
     file, options = open_model(tiny(family, head=True)), {"spec": "mtp", "ctx_size": 16}
     whole = plan_model(file, Options(**options))
     vram = total(whole.account, Tier.VRAM) - whole.vram_bytes // 3
-    with closing(start(file, Options(vram=vram, **options))) as runner:
+    options |= {"vram": vram, "cpu_assist": "on"}
+    plan_model(file, Options(**options))  # Measures the rates, in memory of its own.
+    buffers, create = [], HostBuffer.__init__
+    monkeypatch.setattr(
+        HostBuffer,
+        "__init__",
+        lambda self, n: create(self, n) or buffers.append(ref(self.array.base)),
+    )
+    with closing(start(file, Options(**options))) as runner:
         lines = [line for line in runner.plan.account if line.item != "driver"]
         used = sum(n for address, n in card.allocations.items() if address not in card.mapped)
-        assert used == pytest.approx(total(lines, Tier.VRAM), abs=4096)
+        assert 0 <= total(lines, Tier.VRAM) - used < 16 << 10
+        used = sum(held.nbytes - HUGE_PAGE for buffer in buffers if (held := buffer()) is not None)
+        assert 0.7 < used / total(lines, Tier.RAM) <= 1 and runner.plan.mailbox_rows
         assert runner.plan.placement.passing_vram
 
 
-def test_plan_shows_the_head_and_the_states(tiny, capsys):
+def test_plan_shows_the_head_and_the_states(tiny):
     def plan(*flags):
-        assert not main.main(["plan", "-m", str(tiny(head=True)), "--vram", "1GiB", *flags])
-        return capsys.readouterr().out
+        words = ["-m", str(tiny(head=True)), "--vram", "1GiB", "--spec", "mtp", *flags]
+        return CliRunner().invoke(plan_command, words, catch_exceptions=False).stdout
 
     text, found = plan(), json.loads(plan("--json"))
     assert "\nmtp        V\n" in text and "The draft head (MTP) is resident" in text

@@ -45,12 +45,12 @@ def rates(tmp_path, measured):
     file = open_model(write_tiny(tmp_path / "m.gguf"))
     program = trace(file.metadata, file.tensors)[1]
 
-    def rates(mix, gpu=None, given=None, assist=True, threads=1, afresh=False, ram=1 << 30):
+    def rates(mix, gpu=None, given=None, offload=True, threads=1, afresh=False, ram=1 << 30):
         measured.clear()
         placement = by_hand(program, Capacity(1, 1, 1, 16, 1), mix, on_gpu=gpu is not None)
         placement = replace(placement, budget=Budget(ram, placement.budget.vram))
         ours = Machine(gpu, threads, tmp_path / "cache", afresh=afresh)
-        return ours.rates(placement, file, given or {}, assist=assist, direct=True)
+        return ours.rates(placement, file, given or {}, offload=offload, direct=True)
 
     return rates
 
@@ -70,7 +70,7 @@ def test_rates_are_measured_when_first_needed(rates, measured):
     ("mix", "how", "expected"),
     [
         ("V", {}, []),
-        ("VVRR", {"assist": False}, ["link_probe"]),
+        ("VVRR", {"offload": False}, ["link_probe"]),
         ("VVRR", {}, ["CpuProbe", "link_probe"]),
         ("VVRR", {"given": {"link": 5.0}}, ["CpuProbe"]),
         ("D", {}, ["link_probe", "disk_rate"]),

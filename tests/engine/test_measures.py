@@ -83,6 +83,16 @@ def test_bench_times_fresh_tokens_at_the_depth_asked(path, batches):
     assert len({span.tokens for span in prefills}) == 6
 
 
+def test_perplexity_warns_once_however_often_it_loads(path, caplog, monkeypatch):
+    monkeypatch.setattr(perplexity, "KEPT_LOGIT_BYTES", 1)
+    options = Options(device="cpu", threads=1, ctx_size=16, ram="999TiB", early_exit=0.9)
+    assert perplexity.measure(Source(path), options, "some words " * 40, most_chunks=2).chunks == 2
+    assert [record.getMessage().split()[0] for record in caplog.records] == [
+        "--ram",
+        "--early-exit",
+    ]
+
+
 def test_every_timed_pass_of_a_parallel_decode_is_full(path, batches):
     workload = bench.Workload(prompt_tokens=(300,), new_tokens=6, repeat=1)
     report = bench.bench(Source(path), Options(device="cpu", threads=1, parallel=4), workload)
@@ -98,4 +108,5 @@ def test_bench_times_rounds_of_the_full_depth_and_size(path, batches):
     (timing,) = bench.bench(Source(path), options, workload).timings
     assert timing.rounds.drafted_tokens == 20 and 1 < timing.rounds.tokens <= 4
     assert 0 < timing.rounds.draft_seconds < timing.rounds.seconds
-    assert {batch.rows for batch in batches} == {1, 21}
+    verified = [batch for batch in batches if batch.outputs and not batch.ranked]
+    assert {batch.rows for batch in verified} == {1, 21}

@@ -61,7 +61,7 @@ def test_few_batch_sizes_are_planned_when_the_largest_is_best(monkeypatch):
 
 @pytest.mark.parametrize(("vram", "contexts"), [(23, 1), (46, 5), (80, 8)])
 def test_a_server_takes_only_memory_that_costs_no_speed(vram, contexts):
-    machine = hardware(vram, rates=RATES)
+    machine = hardware(vram, rates=replace(RATES, vram=850e9))
     assert choose_contexts(described("llama-70b"), machine, Options()) == contexts
 
 

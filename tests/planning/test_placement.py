@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from ntransformer.devices.cpu import workspace as cpu
 from ntransformer.devices.cuda import workspace as cuda
 from ntransformer.errors import BudgetError
-from ntransformer.planning.account import mailbox_bytes
+from ntransformer.planning.account import account
 from ntransformer.planning.cost import Rates, offloadable
 from ntransformer.planning.packing import BLOCK, footprint, pack
 from ntransformer.planning.placement import Budget, Tier, op_sizes
@@ -64,9 +64,15 @@ def held(placement, tier):
     return tensors | set(program.vectors if tier == placement.device_tier else ())
 
 
+def beside_weights(placement, memory):
+    lines = (line for line in account(placement) if line.item in ("mailbox", "bookkeeping"))
+    return sum(line.nbytes for line in lines if line.memory == memory)
+
+
 def device_bytes(placement):
     ring = placement.link_ring if placement.on_gpu else placement.disk_ring
     fixed = placement.workspace + placement.budget.vram_overhead
+    fixed += beside_weights(placement, placement.device_tier)
     return footprint(held(placement, placement.device_tier)) + ring + fixed
 
 
@@ -82,7 +88,7 @@ def test_budgets_are_filled_to_within_an_op_and_never_exceeded(placement):
     if placement.on_gpu:
         norms = [v for op in placement.ops_in(Tier.RAM) for v in vectors(program.ops[op])]
         spare = budget.ram - footprint([*held(placement, Tier.RAM), *norms]) - placement.disk_ring
-        spare -= mailbox_bytes(program, placement.mailbox_rows)
+        spare -= beside_weights(placement, Tier.RAM)
         assert spare >= 0
         on_disk = [sizes[op] for op in placement.ops_in(Tier.DISK)]
         assert not on_disk or spare < max(on_disk) + footprint(program.vectors)

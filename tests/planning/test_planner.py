@@ -154,6 +154,11 @@ def test_a_cap_holds_experts_to_the_same_share_of_the_layers():
     assert (capped.vram, capped.ram, capped.disk) == (6 * 128, 24 * 128, 18 * 128)
 
 
+@pytest.mark.parametrize("shape", ["llama-8b", "qwen3-30b-a3b", "qwen35-27b"])
+def test_a_resident_model_needs_no_ram(shape):
+    assert not total(plan(described(shape), hardware(40, 0), Options()).account, Tier.RAM)
+
+
 def test_a_draft_model_may_have_experts():
     programs = with_draft_model(described("llama-70b"), "qwen3-30b-a3b")
     placement = plan(programs, hardware(80), Options()).draft.placement

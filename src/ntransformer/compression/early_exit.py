@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ntransformer.devices.base import Executor
+from ntransformer.planning.losses import passable_layers
 from ntransformer.program.ops import Attention, DeltaRule, Program
 from ntransformer.program.rewrites import layers_of
 
@@ -17,12 +18,6 @@ def cosines(a: NDArray[np.float32], b: NDArray[np.float32]) -> NDArray[np.float6
         return np.asarray((x * y).sum(axis=1, dtype=np.float64))
 
     return np.asarray(dot(a, b) / np.sqrt(np.maximum(dot(a, a) * dot(b, b), 1e-300)))
-
-
-def passable_layers(program: Program) -> list[int]:
-    """The middle layer is the first to be judged. The last always runs: the head needs its work."""
-    layers = [layer.number for layer in layers_of(program)]
-    return layers[max(1, len(layers) // 2) + 1 : -1]
 
 
 class EarlyExit:

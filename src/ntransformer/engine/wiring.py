@@ -197,12 +197,14 @@ def start(
     *,
     measure_afresh: bool = False,
     draft_file: ModelFile | None = None,
+    quiet: bool = False,
 ) -> Runner:
     """`measure_afresh` times the machine again, so that `plan.rates` are this run's ceilings.
 
     `draft_file` is a draft model or a side file, and is loaded only if `options.drafts`.
+    `quiet` is for a load whose warnings another one gives.
     """
-    setup, again = _Setup.of(file, options, draft_file).ready_to_plan(options, progress), False
+    setup, again = _Setup.of(file, options, draft_file).ready_to_plan(options, progress), quiet
     while True:
         with ExitStack() as cleanup:
             gpu = _open_gpu(setup, cleanup, quiet=again)
@@ -210,7 +212,8 @@ def start(
             hardware = setup.hardware(budget, gpu, progress, afresh=measure_afresh)
             planned = plan(setup.programs, hardware, options)
             if setup.calibration is not None or not _needs_calibration(planned):
-                _announce(options, planned, gpu)
+                if not quiet:
+                    _announce(setup, planned, gpu)
                 threshold = options.early_exit
                 hook = EarlyExit(planned.placement.program, threshold) if threshold else None
                 return _load(setup, planned, gpu, cleanup, progress, hook)
@@ -223,7 +226,8 @@ def _needs_calibration(plan: Plan) -> bool:
     return isinstance(plan.draft, SelfDraft) or any(isinstance(m, Requantized) for m in used)
 
 
-def _announce(options: Options, plan: Plan, gpu: "CudaDevice | None") -> None:
+def _announce(setup: _Setup, plan: Plan, gpu: "CudaDevice | None") -> None:
+    options = setup.options
     log.info(
         "%s: %.2f GB of weights in VRAM, %.2f in RAM and %.2f on the disk. Predicted: %.3g tok/s.",
         "CPU" if gpu is None else gpu.name,
@@ -233,7 +237,7 @@ def _announce(options: Options, plan: Plan, gpu: "CudaDevice | None") -> None:
     for warning in (*plan.notices, *plan.losses):
         log.warning("%s", warning)
     if plan.why_no_draft:
-        asked = options.self_spec or options.draft_model is not None
+        asked = options.self_spec or setup.draft_file or setup.shards is not setup.file
         log.log(logging.WARNING if asked else logging.INFO, "%s", plan.why_no_draft)
     elif plan.draft is not None:
         log.info("%s", plan.draft)

@@ -1,14 +1,14 @@
 """The memory account. Every allocation is a line, and a memory's lines stay within its budget."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from ntransformer.planning import experts
-from ntransformer.planning.packing import footprint
+from ntransformer.planning.packing import BLOCK, footprint
 from ntransformer.planning.placement import Budget, Placement, Tier, draft_matrices
 from ntransformer.program.batch import Capacity
 from ntransformer.program.mailbox import Mailbox
-from ntransformer.program.memory import RecurrentLayout, kv_bytes
+from ntransformer.program.memory import ALIGNMENT, RecurrentLayout, align, kv_bytes
 from ntransformer.program.ops import Program, matrices, vectors
 
 
@@ -29,24 +29,35 @@ def driver_line(budget: Budget) -> Line:
 def reservations(program: Program, device: Tier, capacity: Capacity, workspace: int) -> list[Line]:
     """What a program holds however its matrices are placed."""
     layout, kv = RecurrentLayout.of(program), kv_bytes(program, capacity)
-    pointers = experts.pointer_table_bytes(program.experts)
+    on_gpu = device == Tier.VRAM
     return [
-        Line(Tier.VRAM, "pointer tables", pointers if device == Tier.VRAM else 0),
-        Line(Tier.RAM, "pointer tables", 2 * pointers),
+        Line(device, "bookkeeping", _bookkeeping_bytes(program, pointer_tables=1 if on_gpu else 2)),
         Line(device, "vectors", footprint(program.vectors)),
         Line(device, "draft weights", footprint(draft_matrices(program))),
         Line(device, "KV", kv),
         Line(device, "states", capacity.states * layout.slot_bytes),
         Line(device, "journal", capacity.journal * layout.journal_row_bytes),
         Line(device, "scratch", workspace - kv - layout.device_bytes(capacity)),
-        Line(Tier.RAM, "checkpoints", layout.checkpoint_bytes(capacity)),
+        Line(Tier.RAM, "checkpoints", capacity.checkpoints * checkpoint_bytes(program)),
     ]
 
 
-def host_vector_bytes(program: Program, away: Iterable[int], *, caches_experts: bool) -> int:
-    """Beside a GPU, the CPU keeps its own copy of the norms of what it may compute."""
+def checkpoint_bytes(program: Program) -> int:
+    """Of one. Each is pinned by itself, in whole pages."""
+    return align(RecurrentLayout.of(program).slot_bytes, BLOCK)
+
+
+def host_reservations(
+    program: Program, away: Collection[int], *, caches_experts: bool
+) -> list[Line]:
+    """Beside a GPU that lacks some weights. The CPU keeps the norms of what it may compute."""
+    if not away and not caches_experts:
+        return []
     ops = (*(program.ops[op] for op in away), *(program.experts if caches_experts else ()))
-    return footprint(vector for op in ops for vector in vectors(op))
+    return [
+        Line(Tier.RAM, "vectors", footprint(vector for op in ops for vector in vectors(op))),
+        Line(Tier.RAM, "bookkeeping", _bookkeeping_bytes(program, pointer_tables=2)),
+    ]
 
 
 def mailbox_bytes(program: Program, rows: int) -> int:
@@ -58,8 +69,8 @@ def mailbox_bytes(program: Program, rows: int) -> int:
     ffns = (program.ops[op] for g in program.groups if g.kind == "ffn" for op in g.ops)
     dense = max((width + op.dst.width for op in ffns), default=0)
     values = max((dense, *(used * (width + op.gate.rows) for op in routed)))
-    # Each is held once as floats, and once more as it is staged for the product.
-    return Mailbox.of(rows, width, used).nbytes + 2 * 4 * rows * values
+    # Each is held as a float, and staged for the product as a float or in fewer bits or both.
+    return Mailbox.of(rows, width, used).nbytes + align(10 * rows * values, BLOCK) + BLOCK
 
 
 def account(placement: Placement) -> list[Line]:
@@ -80,10 +91,16 @@ def account(placement: Placement) -> list[Line]:
     )
     if placement.on_gpu:
         away = placement.ops_in(Tier.RAM, Tier.DISK)
-        norms = host_vector_bytes(program, away, caches_experts=placement.caches_experts)
         lines += (
             Line(Tier.VRAM, "experts", experts.vram_taken(pools)),
-            Line(Tier.RAM, "vectors", norms),
+            *host_reservations(program, away, caches_experts=placement.caches_experts),
             Line(Tier.RAM, "mailbox", mailbox_bytes(program, placement.mailbox_rows)),
         )
     return [line for line in lines if line.nbytes]
+
+
+def _bookkeeping_bytes(program: Program, pointer_tables: int) -> int:
+    """Those tables, and the padding of each allocation. A layer's experts may have their own."""
+    routed = program.experts
+    padding = 2 * BLOCK + len(routed) * ALIGNMENT
+    return padding + pointer_tables * experts.pointer_table_bytes(routed)

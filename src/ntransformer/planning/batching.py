@@ -16,8 +16,8 @@ from ntransformer.planning.planner import Hardware, Programs, plan
 from ntransformer.planning.tiering import RING_DEPTH
 from ntransformer.program.batch import PAGE_SIZE
 
-MOST_SEQUENCES = 256
-"""Beyond this a pass is bound by arithmetic, so more would only cost memory."""
+BATCH_SIZES = (256, 192, 128, 96, 64, 48, 32, 24, 16, 8, 4, 2)
+"""Beyond the first a pass is bound by arithmetic, so more would only cost memory."""
 
 MOST_CONTEXTS = 8
 TOLERANCE = 1.03
@@ -50,10 +50,10 @@ def choose_parallel(
 ) -> int:
     """The fewest sequences at once that finish the workload about as soon as any number would."""
     alone, candidate = _candidates(programs, hardware, workload.sized(options, 1))
-    counts = (*(2**n for n in range(1, 9)), *(3 * 2**n for n in range(3, 7)))
+    counts = {min(count, workload.sequences) for count in BATCH_SIZES} - {0, 1}
     seconds = {1: _job_seconds(alone, workload, 1)}
     soonest = math.inf
-    for parallel in sorted({min(n, max(1, workload.sequences)) for n in counts} - {1})[::-1]:
+    for parallel in sorted(counts, reverse=True):
         planned = candidate(workload.sized(options, parallel))
         if planned is not None and parallel <= planned.placement.capacity.sequences:
             seconds[parallel] = _job_seconds(planned, workload, parallel)
@@ -65,13 +65,14 @@ def choose_parallel(
 
 
 def choose_contexts(programs: Programs, hardware: Hardware, options: Options) -> int:
-    """For a server: as many whole contexts as leave a lone user's speed all but unchanged."""
+    """For a server: as many whole contexts as leave a lone user's speeds all but unchanged."""
     alone, candidate = _candidates(programs, hardware, replace(options, parallel=1))
     for contexts in range(MOST_CONTEXTS, 1, -1):
         planned = candidate(replace(options, parallel=contexts))
         if (
             planned is not None
             and type(planned.draft) is type(alone.draft)
+            and planned.placement.capacity.rows >= alone.placement.capacity.rows
             and planned.seconds(1) <= TOLERANCE * alone.seconds(1)
         ):
             return contexts

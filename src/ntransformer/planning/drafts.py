@@ -185,8 +185,9 @@ def choose_self_draft(
         if op not in kept and size <= room:
             kept.add(op)
             room -= size
-    draft = with_draft(program, without_groups(draft, set(dropped))).draft
-    return frozenset(kept), SelfDraft(draft, tuple(made), dropped)
+    attached = with_draft(program, without_groups(draft, set(dropped))).draft
+    assert attached is not None
+    return frozenset(kept), SelfDraft(attached, tuple(made), dropped)
 
 
 def _gain(now: _Form, larger: _Form) -> float:

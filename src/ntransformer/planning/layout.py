@@ -7,7 +7,14 @@ from functools import cache, partial
 
 from ntransformer.errors import BudgetError
 from ntransformer.formats.quant import Q4_K
-from ntransformer.planning.account import Line, account, driver_line, reservations, total
+from ntransformer.planning.account import (
+    Line,
+    account,
+    checkpoint_bytes,
+    driver_line,
+    reservations,
+    total,
+)
 from ntransformer.planning.capacity import (
     FEW_CHECKPOINTS,
     JOURNAL_SHARE,
@@ -30,7 +37,6 @@ from ntransformer.planning.packing import footprint
 from ntransformer.planning.placement import Budget, Placement, Tier, op_sizes, ops_reading
 from ntransformer.planning.tiering import Split, TooSmallError, divide_device, settle
 from ntransformer.program.batch import Capacity
-from ntransformer.program.memory import RecurrentLayout
 from ntransformer.program.ops import Program
 from ntransformer.program.rewrites import with_matrices
 
@@ -222,7 +228,7 @@ def _with_spare_ram(
 
     # A prefix is resumed where both models have a checkpoint, so both get more alike.
     held = [each for each in placements if each.capacity.checkpoints]
-    if slot := sum(RecurrentLayout.of(each.program).slot_bytes for each in held):
+    if slot := sum(checkpoint_bytes(each.program) for each in held):
         most = min(MOST_CHECKPOINTS, held[0].capacity.checkpoints + spare // slot)
         placements = [
             replace(each, capacity=with_checkpoints(each.capacity, parallel, most))

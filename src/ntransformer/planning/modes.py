@@ -9,8 +9,8 @@ from ntransformer.program.ops import Program
 from ntransformer.program.states import KV_TYPES
 
 
-class Source(StrEnum):
-    """Of guesses, as a message names it."""
+class DraftSource(StrEnum):
+    """Each is spelt as a message names it."""
 
     MODEL = "--draft-model"
     SELF = "--self-spec"
@@ -18,12 +18,12 @@ class Source(StrEnum):
 
     def optional(self, options: Options) -> bool:
         """Whether the model is to run without it if there is no room for it."""
-        if self == Source.HEAD:
+        if self == DraftSource.HEAD:
             return options.spec != "mtp"
-        return self == Source.SELF and not options.draft_nodes
+        return self == DraftSource.SELF and not options.draft_nodes
 
 
-def choose_source(options: Options, *, has_model: bool, has_head: bool) -> Source | None:
+def choose_source(options: Options, *, has_model: bool, has_head: bool) -> DraftSource | None:
     if options.spec == "mtp" and has_model:
         raise InputError(
             "--spec mtp drafts with the model's own head, but --draft-model names a whole model. "
@@ -37,8 +37,8 @@ def choose_source(options: Options, *, has_model: bool, has_head: bool) -> Sourc
     if not options.drafts:
         return None
     if options.self_spec:
-        return Source.SELF
-    return Source.MODEL if has_model else Source.HEAD if has_head else None
+        return DraftSource.SELF
+    return DraftSource.MODEL if has_model else DraftSource.HEAD if has_head else None
 
 
 def fit_modes(options: Options, program: Program, context: int) -> tuple[Options, tuple[str, ...]]:

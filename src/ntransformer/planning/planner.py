@@ -4,7 +4,6 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-from ntransformer.compression.losses import describe_losses, redundant_layers
 from ntransformer.errors import BudgetError, ModelError
 from ntransformer.options.loading import Options
 from ntransformer.planning.capacity import wanted_capacity
@@ -12,7 +11,8 @@ from ntransformer.planning.cost import Rates
 from ntransformer.planning.draft_worth import objection
 from ntransformer.planning.drafts import Draft, Importance
 from ntransformer.planning.layout import Modes, Workspace, lay_out
-from ntransformer.planning.modes import Source, choose_source, fit_modes, suits_kv_type
+from ntransformer.planning.losses import describe_losses, redundant_layers
+from ntransformer.planning.modes import DraftSource, choose_source, fit_modes, suits_kv_type
 from ntransformer.planning.placement import Budget, Placement, Tier
 from ntransformer.planning.plan import Plan, make_plan
 from ntransformer.planning.tiering import TooSmallError
@@ -54,7 +54,7 @@ def plan(programs: Programs, hardware: Hardware, options: Options) -> Plan:
     options, notices = fit_modes(options, programs.model, programs.context)
     source = _source(programs, options)
 
-    def planned(source: Source | None, rates: Rates | None = None) -> Plan:
+    def planned(source: DraftSource | None, rates: Rates | None = None) -> Plan:
         try:
             placement, draft = _place(programs, hardware, options, source)
         except TooSmallError as error:
@@ -99,28 +99,30 @@ def fits(programs: Programs, hardware: Hardware, options: Options) -> bool:
     return True
 
 
-def _source(programs: Programs, options: Options) -> Source | None:
+def _source(programs: Programs, options: Options) -> DraftSource | None:
     return choose_source(
         options, has_model=programs.draft_model is not None, has_head=programs.add_head is not None
     )
 
 
 def _place(
-    programs: Programs, hardware: Hardware, options: Options, source: Source | None
+    programs: Programs, hardware: Hardware, options: Options, source: DraftSource | None
 ) -> tuple[Placement, Draft | None]:
     program, budget, context = programs.model, hardware.budget, options.context(programs.context)
     if options.skip_threshold is not None and programs.cosines:
         dropped = redundant_layers(programs.cosines, options.skip_threshold)
         program = without_layers(program, dropped)
-    if source == Source.HEAD and programs.add_head:
+    if source == DraftSource.HEAD and programs.add_head:
         program = programs.add_head(program)
-    nodes = options.draft_nodes or (TREE_NODES if source in (Source.MODEL, Source.SELF) else 0)
+    nodes = options.draft_nodes or (
+        TREE_NODES if source in (DraftSource.MODEL, DraftSource.SELF) else 0
+    )
     nodes = min(nodes, context * options.parallel)
     caps = {Tier.VRAM: options.max_vram_layers, Tier.RAM: options.max_ram_layers}
     modes = Modes(
         tree_rows=nodes + 1 if nodes and options.spec != "off" else 0,
-        draft_model=programs.draft_model if source == Source.MODEL else None,
-        self_spec=(programs.importance or {}) if source == Source.SELF else None,
+        draft_model=programs.draft_model if source == DraftSource.MODEL else None,
+        self_spec=(programs.importance or {}) if source == DraftSource.SELF else None,
         low_bit_copies=options.low_bit_copies,
         requantize=options.requant_q4k,
         parallel=options.parallel,
@@ -136,7 +138,7 @@ def _refusal(
     programs: Programs,
     hardware: Hardware,
     options: Options,
-    source: Source | None,
+    source: DraftSource | None,
     error: TooSmallError,
 ) -> BudgetError:
     """Names the budget that would do, and what would do in this one."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from ntransformer.errors import BudgetError
 from ntransformer.planning import experts
-from ntransformer.planning.account import Line, host_vector_bytes, mailbox_bytes, total
+from ntransformer.planning.account import Line, host_reservations, mailbox_bytes, total
 from ntransformer.planning.packing import BLOCK
 from ntransformer.planning.placement import (
     Budget,
@@ -122,7 +122,7 @@ def settle(
         pools = experts.fill_vram(program, left(Tier.VRAM, device), shares[Tier.VRAM])
         cached = any(pool.spare_vram for pool in pools)
         rest = {op: size for op, size in sizes.items() if op not in device.kept}
-        room[Tier.RAM] -= host_vector_bytes(program, rest, caches_experts=cached)
+        room[Tier.RAM] -= total(host_reservations(program, rest, caches_experts=cached), Tier.RAM)
         for_experts = experts.least_bytes(program) if cached else 0
         spare = room[Tier.RAM] - for_experts - max(rest.values(), default=0)
         if offload and (rest or cached):

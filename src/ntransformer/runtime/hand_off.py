@@ -5,6 +5,7 @@ only once they are done, and the GPU has run those by the time it raises the fla
 """
 
 import ctypes
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,7 +40,12 @@ class HandOff:
         self._choices = self._floats(layout.choices, rows, 2 * self._used)
         self._inputs = self._floats(layout.inputs, rows, width)
 
-        ops = (*ffns, *experts)
+        # Experts use the mailbox in place of their values, so those need room only once.
+        alike = (
+            replace(op, src=experts[0].src, choices=experts[0].choices, dst=experts[0].dst)
+            for op in experts
+        )
+        ops = (*ffns, *alike)
         capacity = Capacity(rows, outputs=1, sequences=1, context=rows, pages=0)
         last = next(op.dst for op in reversed(ops) if op.dst.width)
         self.cpu = cpu.executor(Program(ops, (), (), last), capacity)

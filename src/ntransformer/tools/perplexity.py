@@ -56,7 +56,7 @@ def measure(
     chunks = split(tokens, options.context(source.spec.context), most_chunks, bos)
     if options.is_lossy:
         return _compare(source, options, chunks, progress)
-    rows = _predictions(source, options, chunks, progress)
+    rows = _predictions(source, options, chunks, progress, quiet=False)
     return _summary([_loss(logits, target) for _, logits, target in rows], len(chunks))
 
 
@@ -71,10 +71,12 @@ def _compare(
         turn = max(1, KEPT_LOGIT_BYTES // (divergence.row_bytes * _scored(chunks[0])))
         for first in range(0, len(chunks), turn):
             some = chunks[first : first + turn]
-            for index, logits, target in _predictions(source, unchanged, some, progress):
+            rows = _predictions(source, unchanged, some, progress, quiet=True)
+            for index, logits, target in rows:
                 exact.append(_loss(logits, target))
                 divergence.keep(index, logits)
-            for index, logits, target in _predictions(source, options, some, progress):
+            rows = _predictions(source, options, some, progress, quiet=first > 0)
+            for index, logits, target in rows:
                 lossy.append(_loss(logits, target))
                 divergence.compare(index, logits)
     return replace(
@@ -99,7 +101,7 @@ def split(tokens: list[int], size: int, most: int | None, bos: int | None) -> li
 
 
 def _predictions(
-    source: Source, options: Options, chunks: list[list[int]], progress: Progress
+    source: Source, options: Options, chunks: list[list[int]], progress: Progress, quiet: bool
 ) -> Iterator[tuple[int, NDArray[np.float32], int]]:
     """Loads the model, and yields each scored row's number, its logits and the true token.
 
@@ -114,7 +116,8 @@ def _predictions(
         rows[sequence] = enumerate(chunk[first + 1 :], number * each)
         return sequence
 
-    with closing(Loop(start(source.file, options, progress))) as loop:
+    runner = start(source.file, options, progress, draft_file=source.draft(options), quiet=quiet)
+    with closing(Loop(runner)) as loop:
         done, total = 0, each * len(chunks)
         progress("score", 0, total)
         for updates in loop.run(starmap(begin, enumerate(chunks))):

@@ -208,10 +208,11 @@ class Lowering:
 
     def _experts(self, op: ops.Experts) -> Any:
         _check_experts(op.count)
-        values = self._values(op)
         if FLAGS in self.addresses:
             parts = {"dst": RESULTS, "src": INPUTS, "choices": CHOICES}
             values = {name: self.addresses[part] for name, part in parts.items()}
+        else:
+            values = self._values(op)
         return C.Experts(
             **values,
             pointer_table=self.addresses[pointer_table(op.layer)],

@@ -2,17 +2,22 @@
 
 from collections.abc import Iterator, Mapping
 
-from ntransformer.compression.early_exit import passable_layers
 from ntransformer.formats.quant import Q4_K
 from ntransformer.options.loading import Options
 from ntransformer.planning.placement import Placement
-from ntransformer.program.ops import matrices
-from ntransformer.program.rewrites import Requantized
+from ntransformer.program.ops import Program, matrices
+from ntransformer.program.rewrites import Requantized, layers_of
 
 
 def redundant_layers(cosines: Mapping[int, float], threshold: float) -> list[int]:
     """Never the first or the last, which translate from and to tokens."""
     return [layer for layer in list(cosines)[1:-1] if cosines[layer] >= threshold]
+
+
+def passable_layers(program: Program) -> list[int]:
+    """The middle layer is the first to be judged. The last always runs: the head needs its work."""
+    layers = [layer.number for layer in layers_of(program)]
+    return layers[max(1, len(layers) // 2) + 1 : -1]
 
 
 def describe_losses(
