@@ -1,13 +1,17 @@
 """Each case binds one Linear and runs it at several row counts, which pick different kernels."""
 
+import itertools
+
 import numpy as np
 import pytest
 
-from ntransformer.devices.cuda import tilings
+from ntransformer.devices.cuda import linear, tilings
+from ntransformer.devices.cuda.gpu import Traits
 from ntransformer.formats import quant
 from ntransformer.formats.quant import BF16, F16, F32, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0
 from ntransformer.formats.synth.random_blocks import random_rows
-from ntransformer.program.ops import Activation, Linear, Norm
+from ntransformer.formats.tensor import Tensor
+from ntransformer.program.ops import Activation, Linear, Norm, Value
 from tests.devices import tolerance
 from tests.support import reference
 from tests.support.devices import REAL_GPU, Sketch, begin, capacity_for, chain
@@ -74,7 +78,7 @@ def check(
         gains *= rng.uniform(0.5, 1.5, columns).astype(np.float32)
 
     width = outputs[0] if activation else sum(outputs)
-    src = sketch.pick().dst if per_output else sketch.embedded
+    src = sketch.gather().dst if per_output else sketch.embedded
     added = sketch.input(width, src) if residual else None
     normed = Norm(sketch.vector(gains), EPSILON) if norm else None
     dst = sketch.value(width, per_output)
@@ -178,6 +182,38 @@ def test_gated(rig, rng, types):
     check(rig, rng, types, (64, 64), 512, SOME_ROWS, beyond_f16, activation=Activation.SILU)
 
 
+@pytest.mark.parametrize("activation", [Activation.GELU, Activation.CLAMPED], ids=names)
+@pytest.mark.parametrize("types", [(F16, F16), (Q8_0, Q8_0), (F16, Q8_0)], ids=names)
+def test_other_activations(rig, rng, types, activation):
+    """The outliers take both gates and values past the clamp."""
+    check(rig, rng, types, (43, 43), 512, SOME_ROWS, gaussian, norm=True, activation=activation)
+    check(rig, rng, types, (43, 43), 512, SOME_ROWS, outliers, activation=activation)
+
+
+@pytest.mark.parametrize(
+    ("type", "columns", "rows"), [(Q4_K, 4352, 4), (Q6_K, 1280, 2), (Q5_0, 1120, 7)], ids=names
+)
+def test_few_rows_through_many_groups_and_steps(rig, rng, type, columns, rows):
+    """On the emulated card, a block's share is a whole group and two smaller ones."""
+    check(rig, rng, (type,), (407,), columns, (rows,), norm=True, residual=True)
+
+
+def test_few_rows_of_a_tall_float_matrix(rig, rng):
+    """It has blocks enough for any card, so all tokens share each one."""
+    check(rig, rng, (F16,), (1501,), 64, (2, 7), norm=True, residual=True)
+
+
+@pytest.mark.parametrize("type", [t for t in quant.SUPPORTED if not t.is_float], ids=names)
+def test_a_gaming_card_has_room_for_few_rows_of_any_width(type):
+    card = Traits("RTX 3090", 82, 99 << 10, dependent_launch=False)
+    for columns, rows in itertools.product((256, 5120, 17408, 65536), (2, 4, 8)):
+        op = Linear(Value(0, columns), (Tensor("w", type, (4096, columns)),), Value(1, 4096))
+        stage, product = linear.launches(op, rows, linear.Buffers(*[0] * 5), {"w": 0}, card)
+        assert (stage.kernel.name, product.kernel.name) == ("stage_narrow", "matmul_narrow")
+        assert product.shared_bytes <= card.shared_bytes
+        assert {stage.kernel, product.kernel} <= linear.kernels(op, 8, card)
+
+
 def test_residual_after_several_weights(rig, rng):
     check(rig, rng, (Q4_K, Q6_K), (48, 21), 256, SOME_ROWS, residual=True)
 
@@ -204,7 +240,15 @@ def test_every_tiling(rig, rng, monkeypatch, types, tiling):
 @pytest.mark.parametrize("types", COMMON_TYPES, ids=names)
 def test_every_pipeline(rig, rng, monkeypatch, types, pipeline):
     monkeypatch.setattr(tilings, "MATVEC_PIPELINES", tilings.MATVEC_PIPELINES[pipeline:])
-    check(rig, rng, types, (141,) * len(types), 8192, (1, 4), norm=True)
+    check(rig, rng, types, (141,) * len(types), 8192, (1,), norm=True)
+
+
+@pytest.mark.parametrize("target", [REAL_GPU])
+@pytest.mark.parametrize("pipeline", range(len(tilings.NARROW_PIPELINES)))
+@pytest.mark.parametrize("types", COMMON_TYPES, ids=names)
+def test_every_narrow_pipeline(rig, rng, monkeypatch, types, pipeline):
+    monkeypatch.setattr(tilings, "NARROW_PIPELINES", tilings.NARROW_PIPELINES[pipeline:])
+    check(rig, rng, types, (2501,) * len(types), 4352, (2, 4, 8), norm=True)
 
 
 @pytest.mark.parametrize("target", [REAL_GPU])
@@ -219,12 +263,13 @@ def test_every_pipeline(rig, rng, monkeypatch, types, pipeline):
         ((F16,), (4096,), 14336, "residual"),
         ((Q5_K,), (4096,), 14336, "residual"),
         ((Q6_K,), (8192,), 28672, "residual"),
+        ((Q6_K, Q4_K), (16384, 96), 5120, "norm"),
         ((Q6_K,), (128256,), 4096, "per_output"),
     ],
     ids=names,
 )
 def test_real_sizes(rig, rng, types, outputs, columns, option):
-    row_counts = (1, 4, 17) if option == "per_output" else (1, 4, 8, 33, 512)
+    row_counts = (1, 4, 17) if option == "per_output" else (1, 2, 4, 8, 33, 512)
     options = {"norm": option != "residual"}
     options[option] = Activation.SILU if option == "activation" else True
     check(rig, rng, types, outputs, columns, row_counts, **options)

@@ -7,6 +7,7 @@
 #define KERNEL(threads, blocks_per_sm) \
     static constexpr u32 emulated_most_threads = (threads); \
     static void
+#define KERNEL_WITH_REGISTERS(threads, registers) KERNEL(threads, 1)
 #define BY_VALUE const
 #define DEVICE_TABLE static const
 
@@ -36,6 +37,7 @@ DEVICE int count_in_block(bool holds, CALLER) {
 }
 
 DEVICE void sync_block(CALLER) { count_in_block(false, site); }
+DEVICE void sync_block_from_any_branch() { sync_block(); }
 DEVICE void sync_warp(CALLER) { emulation::meet(emulation::SYNC_WARP, site); }
 
 DEVICE u32 shuffle(u32 value, int lane, CALLER) {
@@ -160,6 +162,10 @@ DEVICE void mma_i8_m16n8k32(int (&d)[4], const u32 (&a)[4], u32 b0, u32 b1, int 
 DEVICE void mma_i8_m16n8k16(int (&d)[4], u32 a0, u32 a1, u32 b, int start, CALLER) {
     d[0] = d[1] = d[2] = d[3] = start;
     emulated_mma(emulation::MMA_I8_K16, d, {a0, a1}, b, 0, site);
+}
+
+DEVICE void mma_i8_m16n8k32(int (&d)[4], const u32 (&a)[4], u32 b0, u32 b1, CALLER) {
+    emulated_mma(emulation::MMA_I8_K32, d, a, b0, b1, site);
 }
 
 DEVICE void mma_f16_m16n8k16(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1, CALLER) {

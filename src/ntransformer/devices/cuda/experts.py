@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ntransformer.devices.cuda import linear
 from ntransformer.devices.cuda.gpu import Kernel, Launch, Traits
-from ntransformer.devices.cuda.tilings import EXPERT_TILINGS, MATVEC_TOKENS, Tiling
+from ntransformer.devices.cuda.tilings import EXPERT_TILINGS, NARROW_TOKENS, Tiling
 from ntransformer.devices.cuda.workspace import expert_tiles
 from ntransformer.program.ops import Experts, pointer_table
 
@@ -92,8 +92,8 @@ def _tiling(op: Experts, rows: int) -> Tiling:
 
 def _split(op: Experts, job: linear.Job, rows: int, traits: Traits) -> linear.Split:
     choices, split = rows * op.used, None
-    if rows <= MATVEC_TOKENS or choices <= op.count or job.types[0].is_float:
-        split = linear.matvec(job, 1, max(1, traits.multiprocessors // choices), traits)
+    if rows <= NARROW_TOKENS or choices <= op.count or job.types[0].is_float:
+        split = linear.matvec(job, max(1, traits.multiprocessors // choices), traits)
     split = split or linear.matmul(job, _tiling(op, rows), choices)
     kernel = replace(split.kernel, defines=(*split.kernel.defines, ("EXPERTS", 1)))
     return replace(split, kernel=kernel)

@@ -2,20 +2,31 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import accumulate, zip_longest
+from types import MappingProxyType
 from typing import NamedTuple
 
 from ntransformer.devices.cuda import tilings
 from ntransformer.devices.cuda.gpu import STRUCTS, Kernel, Launch, Traits
-from ntransformer.devices.cuda.tilings import MATVEC_TOKENS, Tiling
+from ntransformer.devices.cuda.tilings import (
+    NARROW_STEP_COLUMNS,
+    NARROW_TOKENS,
+    NarrowTiling,
+    Tiling,
+)
 from ntransformer.devices.cuda.workspace import TOKEN_TILE
 from ntransformer.formats.quant import QuantType
 from ntransformer.formats.tensor import Tensor
 from ntransformer.program.memory import align
 from ntransformer.program.ops import Linear
 
-STAGE = Kernel("stage")
+STAGE, STAGE_NARROW = Kernel("stage"), Kernel("stage_narrow")
+
+_STAGE_FOR = MappingProxyType({"matmul": STAGE, "matmul_narrow": STAGE_NARROW})
+_STAGE_NARROW_THREADS = STRUCTS.constants["STAGE_NARROW_THREADS"]
+_STAGE_NARROW_ROOM = 2048
+"""Shared memory that a narrow matmul leaves for the next op's staging to wait beside it."""
 
 _NO_PART = STRUCTS.Part(first_block=2**31 - 1)
 
@@ -73,40 +84,48 @@ class Split:
     """For each part."""
     threads: int
     shared_bytes: int = 0
-    token_blocks: int | None = None
+    token_blocks: int = 1
+
+    @property
+    def grid(self) -> tuple[int, int, int]:
+        """With many rows the tokens go first, so that blocks of the same weights run together."""
+        sizes = (sum(self.blocks), self.token_blocks)
+        x, y = reversed(sizes) if self.kernel.name in ("matmul", "matmul_float") else sizes
+        return x, y, 1
 
 
 def launches(
     op: Linear, tokens: int, buffers: Buffers, addresses: Mapping[str, int], traits: Traits
 ) -> Iterator[Launch]:
-    staged = False
+    staged = None
     for job in _jobs(op):
         split = _split(job, tokens, traits)
+        staging = _STAGE_FOR.get(split.kernel.name)
+        narrowed = staging == STAGE_NARROW
+        padded = tilings.narrow_padding(tokens) if narrowed else align(tokens, TOKEN_TILE)
         packed = arguments(
             job,
             split,
             addresses,
             **buffers._asdict(),
             tokens=tokens,
-            padded_tokens=align(tokens, TOKEN_TILE),
+            padded_tokens=padded,
             dst_width=op.dst.width,
             epsilon=op.norm.epsilon if op.norm else 0,
             scale=op.scale,
             activation=op.activation or 0,
         )
-        if split.kernel.name == "matmul" and not staged:
-            staged = True
-            yield stage(tokens, packed)
-        blocks = sum(split.blocks)
-        grid = (blocks, 1, 1) if split.token_blocks is None else (split.token_blocks, blocks, 1)
-        shared = split.shared_bytes and max(split.shared_bytes, _spreading(math.prod(grid), traits))
-        yield Launch(split.kernel, grid, split.threads, shared, packed)
+        if staging and staging != staged:
+            staged = staging
+            yield _stage_narrow(job, padded, packed) if narrowed else stage(tokens, packed)
+        shared = split.shared_bytes and max(split.shared_bytes, _spreading(split, traits))
+        yield Launch(split.kernel, split.grid, split.threads, shared, packed)
 
 
 def kernels(op: Linear, most_tokens: int, traits: Traits) -> set[Kernel]:
     counts = {min(1 << power, most_tokens) for power in range(most_tokens.bit_length() + 1)}
     found = {_split(job, count, traits).kernel for job in _jobs(op) for count in counts}
-    return found | {STAGE} if any(kernel.name == "matmul" for kernel in found) else found
+    return found | {_STAGE_FOR[kernel.name] for kernel in found if kernel.name in _STAGE_FOR}
 
 
 def stage(tokens: int, packed: bytes) -> Launch:
@@ -119,32 +138,25 @@ def gated_jobs(gate: Part, up: Part) -> list[Job]:
     return [Job((gate,)), Job((up,), dst_holds_gate=True)]
 
 
-def matvec(job: Job, tokens: int, blocks: int, traits: Traits) -> Split | None:
-    """None if the input leaves too little shared memory."""
-    unrolled = ("TOKENS", 1 if tokens == 1 else MATVEC_TOKENS)
+def matvec(job: Job, blocks: int, traits: Traits) -> Split | None:
+    """For one row. None if the input leaves too little shared memory."""
     if job.types[0].is_float:
-        pairs = tilings.FLOAT_MATVEC_PAIRS
-        return Split(job.kernel("matvec_float", unrolled), job.blocks(2 * pairs), 32 * pairs)
+        return _matvec_float(job, 1)
     for warps, stages, copies in tilings.matvec_pipelines(job.types):
         shared = max(
-            tilings.matvec_shared(type, job.columns, tokens, warps, stages, copies)
-            for type in job.types
+            tilings.matvec_shared(type, job.columns, warps, stages, copies) for type in job.types
         )
         if shared <= traits.shared_bytes:
             sizes = (("COLUMNS", job.columns), ("WARPS", warps), ("STAGES", stages))
             memory = (("TABLE_COPIES", copies), ("CHUNK_BYTES", tilings.CHUNK_BYTES))
-            kernel = job.kernel("matvec", unrolled, *sizes, *memory)
+            kernel = job.kernel("matvec", *sizes, *memory)
             return Split(kernel, _share_out(job, blocks), 32 * warps, shared)
     return None
 
 
 def matmul(job: Job, tiling: Tiling, tokens: int) -> Split:
     word_aligned = all(part.weight.row_bytes % 4 == 0 for part in job.parts)
-    kernel = job.kernel(
-        "matmul",
-        ("WORD_ALIGNED", int(word_aligned)),
-        *((name.upper(), getattr(tiling, name)) for name in Tiling.__dataclass_fields__),
-    )
+    kernel = job.kernel("matmul", ("WORD_ALIGNED", int(word_aligned)), *_macros(tiling))
     shared = max(tilings.matmul_shared(type, tiling, word_aligned) for type in job.types)
     token_blocks = -(-tokens // tiling.tokens)
     return Split(kernel, job.blocks(tiling.rows), 32 * tiling.warps, shared, token_blocks)
@@ -183,7 +195,7 @@ def arguments(job: Job, split: Split, addresses: Mapping[str, int], **members: f
 
 
 def _jobs(op: Linear) -> list[Job]:
-    if op.gated:
+    if op.activation:
         return gated_jobs(*map(Part, op.weights))
     jobs: list[Job] = []
     columns = accumulate((weight.rows for weight in op.weights), initial=0)
@@ -199,27 +211,61 @@ def _jobs(op: Linear) -> list[Job]:
 
 
 def _split(job: Job, tokens: int, traits: Traits) -> Split:
-    if tokens <= MATVEC_TOKENS and (few := matvec(job, tokens, traits.multiprocessors, traits)):
-        return few
+    if tokens == 1 and (one := matvec(job, traits.multiprocessors, traits)):
+        return one
+    if tokens <= NARROW_TOKENS:
+        return (_narrow_float if job.types[0].is_float else _narrow)(job, tokens, traits)
     if job.types[0].is_float:
         blocks = job.blocks(tilings.FLOAT_MATMUL_ROWS)
         token_blocks = -(-tokens // tilings.FLOAT_MATMUL_TOKENS)
         return Split(job.kernel("matmul_float"), blocks, 128, 0, token_blocks)
     for tiling in tilings.TILINGS:
         split = matmul(job, tiling, tokens)
-        warps = sum(split.blocks) * (split.token_blocks or 1) * tiling.warps
+        warps = math.prod(split.grid) * tiling.warps
         busy = warps >= tilings.BUSY_WARPS * traits.multiprocessors
         if busy and 2 * tokens > tiling.tokens and split.shared_bytes <= traits.shared_bytes:
             break
     return split
 
 
-def _spreading(blocks: int, traits: Traits) -> int:
+def _narrow(job: Job, tokens: int, traits: Traits) -> Split:
+    for tiling in tilings.narrow_tilings(job.types, tokens):
+        shared = max(tilings.narrow_shared(type, job.columns, tiling) for type in job.types)
+        if shared + _STAGE_NARROW_ROOM <= traits.shared_bytes:
+            break
+    kernel = job.kernel("matmul_narrow", ("COLUMNS", job.columns), *_macros(tiling))
+    return Split(kernel, _share_out(job, traits.multiprocessors), 32 * tiling.warps, shared)
+
+
+def _stage_narrow(job: Job, padded_tokens: int, packed: bytes) -> Launch:
+    grid = (-(-job.columns // NARROW_STEP_COLUMNS), padded_tokens, 1)
+    # It uses no shared memory, but must ask for some to run beside kernels that do.
+    return Launch(STAGE_NARROW, grid, _STAGE_NARROW_THREADS, 16, packed)
+
+
+def _narrow_float(job: Job, tokens: int, traits: Traits) -> Split:
+    """A matrix that leaves SMs idle, as a router does, is better read once for each token."""
+    apart = replace(_matvec_float(job, 1), token_blocks=tokens)
+    return (
+        apart if sum(apart.blocks) < traits.multiprocessors else _matvec_float(job, NARROW_TOKENS)
+    )
+
+
+def _matvec_float(job: Job, tokens: int) -> Split:
+    pairs = tilings.FLOAT_MATVEC_PAIRS
+    return Split(job.kernel("matvec_float", ("TOKENS", tokens)), job.blocks(2 * pairs), 32 * pairs)
+
+
+def _macros(tiling: Tiling | NarrowTiling) -> list[tuple[str, int]]:
+    return [(name.upper(), value) for name, value in asdict(tiling).items()]
+
+
+def _spreading(split: Split, traits: Traits) -> int:
     """Shared memory that keeps an SM from taking more than its share of the blocks.
 
     A kernel that starts early would crowd onto the SMs that fall free first.
     """
-    share = -(-blocks // traits.multiprocessors)
+    share = -(-math.prod(split.grid) // traits.multiprocessors)
     return traits.shared_bytes // (share + 1) + 1024 if traits.dependent_launch else 0
 
 

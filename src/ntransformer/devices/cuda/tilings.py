@@ -1,15 +1,21 @@
-"""Ways to split a matmul, and the shared memory of each, as in matvec.cu and matmul.cu."""
+"""Ways to split a matmul, and the shared memory of each, as its kernel lays that out."""
 
+import ctypes
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 
+from ntransformer.devices.cuda.gpu import STRUCTS
 from ntransformer.formats import quant
 from ntransformer.formats.quant import QuantType
 from ntransformer.program.memory import align
 
-MATVEC_TOKENS = 8
+NARROW_TOKENS = 8
+"""Up to this many rows, a pass costs little more than reading its weights."""
+
+NARROW_STEP_COLUMNS = STRUCTS.constants["NARROW_STEP_COLUMNS"]
+
 CHUNK_BYTES = 1280
 """Of each row, the most that a warp copies in one step."""
 
@@ -18,6 +24,15 @@ MATVEC_PIPELINES = ((16, 4), (16, 2), (12, 2), (8, 2))
 
 CODEBOOK_PIPELINES = ((16, 2, 32), (16, 2, 16), (16, 2, 1))
 """With copies of the table as well. Decoding bounds these types, and more stages only delay it."""
+
+NARROW_PIPELINES = ((4, 3), (3, 3), (2, 3), (3, 2), (2, 2), (1, 2))
+"""Tiles of 16 rows and stages, the quickest first."""
+
+NARROW_CODEBOOK_PIPELINES = ((4, 3, 32), (4, 3, 16), (3, 3, 32), (3, 3, 16))
+"""With copies of the table as well."""
+
+NARROW_TILES_FOR_8 = 3
+"""With more tiles, the sums of 8 tokens would not fit in registers."""
 
 FLOAT_MATVEC_PAIRS = 4
 FLOAT_MATMUL_ROWS, FLOAT_MATMUL_TOKENS = 128, 64
@@ -76,22 +91,57 @@ BUSY_WARPS = 7
 """On each SM. With fewer, a less efficient tiling is the quicker."""
 
 
+@dataclass(frozen=True, slots=True)
+class NarrowTiling:
+    tokens: int
+    row_tiles: int
+    stages: int
+    table_copies: int
+
+    @property
+    def warps(self) -> int:
+        """Four to multiply each tile, and four to copy."""
+        return 4 * self.row_tiles + 4
+
+
+def narrow_padding(tokens: int) -> int:
+    """The tensor cores take tokens in twos, and powers of two need the fewest kernels."""
+    return max(2, 1 << (tokens - 1).bit_length())
+
+
+def narrow_tilings(types: Iterable[QuantType], tokens: int) -> list[NarrowTiling]:
+    """The quickest first."""
+    copied = NARROW_CODEBOOK_PIPELINES if any(type in TABLE_WORDS for type in types) else ()
+    pipelines = [*copied, *((tiles, stages, 1) for tiles, stages in NARROW_PIPELINES)]
+    padded = narrow_padding(tokens)
+    found = (NarrowTiling(padded, *pipeline) for pipeline in pipelines)
+    return [each for each in found if padded < 8 or each.row_tiles <= NARROW_TILES_FOR_8]
+
+
 def matvec_pipelines(types: Iterable[QuantType]) -> list[tuple[int, int, int]]:
     """Warps, stages and copies of the table, the quickest first."""
     copied = CODEBOOK_PIPELINES if any(type in TABLE_WORDS for type in types) else ()
     return [*copied, *((warps, stages, 1) for warps, stages in MATVEC_PIPELINES)]
 
 
-def matvec_shared(
-    type: QuantType, columns: int, tokens: int, warps: int, stages: int, copies: int
-) -> int:
+def matvec_shared(type: QuantType, columns: int, warps: int, stages: int, copies: int) -> int:
     warp_bytes = type.row_bytes(32 * 32)
     chunk = min(4, max(1, CHUNK_BYTES // warp_bytes)) * warp_bytes
     room = align(chunk + 16 - math.gcd(chunk, type.row_bytes(columns), 16), 16)
     room += 16 if type.block_bytes % 4 else 0
-    squares = 4 * 32 * (1 if tokens == 1 else MATVEC_TOKENS)
-    inputs = tokens * align(40 * columns // 32, 16)
+    squares, inputs = 4 * 32, align(40 * columns // 32, 16)
     return 4 * copies * TABLE_WORDS.get(type, 0) + squares + warps * stages * 2 * room + inputs
+
+
+def narrow_shared(type: QuantType, columns: int, tiling: NarrowTiling) -> int:
+    step = type.row_bytes(NARROW_STEP_COLUMNS)
+    pieces = -(-(step + 16 - math.gcd(step, type.row_bytes(columns), 16)) // 16)
+    stride = 16 * (pieces | (type.block_bytes % 16 > 0))
+    gap = 128 if type.block_bytes % 4 else 0
+    weights = gap + tiling.stages * (16 * tiling.row_tiles * stride + gap)
+    inputs = tiling.stages * tiling.tokens * 4 * ctypes.sizeof(STRUCTS.StagedSlice)
+    zeros, sums = 256, 256 * tiling.row_tiles * tiling.tokens
+    return 4 * tiling.table_copies * TABLE_WORDS.get(type, 0) + zeros + sums + inputs + weights
 
 
 def matmul_shared(type: QuantType, tiling: Tiling, word_aligned: bool) -> int:

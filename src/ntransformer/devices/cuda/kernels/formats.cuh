@@ -3,8 +3,8 @@
 // A decoder sees a row as units of 32 values, each of which is scale * int8 + offset.
 //   word(block, unit, i, table)  the int8s 4i..4i+3 of a unit of the block
 //   scales(block, unit)          its scale and offset, for each half if the type has two
-// Asking word by word lets a lane take a whole unit (matvec) or its share of a tensor-core
-// fragment (matmul); the compiler merges the loads that words have in common.
+// Asking word by word lets a lane take a whole unit (matvec, matmul_narrow) or its share of a
+// tensor-core fragment (matmul); the compiler merges the loads that words have in common.
 //
 // Small codes are moved to the top of their byte and the sign bit is flipped. That centres them
 // in one instruction, and keeps offsets small enough to be summed in TF32.
@@ -15,6 +15,12 @@ struct Scales {
     float scale[2];
     float offset[2];
 };
+
+// On the tensor cores, sums that start from these bits are the float 1.5 * 2^23 + sum, so none needs converting.
+constexpr int BIAS_BITS = 0x4b400000;
+
+// Such a sum times a scale. A scale has at most 19 bits, so the bias times it is exact.
+DEVICE float scaled_dot(int biased, float scale) { return fmaf(as_float(biased), scale, -12582912.0f * scale); }
 
 // A block that starts `at` bytes from the word boundary `base`, on a multiple of ALIGN.
 // Up to a word may be read on either side of it.
@@ -49,6 +55,7 @@ struct Format {
     static constexpr int SCALES = SCALES_, OFFSETS = OFFSETS_;  // To a unit.
     static constexpr int TABLE_WORDS = TABLE_WORDS_;            // Of a codebook in shared memory.
     static constexpr int ALIGN = BYTES % 16 ? BYTES & -BYTES : 16;
+    static constexpr int TWIN = 1;  // Units whose numbers differ in this bit have the most bytes in common.
     using Block = BlockView<ALIGN>;
     static DEVICE u32 table_word(int) { return 0; }
 };
@@ -198,6 +205,7 @@ struct Q5_K : Format<8, 176, 1, 1> {
 };
 
 struct Q6_K : Format<8, 210, 2> {
+    static constexpr int TWIN = 2;
     static DEVICE u32 word(Block b, int unit, int i, Table) {
         const u32 low = b.moved_word(64 * (unit >> 2) + 32 * (unit & 1), i, 2 - 2 * (unit & 2));
         const u32 high = b.moved_word(128 + 32 * (unit >> 2), i, 6 - 2 * (unit & 3));

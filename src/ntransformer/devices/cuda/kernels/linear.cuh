@@ -64,9 +64,10 @@ DEVICE Part part_of_expert(const Linear& op, int expert) {
     return part;
 }
 
-// One choice as an op of one token.
+// One token or choice as an op of one token.
 DEVICE Linear narrowed_to(Linear op, int choice) {
-    op.src += (u64)(choice / op.choices_per_row) * op.columns;
+    op.src += (u64)(EXPERTS ? choice / op.choices_per_row : choice) * op.columns;
+    if (!EXPERTS && op.residual) op.residual += (u64)choice * op.dst_width;
     op.dst += (u64)choice * op.dst_width;
     op.tokens = 1;
     return op;
@@ -90,6 +91,12 @@ DEVICE const u8* second_matrix(const Part& part) { return part.up ? part.up : pa
 
 DEVICE Pair adjacent_pair(const Part& part, int index) {
     return part.up ? Pair{index, index} : Pair{2 * index, 2 * index + 1};
+}
+
+DEVICE const u8* row_of_pair(const Part& part, int index, bool second, int row_bytes) {
+    const Pair rows = adjacent_pair(part, index);
+    return second ? second_matrix(part) + row_offset(part, rows.second, row_bytes)
+                  : part.weights + row_offset(part, rows.first, row_bytes);
 }
 
 // Rows g and g + 8 of the tensor cores' 16, which end in the same lane.

@@ -14,10 +14,6 @@
 constexpr int WARPS = ROW_WARPS * TOKEN_WARPS, THREADS = 32 * WARPS;  // Of a team.
 constexpr int ROWS = 16 * ROW_TILES * ROW_WARPS, TOKENS = 16 * TOKEN_TILES * TOKEN_WARPS;
 
-// Sums that start from these bits are the float 1.5 * 2^23 + sum, so none needs converting.
-constexpr int BIAS_BITS = 0x4b400000;
-constexpr float BIAS = 12582912.0f;
-
 template <class T>
 struct Tile {
     // Weights come in slices of whole blocks, which last for one step or for two.
@@ -180,10 +176,8 @@ DEVICE void multiply(const Linear& op, const Part& part) {
                                 else mma_i8_m16n8k16(dots, a[m][2 * s], a[m][2 * s + 1], b[2 * side + s], BIAS_BITS);
 #pragma unroll
                                 for (int i = 0; i < 4; i++) {
-                                    // A scale has at most 19 bits, so BIAS times it is exact.
-                                    const float w = scale[m][i / 2][s];
                                     float& sum = sums[m][2 * n + side][i];
-                                    sum = fmaf(fmaf(as_float(dots[i]), w, -BIAS * w), x_scales[side][i % 2], sum);
+                                    sum = fmaf(scaled_dot(dots[i], scale[m][i / 2][s]), x_scales[side][i % 2], sum);
                                 }
                             }
                 }

@@ -1,4 +1,4 @@
-// y[r] = sum_k W[r, k] * x[k] for up to TOKENS rows of x, with the op's norm, gate and residual.
+// y[r] = sum_k W[r, k] * x[k] for one row of x, with the op's norm, gate and residual.
 // Layout: W in GGUF blocks of TYPE or SECOND_TYPE. Each block of threads turns x into int8 with an
 //         F32 scale per 32 values, in shared memory.
 // Split:  a block per SM, a warp per pair of rows, lanes across units, one shuffle reduction. Each
@@ -24,7 +24,7 @@ struct Chunk {
     static constexpr int FILLED = round_up(BYTES + LEAD_MASK, 16), ROOM = FILLED + (T::ALIGN < 4 ? 16 : 0);
 };
 
-// One row of x. The halves of a unit lie apart so that lanes read adjacent 16 bytes.
+// The halves of a unit lie apart so that lanes read adjacent 16 bytes.
 struct alignas(16) Input {
     Word4 halves[2][UNITS];
     Float2 scale_and_sum[UNITS];
@@ -32,9 +32,8 @@ struct alignas(16) Input {
 
 // Returns this thread's share of the sum of squares.
 template <bool SUMS>
-DEVICE float quantize_input(const Linear& op, int token, int warp, Input& input) {
+DEVICE float quantize_input(const Linear& op, int warp, Input& input) {
     constexpr int EIGHTHS = COLUMNS / 8, PASSES = divide_up(EIGHTHS, THREADS), BATCH = least(4, PASSES);
-    const float* src = op.src + token * COLUMNS;
     const auto in_use = [&](int pass) { return pass < EIGHTHS / THREADS || pass * THREADS + 32 * warp < EIGHTHS; };
     float squares = 0;
 #pragma unroll
@@ -43,7 +42,7 @@ DEVICE float quantize_input(const Linear& op, int token, int warp, Input& input)
 #pragma unroll
         for (int pass = first; pass < least(first + BATCH, PASSES); pass++) {
             const int at = pass * THREADS + threadIdx.x;
-            if (in_use(pass)) load_8(v[pass - first], src + 8 * (EIGHTHS % 32 ? least(at, EIGHTHS - 1) : at));
+            if (in_use(pass)) load_8(v[pass - first], op.src + 8 * (EIGHTHS % 32 ? least(at, EIGHTHS - 1) : at));
         }
 #pragma unroll
         for (int pass = first; pass < least(first + BATCH, PASSES); pass++) {
@@ -82,21 +81,17 @@ DEVICE float unit_product(const u32 (&w)[8], const Scales& s, Word4 low, Word4 h
 template <class T>
 DEVICE void multiply(const Linear& op, const Part& part) {
     using C = Chunk<T>;
-    const int lane = threadIdx.x % 32, warp = warp_index(), tokens = TOKENS == 1 ? 1 : op.tokens;
+    const int lane = threadIdx.x % 32, warp = warp_index();
 
     u8* shared = shared_memory();
     float* squares = (float*)(shared + TABLE_BYTES<T>);
-    u8* stages = (u8*)(squares + 32 * TOKENS) + warp * (STAGES * 2 * C::ROOM);
-    Input* inputs = (Input*)((u8*)(squares + 32 * TOKENS) + WARPS * STAGES * 2 * C::ROOM);
+    u8* stages = (u8*)(squares + 32) + warp * (STAGES * 2 * C::ROOM);
+    Input& x = *(Input*)((u8*)(squares + 32) + WARPS * STAGES * 2 * C::ROOM);
 
     const int block = blockIdx.x - part.first_block;
     const int first_pair = (u32)block * pair_count(part) / part.blocks + warp;
     const int end_pair = (u32)(block + 1) * pair_count(part) / part.blocks;
-    const auto row_of = [&](int pair, int r) {
-        const Pair rows = adjacent_pair(part, pair);
-        return r ? second_matrix(part) + row_offset(part, rows.second, C::ROW_BYTES)
-                 : part.weights + row_offset(part, rows.first, C::ROW_BYTES);
-    };
+    const auto row_of = [&](int pair, int r) { return row_of_pair(part, pair, r, C::ROW_BYTES); };
 
     // The copies run STAGES chunks ahead of the sums, on from one pair into the next.
     int fetch_pair = first_pair, fetch_chunk = 0;
@@ -129,20 +124,17 @@ DEVICE void multiply(const Linear& op, const Part& part) {
         for (int at = 32 * threadIdx.x; at < COLUMNS; at += 32 * THREADS) prefetch_to_l2(op.norm + at);
     await_previous_kernel();
     allow_next_kernel();
-    for (int token = 0; token < tokens; token++) {
-        float own = quantize_input<(T::OFFSETS > 0)>(op, token, warp, inputs[token]);
-        if (op.norm) own = sum_lanes(own);
-        if (lane == 0) squares[token * 32 + warp] = own;
-    }
+    float own = quantize_input<(T::OFFSETS > 0)>(op, warp, x);
+    if (op.norm) own = sum_lanes(own);
+    if (lane == 0) squares[warp] = own;
     sync_block();
 
-    // Finished sums wait in the lanes, each for one token of one pair, and are stored together.
-    constexpr int HELD_PAIRS = 32 / TOKENS;
+    // Finished sums wait in the lanes, a pair in each, and are stored together.
     float held[2] = {};
     int held_from = first_pair, held_count = 0, stage = 0;
     for (int pair = first_pair; pair < end_pair; pair += WARPS) {
         const u32 starts[2] = {(u32)(u64)row_of(pair, 0), (u32)(u64)row_of(pair, 1)};
-        float sums[TOKENS][2] = {};
+        float sums[2] = {};
 #pragma unroll 1
         for (int chunk = 0; chunk < C::COUNT; chunk++) {
             wait_for_copies<STAGES - 1>();
@@ -162,37 +154,26 @@ DEVICE void multiply(const Linear& op, const Part& part) {
                     for (int i = 0; i < 8; i++) words[r][i] = T::word(block, lane % T::UNITS, i, table);
                     scales[r] = T::scales(block, lane % T::UNITS);
                 }
+                const Word4 low = x.halves[0][unit], high = x.halves[1][unit];
+                const Float2 both = x.scale_and_sum[unit];
 #pragma unroll
-                for (int token = 0; token < TOKENS; token++) {
-                    if (token >= tokens) break;
-                    const Input& x = inputs[token];
-                    const Word4 low = x.halves[0][unit], high = x.halves[1][unit];
-                    const Float2 both = x.scale_and_sum[unit];
-#pragma unroll
-                    for (int r = 0; r < 2; r++)
-                        sums[token][r] = unit_product<T>(words[r], scales[r], low, high, both, sums[token][r]);
-                }
+                for (int r = 0; r < 2; r++) sums[r] = unit_product<T>(words[r], scales[r], low, high, both, sums[r]);
             }
             sync_warp();
             fetch(stage);
             stage = stage + 1 == STAGES ? 0 : stage + 1;
         }
-#pragma unroll
-        for (int token = 0; token < TOKENS; token++) {
-            if (token >= tokens) break;
-            const float first = sum_lanes(sums[token][0]), second = sum_lanes(sums[token][1]);
-            if (lane == held_count * TOKENS + token) held[0] = first, held[1] = second;
-        }
-        if (++held_count < HELD_PAIRS && pair + WARPS < end_pair) continue;
+        const float first = sum_lanes(sums[0]), second = sum_lanes(sums[1]);
+        if (lane == held_count) held[0] = first, held[1] = second;
+        if (++held_count < 32 && pair + WARPS < end_pair) continue;
 
-        const int token = lane % TOKENS;
-        if (lane / TOKENS < held_count && token < tokens) {
+        if (lane < held_count) {
             float total = 0;
 #pragma unroll
-            for (int w = 0; w < WARPS; w++) total += squares[token * 32 + w];
+            for (int w = 0; w < WARPS; w++) total += squares[w];
             const float factor = norm_factor(op, total);
-            const Pair rows = adjacent_pair(part, held_from + lane / TOKENS * WARPS);
-            store_pair(op, part, token, rows, held[0] * factor, held[1] * factor);
+            const Pair rows = adjacent_pair(part, held_from + lane * WARPS);
+            store_pair(op, part, 0, rows, held[0] * factor, held[1] * factor);
         }
         held_from = pair + WARPS, held_count = 0;
     }

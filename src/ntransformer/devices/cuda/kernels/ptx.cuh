@@ -12,6 +12,7 @@ typedef unsigned long long u64;
 #define DEVICE __device__ __forceinline__
 #define KERNEL(threads, blocks_per_sm) \
     extern "C" __global__ void __launch_bounds__(threads, blocks_per_sm)
+#define KERNEL_WITH_REGISTERS(threads, registers) extern "C" __global__ void __maxnreg__(registers)
 #define BY_VALUE const __grid_constant__
 #define DEVICE_TABLE static __device__ const
 
@@ -26,6 +27,8 @@ DEVICE u8* shared_memory() {
 // Barriers and exchanges. Every lane of the warp, or thread of the block, must take part.
 
 DEVICE void sync_block() { __syncthreads(); }
+// For warps with different jobs, which call it from different places.
+DEVICE void sync_block_from_any_branch() { asm volatile("barrier.sync 0;" ::: "memory"); }
 DEVICE int count_in_block(bool holds) { return __syncthreads_count(holds); }
 DEVICE void sync_warp() { __syncwarp(); }
 DEVICE u32 shuffle_xor(u32 value, int mask) { return __shfl_xor_sync(0xffffffffu, value, mask); }
@@ -40,7 +43,8 @@ DEVICE void raise_flag_for_host(u32* flag) {
 
 // With Hopper's dependent launch a kernel starts while the one before it drains. Until
 // `await_previous_kernel` returns it may write nothing, and read only weights and the step's
-// description. A kernel allows the next only after that, so no more than two ever overlap.
+// description. A kernel allows the next only after that, so no more than two overlap; only
+// stage_narrow lets a third in.
 
 DEVICE void allow_next_kernel() {
 #if __CUDA_ARCH__ >= 900
@@ -170,6 +174,13 @@ DEVICE void mma_i8_m16n8k16(int (&d)[4], u32 a0, u32 a1, u32 b, int start) {
 }
 
 // d += a · b
+
+DEVICE void mma_i8_m16n8k32(int (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
 
 DEVICE void mma_f16_m16n8k16(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
     asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
