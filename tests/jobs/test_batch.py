@@ -201,3 +201,12 @@ def test_the_command_takes_defaults_and_sums_up(cli, path, tmp_path, output):
     assert lines[-2].startswith("Done: 3 rows") and "1 of the rows failed" in lines[-1]
     first, second = (records(output)[f"row-{n}"]["response"]["body"]["choices"] for n in (1, 2))
     assert first != second
+
+
+def test_a_row_that_an_earlier_release_could_not_decode_stays_answered(run, output, monkeypatch):
+    row = '{"prompt": "Où est la gare ? Ça coûte très cher.", "max_tokens": 1}\n'.encode("cp1252")
+    with monkeypatch.context() as earlier:
+        earlier.setattr("ntransformer.text.files._encoding", lambda data: "utf_8")
+        assert run(row).failed_rows == 1
+    before = output.read_bytes()
+    assert run(row).failed_rows == 1 and output.read_bytes() == before

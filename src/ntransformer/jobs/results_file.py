@@ -49,7 +49,7 @@ class ResultsFile:
                 return
             if not (known := self._checksums[row.number]):
                 yield row
-            elif known != row.checksum:
+            elif not row.has_checksum(known):
                 raise self._other_input(row.number)
 
     def append(self, records: list[Record]) -> None:

@@ -28,6 +28,13 @@ class Row(NamedTuple):
         """Never 0."""
         return zlib.crc32(self.text.encode(errors="surrogatepass")) or 1
 
+    def has_checksum(self, checksum: int) -> bool:
+        """Release 0.1.0 read a row in Windows-1252 as bad UTF-8, and answered it with an error."""
+        if checksum == self.checksum:
+            return True
+        misread = self.text.encode("cp1252", "replace").decode(errors="surrogateescape")
+        return not self.text.isascii() and checksum == self._replace(text=misread).checksum
+
 
 class Record(NamedTuple):
     """A line of the output."""
