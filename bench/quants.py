@@ -1,6 +1,6 @@
-"""How quickly each quant type decodes: bytes of weights a second, for one row.
+"""How quickly each quant type decodes: bytes of weights a second, for one row or for a few.
 
-    python bench/quants.py [--device cuda] [--rows 1]
+    python bench/quants.py [--device cuda] [--rows 4]
 
 Each type runs a chain of FFNs of Llama 8B's shape with random weights, far larger than any cache.
 """

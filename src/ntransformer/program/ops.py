@@ -136,10 +136,6 @@ class Linear:
     """Empty, or one for each of `weights`."""
     scale: float = 1.0
 
-    @property
-    def gated(self) -> bool:
-        return self.activation is not None
-
 
 @dataclass(frozen=True, slots=True)
 class QkNorm:
