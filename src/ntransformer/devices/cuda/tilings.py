@@ -25,7 +25,7 @@ MATVEC_PIPELINES = ((16, 4), (16, 2), (12, 2), (8, 2))
 CODEBOOK_PIPELINES = ((16, 2, 32), (16, 2, 16), (16, 2, 1))
 """With copies of the table as well. Decoding bounds these types, and more stages only delay it."""
 
-NARROW_PIPELINES = ((4, 3), (3, 3), (2, 3), (3, 2), (2, 2), (1, 2))
+NARROW_PIPELINES = ((4, 3), (3, 3), (2, 3), (3, 2), (1, 4), (2, 2))
 """Tiles of 16 rows and stages, the quickest first."""
 
 NARROW_CODEBOOK_PIPELINES = ((4, 3, 32), (4, 3, 16), (3, 3, 32), (3, 3, 16))
