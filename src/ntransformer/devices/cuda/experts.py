@@ -53,7 +53,6 @@ def launches(
             dst_width=job.parts[0].weight.rows,
             epsilon=norm.epsilon if norm else 0,
             scale=1,
-            activation=op.activation,
             pointer_table=addresses[pointer_table(op.layer)],
             choices=buffers.choices,
             sorted=buffers.sorted,
@@ -82,7 +81,7 @@ def kernels(op: Experts, most_rows: int, traits: Traits) -> set[Kernel]:
 def _jobs(op: Experts) -> list[tuple[int, linear.Job]]:
     """Each with the number that its first matrix has in the pointer table."""
     gate, up, down = (linear.Part(stack.matrix(0), stack.bias) for stack in op.stacks)
-    return [*enumerate(linear.gated_jobs(gate, up)), (DOWN, linear.Job((down,)))]
+    return [*enumerate(linear.gated_jobs(gate, up, op.activation)), (DOWN, linear.Job((down,)))]
 
 
 def _tiling(op: Experts, rows: int) -> Tiling:

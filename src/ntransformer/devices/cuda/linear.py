@@ -19,7 +19,7 @@ from ntransformer.devices.cuda.workspace import TOKEN_TILE
 from ntransformer.formats.quant import QuantType
 from ntransformer.formats.tensor import Tensor
 from ntransformer.program.memory import align
-from ntransformer.program.ops import Linear
+from ntransformer.program.ops import Activation, Linear
 
 STAGE, STAGE_NARROW = Kernel("stage"), Kernel("stage_narrow")
 
@@ -59,6 +59,7 @@ class Job:
     """The parts that share a launch."""
 
     parts: tuple[Part, ...]
+    activation: Activation = Activation.SILU
     dst_holds_gate: bool = False
 
     @property
@@ -69,8 +70,10 @@ class Job:
     def columns(self) -> int:
         return self.parts[0].weight.columns
 
-    def kernel(self, name: str, *defines: tuple[str, int]) -> Kernel:
+    def kernel(self, name: str, *defines: tuple[str, int | str]) -> Kernel:
         names = (type.name for type in self.types)
+        if self.activation != Activation.SILU:
+            defines += (("ACTIVATION", self.activation.name),)
         return Kernel(name, (*zip(("TYPE", "SECOND_TYPE"), names, strict=False), *defines))
 
     def blocks(self, rows_per_block: int) -> list[int]:
@@ -113,7 +116,6 @@ def launches(
             dst_width=op.dst.width,
             epsilon=op.norm.epsilon if op.norm else 0,
             scale=op.scale,
-            activation=op.activation or 0,
         )
         if staging and staging != staged:
             staged = staging
@@ -132,10 +134,10 @@ def stage(tokens: int, packed: bytes) -> Launch:
     return Launch(STAGE, (tokens, 1, 1), 256, 32, packed)
 
 
-def gated_jobs(gate: Part, up: Part) -> list[Job]:
+def gated_jobs(gate: Part, up: Part, activation: Activation) -> list[Job]:
     if gate.weight.type == up.weight.type:
-        return [Job((Part(gate.weight, gate.bias, up),))]
-    return [Job((gate,)), Job((up,), dst_holds_gate=True)]
+        return [Job((Part(gate.weight, gate.bias, up),), activation)]
+    return [Job((gate,)), Job((up,), activation, dst_holds_gate=True)]
 
 
 def matvec(job: Job, blocks: int, traits: Traits) -> Split | None:
@@ -196,7 +198,8 @@ def arguments(job: Job, split: Split, addresses: Mapping[str, int], **members: f
 
 def _jobs(op: Linear) -> list[Job]:
     if op.activation:
-        return gated_jobs(*map(Part, op.weights))
+        gate, up = map(Part, op.weights)
+        return gated_jobs(gate, up, op.activation)
     jobs: list[Job] = []
     columns = accumulate((weight.rows for weight in op.weights), initial=0)
     for (weight, bias), column in zip(zip_longest(op.weights, op.biases), columns, strict=False):

@@ -6,6 +6,11 @@
 #define EXPERTS 0
 #endif
 
+// A macro, since matmul.cu has no register to spare for choosing one.
+#ifndef ACTIVATION
+#define ACTIVATION SILU
+#endif
+
 // One matrix, or a gate with its `up`, and the blocks of the grid that work on it.
 struct Part {
     const u8* weights;
@@ -33,7 +38,6 @@ struct Linear {
     float epsilon;
     int padded_tokens;
     float scale;
-    int activation;
 
     // For experts. `tokens` then counts choices, each with its row of `dst`.
     const u64* pointer_table;
@@ -139,17 +143,13 @@ DEVICE void store_pairs(const Linear& op, const Part& part, int token, Pair rows
 #pragma unroll
         for (int i = 0; i < 2 * COUNT; i++) values[i / 2][i % 2] = (values[i / 2][i % 2] + both[i % 2]) * op.scale;
     }
-    const auto activate = [&](int activation) {
-#pragma unroll
-        for (int i = 0; i < COUNT; i++) values[i][0] = activated(activation, values[i][0], values[i][1]);
-    };
     if (part.up) {
-        // As a constant, the usual one is spared the others' instructions.
-        op.activation == SILU ? activate(SILU) : activate(op.activation);
+#pragma unroll
+        for (int i = 0; i < COUNT; i++) values[i][0] = activated(ACTIVATION, values[i][0], values[i][1]);
     } else if (op.residual) {
         for_each(op.residual, [](float& value, const float& residual) { value += residual; });
     } else if (op.dst_holds_gate) {
-        for_each(op.dst, [&](float& value, float& gate) { value = activated(op.activation, gate, value); });
+        for_each(op.dst, [&](float& value, float& gate) { value = activated(ACTIVATION, gate, value); });
     }
     for_each(op.dst, [](float& value, float& dst) { dst = value; });
 }
