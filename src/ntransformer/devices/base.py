@@ -78,7 +78,7 @@ class Executor(Queue, Protocol):
         """`addresses` gives each of the ops' matrices and vectors by name."""
 
     def begin(self, batch: Batch, embeddings: NDArray[np.uint8]) -> None:
-        """`embeddings` is [rows, row bytes]: a token's row of each of `Program.tables`, as stored."""
+        """`embeddings` is [rows, bytes]: a token's row of each of `Program.tables`, as stored."""
 
     def finish(self) -> StepResult:
         """Draws the tokens and waits for the step. A non-finite logit is a `DeviceError`."""

@@ -99,6 +99,11 @@ class Plan:
             self._cpu_shares[rows] = _cpu_share(self.placement, self.rates, self.cpu_assist, rows)
         return self._cpu_shares[rows]
 
+    @property
+    def assisted(self) -> Mapping[int, tuple[Group, ...]]:
+        """`offloaded`, under the name that release 0.1.0 gave it."""
+        return self.offloaded
+
     @cached_property
     def cpu_takes_experts(self) -> bool:
         return self._expert_rows > 0

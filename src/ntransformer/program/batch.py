@@ -34,7 +34,7 @@ class Capacity:
     journal: int = 0
     """Guesses that can wait for their verdict, outside the recurrent states."""
     states_only_guess: bool = False
-    """Only a draft head reads the recurrent states, so without them a prefix can still be resumed."""
+    """Only a draft head reads the recurrent states, so a prefix can resume without them."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,7 +109,7 @@ class Span:
 
 
 class Replay(NamedTuple):
-    """An accepted path: the rows of the journal to apply, in order, to a slot's recurrent states."""
+    """An accepted path: the journal's rows to apply, in order, to a slot's recurrent states."""
 
     slot: int
     rows: tuple[int, ...]
