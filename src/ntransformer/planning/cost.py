@@ -27,8 +27,8 @@ CHOICES_SECONDS = 1.5e-4
 MANY_ROWS = 16
 """The row count that `Rates.cpu_many` is measured at."""
 
-MATVEC_ROWS = 8
-"""Up to here a GPU multiplies row by row, and beyond it on the tensor cores."""
+NARROW_ROWS = 8
+"""Up to here a GPU's kernels are bound by reading the weights, and beyond it by decoding them."""
 
 ATTENTION_ROWS, RECURRENT_ROWS = 16, 4
 """So many more rows of a sequence take a GPU as long as reading its KV, or its states, again."""
@@ -62,7 +62,7 @@ class Rates:
 
     def gpu_at(self, rows: float) -> float:
         """Of weights multiplied by that many rows."""
-        return self.vram / (1 + 0.2 * (rows - 1) if rows <= MATVEC_ROWS else 4 + rows / 40)
+        return self.vram / (1 + 0.04 * (rows - 1) if rows <= NARROW_ROWS else 4 + rows / 40)
 
 
 class Step(NamedTuple):
