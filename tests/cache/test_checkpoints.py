@@ -70,6 +70,13 @@ def test_a_shared_system_prompt_is_computed_twice_however_many_come():
     assert stepper.rows == 2 * 320 + 24 * 70
 
 
+@pytest.mark.parametrize("length", [570, 900])
+def test_several_answers_to_a_prompt_of_many_passes_compute_it_once(length):
+    stepper, loop = hybrid(states=4)
+    finish(loop, *(Request(prompt=text(length), max_tokens=1, choice=n) for n in range(3)))
+    assert stepper.rows <= length + 2 * SLACK
+
+
 @pytest.mark.parametrize("streams", [2, 3])
 def test_streams_read_in_turn_compute_each_token_once(streams):
     """With two slots, the third stream's states go to a checkpoint and come back."""

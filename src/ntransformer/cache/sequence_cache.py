@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from ntransformer.cache.paged import PagedStates, page_before, pages_for
+from ntransformer.cache.paged import PagedStates, pages_for
 from ntransformer.cache.recurrent import SLACK, RecurrentStates
 from ntransformer.cache.snapshots import Snapshot
 from ntransformer.cache.state import SequenceState, StateMemory
@@ -66,12 +66,6 @@ class SequenceCache:
         if self._recurrent is not None and self._needs_checkpoint:
             state.computed = self._recurrent.match(state, pages, limit)
         self._paged.share(state, pages[: state.computed // PAGE_SIZE])
-
-    def name_next(self, state: SequenceState, count: int) -> tuple[int, ...] | None:
-        """Equal for two sequences if one could take its next tokens' state from the other."""
-        number = state.computed // PAGE_SIZE
-        tokens = state.tokens[number * PAGE_SIZE : state.computed + count]
-        return (page_before(state.pages, number), *tokens) if state.reusable else None
 
     def reserve(self, state: SequenceState, spare: int = 0) -> bool:
         """Room for all of its tokens, so that no prefill stalls halfway, or else nothing.

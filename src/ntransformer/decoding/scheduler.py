@@ -6,7 +6,7 @@ from ntransformer.decoding.step import Part
 from ntransformer.program.batch import PAGE_SIZE
 
 DUPLICATE_TOKENS = 4 * PAGE_SIZE
-"""A prompt sits out a pass if another is about to compute at least this much of it."""
+"""A prompt sits out a pass if another is computing it, and would spare it at least this much."""
 
 
 class Scheduler:
@@ -28,7 +28,7 @@ class Scheduler:
         self.reap()
         cache, capacity = self._cache, self._cache.capacity
         parts: list[Part] = []
-        underway: set[tuple[int, ...]] = set()
+        prompts: list[Part] = []
         rows, outputs = capacity.rows, capacity.outputs
         for sequence in self.sequences:
             if sequence.allowance <= 0:
@@ -36,26 +36,21 @@ class Scheduler:
             state, wanted = sequence.state, sequence.wanted
             if arriving := not state.is_held:
                 cache.match(state, wanted)
-                if self._next_tokens(sequence) in underway:
+                if any(_would_repeat(sequence, part) for part in prompts):
                     cache.free(state)
                     continue
             if not self._allocate(sequence, parts, arriving):
                 break
             start = state.computed
             end = min(len(sequence.tokens), start + rows, wanted + outputs)
-            if end - start >= DUPLICATE_TOKENS and (name := self._next_tokens(sequence)):
-                underway.add(name)
-            parts.append(Part(sequence, end))
+            parts.append(part := Part(sequence, end))
+            if end - start > 1:
+                prompts.append(part)
             rows -= end - start
             outputs -= max(0, end - wanted)
             if not rows or not outputs or len(parts) == capacity.sequences:
                 break
         return parts
-
-    def _next_tokens(self, sequence: Sequence) -> tuple[int, ...] | None:
-        if sequence.state.computed + DUPLICATE_TOKENS > sequence.wanted:
-            return None
-        return self._cache.name_next(sequence.state, DUPLICATE_TOKENS)
 
     def _allocate(self, sequence: Sequence, parts: list[Part], arriving: bool) -> bool:
         # Without a page to spare for each that still grows, a newcomer would be evicted at once.
@@ -73,6 +68,19 @@ class Scheduler:
     def _victim(self, spared: set[Sequence]) -> Sequence | None:
         others = [each for each in self.sequences if each.state.is_held and each not in spared]
         return min(reversed(others), key=lambda other: other.allowance > 0, default=None)
+
+
+def _would_repeat(sequence: Sequence, part: Part) -> bool:
+    """The part may be far ahead, since not every prefix that has been computed can be resumed."""
+    ours, theirs = sequence.state, part.sequence.state
+    end = max(ours.computed + DUPLICATE_TOKENS, theirs.computed + 1)
+    return (
+        end <= min(sequence.wanted, part.end)
+        and ours.reusable
+        and theirs.reusable
+        and ours.tokens[end - PAGE_SIZE : end] == theirs.tokens[end - PAGE_SIZE : end]
+        and ours.tokens[:end] == theirs.tokens[:end]
+    )
 
 
 def _will_grow(sequence: Sequence) -> bool:
