@@ -165,6 +165,24 @@ def test_ctrl_c_at_any_call_leaves_the_loop_usable(nodes, hybrid):
     assert countdown > 100
 
 
+@pytest.mark.parametrize("within", ["logits", "replay"])
+def test_ctrl_c_in_one_callers_step_loses_none_of_anothers_tokens(within, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    stepper = FakeStepper(Capacity(64, 16, 4, 256, 16, states=2, checkpoints=2, journal=16))
+    draft = FakeDraft(stepper.capacity, 1.0, stepper)
+    loop = Loop(stepper, Speculation(predict=by_rows, draft=draft, nodes=3))
+    request = Request(prompt=[1], max_tokens=30)
+    bystander = loop.run([Sequence(request, loop.context)])
+    updates = next(bystander)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(stepper, within, interrupt)
+        finish(loop, Request(prompt=[2], logits_from=0))
+    updates += itertools.chain.from_iterable(bystander)
+    assert [token for each in updates for token in each.tokens] == expected(request, 256)[0]
+
+
 def test_prompts_that_arrive_together_compute_their_common_start_once():
     stepper, loop = make(rows=256, pages=32)
     duplicates = [Request(prompt=[7] * 96 + [n] * 4, max_tokens=2) for n in range(3)]

@@ -145,6 +145,8 @@ class Loop:
                 self._lock.acquire()
             self.check_open()
             if self.cache.dirty:
+                for sequence in self.scheduler.sequences:
+                    sequence.rewind()
                 self.cache.reset()
             return action()
         finally:

@@ -100,6 +100,7 @@ class Sequence:
         self.needs_logits = request.logits_from is not None or bool(request.processors)
         self.wanted = length - 1 if request.logits_from is None else request.logits_from
         """The first token whose output is still to come."""
+        self._delivered = length, self.wanted
         self.allowance = READ_AHEAD
         self.finished = False
         self.cancelled = False
@@ -150,9 +151,15 @@ class Sequence:
         return Update(self, (token,), logits, "length" if full else None)
 
     def deliver(self, update: Update) -> None:
+        self._delivered = len(self.tokens), self.wanted
         self.finished = update.finish_reason is not None
         self.allowance -= 1
         self.inbox.append(update)
+
+    def rewind(self) -> None:
+        """Takes back what an interrupted step drew but did not deliver, to be drawn again."""
+        length, self.wanted = self._delivered
+        del self.tokens[length:]
 
     def count_pass(
         self, began: float, ended: float, streamed_bytes: int, hits: dict[str, int]
