@@ -35,6 +35,7 @@ class Bias:
 
     def preview(self, drawn: list[int], guessed: list[int], tokens: list[int]) -> list[float]:
         counted = drawn + guessed if self.presence or self.frequency else []
+        counted = list(filter(set(tokens).__contains__, counted))
         return [
             self.tokens.get(token, 0.0) - self.presence * (count > 0) - self.frequency * count
             for token, count in zip(tokens, map(counted.count, tokens), strict=True)
