@@ -51,11 +51,13 @@ def test_one_graph_serves_every_batch_of_its_shape(rig, rng, monkeypatch):
         tree(2, 4, (-1, 0, 0, 1), 0),
         tree(1, 6, (-1, -1, -1, -1, 0, 2, 2, 5), 20, known=4),
     ]
-    shapes = set()
+    shapes = []
     for span in steps:
+        before = layer.executor.set_up_seconds
         layer.step(span)
-        shapes.add(layer.executor.shape)
-    assert len(shapes) == 2
+        shapes.append(shape := layer.executor.shape)
+        assert (layer.executor.set_up_seconds > before) == (shapes.count(shape) <= 2)
+    assert len(set(shapes)) == 2
     for slot in range(5):
         layer.state(slot)
 

@@ -7,6 +7,7 @@ from ntransformer.decoding.loop import Loop
 from ntransformer.decoding.sampling import Sampling
 from ntransformer.decoding.sequence import Request, Sequence
 from ntransformer.program.batch import Capacity, StepResult
+from ntransformer.speculation import speculator
 from ntransformer.speculation.repeats import Repeats
 from ntransformer.speculation.speculator import Speculation
 from tests.decoding import fake
@@ -90,6 +91,61 @@ def test_early_misses_do_not_silence_a_good_draft(machine, large_vocabulary):
 def test_a_long_prompt_is_not_read_for_a_short_reply(right, large_vocabulary):
     request = Request(prompt=list(range(500)), max_tokens=20)
     assert speed_up("CPU", right, request) > 0.95
+
+
+class HeadOnGpu:
+    """A large resident model. A shape is lowered when first met, and recorded the second time."""
+
+    def __init__(self, right, set_up=(0, 0), slowdown=lambda depth: 1):
+        self.now = self.set_up = 0.0
+        self.slowdown = slowdown
+        stepper = self.timed(FakeStepper(CAPACITY), self.seconds, set_up)
+        draft = FakeDraft(CAPACITY, right, stepper)
+        speculation = Speculation(
+            predict=self.seconds,
+            draft=self.timed(draft, lambda *_: 0.0005, [each / 30 for each in set_up]),
+            clock=lambda: self.now,
+            set_up=lambda: self.set_up,
+        )
+        self.loop = Loop(stepper, speculation)
+
+    def seconds(self, rows, depth, sequences=1):
+        return 0.0055 * (1 + (rows - 1) / 60 if rows <= 8 else 1.6) * self.slowdown(depth)
+
+    def timed(self, stepper, seconds, set_up):
+        step, due = stepper.step, {}
+
+        def timed_step(batch):
+            extra = next(due.setdefault(batch.rows, iter(set_up)), 0)
+            self.set_up += extra
+            self.now += extra + seconds(batch.rows, batch.spans[0].start)
+            return step(batch)
+
+        stepper.step = timed_step
+        return stepper
+
+    def reply(self, prompt, tokens=128):
+        """Its seconds."""
+        began = self.now
+        finish(self.loop, Request(prompt=prompt, max_tokens=tokens))
+        return self.now - began
+
+
+@pytest.mark.parametrize("set_up", [(0.035, 0.008), (0.08, 0.012)])
+def test_slow_set_up_neither_silences_a_good_head_nor_flatters_a_bad_one(set_up, large_vocabulary):
+    good, bad = HeadOnGpu(0.8, set_up), HeadOnGpu(0, set_up)
+    plain = 128 * good.seconds(1, 0)
+    assert (plain + set_up[0] + sum(set_up)) / bad.reply([1, 2, 3]) > 0.95
+    good.reply([1, 2, 3])
+    assert plain / good.reply([4, 5, 6]) > 1.8
+
+
+def test_passes_are_not_judged_by_those_of_another_depth(large_vocabulary, monkeypatch):
+    """Else a tree in a short chat seems to beat a plain pass, whatever it guesses."""
+    monkeypatch.setattr(speculator, "_DEPTH_UNIT", 200)
+    gpu = HeadOnGpu(0, slowdown=lambda depth: 1 + 2 * (depth >= 200))
+    gpu.reply(list(range(200)), 60)
+    assert 128 * gpu.seconds(1, 0) / gpu.reply([1, 2, 3]) > 0.95
 
 
 def test_lookup_follows_a_text_that_repeats(monkeypatch):

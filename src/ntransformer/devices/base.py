@@ -74,6 +74,10 @@ class Executor(Queue, Protocol):
     def capacity(self) -> Capacity:
         """As asked for, but with fewer checkpoints if the system would not pin them all."""
 
+    @property
+    def set_up_seconds(self) -> float:
+        """A running count of what it has spent on preparing for shapes of batch new to it."""
+
     def bind(self, ops: Sequence[Op], addresses: Mapping[str, int]) -> Subgraph:
         """`addresses` gives each of the ops' matrices and vectors by name."""
 

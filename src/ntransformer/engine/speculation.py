@@ -31,12 +31,14 @@ def speculation_for(runner: "Runner", options: Options) -> Speculation | None:
         sizes = {each.placement.program.table.rows for each in (plan, plan.draft)}
         if len(sizes) > 1:
             draft = cast("Draft", _WithinVocabulary(draft, min(sizes)))
+    own, drafts = runner.executor, (runner.draft or runner).executor
     return Speculation(
         predict=plan.seconds,
         draft=draft,
         predict_draft=plan.draft_seconds,
         depth=options.draft_k,
         nodes=options.draft_nodes,
+        set_up=lambda: own.set_up_seconds + (drafts is not own) * drafts.set_up_seconds,
     )
 
 

@@ -23,10 +23,14 @@ class OverheadBudget:
     """The seconds that one kind of draft may still lose against plain decoding.
 
     It earns `share` of all decoding time, and what its rounds gain. In debt, it may not draft.
+
+    A GPU may take twenty passes' time over a new shape of batch, which no share would pay for. That
+    comes out of a `reserve` of seconds first, which only a full balance refills.
     """
 
-    def __init__(self, share: float) -> None:
+    def __init__(self, share: float, reserve: float = 0.0) -> None:
         self._share = share
+        self._reserve = self._full_reserve = reserve
         self._opened = False
         self._balance = 0.0
         self._advanced = 0.0
@@ -53,7 +57,15 @@ class OverheadBudget:
             self._advanced = 0.0
 
     def settle(self, gain: float, plain_seconds: float) -> None:
-        self._balance = min(self._balance + gain, _MOST_SAVED * plain_seconds)
+        self._balance += gain
+        if (surplus := self._balance - _MOST_SAVED * plain_seconds) > 0:
+            self._balance -= surplus
+            self._reserve = min(self._reserve + surplus, self._full_reserve)
+
+    def set_up(self, seconds: float) -> None:
+        covered = min(seconds, self._reserve)
+        self._reserve -= covered
+        self._balance -= seconds - covered
 
     def invest(self, seconds: float) -> None:
         """A cost that is sunk, so it must not stop a draft that pays. It holds back earnings."""

@@ -7,7 +7,7 @@ from math import inf
 from typing import NamedTuple
 
 SET_UP_SECONDS = 0.006
-"""What a device may spend, once, on a shape of batch that is new to it."""
+"""What a shape of batch that is new to a device may still add to a pass that is timed."""
 
 _SAMPLES = 6
 _SETTLED = 4

@@ -20,8 +20,10 @@ WIDTH = 16
 
 _OVERHEAD = 0.0225
 """Of plain decoding's time, what a draft may lose."""
+_SET_UP_RESERVE = 0.5
+"""Seconds: enough for a large model to meet every size of tree that is likely to pay."""
 _READING_SHARE = 0.0125
-"""And what it may spend on reading the text, with nothing to show that it will pay."""
+"""The share that it may spend on reading the text, with nothing to show that it will pay."""
 _USUAL_DEPTH, _USUAL_TOKENS = 3, 3.0
 """A fair draft's short chain, and the tokens that a round then gives."""
 _SURE_TIME = 0.6
@@ -42,7 +44,7 @@ class Drafter:
         predict_draft: Predict | None,
         clock: Callable[[], float],
     ) -> None:
-        self.budget = OverheadBudget(_OVERHEAD)
+        self.budget = OverheadBudget(_OVERHEAD, _SET_UP_RESERVE)
         self._draft, self._clock = draft, clock
         self._predict, self._predict_draft = predict, predict_draft
         self._states = SharedStates(cache) if draft.shares_state else OwnStates(draft)

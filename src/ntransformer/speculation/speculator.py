@@ -4,6 +4,7 @@ Every token still comes from the model's own logits and the draw that plain deco
 so a guess changes the speed, and on a GPU the rounding.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import perf_counter
@@ -22,6 +23,13 @@ from ntransformer.speculation.tree import Forest, Node
 DEPTH = 24
 MOST_ROWS = 256
 
+_MOST_SET_UP = 0.25
+"""Of a pass that is timed. Streaming goes on during set-up, so what is left may be too little."""
+_DEAR_SET_UP = 2.0
+"""Passes. Where a new shape takes more, no tree is verified until a guess has come true."""
+_DEPTH_UNIT, _BAND = 2048, 1.25
+"""Passes are timed apart once their depths are predicted to make them differ by this factor."""
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Speculation:
@@ -37,6 +45,8 @@ class Speculation:
     """With `nodes`, grows each tree to full depth and width, to time the dearest round. With no
     more nodes than depth, it is a chain."""
     clock: Callable[[], float] = perf_counter
+    set_up: Callable[[], float] = float
+    """A running count of the seconds that the model and its draft have spent on new shapes."""
 
     def __call__(self, cache: SequenceCache) -> "Speculator":
         return Speculator(self, cache)
@@ -47,6 +57,8 @@ class _Round:
     parts: list[Part]
     """Those that are decoding."""
     began: float
+    set_up: float
+    """The running count, as far as it has been accounted for."""
     proposed: float = 0.0
     timer: PassTimer | None = None
     """None if the pass has a prompt in it too, whose time would hide that of the guesses."""
@@ -62,7 +74,8 @@ class Speculator:
     """The first proposer that is solvent and promising pays for a round, and the rest join in."""
 
     def __init__(self, settings: Speculation, cache: SequenceCache) -> None:
-        self._settings, self._cache, self._clock = settings, cache, settings.clock
+        self._settings, self._cache = settings, cache
+        self._clock: Callable[[], float] = lambda: settings.clock() - settings.set_up()
         self._rows = min(cache.capacity.rows, cache.capacity.outputs, cache.tree_rows)
         self._depth = settings.depth or DEPTH
         self._proposers: list[Proposer] = []
@@ -71,9 +84,11 @@ class Speculator:
             self._proposers.append(Drafter(draft, cache, *predictions, self._clock))
         if settings.lookup:
             self._proposers.append(Lookup())
-        self._timers: dict[int, PassTimer] = {}
+        self._timers: dict[tuple[int, int], PassTimer] = {}
         self._round: _Round | None = None
         self._last_payer: OverheadBudget | None = None
+        self._set_up_is_dear = False
+        self._proven: set[OverheadBudget] = set()
 
     def propose(self, parts: list[Part]) -> None:
         self._round = None
@@ -84,7 +99,7 @@ class Speculator:
             room = min(room, spare_rows(parts, self._cache.capacity))
         if not 0 < count <= room:
             return
-        round = _Round(decoding, self._clock())
+        round = _Round(decoding, self._clock(), self._settings.set_up())
         sequences = [part.sequence for part in decoding]
         if self._settings.nodes is not None:
             size = self._grow_to(round, sequences, min(self._settings.nodes * count, room))
@@ -96,6 +111,8 @@ class Speculator:
             size = 0 if costs is None else self._grow_while_it_pays(round, sequences, costs)
         if round.forest is not None:
             self._attach(round, round.forest, size)
+        if (set_up := self._new_set_up(round)) and round.payer is not None:
+            round.payer.set_up(set_up)
         round.proposed = self._clock()
         self._round = round
 
@@ -107,6 +124,8 @@ class Speculator:
         if round.forest is not None:
             for proposer in round.proposers:
                 proposer.accept(round.forest)
+            if round.payer is not None and round.forest.was_right():
+                self._proven.add(round.payer)
             guessed = {part.sequence: part.rows for part in round.parts if part.tree}
             rows += sum(guessed.values()) - len(guessed)
             for update in (each for each in updates if each.sequence in guessed):
@@ -114,14 +133,33 @@ class Speculator:
             for part in round.parts:
                 part.sequence.stats.draft_seconds += round.proposed - round.began
         if round.timer is not None:
-            pass_seconds = self._clock() - round.proposed
-            round.timer.record(
-                rows, pass_seconds, tokens, round.proposed - round.began + pass_seconds
-            )
+            pass_seconds = self._time(round, round.timer, rows, tokens)
         else:
             pass_seconds = round.plain_seconds + round.row_seconds * (rows - count)
         if round.plain_seconds:
             self._charge(round, pass_seconds, tokens / count, rows > count)
+
+    def _new_set_up(self, round: _Round) -> float:
+        before, round.set_up = round.set_up, self._settings.set_up()
+        return round.set_up - before
+
+    def _time(self, round: _Round, timer: PassTimer, rows: int, tokens: int) -> float:
+        """Of the pass, without its set-up."""
+        seconds, set_up = self._clock() - round.proposed, self._new_set_up(round)
+        if set_up and round.payer is not None and rows > len(round.parts):
+            round.payer.set_up(set_up)
+        if set_up <= _MOST_SET_UP * seconds:
+            timer.record(rows, seconds, tokens, round.proposed - round.began + seconds)
+            return seconds
+        self._set_up_is_dear |= set_up > _DEAR_SET_UP * seconds
+        return max(seconds, round.plain_seconds)
+
+    def _timer_key(self, count: int, depth: int) -> tuple[int, int]:
+        if depth < _DEPTH_UNIT:
+            return count, 0
+        predict = self._settings.predict
+        deep = predict(count, depth // _DEPTH_UNIT * _DEPTH_UNIT, count)
+        return count, int(math.log(deep / predict(count, 0, count), _BAND))
 
     def _charge(self, round: _Round, pass_seconds: float, tokens: float, verified: bool) -> None:
         plain, drafting = round.plain_seconds, round.proposed - round.began
@@ -135,12 +173,11 @@ class Speculator:
             proposer.budget.earn(drafting + pass_seconds, plain)
 
     def _timed_costs(self, round: _Round, sequences: list[Sequence]) -> MarginalCosts | None:
-        count = len(sequences)
-        if count not in self._timers:
-            most, depth = min(self._rows, max(MOST_ROWS, 2 * count)), _mean_length(sequences)
-            predict = self._settings.predict
-            self._timers[count] = PassTimer(count, most, lambda rows: predict(rows, depth, count))
-        round.timer = self._timers[count]
+        count, depth = len(sequences), _mean_length(sequences)
+        if (key := self._timer_key(count, depth)) not in self._timers:
+            most, predict = min(self._rows, max(MOST_ROWS, 2 * count)), self._settings.predict
+            self._timers[key] = PassTimer(count, most, lambda rows: predict(rows, depth, count))
+        round.timer = self._timers[key]
         return round.timer.prices()
 
     def _predicted_costs(
@@ -150,7 +187,8 @@ class Speculator:
         count, depth, predict = len(sequences), _mean_length(sequences), self._settings.predict
         sizes = doublings(count, min(count + room, max(MOST_ROWS, 2 * count)))
         rows, more = sum(part.rows for part in parts), sizes[-1] - count
-        predicted, timer = predict(count, depth, count), self._timers.get(count)
+        predicted = predict(count, depth, count)
+        timer = self._timers.get(self._timer_key(count, depth))
         plain = (timer.plain_seconds if timer else None) or predicted
         added = predict(rows + more, depth, len(parts)) - predict(rows, depth, len(parts))
         round.row_seconds = max(0.0, added) / more * plain / predicted
@@ -175,11 +213,13 @@ class Speculator:
         for proposer in round.proposers:
             proposer.prepare(sequences)
         round.began = self._clock()
-        payer.invest(round.began - began)
+        payer.invest(preparing := round.began - began + self._new_set_up(round))
         for sequence in sequences:
-            sequence.stats.draft_seconds += round.began - began
+            sequence.stats.draft_seconds += preparing
         limits = Limits(costs.by_rank(allowed), costs.rate, round.began + allowed.likely)
         chances = [node.chance for node in self._grow(round, sequences, limits).ranking()]
+        if self._set_up_is_dear and payer not in self._proven:
+            return 0
         allowed = payer.allowed_loss(plain, self._clock() - round.began)
         return costs.best_size(chances, MARGIN * len(sequences), allowed)
 

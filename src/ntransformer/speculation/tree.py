@@ -93,6 +93,10 @@ class Forest:
         draws = [*map(self.draw, order), *[self.draw(root)] * padding]
         return Tree(tuple(tokens), (*parents, *[0] * padding), tuple(draws), len(nodes))
 
+    def was_right(self) -> bool:
+        """After the pass: whether the token drawn after a root had been guessed."""
+        return any(pair in self.children for root in self.roots for pair in self.outcome(root))
+
     def outcome(self, root: Node) -> Iterator[tuple[Node, int]]:
         """After the pass: the nodes that proved right, each with the token drawn after it."""
         node: Node | None = root

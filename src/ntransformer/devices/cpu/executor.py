@@ -40,6 +40,8 @@ class CpuSubgraph:
 class CpuExecutor:
     """It holds `weights`, so that dropping an open device frees nothing that is in use."""
 
+    set_up_seconds = 0.0
+
     def __init__(
         self, pool: Pool, weights: Sequence[HostBuffer], program: Program, capacity: Capacity
     ) -> None:

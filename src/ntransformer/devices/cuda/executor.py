@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
+from time import perf_counter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,15 +47,19 @@ class _Subgraph:
         self._fewest_for_graph = 2 if FLAGS in addresses else FEWEST_FOR_GRAPH
 
     def run(self) -> None:
-        shape = self._executor.shape
-        lowered = self._by_shape.pop(shape, None)
+        executor = self._executor
+        lowered = self._by_shape.pop(shape := executor.shape, None)
         if lowered is None:
+            began = perf_counter()
             if len(self._by_shape) == SHAPES_KEPT:
                 self._by_shape.pop(next(iter(self._by_shape))).close()
-            lowered = _Lowered(self._executor.lower(self._ops, self._addresses))
+            lowered = _Lowered(executor.lower(self._ops, self._addresses))
+            executor.set_up_seconds += perf_counter() - began
         elif lowered.graph is None and len(lowered.launches) >= self._fewest_for_graph:
             # Recording costs more than launching, and most prompt lengths never come again.
+            began = perf_counter()
             lowered.graph = self._gpu.record(lowered.launches)
+            executor.set_up_seconds += perf_counter() - began
         self._by_shape[shape] = lowered
         if lowered.graph is None:
             self._gpu.launch(lowered.launches)
@@ -104,6 +109,7 @@ class CudaExecutor:
         embedding_bytes = [table.row_bytes for table in program.tables]
         self._writer = StepWriter(view(self._step, step_bytes), group, embedding_bytes, states)
 
+        self.set_up_seconds = 0.0
         self.shape = Shape()
         self._batch = Batch(())
         self._idle = True
