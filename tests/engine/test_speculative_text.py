@@ -135,7 +135,7 @@ def test_a_draft_that_numbers_its_tokens_otherwise_is_refused(tiny, tmp_path):
         ntransformer.load(tiny[0], draft_model=draft)
 
 
-@pytest.mark.parametrize(("share", "warned"), [(0.85, False), (0.45, True)])
+@pytest.mark.parametrize(("share", "warned"), [(0.85, False), (0.5, True)])
 def test_a_self_draft_that_lacks_room_is_warned_of(tiny, caplog, share, warned):
     with load(tiny[0], share, self_spec=True) as model:
         assert bool(model.plan.draft.dropped) == warned == ("guess poorly" in caplog.text)

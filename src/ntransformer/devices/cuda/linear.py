@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
+from functools import lru_cache
 from itertools import accumulate, zip_longest
 from types import MappingProxyType
 from typing import NamedTuple
@@ -56,11 +57,16 @@ class Part:
 
 @dataclass(frozen=True, slots=True)
 class Job:
-    """The parts that share a launch."""
+    """The parts that share a launch. Jobs that split alike are equal, whatever the weights."""
 
-    parts: tuple[Part, ...]
+    parts: tuple[Part, ...] = field(compare=False)
     activation: Activation = Activation.SILU
     dst_holds_gate: bool = False
+    sizes: tuple[tuple[int, int, int, bool], ...] = field(init=False)
+
+    def __post_init__(self) -> None:
+        sizes = [(p.weight.type.code, p.rows, self.columns, bool(p.up)) for p in self.parts]
+        object.__setattr__(self, "sizes", tuple(sizes))
 
     @property
     def types(self) -> list[QuantType]:
@@ -213,6 +219,7 @@ def _jobs(op: Linear) -> list[Job]:
     return jobs
 
 
+@lru_cache(1024)
 def _split(job: Job, tokens: int, traits: Traits) -> Split:
     if tokens == 1 and (one := matvec(job, traits.multiprocessors, traits)):
         return one
