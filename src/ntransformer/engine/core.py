@@ -1,4 +1,4 @@
-"""A loaded model as the front ends see it. The Python API, the server and batch jobs all run on this."""
+"""A loaded model as the front ends see it: the Python API, the server and batch jobs."""
 
 from collections.abc import Generator, Iterable
 from contextlib import closing

@@ -49,17 +49,24 @@ class _Subgraph:
     def run(self) -> None:
         executor = self._executor
         lowered = self._by_shape.pop(shape := executor.shape, None)
+        if lowered is not None and (
+            lowered.graph or len(lowered.launches) < self._fewest_for_graph
+        ):
+            self._launch(shape, lowered)
+            return
+        began = perf_counter()
         if lowered is None:
-            began = perf_counter()
             if len(self._by_shape) == SHAPES_KEPT:
                 self._by_shape.pop(next(iter(self._by_shape))).close()
             lowered = _Lowered(executor.lower(self._ops, self._addresses))
-            executor.set_up_seconds += perf_counter() - began
-        elif lowered.graph is None and len(lowered.launches) >= self._fewest_for_graph:
+        else:
             # Recording costs more than launching, and most prompt lengths never come again.
-            began = perf_counter()
             lowered.graph = self._gpu.record(lowered.launches)
-            executor.set_up_seconds += perf_counter() - began
+        # A first launch is set-up too: it loads the kernels, or uploads the graph.
+        self._launch(shape, lowered)
+        executor.set_up_seconds += perf_counter() - began
+
+    def _launch(self, shape: Shape, lowered: _Lowered) -> None:
         self._by_shape[shape] = lowered
         if lowered.graph is None:
             self._gpu.launch(lowered.launches)
