@@ -41,6 +41,7 @@ class Weights:
         self._link, self._reader = device.link, reader
         program = placement.program
         self._tables, self._ops = program.tables, program.ops
+        self._views: dict[str, NDArray[np.uint8]] = {}
         in_ram = [matrices(program.ops[op]) for op in placement.ops_in(Tier.RAM)]
         in_vram = [t for op in placement.ops_in(Tier.VRAM) for t in matrices(program.ops[op])]
         host = [tensor for tensors in in_ram for tensor in tensors]
@@ -114,8 +115,10 @@ class Weights:
             read = self._reader.read_small
             rows = b"".join(read(table.shard, table.offset + t * size, size) for t in tokens)
             return np.frombuffer(rows, np.uint8).reshape(-1, size)
-        whole = np.frombuffer(view(address, table.nbytes), np.uint8).reshape(-1, size)
-        return whole.take(tokens, axis=0)
+        if table.name not in self._views:
+            whole = np.frombuffer(view(address, table.nbytes), np.uint8)
+            self._views[table.name] = whole.reshape(-1, size)
+        return self._views[table.name].take(tokens, axis=0)
 
 
 def _can_land(placement: Placement, reader: RingReader, ring: int) -> bool:

@@ -31,6 +31,8 @@ _SURE_TIME = 0.6
 
 _TEMPERATURE = 0.6
 """Softens the draft's scores into confidences."""
+_RIVALS = 3
+"""Ranked beyond the children, since a confidence is judged against the runners-up."""
 _KEPT = 0.8
 """About how much of a node's chance passes to its likeliest children."""
 
@@ -77,11 +79,13 @@ class Drafter:
         outputs = tuple(end - 1 for end in accumulate(len(span.tokens) for span in spans))
         for root in nodes:
             root.number = self._states.root
+        filtered = any(each.request.processors for each in forest.sequences)
+        ranked = MAX_RANKED if filtered else min(MAX_RANKED, limits.children + _RIVALS)
         for step in range(steps := max(forest.depths)):
             began = self._clock()
-            batch = Batch(tuple(spans), outputs, tuple(map(forest.draw, nodes)), MAX_RANKED)
+            batch = Batch(tuple(spans), outputs, tuple(map(forest.draw, nodes)), ranked)
             for node, best in zip(nodes, self._draft.step(batch).ranked or (), strict=True):
-                self._extend(forest, node, best, least, limits.is_chain)
+                self._extend(forest, node, best, least, limits.children)
             ended = self._clock()
             costs.record(batch.rows, ended - began)
             if not step:
@@ -145,11 +149,11 @@ class Drafter:
         return spans, added
 
     def _extend(
-        self, forest: Forest, node: Node, best: Ranked, least: float, is_chain: bool
+        self, forest: Forest, node: Node, best: Ranked, least: float, children: int
     ) -> None:
         node.guesses = _confidences(forest.processed(node, best))
         if forest.depths[node.owner]:
-            for token, confidence in node.guesses[: 1 if is_chain else None]:
+            for token, confidence in node.guesses[:children]:
                 if (chance := node.chance * self._calibration.chance(confidence)) < least:
                     break
                 forest.add(node, token, chance)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from ntransformer.decoding.sequence import Sequence
+from ntransformer.program.batch import MAX_RANKED
 from ntransformer.speculation.controller import OverheadBudget
 from ntransformer.speculation.costs import MarginalCosts
 from ntransformer.speculation.tree import Forest
@@ -24,7 +25,8 @@ class Limits(NamedTuple):
     rate: float | None
     """The tokens that a second is worth. With None, every step is taken at full width."""
     deadline: float = math.inf
-    is_chain: bool = False
+    children: int = MAX_RANKED
+    """The most that a node may have."""
 
 
 class Proposer(Protocol):

@@ -225,10 +225,11 @@ class Speculator:
 
     def _grow_to(self, round: _Round, sequences: list[Sequence], size: int) -> int:
         if any(map(self._deepest, sequences)):
-            round.proposers, limits = self._proposers, Limits([0.0] * size, 0.0)
+            round.proposers, limits = self._proposers, Limits([0.0] * size, 0.0, children=size)
             if self._settings.exhaustive:
                 levels = len(sequences) * self._depth
-                limits = Limits([0.0] * max(size, WIDTH * levels), None, is_chain=size <= levels)
+                children = 1 if size <= levels else WIDTH
+                limits = Limits([0.0] * max(size, WIDTH * levels), None, children=children)
             for proposer in round.proposers:
                 proposer.prepare(sequences)
             self._grow(round, sequences, limits)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import takewhile
 from time import perf_counter
 
@@ -116,6 +117,18 @@ class CudaExecutor:
         embedding_bytes = [table.row_bytes for table in program.tables]
         self._writer = StepWriter(view(self._step, step_bytes), group, embedding_bytes, states)
 
+        # The GPU idles while these are made, and decoding asks for the same few again and again.
+        lower, sections, step, choices = (
+            self._lowering,
+            self._writer.sections,
+            self._step,
+            self._choices,
+        )
+        self._fetching = lru_cache(64)(lambda nbytes: [lowering.copy(lower.step, step, nbytes)])
+        self._sampling = lru_cache(64)(
+            lambda shape, ranked: [lower.sample(shape.outputs, ranked, sections(shape), choices)]
+        )
+
         self.set_up_seconds = 0.0
         self.shape = Shape()
         self._batch = Batch(())
@@ -142,13 +155,12 @@ class CudaExecutor:
             self._gpu.synchronize()
         self._idle, self._batch = False, batch
         self.shape, nbytes = self._writer.write(batch, embeddings)
-        self._gpu.launch([lowering.copy(self._lowering.step, self._step, nbytes)])
+        self._gpu.launch(self._fetching(nbytes))
 
     def finish(self) -> StepResult:
         outputs, ranked = self.shape.outputs, max(1, self._batch.ranked)
         if outputs:
-            sections = self._writer.sections(self.shape)
-            self._gpu.launch([self._lowering.sample(outputs, ranked, sections, self._choices)])
+            self._gpu.launch(self._sampling(self.shape, ranked))
         self._gpu.synchronize()
         self._idle = True
         choices = self._drawn[: outputs * ranked].tolist()

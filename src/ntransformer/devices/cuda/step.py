@@ -8,6 +8,7 @@ from array import array
 from collections.abc import Iterator, Sequence
 from ctypes import sizeof
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -92,22 +93,24 @@ class StepWriter:
         positions: list[int] = []
         tables: list[int] = []
         for span in batch.spans:
-            pages_at, count = len(tables), len(span.tokens)
+            pages_at, count, chain_length = len(tables), len(span.tokens), span.chain_length
             tables += span.pages[: -(-span.end // PAGE_SIZE)]
             for skip in range(0, count, tile_tokens):
                 tile = STRUCTS.Tile(
                     first_token=len(positions) + skip,
                     tokens=min(tile_tokens, count - skip),
                     start=span.start + skip,
-                    chain_length=span.chain_length,
+                    chain_length=chain_length,
                     pages_at=pages_at,
                     tree_at=len(tables),
                 )
                 tiles.append(tile)
             if span.parents is not None:
-                for interval, depth in zip(span.intervals(), span.depths(), strict=True):
-                    tables += (*interval, depth)
-            positions += span.positions()
+                table, depths = _describe_tree(span.parents)
+                tables += table
+                positions += map(chain_length.__add__, depths[-count:])
+            else:
+                positions += range(span.start, span.start + count)
 
         walks = list(self._walks(batch.spans, tables)) if self._states.layout.slot_bytes else []
         if walks:
@@ -175,6 +178,14 @@ class StepWriter:
                     )
                     tables += nodes if listed else ()
             row += count
+
+
+@lru_cache(256)
+def _describe_tree(parents: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Each node's interval and depth as the kernels read them, and the depths alone."""
+    span = Span((), 0, (), parents)
+    nodes = zip(span.intervals(), depths := span.depths(), strict=True)
+    return tuple(n for interval, depth in nodes for n in (*interval, depth)), tuple(depths)
 
 
 def _draw(draw: SamplingParams) -> Any:

@@ -1,6 +1,6 @@
 """The paths along which the recurrent kernels take a tree: see `Walk` in step.cuh."""
 
-from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 
@@ -13,8 +13,10 @@ class Path(NamedTuple):
     """So many are from earlier steps or earlier paths."""
 
 
-def paths(parents: Sequence[int], first_new: int) -> Iterator[Path]:
+@lru_cache(256)
+def paths(parents: tuple[int, ...], first_new: int) -> tuple[Path, ...]:
     """Each node from `first_new` on is beyond `borrowed` in exactly one."""
+    found = []
     taken: set[int] = set()
     for leaf in reversed(range(first_new, len(parents))):
         if leaf in taken:
@@ -25,7 +27,8 @@ def paths(parents: Sequence[int], first_new: int) -> Iterator[Path]:
         new = [node for node in nodes if node >= first_new]
         own = [node for node in new if node not in taken]
         taken.update(own)
-        yield Path(nodes[::-1], len(nodes) - len(new), len(nodes) - len(own))
+        found.append(Path(nodes[::-1], len(nodes) - len(new), len(nodes) - len(own)))
+    return tuple(found)
 
 
 def most_path_nodes(nodes: int) -> int:
