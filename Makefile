@@ -34,9 +34,11 @@ endif
 demo: setup
 	$(BIN)/ntransformer --chat -p "$(PROMPT)" </dev/null
 
-# The workers fill the cores already, so NumPy gets one thread in each.
+# The workers fill the cores already, so NumPy gets one thread in each. Container images often turn
+# bytecode off, and each of the many commands that the tests start would compile the package anew.
 test: setup .venv/llama-vocabulary
-	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+	OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= \
+		$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 # A second make, because installing may just have built the libraries.
 setup: $(INSTALLED)

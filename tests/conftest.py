@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -11,6 +12,21 @@ SHARED = Path(__file__).resolve().parents[2] / "shared"
 def pytest_configure():
     """A shell's background job ignores Ctrl-C, and so would every process that a test starts."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if mark := item.get_closest_marker("slow_if_emulated"):
+            # Or `-k emulated` would find its name on the other devices' cases too.
+            item.own_markers.remove(mark)
+            if "emulated" in item.name:
+                item.add_marker("slow")
+
+
+def pytest_collection_finish():
+    """What exists by now stays to the end, so the collector need not walk it again and again."""
+    gc.freeze()
 
 
 def _fail_if_skipped_in_ci(report):
@@ -30,6 +46,13 @@ def pytest_runtest_makereport(item):
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_make_collect_report():
     return _fail_if_skipped_in_ci((yield))
+
+
+@pytest.fixture(autouse=True)
+def brief_probes(request, monkeypatch):
+    """Without a card, no test depends on how well a rate is measured."""
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr("ntransformer.hardware.probes.PROBE_SECONDS", 0.001)
 
 
 @pytest.fixture(scope="session")

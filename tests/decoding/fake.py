@@ -1,5 +1,7 @@
 """A model with no weights, whose every output depends on the state that was really written."""
 
+import itertools
+
 import numpy as np
 
 from ntransformer.decoding.sampling import Sampler
@@ -15,6 +17,12 @@ def digest(tokens):
 
 def choose(tokens, draw):
     return hash((digest(tokens), draw.key, tuple(sorted(draw.penalized)))) % VOCABULARY
+
+
+def slots_of(span):
+    """Of all its sequence's tokens. A call for each would make most of the work."""
+    pages = (range(page * PAGE_SIZE, (page + 1) * PAGE_SIZE) for page in span.pages)
+    return list(itertools.chain.from_iterable(pages))[: span.end]
 
 
 def logits_of(tokens):
@@ -126,14 +134,14 @@ class FakeStepper:
                 self._states[slot] = None
 
     def _write(self, span):
-        chain = span.chain_length
-        assert chain <= span.start or span.parents is None
+        chain, start = span.chain_length, span.start
+        assert chain <= start or span.parents is None
         paths = {-1: ()}
-        for index in range(span.end):
+        for index, slot in zip(range(span.end), slots_of(span), strict=True):
             parent = index - 1 if index < chain else chain + span.parents[index - chain]
-            if index >= span.start:
-                self._kv[span.slot(index)] = (*paths[parent], span.tokens[index - span.start])
-            held = paths[index] = self._kv[span.slot(index)]
+            if index >= start:
+                self._kv[span.slot(index)] = (*paths[parent], span.tokens[index - start])
+            held = paths[index] = self._kv[slot]
             assert held is not None, "read KV that was never written"
             if self._checked.get(id(held), (None, None))[1] is not paths[parent]:
                 assert held[:-1] == paths[parent], "read the KV of another prefix"
@@ -169,8 +177,8 @@ class FakeStepper:
         assert len(batch.outputs) <= capacity.outputs
         assert len(spans) <= capacity.sequences
         assert all(span.tokens and span.end <= capacity.context for span in spans)
-        written = [span.slot(index) for span in spans for index in range(span.start, span.end)]
-        read = {span.slot(index) for span in spans for index in range(span.start)}
+        written = [slot for span in spans for slot in slots_of(span)[span.start :]]
+        read = set().union(*(slots_of(span)[: span.start] for span in spans))
         assert len(set(written)) == len(written)
         assert read.isdisjoint(written)
         assert not capacity.states or len({span.recurrent for span in spans}) == len(spans)

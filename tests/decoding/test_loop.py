@@ -125,8 +125,16 @@ def test_a_closed_loop_refuses_unfinished_runs():
     assert stepper.closed == 1
 
 
-@pytest.mark.parametrize(("nodes", "hybrid"), [(None, False), (2, False), (2, True)])
-def test_ctrl_c_at_any_call_leaves_the_loop_usable(nodes, hybrid):
+@pytest.mark.parametrize(
+    ("nodes", "hybrid", "stride"),
+    [
+        (None, False, 1),
+        (2, False, 1),
+        (2, True, 5),
+        pytest.param(2, True, 1, marks=pytest.mark.slow),
+    ],
+)
+def test_ctrl_c_at_any_call_leaves_the_loop_usable(nodes, hybrid, stride):
     """Python delivers signals on entering a function and on leaving a built-in one."""
 
     def interrupted(loop, countdown):
@@ -150,7 +158,7 @@ def test_ctrl_c_at_any_call_leaves_the_loop_usable(nodes, hybrid):
     if nodes:
         requests = [Request(prompt=[1] * (77 if hybrid else 29), max_tokens=5)]
     with ThreadPoolExecutor(1) as other_thread:
-        for countdown in itertools.count():
+        for countdown in itertools.count(0, stride):
             stepper, loop = make(pages=4)
             if nodes:
                 states = {"states": 2, "checkpoints": 2, "journal": 4} if hybrid else {}

@@ -7,7 +7,14 @@ from dataclasses import replace
 import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 from ntransformer.cache import recurrent, sequence_cache
 from ntransformer.cache.pool import PagePool
@@ -19,9 +26,7 @@ from ntransformer.program.batch import Capacity
 from ntransformer.speculation.speculator import Speculation
 from tests.decoding.fake import FakeDraft, FakeStepper, NoRepeats, expected, logits_of
 
-SETTINGS = settings(
-    max_examples=60, stateful_step_count=30, deadline=None, suppress_health_check=list(HealthCheck)
-)
+SETTINGS = settings(stateful_step_count=30, deadline=None, suppress_health_check=list(HealthCheck))
 
 capacities = st.builds(
     Capacity,
@@ -267,8 +272,14 @@ class Pool(RuleBasedStateMachine):
 
 
 TestCallers = Callers.TestCase
-TestCallers.settings = SETTINGS
+TestCallers.settings = settings(SETTINGS, max_examples=20)
 TestSpeculatingCallers = SpeculatingCallers.TestCase
-TestSpeculatingCallers.settings = settings(SETTINGS, max_examples=70)
+TestSpeculatingCallers.settings = settings(SETTINGS, max_examples=30)
 TestPool = Pool.TestCase
 TestPool.settings = settings(SETTINGS, max_examples=30)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("machine", "examples"), [(Callers, 60), (SpeculatingCallers, 70)])
+def test_more_callers(machine, examples):
+    run_state_machine_as_test(machine, settings=settings(SETTINGS, max_examples=examples))

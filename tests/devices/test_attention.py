@@ -8,7 +8,7 @@ from ntransformer.program.ops import Attention, Rope, RopeTable, StoreKv
 from ntransformer.program.states import KvState
 from tests.devices import tolerance
 from tests.support import reference
-from tests.support.devices import REAL_GPU, Sketch, begin, pages_for
+from tests.support.devices import REAL_GPU, Sketch, begin, pages_for, slow_if_emulated
 
 both_kv_types = pytest.mark.parametrize("kv_type", ["f16", "q8_0"])
 
@@ -90,16 +90,18 @@ def random_tree(rng, nodes):
 @pytest.mark.parametrize(
     ("head_size", "heads", "kv_heads", "rotated", "kv_type"),
     [
-        (16, 4, 4, 16, "f16"),
         (64, 9, 3, 64, "f16"),
-        (64, 9, 3, 64, "q8_0"),
-        (64, 2, 2, 16, "q8_0"),
         (80, 8, 2, 20, "f16"),
-        (128, 8, 2, 128, "f16"),
-        (128, 8, 1, 64, "f16"),
-        (128, 16, 2, 128, "q8_0"),
-        (256, 4, 1, 256, "f16"),
         (256, 2, 2, 128, "q8_0"),
+        *slow_if_emulated(
+            (16, 4, 4, 16, "f16"),
+            (64, 9, 3, 64, "q8_0"),
+            (64, 2, 2, 16, "q8_0"),
+            (128, 8, 2, 128, "f16"),
+            (128, 8, 1, 64, "f16"),
+            (128, 16, 2, 128, "q8_0"),
+            (256, 4, 1, 256, "f16"),
+        ),
     ],
 )
 def test_head_shapes(rig, rng, head_size, heads, kv_heads, rotated, kv_type):
@@ -144,7 +146,7 @@ def test_sequences_that_share_a_prefix(rig, rng):
 
 
 @pytest.mark.parametrize("census", [False, True], ids=["random", "census"])
-@both_kv_types
+@pytest.mark.parametrize("kv_type", ["f16", *slow_if_emulated("q8_0")])
 def test_long_contexts(rig, rng, kv_type, census):
     layers = Layers(rig, rng, kv_type, heads=3, kv_heads=1, sequences=2, context=1120, rows=512)
     layers.extend(0, 511, 1, 1, 510, 1, 1, 5, 33, census=census)
@@ -162,7 +164,7 @@ def test_trees(rig, rng, chain, nodes):
 
 
 @pytest.mark.parametrize("census", [False, True], ids=["random", "census"])
-@pytest.mark.parametrize("window", [5, 300])
+@pytest.mark.parametrize("window", [*slow_if_emulated(5), 300])
 def test_a_window_with_sinks(rig, rng, window, census):
     layers = Layers(rig, rng, heads=2, kv_heads=1, context=640, rows=512, window=window, sinks=True)
     layers.extend(0, 1, 3, 1, 1, 70, 1, 500, 1, 4, census=census)
@@ -220,7 +222,7 @@ def test_no_token_of_a_real_context_is_lost(rig, rng):
     layers.extend(8192, 1, 4, 17, census=True)
 
 
-@both_kv_types
+@pytest.mark.parametrize("kv_type", ["f16", *slow_if_emulated("q8_0")])
 def test_store_kv_leaves_the_pages_that_attention_does(rig, rng, kv_type):
     sketch, kv = Sketch(32), KvState(2, 64)
     qkv, angles = sketch.input(7 * 64), sketch.input(32)

@@ -79,8 +79,12 @@ def assert_all_compile(kernels, arch):
             assert kernel.name.encode() in cubin, kernel
 
 
-def test_every_file_compiles():
-    assert_all_compile(one_of_each_file(variants(86)), 86)
+def test_the_files_with_the_most_ptx_compile():
+    """The emulation builds the others too, but with its own ptx.cuh."""
+    names = ("attention", "matmul_narrow", "matvec", "nvme_read")
+    chosen = [kernel for kernel in one_of_each_file(variants(86)) if kernel.name in names]
+    assert len(chosen) == len(names)
+    assert_all_compile(chosen, 86)
 
 
 @pytest.mark.slow

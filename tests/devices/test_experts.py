@@ -22,7 +22,15 @@ from ntransformer.program.ops import (
 from tests.devices import tolerance
 from tests.devices.tolerance import F32_ROUNDING, assert_within
 from tests.support import reference
-from tests.support.devices import REAL_GPU, Sketch, begin, capacity_for, chain, run_alone
+from tests.support.devices import (
+    REAL_GPU,
+    Sketch,
+    begin,
+    capacity_for,
+    chain,
+    run_alone,
+    slow_if_emulated,
+)
 
 
 def router(experts, used, bias=None, **settings):
@@ -161,14 +169,16 @@ class Mixture:
     ("types", "width", "hidden", "activation"),
     [
         ((Q8_0, Q8_0, Q8_0), 256, 96, Activation.SILU),
-        ((Q4_K, Q4_K, Q6_K), 256, 256, Activation.SILU),
         ((MXFP4, MXFP4, MXFP4), 160, 160, Activation.CLAMPED),
-        ((MXFP4, Q8_0, MXFP4), 160, 160, Activation.CLAMPED),
         ((F16, F16, F16), 96, 64, Activation.SILU),
-        ((Q8_0, Q8_0, Q8_0), 256, 96, Activation.GELU),
         ((F16, F16, F16), 96, 64, Activation.GELU),
+        *slow_if_emulated(
+            ((Q4_K, Q4_K, Q6_K), 256, 256, Activation.SILU),
+            ((MXFP4, Q8_0, MXFP4), 160, 160, Activation.CLAMPED),
+            ((Q8_0, Q8_0, Q8_0), 256, 96, Activation.GELU),
+        ),
     ],
-    ids=["Q8_0", "Q4_K_M", "gpt-oss", "mixed", "F16", "Q8_0-gelu", "F16-gelu"],
+    ids=["Q8_0", "gpt-oss", "F16", "F16-gelu", "Q4_K_M", "mixed", "Q8_0-gelu"],
 )
 def test_experts(rig, rng, types, width, hidden, activation):
     mixture = Mixture(rig, rng, types, width, hidden, 7, 3, 45, activation)

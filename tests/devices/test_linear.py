@@ -14,7 +14,7 @@ from ntransformer.formats.tensor import Tensor
 from ntransformer.program.ops import Activation, Linear, Norm, Value
 from tests.devices import tolerance
 from tests.support import reference
-from tests.support.devices import REAL_GPU, Sketch, begin, capacity_for, chain
+from tests.support.devices import REAL_GPU, Sketch, begin, capacity_for, chain, slow_if_emulated
 
 ALL_ROWS = (1, 2, 3, 4, 5, 8, 9, 17, 33, 65, 130)
 SOME_ROWS = (1, 4, 33)
@@ -119,7 +119,12 @@ def check(
         executor.finish()
 
 
-@pytest.mark.parametrize("type", quant.SUPPORTED, ids=names)
+LAYOUTS = (F16, Q8_0, Q4_K, Q6_K, quant.IQ2_XS)
+"""Floats, small blocks, large ones with offsets and with two scales, and a codebook."""
+OTHER_TYPES = [type for type in quant.SUPPORTED if type not in LAYOUTS]
+
+
+@pytest.mark.parametrize("type", [*LAYOUTS, *slow_if_emulated(*OTHER_TYPES)], ids=names)
 def test_every_type(rig, rng, type):
     columns = 768 if type.block_size == 256 else 608
     check(rig, rng, (type,), (75,), columns, (1, 3, 33))
@@ -132,13 +137,13 @@ def test_biases_and_a_scale(rig, rng, type):
     check(rig, rng, (type,) * 4, (37, 16, 21, 1), 512, SOME_ROWS, **settings)
 
 
-@pytest.mark.parametrize("type", [F16, Q8_0, Q4_K, Q6_K], ids=names)
+@pytest.mark.parametrize("type", [F16, Q8_0, *slow_if_emulated(Q4_K, Q6_K)], ids=names)
 def test_every_row_count(rig, rng, type):
     check(rig, rng, (type,), (141,), 512, ALL_ROWS, norm=True, residual=True)
 
 
 @pytest.mark.parametrize("inputs", [outliers, beyond_f16], ids=lambda inputs: inputs.__name__)
-@pytest.mark.parametrize("type", [F16, Q8_0, Q4_K], ids=names)
+@pytest.mark.parametrize("type", [F16, Q8_0, *slow_if_emulated(Q4_K)], ids=names)
 def test_large_activations(rig, rng, type, inputs):
     check(rig, rng, (type,), (37,), 512, ALL_ROWS, inputs)
     check(rig, rng, (type,), (37,), 512, SOME_ROWS, inputs, norm=True, residual=True)
@@ -148,9 +153,12 @@ def test_large_activations(rig, rng, type, inputs):
     ("type", "columns", "outputs"),
     [
         (F16, 32, 1), (F32, 96, 33), (BF16, 2304, 7), (F16, 576, 259),
-        (Q8_0, 32, 1), (Q8_0, 96, 1031), (Q8_0, 576, 259), (Q8_0, 2304, 17),
-        (Q4_0, 32, 3), (Q5_0, 96, 15), (Q5_0, 576, 129), (quant.MXFP4, 96, 31),
-        (Q4_K, 256, 1), (Q4_K, 2304, 67), (Q6_K, 256, 515), (Q6_K, 2304, 9), (Q4_K, 14336, 5),
+        (Q8_0, 96, 1031), (Q8_0, 576, 259), (Q4_K, 2304, 67),
+        *slow_if_emulated(
+            (Q8_0, 32, 1), (Q8_0, 2304, 17),
+            (Q4_0, 32, 3), (Q5_0, 96, 15), (Q5_0, 576, 129), (quant.MXFP4, 96, 31),
+            (Q4_K, 256, 1), (Q6_K, 256, 515), (Q6_K, 2304, 9), (Q4_K, 14336, 5),
+        ),
     ],
     ids=names,
 )  # fmt: skip
@@ -162,9 +170,11 @@ def test_awkward_sizes(rig, rng, type, columns, outputs):
     ("types", "outputs", "columns"),
     [
         ((Q8_0, Q8_0, Q8_0), (192, 64, 64), 576),
-        ((Q4_K, Q4_K, Q6_K), (144, 48, 48), 512),
-        ((Q5_0, Q8_0, Q5_0), (67, 19, 21), 96),
-        ((Q4_K, F16, Q8_0), (80, 16, 16), 256),
+        *slow_if_emulated(
+            ((Q4_K, Q4_K, Q6_K), (144, 48, 48), 512),
+            ((Q5_0, Q8_0, Q5_0), (67, 19, 21), 96),
+            ((Q4_K, F16, Q8_0), (80, 16, 16), 256),
+        ),
     ],
     ids=names,
 )
@@ -174,7 +184,9 @@ def test_weights_side_by_side(rig, rng, types, outputs, columns):
 
 
 @pytest.mark.parametrize(
-    "types", [(F16, F16), (Q8_0, Q8_0), (Q4_K, Q4_K), (Q4_K, Q6_K), (F16, Q8_0)], ids=names
+    "types",
+    [(F16, F16), (Q8_0, Q8_0), (F16, Q8_0), *slow_if_emulated(((Q4_K, Q4_K),), ((Q4_K, Q6_K),))],
+    ids=names,
 )
 def test_gated(rig, rng, types):
     row_counts = ALL_ROWS if types == (Q8_0, Q8_0) else SOME_ROWS
@@ -183,7 +195,9 @@ def test_gated(rig, rng, types):
 
 
 @pytest.mark.parametrize("activation", [Activation.GELU, Activation.CLAMPED], ids=names)
-@pytest.mark.parametrize("types", [(F16, F16), (Q8_0, Q8_0), (F16, Q8_0)], ids=names)
+@pytest.mark.parametrize(
+    "types", [(Q8_0, Q8_0), *slow_if_emulated(((F16, F16),), ((F16, Q8_0),))], ids=names
+)
 def test_other_activations(rig, rng, types, activation):
     """The outliers take both gates and values past the clamp."""
     check(rig, rng, types, (43, 43), 512, SOME_ROWS, gaussian, norm=True, activation=activation)
@@ -191,7 +205,9 @@ def test_other_activations(rig, rng, types, activation):
 
 
 @pytest.mark.parametrize(
-    ("type", "columns", "rows"), [(Q4_K, 4352, 4), (Q6_K, 1280, 2), (Q5_0, 1120, 7)], ids=names
+    ("type", "columns", "rows"),
+    [(Q4_K, 4352, 4), *slow_if_emulated((Q6_K, 1280, 2), (Q5_0, 1120, 7))],
+    ids=names,
 )
 def test_few_rows_through_many_groups_and_steps(rig, rng, type, columns, rows):
     """On the emulated card, a block's share is a whole group and two smaller ones."""
@@ -218,7 +234,7 @@ def test_residual_after_several_weights(rig, rng):
     check(rig, rng, (Q4_K, Q6_K), (48, 21), 256, SOME_ROWS, residual=True)
 
 
-@pytest.mark.parametrize("type", [F16, Q8_0, Q6_K], ids=names)
+@pytest.mark.parametrize("type", [F16, Q8_0, *slow_if_emulated(Q6_K)], ids=names)
 def test_a_row_for_each_output(rig, rng, type):
     check(rig, rng, (type,), (301,), 256, SOME_ROWS, norm=True, per_output=True)
 

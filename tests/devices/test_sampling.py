@@ -8,11 +8,11 @@ import pytest
 from ntransformer.errors import DeviceError
 from ntransformer.program.batch import MAX_PENALIZED, MAX_RANKED, SamplingParams
 from tests.support import reference
-from tests.support.devices import Sketch, begin, capacity_for, chain
+from tests.support.devices import Sketch, begin, capacity_for, chain, slow_if_emulated
 
 SMALL, LARGE = 300, 128256
 MOST_DRAWS = 32
-both_vocabularies = pytest.mark.parametrize("vocabulary", [SMALL, LARGE])
+both_vocabularies = pytest.mark.parametrize("vocabulary", [SMALL, *slow_if_emulated(LARGE)])
 
 
 class Sampler:
@@ -120,7 +120,13 @@ def test_filters_alone_and_together(rig, rng, vocabulary):
 
 @pytest.mark.parametrize(
     ("vocabulary", "kept"),
-    [(SMALL, 1), (SMALL, 40), (SMALL, 299), (LARGE, 40), (LARGE, 1024), (LARGE, 3000)],
+    [
+        (SMALL, 1),
+        (SMALL, 40),
+        (SMALL, 299),
+        (LARGE, 3000),
+        *slow_if_emulated((LARGE, 40), (LARGE, 1024)),
+    ],
 )
 def test_each_filter_cuts_at_exactly_the_right_token(rig, rng, vocabulary, kept):
     # Evenly spaced, so that no cut falls between two tokens that F32 cannot tell apart.
@@ -195,6 +201,7 @@ def test_penalties(rig, rng, vocabulary):
     np.testing.assert_array_equal(kept, logits)
 
 
+@pytest.mark.slow_if_emulated
 def test_draws_follow_the_distribution(rig, rng):
     sampler, ids = Sampler(rig, SMALL), rng.permutation(SMALL)[:8]
     logits = np.full(SMALL, -1.0)

@@ -9,7 +9,7 @@ from ntransformer.program.ops import Attention, Linear
 from tests.devices import tolerance
 from tests.devices.programs import VOCABULARY, transformer
 from tests.support import reference
-from tests.support.devices import run_step
+from tests.support.devices import run_step, slow_if_emulated
 
 CAPACITY = Capacity(rows=40, outputs=8, sequences=2, context=64, pages=8)
 PAGES = ((5, 0, 7, 2), (1, 6, 3, 4))
@@ -51,7 +51,7 @@ def run(rig, program, stored, batches, ops_in_a_subgraph):
     return [run_step(executor, program, stored, subgraphs, batch) for batch in batches]
 
 
-@pytest.mark.parametrize("type", [F16, Q8_0, Q4_K], ids=lambda type: type.name)
+@pytest.mark.parametrize("type", [Q8_0, *slow_if_emulated(F16, Q4_K)], ids=lambda type: type.name)
 def test_a_conversation_matches_the_reference(rig, rng, type):
     program, stored = transformer(rng, type)
     batches, model = conversation(rng), reference.Model(program, stored)
@@ -70,6 +70,7 @@ def test_a_conversation_matches_the_reference(rig, rng, type):
         assert tokens == list(map(reference.choose, logits, batch.draws))
 
 
+@pytest.mark.slow_if_emulated
 def test_neither_subgraphs_nor_addresses_change_a_bit(rig, rng):
     program, stored = transformer(rng, Q8_0)
     batches = conversation(rng)

@@ -16,7 +16,7 @@ CACHE = HERE.parents[1] / ".emulation_cache"
 COMMON_FLAGS = ("-std=c++17", "-shared", "-fPIC", "-pipe", "-march=native", "-fno-exceptions")
 RUNTIME_FLAGS = ("-O2", "-fcf-protection=none", "-pthread", "-Wl,--no-as-needed", "-lm", "-ldl")
 KERNEL_FLAGS = (
-    *("-O1", "-g1", "-fno-strict-aliasing", "-fno-math-errno", "-fvisibility=hidden"),
+    *("-Og", "-g1", "-fno-strict-aliasing", "-fno-math-errno", "-fvisibility=hidden"),
     *("-fsanitize=alignment,bounds,shift-exponent", "-Werror=return-type"),
     # The runtime, loaded first, brings the C library. Not linking it again saves time.
     *("-nostdlib", "-lgcc"),

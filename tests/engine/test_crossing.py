@@ -34,6 +34,7 @@ FAMILIES = {
     "hybrid": {"family": "qwen35", "head": True, "merged": True},
     "hybrid MoE": {"family": "qwen35moe", "head": True},
 }
+NARROW = {"width": 128, "heads": 2, "kv_heads": 1, "ffn": 256, "expert_ffn": 128}
 SOURCES = [
     (family, source)
     for family, source in product(FAMILIES, ("none", "lookup", "model", "head"))
@@ -70,9 +71,10 @@ def files(tmp_path_factory, cache_home):
     folder = tmp_path_factory.mktemp("crossing")
 
     @cache
-    def write(family, layers):
+    def write(family, layers, narrow=False):
         """With a layer fewer, a model drafts well enough for itself to be accepted."""
-        return write_tiny(folder / f"{family}{layers}.gguf", layers=layers, **FAMILIES[family])
+        path = folder / f"{'narrow ' * narrow}{family}{layers}.gguf"
+        return write_tiny(path, layers=layers, **FAMILIES[family], **(NARROW if narrow else {}))
 
     return write
 
@@ -190,10 +192,17 @@ def cross(path, draft, device, tier, source, allocated, rounds=1):
         return case.agreement(plain)
 
 
-@pytest.mark.parametrize("tier", [Tier.RAM, Tier.DISK])
-@pytest.mark.parametrize(("family", "source"), SOURCES)
+def cpu_cases():
+    """Every two of a family, a source and a tier meet in the half that is not marked slow."""
+    for (family, source), tier in product(SOURCES, (Tier.RAM, Tier.DISK)):
+        turn = list(FAMILIES).index(family) + (source in ("lookup", "head")) + (tier == Tier.DISK)
+        yield pytest.param(family, source, tier, marks=[pytest.mark.slow] * (turn % 2))
+
+
+@pytest.mark.parametrize(("family", "source", "tier"), list(cpu_cases()))
 def test_on_the_cpu_every_token_is_the_plain_one(files, allocated, family, source, tier):
-    assert cross(files(family, 4), files(family, 3), "cpu", tier, source, allocated) == 1
+    target, draft = (files(family, layers, narrow=True) for layers in (4, 3))
+    assert cross(target, draft, "cpu", tier, source, allocated) == 1
 
 
 @pytest.mark.gpu

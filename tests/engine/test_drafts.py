@@ -118,6 +118,7 @@ def test_the_error_for_a_small_budget_counts_the_draft(file, small):
     assert plan_model(file, Options(ram="2MiB", ctx_size=CONTEXT), draft_file=small).draft_bytes
 
 
+@pytest.mark.slow_if_emulated
 def test_drafting_with_itself_leaves_verification_exact(tmp_path, device):
     file = open_model(write_tiny(tmp_path / "m.gguf", layers=4 if device == "cuda" else 8))
     chunks = [(0, 6), (6, 3), (9, 1)]

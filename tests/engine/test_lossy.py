@@ -47,6 +47,7 @@ def stages_of(file, options):
         return stages
 
 
+@pytest.mark.slow_if_emulated
 def test_skipping_drops_the_idle_layers_but_never_the_ends(tmp_path, caplog, device):
     file = with_idle_layers(tmp_path / "m.gguf", (0, 2, 3, 5))
     chunks = [(0, 5), (5, 1)]
@@ -158,6 +159,7 @@ def test_requantizing_streams_fewer_bytes_from_a_copy_in_the_cache(file, tmp_pat
 @pytest.mark.parametrize(
     "device", ["emulated", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True
 )
+@pytest.mark.slow_if_emulated
 def test_beside_a_gpu_a_matrix_is_requantized_alike_in_ram_and_on_disk(tmp_path, device):
     file = open_model(write_tiny(tmp_path / "m.gguf", layers=3))
     in_ram = streaming(file, 0.6, device, requant_q4k=True)

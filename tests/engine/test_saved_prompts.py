@@ -39,7 +39,7 @@ def run(path, tmp_path):
 
 @cuda_targets
 def test_a_gpus_pages_come_back_bit_for_bit(tmp_path, target):
-    path = write_tiny(tmp_path / "tiny.gguf", width=128, ffn=128, heads=2, kv_heads=1)
+    path = write_tiny(tmp_path / "tiny.gguf")
 
     def logits(loop, store, prompt):
         sequence = Sequence(Request(prompt=prompt, max_tokens=0, logits_from=len(prompt) - 1), 48)

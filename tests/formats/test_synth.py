@@ -95,7 +95,9 @@ def test_pooled_matrices_differ_and_follow_the_seed(tmp_path):
     assert not np.array_equal(weights(2)[0], gate)
 
 
-@pytest.mark.parametrize(("layers", "tied"), [(80, False), (16, True)])
+@pytest.mark.parametrize(
+    ("layers", "tied"), [pytest.param(80, False, marks=pytest.mark.slow), (16, True)]
+)
 def test_activations_stay_moderate_at_depth(tmp_path, layers, tied):
     path = write_tiny(tmp_path / "m.gguf", type=quant.Q4_K, layers=layers, ffn=256, tied=tied)
     logits, stream = forward(path, range(60, 76), range(16))

@@ -10,8 +10,11 @@ from ntransformer.models import FAMILIES
 from ntransformer.program import ops
 from tests.models.programs import exact_logits, program_of
 from tests.models.seeded import MERGED, recipes
+from tests.support.devices import slow_if_emulated
 
 NAMES = (*recipes(), *MERGED)
+MOST_OPS = ("qwen2", "glm4moe", "gpt-oss", "qwen35moe")
+OTHERS = [name for name in NAMES if name not in MOST_OPS]
 
 # The logits have a spread of 2. The devices round Q, K and V to F16.
 TOLERANCE = 0.04
@@ -50,7 +53,7 @@ def test_the_traced_program_matches_transformers(converted, name):
     np.testing.assert_allclose(exact_logits(model.file, model.tokens), model.logits, atol=5e-4)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [*MOST_OPS, *slow_if_emulated(*OTHERS)])
 def test_the_engine_matches_transformers(converted, name, any_device):
     model = converted(name)
     with ntransformer.load(model.path, device=any_device, ctx_size=48, threads=1) as engine:

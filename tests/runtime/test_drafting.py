@@ -28,6 +28,7 @@ from tests.runtime import simulation
 from tests.runtime.test_exactness import CPU, TOKENS, assert_same_bits, cuda_targets, open_device
 from tests.runtime.test_expert_cache import assert_close, with_experts
 from tests.runtime.test_streaming import interrupt_at, movers
+from tests.support.devices import slow_if_emulated
 from tests.support.tiny import write_tiny
 
 CAPACITY = Capacity(32, 8, 1, context=48, pages=3, states=1, checkpoints=1, journal=4)
@@ -111,7 +112,7 @@ def test_on_the_cpu(tiny, family):
 
 
 @cuda_targets
-@pytest.mark.parametrize("family", ["qwen35", "qwen35moe"])
+@pytest.mark.parametrize("family", [*slow_if_emulated("qwen35"), "qwen35moe"])
 def test_on_a_gpu(tiny, family, target):
     file, moe = tiny(family), family != "qwen35"
     expected = outcome(file, target, "V", *(1, 0) * moe)

@@ -24,7 +24,7 @@ from ntransformer.storage.files import FileReader
 from tests.engine.conftest import cache_home  # noqa: F401 - a fixture
 from tests.planning.models import by_hand
 from tests.runtime.test_streaming import movers
-from tests.support.devices import REAL_GPU, Target
+from tests.support.devices import REAL_GPU, Target, slow_if_emulated
 from tests.support.tiny import write_tiny
 
 CAPACITY = Capacity(rows=32, outputs=32, sequences=1, context=48, pages=3)
@@ -143,7 +143,7 @@ def test_ctrl_c_as_any_call_returns_leaves_the_runner_usable(tmp_path):
 
 
 @cuda_targets
-@pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
+@pytest.mark.parametrize("tied", [*slow_if_emulated(False), True], ids=["untied", "tied"])
 def test_on_a_gpu(tmp_path, target, tied):
     path = write_tiny(tmp_path / "m.gguf", tied=tied, alignment=16)
     expected = logits(path, target, "V")

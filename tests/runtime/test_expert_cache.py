@@ -123,6 +123,7 @@ def test_on_a_gpu(path, target):
 
 
 @cuda_targets
+@pytest.mark.slow_if_emulated
 def test_the_cpu_takes_the_misses(path, target):
     """The two devices round differently, and so might route differently: the routes are fixed."""
     picks = np.random.default_rng(1).random((12, LAYERS, 2, EXPERTS)).argsort(-1)[..., :USED]

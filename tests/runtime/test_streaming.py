@@ -30,6 +30,7 @@ CAPACITY = Capacity(rows=64, outputs=1, sequences=1, context=64, pages=4)
 GPU_MIXES = ["V", "R", "D", "VR", "VVD", "RD", "VRD", "VDRRRVRR", "V" * 16 + "D"]
 CPU_MIXES = ["R", "D", "RD", "RRRDD", "R" * 16 + "D"]
 MIXES = [(True, mix) for mix in GPU_MIXES] + [(False, mix) for mix in CPU_MIXES]
+DEPTHS = [1, pytest.param(2, marks=pytest.mark.slow), 3]
 STREAMED = [(True, "R"), (True, "D"), (True, "VRD"), (False, "D")]
 
 
@@ -77,7 +78,7 @@ def no_thread_is_left():
     assert set(movers()) <= before
 
 
-@pytest.mark.parametrize("depth", [1, 2, 3])
+@pytest.mark.parametrize("depth", DEPTHS)
 @pytest.mark.parametrize(("on_gpu", "mix"), MIXES)
 def test_every_op_finds_its_own_bytes(on_gpu, mix, depth):
     for seed in range(3 * depth, 3 * depth + 3):
@@ -90,7 +91,7 @@ def test_every_op_finds_its_own_bytes(on_gpu, mix, depth):
         assert rig.runner.streamed_bytes == 6 * placement.matrix_bytes(away)
 
 
-@pytest.mark.parametrize("depth", [1, 2, 3])
+@pytest.mark.parametrize("depth", DEPTHS)
 @pytest.mark.parametrize("mix", ["R", "VVRR", "VDRR", "DRRRVVDV"])
 def test_the_cpu_takes_a_share_that_changes_with_the_rows(mix, depth):
     for seed in range(3):

@@ -21,7 +21,10 @@ TURNS = (
 )
 
 
-@pytest.fixture(scope="module", params=["keeps reasoning", "drops reasoning"])
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param("keeps reasoning", marks=pytest.mark.slow), "drops reasoning"],
+)
 def live(request, tmp_path_factory, cache_home):
     path = tmp_path_factory.mktemp("hybrid") / "tiny.gguf"
     write_tiny(path, family="qwen35", width=64, ffn=64, heads=2, kv_heads=1, context=8192)

@@ -69,6 +69,12 @@ def targets():
     return [*cpus(), pytest.param(Target("emulated"), id="emulated"), REAL_GPU]
 
 
+def slow_if_emulated(*cases):
+    """As parameters for pytest: cases that only `.ci/run` emulates. A tuple holds the arguments."""
+    rows = (case if isinstance(case, tuple) else (case,) for case in cases)
+    return [pytest.param(*row, marks=pytest.mark.slow_if_emulated) for row in rows]
+
+
 class Sketch:
     """A program that starts with an Embed. Tests run single ops of it, and write their inputs."""
 

@@ -64,7 +64,7 @@ def test_a_known_vocabulary_needs_no_pre(shared, vocabulary, name, caplog):
     assert not caplog.records
 
 
-@pytest.mark.parametrize("pre", [None, "smaug-bpe"])
+@pytest.mark.parametrize("pre", [None, pytest.param("smaug-bpe", marks=pytest.mark.slow)])
 def test_llama3_with_no_pre_or_an_alias(shared, llama3_metadata, pre, caplog):
     metadata = {key: value for key, value in llama3_metadata.items() if key != G + "pre"}
     tokenizer = Tokenizer(metadata | ({G + "pre": pre} if pre else {}))
