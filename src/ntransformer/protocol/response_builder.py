@@ -5,7 +5,8 @@ import time
 from collections.abc import Sequence
 
 from ntransformer.engine.generation import Delta
-from ntransformer.protocol.bodies import Body, ChatBody
+from ntransformer.protocol.api_errors import ApiError
+from ntransformer.protocol.bodies import Body, ChatBody, dump_json
 from ntransformer.protocol.choices import Choice, Json
 
 
@@ -44,6 +45,17 @@ class ResponseBuilder:
         if delta.finish_reason and self.done and self._with_usage:
             chunks.append(self._chunk_head | {"choices": [], "usage": self._usage()})
         return chunks
+
+    def encode(self, events: Sequence[Json]) -> bytes:
+        """As server-sent events."""
+        return b"".join(b"data: %b\n\n" % dump_json(event) for event in events)
+
+    def keep_alive(self) -> bytes:
+        return b": working\n\n"
+
+    def ending(self, error: ApiError | None) -> bytes:
+        """The last bytes of a stream."""
+        return self.encode([error.body()] if error else []) + b"data: [DONE]\n\n"
 
     def response(self) -> Json:
         choices = [choice.whole() for choice in self._choices.values()]
