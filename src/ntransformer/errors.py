@@ -13,6 +13,14 @@ class InputError(Error, ValueError):
     """An argument, a prompt or a chat is not acceptable."""
 
 
+class FieldError(InputError):
+    """One named field of a request is not acceptable."""
+
+    def __init__(self, field: str, message: str) -> None:
+        super().__init__(message)
+        self.field = field
+
+
 class ContextError(InputError):
     """The tokens do not fit in the context."""
 

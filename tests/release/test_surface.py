@@ -105,7 +105,9 @@ def test_python():
     )
     assert set(Settings.__annotations__) == words(f"max_tokens temperature top_k top_p {SETTINGS}")
     result = {field.name: field.type for field in fields(ntransformer.Result)}
-    assert set(result) == words("text tokens finish_reason stats")
+    assert set(result) == words(
+        "text tokens finish_reason stats reasoning tool_calls reasoning_tokens stop_string"
+    )
     assert {field.name for field in fields(result["stats"])} == words(
         "prompt_tokens cached_tokens prompt_seconds decode_seconds decode_tokens passes "
         "streamed_bytes drafted_tokens accepted_tokens decode_passes draft_seconds expert_hits"

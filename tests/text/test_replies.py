@@ -8,7 +8,7 @@ import pytest
 
 from ntransformer.engine.prompts import Prompter
 from ntransformer.protocol.request_parser import CHAT, RequestParser
-from ntransformer.text.replies import ReplyParser, Text
+from ntransformer.text.replies.parser import ReplyParser, Text
 from ntransformer.text.reply_forms import HERMES, Call, form_of
 from ntransformer.text.tool_prompt import for_template
 from tests.text.vocabularies import byte_pairs, sentence_pieces

@@ -1,7 +1,7 @@
 """From a prompt and its settings to text."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import repeat
 from typing import Any, NamedTuple, TypedDict
 
@@ -12,9 +12,11 @@ from ntransformer.decoding import sequence as decoding
 from ntransformer.decoding.logits_processors import LogitsProcessor
 from ntransformer.decoding.sampling import Sampling
 from ntransformer.decoding.sequence import FinishReason, Request, Stats, Update
+from ntransformer.engine.chat import Chat
 from ntransformer.engine.logprobs import Logprob, score
 from ntransformer.engine.prompts import Prompt, Prompter, is_chat
 from ntransformer.progress import Progress
+from ntransformer.text.replies.events import Content, Event, ToolCall, gather
 from ntransformer.text.stream import TextStream
 
 MAX_TOKENS = 256
@@ -45,6 +47,13 @@ class Result:
     finish_reason: FinishReason
     """Is "stop" for an end token or a stop string, "length" for `max_tokens` or a full context."""
     stats: Stats
+    reasoning: str = ""
+    """What the model thought before it answered a chat. It is no part of `text`."""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    reasoning_tokens: int = 0
+    """How many of `tokens` went into the reasoning."""
+    stop_string: str | None = None
+    """The stop string that ended the text, if one did."""
 
 
 def read_sampling(settings: Settings) -> Sampling:
@@ -55,8 +64,9 @@ def read_sampling(settings: Settings) -> Sampling:
     return Sampling(**given)
 
 
-def token_limit(prompt: Prompt, settings: Settings) -> int | None:
-    return settings.get("max_tokens", None if is_chat(prompt) else MAX_TOKENS)
+def token_limit(prompt: Prompt | Chat, settings: Settings) -> int | None:
+    chat = isinstance(prompt, Chat) or is_chat(prompt)
+    return settings.get("max_tokens", None if chat else MAX_TOKENS)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -68,10 +78,6 @@ class Extras:
     logprobs: int | None = None
     """Scores each new token, and so many of the likeliest in its place."""
     score_prompt: bool = False
-    is_reply: bool = False
-    """The prompt, though given as tokens, is a chat."""
-    visible: frozenset[int] = frozenset()
-    """Control tokens to spell out in the text."""
 
 
 PLAIN = Extras()
@@ -82,11 +88,14 @@ class Delta(NamedTuple):
 
     generation: "Generation"
     text: str
+    """Of a chat, only the content."""
     scores: list[Logprob]
     """Of the tokens that begin in the text."""
     tokens: int
     """How many were drawn, whether their text is settled or not."""
     finish_reason: FinishReason | None
+    events: Sequence[Event] = ()
+    """All that is new, in order: reasoning, content and the parts of calls."""
 
     @property
     def past_prompt(self) -> bool:
@@ -100,20 +109,24 @@ class Generation:
         self,
         prompter: Prompter,
         context: int,
-        prompt: Prompt,
+        prompt: Prompt | Chat,
         settings: Settings,
         extras: Extras = PLAIN,
     ) -> None:
         tokenizer, sampling = prompter.tokenizer, read_sampling(settings)
-        tokens = prompter.encode(prompt, context)
+        chat = prompt if isinstance(prompt, Chat) else None
+        tokens = prompt.tokens if isinstance(prompt, Chat) else prompter.encode(prompt, context)
+        guides = chat.processors() if chat else ()
+        # Only an end token can follow the end of a grammar.
+        endless = settings.get("ignore_eos") and not guides
         first_scored = 0 if extras.score_prompt else len(tokens) - 1
         request = Request(
             sampling=sampling,
             prompt=tokens,
             max_tokens=token_limit(prompt, settings),
-            end_tokens=frozenset() if settings.get("ignore_eos") else tokenizer.end_tokens,
+            end_tokens=frozenset() if endless else tokenizer.end_tokens,
             choice=extras.choice,
-            processors=extras.processors,
+            processors=(*extras.processors, *guides),
             logits_from=None if extras.logprobs is None else first_scored,
         )
         self.sequence = decoding.Sequence(request, context)
@@ -124,14 +137,15 @@ class Generation:
         self._text = TextStream(
             tokenizer,
             settings.get("stop") or (),
-            strip_space=is_chat(prompt) or extras.is_reply,
-            visible=extras.visible,
+            strip_space=is_chat(prompt) or chat is not None,
+            visible=chat.visible if chat else (),
         )
+        self._reader = chat.reader() if chat else None
         self._best = extras.logprobs or 0
         self._next_scored = first_scored + 1
         self._unsettled: list[Logprob] = []
         self._settled = 0
-        self._pieces: list[str] = []
+        self._events: list[Event] = []
         self._tokens: list[int] = []
         self._result: Result | None = None
 
@@ -158,21 +172,30 @@ class Generation:
                 self.end_score = score(row, self.sequence.end_token, self._best, self._text.length)
         if reason:
             text += self._text.flush()
-        self._pieces.append(text)
         self._settled += len(text)
-        if reason := "stop" if self._text.stopped else reason:
+        reason = "stop" if self._text.stopped else reason
+        events: list[Event] = [Content(text)] if text else []
+        if self._reader:
+            events = self._reader.push(text, final=reason is not None)
+        self._events += events
+        if reason:
             self.sequence.cancel()
+            reasoning, content, calls = gather(self._events)
             self._result = Result(
-                text="".join(self._pieces),
+                text=content,
                 tokens=self._tokens,
                 finish_reason=reason,
                 stats=self._stats(),
+                reasoning=reasoning,
+                tool_calls=calls,
+                stop_string=self._text.stop,
             )
         # The tokens of a stop string must not leak through their scores.
         whole = reason is not None and not self._text.stopped
         scores = [each for each in self._unsettled if whole or each.offset < self._settled]
         del self._unsettled[: len(scores)]
-        return Delta(self, text, scores, len(self._tokens) - before, reason)
+        text = "".join(event.text for event in events if isinstance(event, Content))
+        return Delta(self, text, scores, len(self._tokens) - before, reason, events)
 
     def _stats(self) -> Stats:
         """Guesses that were accepted beyond a stop string do not count."""

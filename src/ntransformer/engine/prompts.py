@@ -5,11 +5,14 @@ import operator
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 from ntransformer.errors import InputError
 from ntransformer.text.template import ChatTemplate
 from ntransformer.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from ntransformer.text.grammar import Grammars
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +39,12 @@ class Prompter:
     def template(self) -> ChatTemplate:
         """Made on first use, since a model without one can still complete text."""
         return ChatTemplate(self.tokenizer, self._metadata, self._override)
+
+    @cached_property
+    def grammars(self) -> "Grammars":
+        from ntransformer.text.grammar import Grammars
+
+        return Grammars(self.tokenizer)
 
     def text(self, text: str) -> list[int]:
         """A model cannot start from nothing, so an empty text becomes the mark between texts."""

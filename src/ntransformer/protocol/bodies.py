@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from ntransformer.errors import InputError
+from ntransformer.errors import FieldError, InputError
 
 MOST_CHOICES = 128
 """In one request: `n` times the number of prompts."""
@@ -19,12 +19,6 @@ _Count = Annotated[int, Field(ge=0, le=_ENDLESS)]
 _Best = Annotated[int, Field(ge=0, le=MOST_LOGPROBS)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Stop = Annotated[str, Field(max_length=LONGEST_STOP)]
-
-
-class FieldError(InputError):
-    def __init__(self, field: str, message: str) -> None:
-        super().__init__(message)
-        self.field = field
 
 
 class _Shape(BaseModel):

@@ -1,13 +1,10 @@
 """One answer, in the shape of a chat completion or of a text completion."""
 
-import secrets
-import string
 from typing import Any, Protocol
 
 from ntransformer.engine.generation import Delta, Generation
 from ntransformer.engine.logprobs import Logprob
-from ntransformer.protocol.bodies import dump_json
-from ntransformer.text.replies import ReplyParser, Text
+from ntransformer.text.replies.events import Arguments, CallStart, Content, Reasoning
 from ntransformer.text.stream import TextStream
 from ntransformer.text.tokenizer import Tokenizer
 
@@ -31,17 +28,12 @@ class ChatChoice:
         self,
         index: int,
         generation: Generation,
-        parser: ReplyParser,
         tokenizer: Tokenizer,
         *,
         scored: bool,
-        one_call: bool,
     ) -> None:
         self.generation = generation
-        self._index, self._parser, self._tokenizer = index, parser, tokenizer
-        self._scored, self._one_call = scored, one_call
-        self._texts: dict[str, list[str]] = {"content": [], "reasoning_content": []}
-        self._calls: list[Json] = []
+        self._index, self._tokenizer, self._scored = index, tokenizer, scored
         self._scores: list[Json] = []
         self._reason: str | None = None
 
@@ -50,32 +42,38 @@ class ChatChoice:
 
     def absorb(self, delta: Delta) -> list[Json]:
         chunks = []
-        for part in self._parser.push(delta.text, final=delta.finish_reason is not None):
-            if isinstance(part, Text):
-                self._texts[part.field].append(part.text)
-                chunks.append(self._chunk({part.field: part.text}))
-            elif not (self._one_call and self._calls):
-                function = {"name": part.name, "arguments": dump_json(part.arguments).decode()}
-                call = {"id": _call_id(), "type": "function", "function": function}
-                chunks.append(self._chunk({"tool_calls": [{"index": len(self._calls), **call}]}))
-                self._calls.append(call)
+        for event in delta.events:
+            match event:
+                case Content(text):
+                    chunks.append(self._chunk({"content": text}))
+                case Reasoning(text):
+                    chunks.append(self._chunk({"reasoning_content": text}))
+                case CallStart(index, id, name):
+                    chunks.append(
+                        self._chunk({"tool_calls": [{"index": index, **_call(id, name, "")}]})
+                    )
+                case Arguments(index, text):
+                    more = {"index": index, "function": {"arguments": text}}
+                    chunks.append(self._chunk({"tool_calls": [more]}))
         if delta.scores:
             scores = [self._score(each) for each in delta.scores]
             self._scores += scores
             chunks = chunks or [self._chunk({"content": ""})]
             chunks[-1]["logprobs"] = {"content": scores, "refusal": None}
         if reason := delta.finish_reason:
-            self._reason = "tool_calls" if self._calls and reason == "stop" else reason
+            calls = self.generation.result().tool_calls
+            self._reason = "tool_calls" if calls and reason == "stop" else reason
             chunks.append(self._chunk({}) | {"finish_reason": self._reason})
         return chunks
 
     def whole(self) -> Json:
-        content, reasoning = map("".join, self._texts.values())
+        result = self.generation.result()
+        content, reasoning = result.text, result.reasoning
         message: Json = {"role": "assistant", "content": content, "refusal": None}
         if reasoning:
             message["reasoning_content"] = reasoning
-        if self._calls:
-            message |= {"content": content or None, "tool_calls": self._calls}
+        if calls := [_call(call.id, call.name, call.arguments) for call in result.tool_calls]:
+            message |= {"content": content or None, "tool_calls": calls}
         return {
             "index": self._index,
             "message": message,
@@ -183,6 +181,5 @@ def _name(data: bytes) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
-def _call_id() -> str:
-    """Mistral's templates accept only nine letters and digits."""
-    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+def _call(id: str, name: str, arguments: str) -> Json:
+    return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}

@@ -1,28 +1,19 @@
 """Turns the body of a request into the generations that answer it."""
 
 from collections.abc import Mapping
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 from ntransformer.decoding.logits_processors import Bias, LogitsProcessor
+from ntransformer.engine.chat import Chat, ChatRequest, Named, prepare
 from ntransformer.engine.core import Engine
 from ntransformer.engine.generation import Extras, Generation, Settings
 from ntransformer.engine.prompts import Prompter
-from ntransformer.errors import InputError
-from ntransformer.protocol.bodies import MOST_CHOICES, Body, ChatBody, FieldError, TextBody, Tool
+from ntransformer.errors import FieldError, InputError
+from ntransformer.protocol.bodies import MOST_CHOICES, Body, ChatBody, TextBody, Tool
 from ntransformer.protocol.choices import ChatChoice, Choice, TextChoice
 from ntransformer.protocol.response_builder import ResponseBuilder
-from ntransformer.text.replies import ReplyParser
-from ntransformer.text.reply_forms import Form, Tools, form_of
-from ntransformer.text.tool_prompt import for_template
-
-if TYPE_CHECKING:
-    from ntransformer.text.grammar import Grammars
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
-
-_OWN_VARIABLES = frozenset({"self", "messages", "tools", "add_generation_prompt"})
-_TAIL_TOKENS = 16
 
 
 class RequestParser:
@@ -82,7 +73,7 @@ class RequestParser:
             )
         schema, grammar = body.response_format.wanted(), None
         if schema is not None:
-            grammar = f"start: {self._grammars.json(schema)}"
+            grammar = f"start: {self._prompter.grammars.json(schema)}"
         choices: list[Choice] = []
         for prompt in prompts:
             if not isinstance(prompt, str | list):
@@ -109,114 +100,43 @@ class RequestParser:
 
     def _chat(self, body: ChatBody, given_tools: Any, settings: dict[str, Any]) -> list[Choice]:
         """No turn is dropped from a chat that is too long, since the client would not know."""
-        settings.setdefault("max_tokens", None)
-        variables = dict(body.chat_template_kwargs)
-        if taken := _OWN_VARIABLES & variables.keys():
-            raise FieldError("chat_template_kwargs", f"{min(taken)} cannot be set here. Remove it.")
-        if body.reasoning_effort is not None:
-            variables.setdefault("reasoning_effort", body.reasoning_effort)
-            variables.setdefault("enable_thinking", body.reasoning_effort != "none")
-        tools = _offered_tools(body)
-        if tools:
-            variables["tools"] = list(map(_complete, given_tools, body.tools))
-        template = self._prompter.template
-        messages = for_template(template.source, body.messages, variables.get("tools", ()))
-        tokens = template.encode(messages, **variables)
-        form = self._form
-        tail = self._tokenizer.decode(tokens[-_TAIL_TOKENS:], special=True).rstrip()
-        thinking = tail.endswith(form.thought[0])
-        may_think = form.thought[0] in template.source
-        may_think = thinking or (may_think and not tail.endswith(form.thought[1]))
-        grammar = self._chat_grammar(body, tools, thinking, may_think)
-        markers = self._tokenizer.split_markers(form.marks if tools else form.plain_marks)
+        wanted = body.tool_choice
+        request = ChatRequest(
+            messages=body.messages,
+            tools=given_tools or (),
+            tool_choice=Named(wanted.function.name) if isinstance(wanted, Tool) else wanted,
+            parallel_calls=body.parallel_tool_calls,
+            effort=body.reasoning_effort,
+            schema=body.response_format.wanted(),
+            variables=body.chat_template_kwargs,
+        )
+        chat = prepare(self._prompter, request)
         choices: list[Choice] = []
         for choice in range(body.n):
             extras = Extras(
                 choice=choice,
-                processors=self._processors(body, grammar),
+                processors=self._processors(body, None),
                 logprobs=body.top_logprobs if body.logprobs else None,
-                is_reply=True,
-                visible=frozenset(token for token in markers if isinstance(token, int)),
             )
-            choices.append(
-                ChatChoice(
-                    choice,
-                    self._generation(tokens, settings, extras, grammar),
-                    ReplyParser(form, tools, thinking=thinking),
-                    self._tokenizer,
-                    scored=body.logprobs,
-                    one_call=not body.parallel_tool_calls,
-                )
-            )
+            generation = self._generation(chat, settings, extras, None)
+            choices.append(ChatChoice(choice, generation, self._tokenizer, scored=body.logprobs))
         return choices
-
-    def _chat_grammar(
-        self, body: ChatBody, tools: Tools, thinking: bool, may_think: bool
-    ) -> str | None:
-        """The reasoning stays free. Only what follows it is bound."""
-        schema, forced = body.response_format.wanted(), body.tool_choice not in ("auto", "none")
-        if schema is None and not forced:
-            return None
-        form, grammars = self._form, self._grammars
-        literal = grammars.literal
-        answers = []
-        if schema is not None and not forced:
-            answers.append(f"{literal(form.before_answer)} {grammars.json(schema)}")
-        for name, parameters in tools.items():
-            before, after = literal(form.forced[0].replace("NAME", name)), literal(form.forced[1])
-            arguments = grammars.json({**parameters, "type": "object"}, lenient=True)
-            answers.append(f"{before} {arguments} {after}")
-        rules = [f"answer{i}: {answer}" for i, answer in enumerate(answers)]
-        rules.append(f"answer: {' | '.join(f'answer{i}' for i in range(len(answers)))}")
-        if not may_think:
-            return "\n".join(["start: answer", *rules])
-        thought = "thought " + (literal(form.after_thought) or r"/[ \n]{1,4}/?")
-        start = thought if thinking else f"({literal(form.thought[0])} {thought})?"
-        rules.append(grammars.text_until("thought", form.thought[1]))
-        return "\n".join([f"start: {start} answer", *rules])
 
     def _processors(self, body: Body, grammar: str | None) -> tuple[LogitsProcessor, ...]:
         processors: list[LogitsProcessor] = []
         if body.logit_bias or body.presence_penalty or body.frequency_penalty:
             processors.append(Bias(body.logit_bias, body.presence_penalty, body.frequency_penalty))
         if grammar is not None:
-            processors.append(self._grammars.guide(grammar))
+            processors.append(self._prompter.grammars.guide(grammar))
         return tuple(processors)
 
     def _generation(
-        self, tokens: list[int], settings: dict[str, Any], extras: Extras, grammar: str | None
+        self,
+        tokens: list[int] | Chat,
+        settings: dict[str, Any],
+        extras: Extras,
+        grammar: str | None,
     ) -> Generation:
         # Only an end token can follow the end of a grammar.
         chosen = settings | ({"ignore_eos": False} if grammar else {})
         return Generation(self._prompter, self._context, tokens, cast("Settings", chosen), extras)
-
-    @cached_property
-    def _form(self) -> Form:
-        return form_of(self._prompter.template.source)
-
-    @cached_property
-    def _grammars(self) -> "Grammars":
-        from ntransformer.text.grammar import Grammars
-
-        return Grammars(self._tokenizer)
-
-
-def _complete(given: dict[str, Any], tool: Tool) -> dict[str, Any]:
-    """Templates count on fields that the API lets a client leave out."""
-    function = dict(given["function"])
-    function["description"] = function.get("description") or ""
-    function["parameters"] = tool.function.parameters
-    return {**given, "type": "function", "function": function}
-
-
-def _offered_tools(body: ChatBody) -> Tools:
-    """Those that the reply may call."""
-    tools = {tool.function.name: tool.function.parameters for tool in body.tools}
-    if isinstance(body.tool_choice, Tool):
-        name = body.tool_choice.function.name
-        if name not in tools:
-            raise FieldError("tool_choice", f"tool_choice names {name}. Add it to tools.")
-        return {name: tools[name]}
-    if body.tool_choice == "required" and not tools:
-        raise FieldError("tool_choice", "tool_choice requires a call. Give some tools.")
-    return {} if body.tool_choice == "none" else tools

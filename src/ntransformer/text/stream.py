@@ -34,18 +34,24 @@ class TextStream:
         self._strip_space = strip_space and tokenizer.space_prefix
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
-        self.stopped = False
+        self.stop: str | None = None
+        """The stop string that has ended the stream."""
         self.length = 0
         """Of all the text decoded so far, be it settled or not."""
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop is not None
 
     def push(self, token: int) -> str:
         """The text that this token settles, which may be none."""
         if self.stopped:
             return ""
         data = self._tokenizer.piece(token, special=self._special or token in self._visible)
-        if not data and self._is_stop_token(token):
+        # A control token prints nothing, yet may be named as a stop.
+        if not data and (name := self._name(token)) in self._stops:
             text = self.flush()
-            self.stopped = True
+            self.stop = self.stop or name
             return text
         if data and self._strip_space:
             data, self._strip_space = data.removeprefix(b" "), False
@@ -57,17 +63,16 @@ class TextStream:
             return ""
         return self._release(self._decoder.decode(b"", final=True), final=True)
 
-    def _is_stop_token(self, token: int) -> bool:
-        """A control token prints nothing, yet may be named as a stop."""
-        return self._tokenizer.piece(token, special=True).decode(errors="replace") in self._stops
+    def _name(self, token: int) -> str:
+        return self._tokenizer.piece(token, special=True).decode(errors="replace")
 
     def _release(self, new: str, *, final: bool) -> str:
         text = self._held + new
         self.length += len(new)
-        found = [at for stop in self._stops if (at := text.find(stop)) >= 0]
+        found = [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
         if found:
-            self.stopped = True
-            return text[: min(found)]
+            at, self.stop = min(found)
+            return text[:at]
         settled = len(text) if final else self._start_of_possible_stop(text)
         self._held = text[settled:]
         return text[:settled]

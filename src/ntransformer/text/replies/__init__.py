@@ -1,0 +1,1 @@
+"""A reply, sorted as it arrives into reasoning, content and tool calls."""
