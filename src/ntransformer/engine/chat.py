@@ -77,7 +77,7 @@ def prompt_tokens(prompter: Prompter, request: ChatRequest) -> list[int]:
     )
 
 
-def prepare(prompter: Prompter, request: ChatRequest) -> Chat:
+def prepare(prompter: Prompter, request: ChatRequest, context: int) -> Chat:
     """Raises an `InputError` for whatever is wrong."""
     tokens, tools = prompt_tokens(prompter, request), _callable_tools(request)
     tokenizer, source = prompter.tokenizer, prompter.template.source

@@ -110,7 +110,7 @@ class RequestParser:
             schema=body.response_format.wanted(),
             variables=body.chat_template_kwargs,
         )
-        chat = prepare(self._prompter, request)
+        chat = prepare(self._prompter, request, self._context)
         choices: list[Choice] = []
         for choice in range(body.n):
             extras = Extras(
