@@ -35,6 +35,7 @@ from ntransformer.options.loading import Options
 from ntransformer.program.batch import Batch, Span
 from ntransformer.runtime.runner import Runner
 from ntransformer.speculation.speculator import DEPTH
+from ntransformer.tools.acceptance import AcceptingStepper
 
 NEAR_TIE = 0.5
 """In logits: the runner-up is at least 60% as likely as the winner."""
@@ -276,18 +277,9 @@ def chain(trial: Trial) -> None:
         if runner.draft is None:
             sys.exit("This needs a draft.")
         beside = seconds(Loop(runner))
-        step, accepted = runner.step, cycle(range(depth + 1))
-
-        def imposed(batch: Batch) -> Any:
-            result, tokens = step(batch), batch.spans[0].tokens
-            if len(result.tokens) > 1:
-                right = next(accepted)
-                result.tokens[:right] = tokens[1 : 1 + right]
-            return result
-
-        verify = runner.step = Stopwatch(imposed)
+        verify = runner.step = Stopwatch(runner.step)
         draft = runner.draft.step = Stopwatch(runner.draft.step)
-        loop = trial.loop(runner, exhaustive=True)
+        loop = trial.loop(AcceptingStepper(runner, cycle(range(depth + 1))), exhaustive=True)
         whole = seconds(loop, lambda: (verify.calls.clear(), draft.calls.clear()))
     print(f"A token   {plain * 1e3:8.2f} ms, and {beside * 1e3:.2f} with the draft loaded")
     print(f"A round   {whole * 1e3:8.2f} ms: {whole / plain:.3f} and {whole / beside:.3f} times")

@@ -48,6 +48,18 @@ def test_bench_of_a_streamed_model(cli, deep):
     assert report["share_of_limit"] == report["decode_tok_s"] / report["limit_decode_tok_s"]
     assert report["streamed_bytes_per_token"] == report["bytes_per_pass"]["disk"] > 0
     assert report["peak_vram_bytes"] == 0 and report["peak_rss_bytes"] > report["ram_bytes"]
+    assert report["host_read_bytes_s"] == report["ceilings"]["ram"]
+    assert report["round_seconds"] is report["expert_hit_rate"] is None
+
+
+def test_bench_of_a_desktop(cli, tmp_path):
+    model = write_tiny(tmp_path / "m.gguf", family="qwen35moe", head=True, experts=16)
+    flags = ("--ram", "9MiB", "--cpu-kernels", "plain", "--accept", 2, "--prompt-tokens", 0)
+    more = ("--device", "cpu", "--threads", 1, "-n", 3, "--repeat", 1, "--json")
+    report = json.loads(cli("bench", "-m", model, *flags, *more)[0])
+    assert (report["imposed_acceptance"], report["cpu_kernels"]) == (2, "plain")
+    assert report["round_seconds"] == pytest.approx(3 / report["decode_tok_s"])
+    assert 0 < report["expert_hit_rate"] == report["expert_hits"]["ram"] < 1
 
 
 def test_bench_as_a_table(cli, on_cpu):

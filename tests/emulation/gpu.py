@@ -12,6 +12,7 @@ import random
 import shutil
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -144,6 +145,9 @@ class EmulatedLink(_Queue):
     def copy_back(self, dst, src, nbytes):
         self._check_range(src, nbytes)
         self.submit(ctypes.memmove, dst, src, nbytes)
+
+    def pause(self, seconds):
+        self.submit(time.sleep, seconds)
 
 
 class EmulatedSideQueue(_Queue):

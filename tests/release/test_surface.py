@@ -31,9 +31,9 @@ FLAGS = {
     "serve": f"{MODEL} {MACHINE} {TEXT} {VOICE} --host --port --api-key --allow-host "
     "--allow-origin --max-body --max-queue --parallel",
     "batch": f"{MODEL} {MACHINE} {TEXT} {VOICE} source -o/--output --parallel --ray --json",
-    "plan": f"{MODEL} {MACHINE} {VOICE} --link --disk --json",
+    "plan": f"{MODEL} {MACHINE} {VOICE} --link --disk --cpu-kernels --json",
     "bench": f"{MODEL} {MACHINE} {VOICE} --prompt-tokens -n/--n-tokens --depth --parallel "
-    "--repeat --routing --readers --json",
+    "--repeat --routing --link --cpu-kernels --accept --readers --json",
     "perplexity": f"{MODEL} {MACHINE} {VOICE} -f/--file --chunks --tokenizer-pre --json",
     "tokenize": f"{MODEL} {VOICE} -p/--prompt -f/--file --no-bos --no-parse-special "
     "--tokenizer-pre --json",

@@ -57,6 +57,16 @@ def _counts(_context: click.Context, _flag: click.Parameter, value: str) -> tupl
     default="uniform",
     help="How experts are chosen: evenly (default), with favourites, or by the model.",
 )
+@click.option(
+    "--link", "slow_link", metavar="RATE", help="Slow the PCIe link to this rate, such as 6.5GB/s."
+)
+@flags.cpu_kernels
+@click.option(
+    "--accept",
+    type=click.IntRange(0),
+    metavar="N",
+    help="Impose acceptance: keep N guesses of each round, whatever they are.",
+)
 @click.option("--readers", is_flag=True, help="Time each way to read the model, and nothing else.")
 @flags.machine("Tokens of context. Default: what the tests need.")
 @flags.as_json
@@ -76,6 +86,7 @@ def bench(**given: Any) -> None:
         depths=given["depth"],
         repeat=given["repeat"],
         routing=given["routing"],
+        accept=given["accept"],
         speculate=any(given[flag] for flag in _ASKING_FOR_SPECULATION),
     )
     with Bars(given["quiet"]) as bars:
@@ -110,6 +121,7 @@ def _as_json(report: "Report", parallel: int) -> dict[str, object]:
     prefill, decode = (
         next((test for test in tests if test["kind"] == kind), {}) for kind in ("prefill", "decode")
     )
+    round_seconds, hits = (decode.get("rounds") or {}).get("seconds"), decode.get("experts")
     return {
         "prefill_tok_s": prefill.get("tok_s"),
         "decode_tok_s": decode.get("tok_s"),
@@ -117,8 +129,16 @@ def _as_json(report: "Report", parallel: int) -> dict[str, object]:
         "peak_vram_bytes": report.peak_vram_bytes,
         "peak_rss_bytes": report.peak_rss_bytes,
         "streamed_bytes_per_token": decode.get("streamed_bytes_per_token"),
-        "seconds_per_round": (decode.get("rounds") or {}).get("seconds"),
-        "expert_hits": decode.get("experts"),
+        "seconds_per_round": round_seconds,
+        "round_seconds": round_seconds,
+        "imposed_acceptance": report.accepted,
+        "expert_hits": hits,
+        "expert_hit_rate": hits and hits[report.plan.placement.device_tier.value],
+        "host_read_bytes_s": report.host.read_rate,
+        "slowed_link_bytes_s": report.slowed_link,
+        "processor": report.host.processor,
+        "threads": report.host.threads,
+        "cpu_kernels": report.host.kernels,
         "limit_decode_tok_s": report.limit_tok_s,
         **describe(report.plan),
         "predicted_decode_tok_s": report.predicted_tok_s,
@@ -130,17 +150,37 @@ def _as_json(report: "Report", parallel: int) -> dict[str, object]:
     }
 
 
+def _host_line(report: "Report") -> str:
+    host = report.host
+    return (
+        f"{host.processor}, {host.threads} threads with {host.kernels} kernels, reading RAM at "
+        f"{console.rate(host.read_rate / 1e9)} GB/s"
+    )
+
+
+def _imposed(report: "Report") -> list[str]:
+    lines = []
+    if report.slowed_link is not None:
+        asked, got = (console.rate(n / 1e9) for n in (report.plan.rates.link, report.slowed_link))
+        lines.append(f"a link of {asked} GB/s, which was measured at {got}")
+    if report.accepted is not None:
+        lines.append(f"acceptance: each round keeps {report.accepted} guesses, whatever they are")
+    return lines
+
+
 def _as_text(report: "Report", parallel: int) -> str:
     plan = report.plan
     tiers = (("VRAM", plan.vram_bytes), ("RAM", plan.ram_bytes), ("disk", plan.disk_bytes))
     peaks = (("VRAM", report.peak_vram_bytes), ("RAM", report.peak_rss_bytes))
     lines = [
         f"Device     {report.device}" + (f", {parallel} sequences at once" if parallel > 1 else ""),
+        f"Host       {_host_line(report)}",
         f"Weights    {', '.join(f'{console.size(n)} in {name}' for name, n in tiers if n)}",
         f"Peak       {', '.join(f'{console.size(n)} of {name}' for name, n in peaks if n)}",
         f"Ceilings   {rates_line(plan)}",
         f"Decoding   at most {console.rate(report.limit_tok_s)} tok/s; predicted "
         f"{console.rate(report.predicted_tok_s)}, bound by {PIPES[report.bottleneck]}",
+        *(f"Imposed    {line}" for line in _imposed(report)),
         "",
         f"{'Test':<14}{'Depth':>7}{'tok/s':>10}{'Range':>20}{'Of limit':>10}",
     ]

@@ -51,6 +51,12 @@ tokenizer_pre = click.option(
     help="How to split text, if the file's tokenizer.ggml.pre is missing or wrong.",
 )
 
+cpu_kernels = click.option(
+    "--cpu-kernels",
+    metavar="NAME",
+    help="avx2, avx-vnni, avx512 or plain. Default: the best that the processor has.",
+)
+
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object on stdout.")
 
 verbosity = together(

@@ -39,6 +39,7 @@ _LABEL_WIDTH = 11
 @flags.machine(flags.CONTEXT_HELP)
 @click.option("--link", metavar="RATE", help="Assume this PCIe rate, such as 6.5GB/s.")
 @click.option("--disk", metavar="RATE", help="Assume this disk rate.")
+@flags.cpu_kernels
 @flags.as_json
 @flags.verbosity
 def plan(**given: Any) -> None:

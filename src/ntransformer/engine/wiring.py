@@ -77,6 +77,8 @@ class _Setup:
             add_head = partial(add_draft_head, metadata=shards.metadata, tensors=shards.tensors)
             programs = replace(programs, add_head=add_head)
         choose_source(fitted, has_model=draft_file is not None, has_head=has_head)
+        if options.cpu_kernels is not None:
+            cpu.CpuDevice(1, options.cpu_kernels).close()
         threads = options.threads or available.usable_cores()
         setup = cls(file, shards, options, programs, threads, cache_folder(), draft_file)
         if (fitted.self_spec and fitted.drafts) or options.requant_q4k or options.skip_threshold:
@@ -134,8 +136,11 @@ class _Setup:
     ) -> Hardware:
         options = self.options
         given = readers.assumed_rates(options) | (given or {})
+        machine = Machine(
+            gpu, self.threads, self.cache, isa=options.cpu_kernels, afresh=afresh, progress=progress
+        )
         rates = partial(
-            Machine(gpu, self.threads, self.cache, afresh=afresh, progress=progress).rates,
+            machine.rates,
             file=self.shards,
             given=given,
             offload=options.cpu_assist != "off",
@@ -209,7 +214,8 @@ def start(
         with ExitStack() as cleanup:
             gpu = _open_gpu(setup, cleanup, quiet=again)
             budget = find_budget(options, gpu, quiet=again)
-            hardware = setup.hardware(budget, gpu, progress, afresh=measure_afresh)
+            given = _slowed(gpu, options)
+            hardware = setup.hardware(budget, gpu, progress, given, afresh=measure_afresh)
             planned = plan(setup.programs, hardware, options)
             if setup.calibration is not None or not _needs_calibration(planned):
                 if not quiet:
@@ -219,6 +225,18 @@ def start(
                 return _load(setup, planned, gpu, cleanup, progress, hook)
         # A model that fits needs none, so it is only now known. It takes the device for itself.
         setup, again = setup.calibrated(options, progress), True
+
+
+def _slowed(gpu: "CudaDevice | None", options: Options) -> dict[str, float]:
+    """Slows the link if that is asked for, and gives the rate to plan with."""
+    if options.slow_link is None:
+        return {}
+    if gpu is None:
+        log.warning("--link has no effect, since the model runs on the CPU.")
+        return {}
+    from ntransformer.hardware.slowing import slow_link
+
+    return {"link": slow_link(gpu, parse_rate(options.slow_link, "--link"))}
 
 
 def _needs_calibration(plan: Plan) -> bool:
@@ -283,9 +301,9 @@ def _load(
             cleanup.callback(draft_reader.close)
         runner = Runner(
             plan,
-            gpu or cpu.CpuDevice(setup.threads),
+            gpu or cpu.CpuDevice(setup.threads, options.cpu_kernels),
             reader,
-            cpu.CpuDevice(setup.threads) if plan.mailbox_rows else None,
+            cpu.CpuDevice(setup.threads, options.cpu_kernels) if plan.mailbox_rows else None,
             progress,
             draft_reader=draft_reader,
             requantizer=requantizer,

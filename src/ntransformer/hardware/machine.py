@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from ntransformer.devices.cpu.device import CpuDevice
+from ntransformer.devices.cpu.device import CpuDevice, supported_isas
 from ntransformer.formats.gguf.model_file import ModelFile
 from ntransformer.planning.cost import MANY_ROWS, Rates, offloadable
 from ntransformer.planning.experts import as_dense
@@ -51,10 +51,11 @@ class Machine:
         threads: int,
         cache: Path,
         *,
+        isa: str | None = None,
         afresh: bool = False,
         progress: Progress = silent,
     ) -> None:
-        self._progress = progress
+        self._progress, self._isa = progress, isa
         self._gpu, self._threads, self._afresh = gpu, threads, afresh
         self._path = cache / CACHE_NAME
 
@@ -82,6 +83,8 @@ class Machine:
             weights = sum(tensor.nbytes for tensor in file.tensors.values())
             span = min(CPU_PROBE_FACTOR * PROBE_BYTES, placement.budget.ram, weights)
             key += f", {_scale(span // CPU_PROBE_FACTOR)}"
+            if self._isa not in (None, supported_isas()[-1]):
+                key += f", {self._isa}"
             names = ["cpu", "cpu_many", "ram", *(["link"] if linked else [])]
             measure = partial(self._cpu, placement, program, group, span, linked)
             needed.append(_Probe(key, names, measure))
@@ -107,7 +110,7 @@ class Machine:
         from ntransformer.hardware import probes
 
         with (
-            closing(CpuDevice(self._threads)) as device,
+            closing(CpuDevice(self._threads, self._isa)) as device,
             closing(probes.CpuProbe(device, program, group.ops, room)) as cpu,
         ):
             found = {"cpu": cpu.rate(1), "cpu_many": cpu.rate(MANY_ROWS), "ram": cpu.read_rate()}

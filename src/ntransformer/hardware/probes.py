@@ -29,6 +29,7 @@ DISK_SECONDS = 1.5
 DISK_PIECE = 4 << 20
 DISK_PIECES_IN_FLIGHT = 24
 MOST_COPIES = 256
+PAUSES, PAUSE_SECONDS = 8, 2e-4
 
 
 def median_seconds(work: Callable[[], object]) -> float:
@@ -52,9 +53,12 @@ class LinkProbe:
         self._link, self._target, self._source = link, target, source
         self.nbytes = source.nbytes
 
+    def submit(self) -> None:
+        self._link.copy(self._target, self._source.address, self.nbytes)
+
     def copy(self, times: int = 1) -> None:
         for _ in range(times):
-            self._link.copy(self._target, self._source.address, self.nbytes)
+            self.submit()
         self._link.fence().wait()
 
     def rate(self) -> float:
@@ -69,6 +73,27 @@ def link_probe(gpu: "CudaDevice", nbytes: int) -> Iterator[LinkProbe]:
         if gpu.link.pin(source.address, source.nbytes):
             cleanup.callback(gpu.link.unpin, source.address)
         yield LinkProbe(gpu.link, cleanup.enter_context(gpu.borrow(source.nbytes)), source)
+
+
+def pause_overhead(gpu: "CudaDevice") -> float:
+    """The seconds that a pause between two copies takes beyond those it is asked for."""
+    with link_probe(gpu, BLOCK) as link:
+
+        def copy(pause: float) -> None:
+            for _ in range(PAUSES):
+                link.submit()
+                if pause:
+                    gpu.pause_link(pause)
+            link.copy()
+
+        added = median_seconds(lambda: copy(PAUSE_SECONDS)) - median_seconds(lambda: copy(0))
+    return max(0.0, added / PAUSES - PAUSE_SECONDS)
+
+
+def host_read_rate(cpu: CpuDevice, nbytes: int) -> float:
+    memory = HostBuffer(nbytes)
+    memory.array.fill(1)
+    return max(cpu.read_rate(memory.address, nbytes) for _ in range(3))
 
 
 class CpuProbe:

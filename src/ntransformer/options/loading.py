@@ -17,6 +17,8 @@ MAX_DRAFT_DEPTH = 256
 MAX_DRAFT_NODES = 2047
 RAW_READERS = ("vfio", "gpu-nvme")
 READERS = ("auto", "direct", "buffered", "cufile", *RAW_READERS)
+CPU_KERNELS = ("plain", "avx2", "avx-vnni", "avx512")
+SLOWEST_LINK = 1e6
 SPEC_MODES = ("auto", "off", "lookup", "mtp")
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(%|b|[kmgt](?:ib?|b)?)\s*", re.IGNORECASE)
 
@@ -58,6 +60,9 @@ class Options:
     requant_q4k: bool = False
     low_bit_copies: bool = True
     """Not a flag. Without them `self_spec` only drops groups, so that the two can be compared."""
+    cpu_kernels: str | None = None
+    slow_link: str | float | None = None
+    """With these two, `bench` stands in for a lesser machine."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.device, str) or not re.fullmatch(
@@ -67,6 +72,10 @@ class Options:
         _check_choice("--cpu-assist", self.cpu_assist, ("auto", "on", "off"))
         _check_choice("--kv-type", self.kv_type, tuple(KV_TYPES))
         self._check_storage()
+        if self.cpu_kernels is not None:
+            _check_choice("--cpu-kernels", self.cpu_kernels, CPU_KERNELS)
+        if self.slow_link is not None and parse_rate(self.slow_link, "--link") < SLOWEST_LINK:
+            raise InputError(f"--link {self.slow_link!r} is below 1MB/s. Write it like 6.5GB/s.")
         if self.ctx_size is not None:
             _check_count("--ctx-size", self.ctx_size, 1 << 30)
         if self.threads is not None:

@@ -85,7 +85,7 @@ class Drafter:
             began = self._clock()
             batch = Batch(tuple(spans), outputs, tuple(map(forest.draw, nodes)), ranked)
             for node, best in zip(nodes, self._draft.step(batch).ranked or (), strict=True):
-                self._extend(forest, node, best, least, limits.children)
+                self._extend(forest, node, best, least, limits)
             ended = self._clock()
             costs.record(batch.rows, ended - began)
             if not step:
@@ -149,12 +149,14 @@ class Drafter:
         return spans, added
 
     def _extend(
-        self, forest: Forest, node: Node, best: Ranked, least: float, children: int
+        self, forest: Forest, node: Node, best: Ranked, least: float, limits: Limits
     ) -> None:
         node.guesses = _confidences(forest.processed(node, best))
         if forest.depths[node.owner]:
-            for token, confidence in node.guesses[:children]:
-                if (chance := node.chance * self._calibration.chance(confidence)) < least:
+            for rank, (token, confidence) in enumerate(node.guesses[: limits.children]):
+                sure = limits.spine and not rank and node.chance == 1
+                chance = 1.0 if sure else node.chance * self._calibration.chance(confidence)
+                if chance < least:
                     break
                 forest.add(node, token, chance)
 

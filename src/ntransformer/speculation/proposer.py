@@ -27,6 +27,8 @@ class Limits(NamedTuple):
     deadline: float = math.inf
     children: int = MAX_RANKED
     """The most that a node may have."""
+    spine: bool = False
+    """The likeliest path is taken for certain, so that it grows by a node at every step."""
 
 
 class Proposer(Protocol):

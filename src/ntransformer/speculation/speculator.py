@@ -229,7 +229,9 @@ class Speculator:
             if self._settings.exhaustive:
                 levels = len(sequences) * self._depth
                 children = 1 if size <= levels else WIDTH
-                limits = Limits([0.0] * max(size, WIDTH * levels), None, children=children)
+                limits = Limits(
+                    [0.0] * max(size, WIDTH * levels), None, children=children, spine=True
+                )
             for proposer in round.proposers:
                 proposer.prepare(sequences)
             self._grow(round, sequences, limits)

@@ -7,9 +7,11 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
+from itertools import cycle
 from pathlib import Path
 from statistics import median
 from time import perf_counter
+from typing import cast
 
 from ntransformer.decoding.loop import Loop, Stepper
 from ntransformer.decoding.sampling import Sampling
@@ -18,13 +20,16 @@ from ntransformer.engine.loading import Source
 from ntransformer.engine.speculation import speculation_for
 from ntransformer.engine.wiring import start
 from ntransformer.errors import BudgetError, ContextError, InputError
+from ntransformer.hardware.host import Host, describe_host
 from ntransformer.hardware.machine import process_vram
-from ntransformer.options.loading import Options
+from ntransformer.hardware.slowing import slowed_rate
+from ntransformer.options.loading import MAX_DRAFT_DEPTH, Options
 from ntransformer.planning.plan import Plan
 from ntransformer.program.batch import ExpertUses
 from ntransformer.progress import Progress, silent
 from ntransformer.speculation.drafter import WIDTH
 from ntransformer.speculation.speculator import DEPTH, MOST_ROWS, Speculation
+from ntransformer.tools.acceptance import AcceptingStepper
 from ntransformer.tools.routing import RoutedRunner
 
 log = logging.getLogger(__name__)
@@ -33,6 +38,9 @@ LEAD_IN = 2
 """Untimed passes before each timed decode. They use up the weights fetched during the prefill."""
 
 WARM_UP_TOKENS = 8
+
+IMPOSED_DEPTHS = (3, 8)
+"""With imposed acceptance and no --draft-k: of a chain, and the most of a tree of a given size."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -47,6 +55,8 @@ class Workload:
     """As the options say. With both a depth and a size of tree, every round has them in full."""
     routing: str = "uniform"
     """Of experts: imposed as "uniform" or "local", or the model's "own"."""
+    accept: int | None = None
+    """Guesses that each round keeps, whatever they are."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,6 +111,11 @@ class Report:
     load_seconds: float
     peak_vram_bytes: int | None
     peak_rss_bytes: int | None
+    host: Host
+    slowed_link: float | None
+    """What the link was measured to carry after the tests, if it was slowed."""
+    accepted: int | None
+    """Of each round, if that was imposed."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,6 +127,11 @@ class _Test:
     @property
     def context(self) -> int:
         return self.depth + self.tokens + (1 if self.kind == "prefill" else 2 + LEAD_IN)
+
+    def in_whole_rounds(self, tokens: int) -> "_Test":
+        """A last round that is cut short would cost as much as the others."""
+        whole = -(-self.tokens // tokens) * tokens
+        return replace(self, tokens=whole) if self.kind == "decode" else self
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,7 +148,11 @@ def bench(
 ) -> Report:
     parallel = options.parallel
     tests = list(_tests(workload, parallel))
-    options = options if workload.speculate else replace(options, spec="off")
+    if (accept := workload.accept) is not None:
+        options = _with_room_to_accept(options, accept)
+        tests = [test.in_whole_rounds(1 + accept) for test in tests]
+    elif not workload.speculate:
+        options = replace(options, spec="off")
     options = replace(options, ctx_size=_context(tests, options, source.spec.context))
     draft, began = source.draft(options), perf_counter()
     runner = start(source.file, options, progress, measure_afresh=True, draft_file=draft)
@@ -149,6 +173,18 @@ def bench(
         stepper: Stepper = runner
         if plan.placement.experts and workload.routing != "own":
             stepper = RoutedRunner(runner, local=workload.routing == "local")
+        if accept is not None:
+            if runner.draft is None:
+                raise InputError(
+                    "--accept needs a draft to make the guesses. Pass --draft-model, or a model "
+                    "with a draft head."
+                )
+            if runner.capacity.outputs < parallel * (1 + (options.draft_nodes or 0)):
+                raise BudgetError(
+                    f"The budget allows {runner.capacity.outputs} rows of guesses in a pass, too "
+                    "few for these trees. Lower --draft-nodes or --parallel, or allow more memory."
+                )
+            stepper = cast("Stepper", AcceptingStepper(stepper, cycle([accept])))
         timer = _Timer(stepper, speculation, source.vocabulary, parallel, depth)
         total, finished = len(tests) * (1 + workload.repeat), 0
 
@@ -159,20 +195,41 @@ def bench(
 
         progress("bench", 0, total)
         # A token that leaves early moves fewer weights than the limit counts.
-        bound = None if options.early_exit else limit
+        bound = None if options.early_exit or accept is not None else limit
         timings = [_timing(test, timer.runs(test, workload.repeat, tick), bound) for test in tests]
-        return Report(
-            device=runner.device.name,
-            plan=plan,
-            timings=timings,
-            limit_tok_s=limit,
-            predicted_tok_s=parallel / step.seconds,
-            bottleneck=step.bottleneck,
-            load_seconds=load_seconds,
-            # Memory is reserved at load and never given back, so the last figure is the peak.
-            peak_vram_bytes=process_vram() if plan.placement.on_gpu else 0,
-            peak_rss_bytes=_peak_rss(),
-        )
+        # Memory is reserved at load, so the last figure is the peak.
+        peak_vram, peak_rss = process_vram() if plan.placement.on_gpu else 0, _peak_rss()
+        runner.drain()
+        device, slowed = runner.device.name, slowed_rate(runner.device)
+    return Report(
+        device=device,
+        plan=plan,
+        timings=timings,
+        limit_tok_s=limit,
+        predicted_tok_s=parallel / step.seconds,
+        bottleneck=step.bottleneck,
+        load_seconds=load_seconds,
+        peak_vram_bytes=peak_vram,
+        peak_rss_bytes=peak_rss,
+        host=describe_host(options, plan),
+        slowed_link=slowed,
+        accepted=accept,
+    )
+
+
+def _with_room_to_accept(options: Options, accept: int) -> Options:
+    """Every round gets a tree of one size and depth."""
+    if not options.drafts:
+        raise InputError(f"--accept needs a draft, and --spec {options.spec} loads none.")
+    if accept > MAX_DRAFT_DEPTH:
+        raise InputError(f"--accept must be from 0 to {MAX_DRAFT_DEPTH}, not {accept}.")
+    chain, tree = IMPOSED_DEPTHS
+    nodes = options.draft_nodes or options.draft_k or max(accept, chain)
+    depth = options.draft_k or min(nodes, max(accept, tree))
+    if accept > min(nodes, depth):
+        flag = "--draft-k" if options.draft_k and accept > depth else "--draft-nodes"
+        raise InputError(f"--accept {accept} needs as many guesses in a row. Raise {flag}.")
+    return replace(options, draft_nodes=nodes, draft_k=depth)
 
 
 def _tests(workload: Workload, parallel: int) -> Iterator[_Test]:

@@ -11,6 +11,7 @@ from ntransformer.devices.cuda.executor import CudaExecutor
 from ntransformer.devices.cuda.gpu import STRUCTS, Gpu, Launch, Memory
 from ntransformer.devices.cuda.lowering import READ_ALL
 from ntransformer.devices.cuda.nvme import NvmeKernel, QueueLayout
+from ntransformer.devices.cuda.slow_link import SlowLink
 from ntransformer.program.batch import Capacity
 from ntransformer.program.ops import Program
 from ntransformer.progress import Progress, silent
@@ -19,6 +20,7 @@ from ntransformer.progress import Progress, silent
 class CudaDevice:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
+        self._slow_link: SlowLink | None = None
 
     @property
     def name(self) -> str:
@@ -26,7 +28,14 @@ class CudaDevice:
 
     @property
     def link(self) -> Link:
-        return self._gpu.link
+        return self._slow_link or self._gpu.link
+
+    def pause_link(self, seconds: float) -> None:
+        self._gpu.link.pause(seconds)
+
+    def slow_link(self, rate: float, real: float, overhead: float) -> None:
+        """Holds `link` to a rate below its `real` one. `overhead` is that of `pause_link`."""
+        self._slow_link = SlowLink(self._gpu.link, rate, real, overhead)
 
     @property
     def pci_address(self) -> str:

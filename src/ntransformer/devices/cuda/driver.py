@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from cuda.bindings import driver as cu
 from ntransformer.devices.base import Fence
 from ntransformer.devices.cuda.compiler import Compiler
 from ntransformer.devices.cuda.gpu import Kernel, Launch, Memory, Traits
-from ntransformer.devices.cuda.presence import NoGpuError
+from ntransformer.devices.cuda.presence import DRIVER_LIBRARY, NoGpuError
 from ntransformer.errors import BudgetError, DeviceError
 from ntransformer.progress import Progress, silent
 
@@ -99,6 +100,20 @@ class _Link(_Queue):
     def copy_back(self, dst: int, src: int, nbytes: int) -> None:
         self.enter()
         _call(cu.cuMemcpyDtoHAsync, dst, src, nbytes, self.stream)
+
+    def pause(self, seconds: float) -> None:
+        self.enter()
+        launch, sleep = _host_functions()
+        if status := launch(int(self.stream), sleep, round(seconds * 1e6)):
+            raise DeviceError(f"The GPU failed: cuLaunchHostFunc gave {cu.CUresult(status).name}.")
+
+
+@cache
+def _host_functions() -> tuple[Any, ctypes.c_void_p]:
+    """`cuda.bindings` would not do: it may hold the GIL for as long as a host function runs."""
+    launch = ctypes.CDLL(DRIVER_LIBRARY).cuLaunchHostFunc
+    launch.argtypes = (ctypes.c_void_p,) * 3
+    return launch, ctypes.cast(ctypes.CDLL(None).usleep, ctypes.c_void_p)
 
 
 class _SideQueue(_Queue):

@@ -58,6 +58,11 @@ class Graph(Protocol):
     def close(self) -> None: ...
 
 
+class CopyQueue(Link, Protocol):
+    def pause(self, seconds: float) -> None:
+        """Holds back later work on this queue for at least that long."""
+
+
 class SideQueue(Queue, Protocol):
     """Its kernels run beside the main queue's, and start ahead of them. Usable from any thread."""
 
@@ -74,7 +79,7 @@ class Gpu(Queue, Protocol):
     def traits(self) -> Traits: ...
 
     @property
-    def link(self) -> Link: ...
+    def link(self) -> CopyQueue: ...
 
     @property
     def pci_address(self) -> str: ...

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ntransformer.errors import DeviceError
 
+DRIVER_LIBRARY = "libcuda.so.1"
 NVIDIA_VENDOR = "0x10de"
 DISPLAY_CLASS = "0x03"
 
@@ -15,7 +16,7 @@ class NoGpuError(DeviceError):
 
 def check_driver(pci_devices: Path = Path("/sys/bus/pci/devices")) -> None:
     try:
-        ctypes.CDLL("libcuda.so.1")
+        ctypes.CDLL(DRIVER_LIBRARY)
     except OSError:
         if any(_is_nvidia_gpu(device) for device in pci_devices.glob("*")):
             raise DeviceError(
