@@ -1,12 +1,15 @@
 """What a hybrid computes again. The fake model fails on any state that is not the right one."""
 
 import random
-from itertools import zip_longest
+from itertools import product, zip_longest
+from unittest.mock import Mock
 
 import pytest
 
 from ntransformer.cache.checkpoints import INTERVAL
 from ntransformer.cache.recurrent import SLACK
+from ntransformer.cache.sequence_cache import SequenceCache
+from ntransformer.cache.state import SequenceState
 from ntransformer.decoding.loop import Loop
 from ntransformer.decoding.sequence import Request, Sequence
 from ntransformer.errors import StorageError
@@ -46,6 +49,46 @@ def test_chats_that_take_turns_compute_little_more_than_what_is_new(rewritten, c
         whole, computed = ask(loop, prompt, rng.choice([1, 20, 55]))
         assert turn < 2 or computed <= len(new) + SLACK
         chats[turn % 2] = prompt[:-rewritten] if rewritten else whole
+
+
+def answer(cache, prompt, reply):
+    """`ask` with no model, for long texts."""
+    state = SequenceState(list(prompt))
+    cache.match(state, len(prompt) - 1)
+    computed = len(prompt) - state.computed
+    for more in ([], reply[:-1]):
+        state.tokens += more
+        assert cache.reserve(state)
+        cache.commit(state, cache.chain(state, len(state.tokens)).end)
+    cache.free(state)
+    return computed
+
+
+@pytest.mark.parametrize("drops_reasoning", [False, True])
+@pytest.mark.parametrize(
+    ("checkpoints", "chats", "side_requests"), [(32, 2, 2), (10, 2, 2), (6, 2, 0), (4, 1, 2)]
+)
+def test_long_replies_and_side_requests_cost_a_chat_nothing(
+    checkpoints, chats, side_requests, drops_reasoning
+):
+    """Replies pass regular checkpoints, and an agent asks for a title or a summary in between."""
+    rng = random.Random(0)
+
+    def some(*lengths):
+        return rng.choices(range(1000), k=rng.choice(lengths))
+
+    capacity = Capacity(4096, 32, 8, 32768, 2048, "f16", 2, checkpoints, journal=16)
+    cache = SequenceCache(Mock(capacity=capacity))
+    known, unread = [some(3000) for _ in range(chats)], [3000] * chats
+    for _, chat in product(range(12), range(chats)):
+        new, reply = some(10, 35, 90, 300), some(30, 400, 900, 1500)
+        prompt = known[chat] + new
+        assert answer(cache, prompt, reply) <= unread[chat] + len(new) + SLACK
+        kept = some(10, 200) if drops_reasoning else []
+        known[chat] = prompt[:-3] + kept if drops_reasoning else prompt + reply
+        unread[chat] = len(kept)
+        for _ in range(side_requests):
+            answer(cache, some(200), some(60))
 
 
 @pytest.mark.parametrize("drafts", [False, True])

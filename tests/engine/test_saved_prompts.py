@@ -10,7 +10,7 @@ import ntransformer
 from ntransformer.decoding.loop import Loop
 from ntransformer.decoding.sequence import Request, Sequence
 from ntransformer.engine import saved_prompts
-from ntransformer.engine.prompt_file import Sizes
+from ntransformer.engine.prompt_file import PromptFile, Sizes
 from ntransformer.engine.saved_prompts import SavedPrompts
 from tests.runtime.test_exactness import cuda_targets, start
 from tests.support.devices import Target
@@ -135,6 +135,31 @@ def test_a_hybrid_starts_from_the_last_checkpoint_that_it_shares(run, tmp_path, 
     branch = run(prompt[:1100])
     assert branch.stats.cached_tokens == 1024
     assert branch.tokens == run(prompt[:1100], prompt_cache=None).tokens
+
+
+@pytest.mark.parametrize(("damaged", "cached"), [(False, 1024), (True, 0)])
+def test_a_hybrids_longer_prompt_inherits_the_checkpoints_of_the_file_that_it_replaces(
+    run, tmp_path, damaged, cached
+):
+    run = partial(run, model=write_guessable(tmp_path / "hybrid.gguf"), ctx_size=2048, spec="off")
+    prompt = [65 + n * n % 23 for n in range(1300)]
+    run(prompt[:1200], save=True)
+    if damaged:
+        (file,) = (tmp_path / "kv").iterdir()
+        data, saved = bytearray(file.read_bytes()), PromptFile.read(file, file.read_bytes()[12:44])
+        data[-saved.sizes.checkpoint - 5] ^= 1
+        file.write_bytes(data)
+    assert run(prompt, save=True).stats.cached_tokens == 1168
+    assert len(list((tmp_path / "kv").iterdir())) == 1
+    branch = run(prompt[:1100])
+    assert branch.stats.cached_tokens == cached
+    assert branch.tokens == run(prompt[:1100], prompt_cache=None).tokens
+
+
+@pytest.mark.parametrize(("family", "length"), [("llama", 15), ("qwen35", 64)])
+def test_a_prompt_that_is_too_short_to_save_says_so(run, tmp_path, caplog, family, length):
+    run(PROMPT[:length], save=True, model=write_tiny(tmp_path / "m.gguf", family=family))
+    assert "was not saved" in caplog.text and not any((tmp_path / "kv").iterdir())
 
 
 def test_a_damaged_checkpoint_costs_only_time(run, tmp_path, caplog):

@@ -1,5 +1,6 @@
 """Which copies of recurrent states are kept, when there is room for only a few."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -7,8 +8,8 @@ from enum import Enum, auto
 INTERVAL = 1024
 """Tokens between regular checkpoints, and so the most that an edit costs beyond what follows it."""
 
-_LIKELY = 4 * INTERVAL
-"""Added to the worth of a checkpoint that the next request is expected to start from."""
+_LIKELY = 4
+"""How much more a checkpoint is worth if the next request is expected to start from it."""
 
 
 class Occasion(Enum):
@@ -16,8 +17,10 @@ class Occasion(Enum):
     """On the way to somewhere else."""
     FORK = auto()
     """Where two prompts have parted, as after a system prompt."""
-    TURN = auto()
-    """At the end of a chat's latest prompt or reply."""
+    PROMPT = auto()
+    """Near the end of a chat's latest prompt, in case its template rewrites the reply."""
+    REPLY = auto()
+    """Where a chat's latest reply ended, or was paused."""
 
 
 @dataclass(slots=True, eq=False)
@@ -39,6 +42,17 @@ def latest(checkpoint: Checkpoint | None) -> Checkpoint | None:
     while checkpoint is not None and checkpoint.dropped:
         checkpoint = checkpoint.parent
     return checkpoint
+
+
+def mark(checkpoint: Checkpoint, occasion: Occasion) -> None:
+    """A chat needs only its latest prompt's and its latest reply's, so each supersedes its like."""
+    checkpoint.occasion = occasion
+    if occasion in (Occasion.PROMPT, Occasion.REPLY):
+        older = latest(checkpoint.parent)
+        while older is not None:
+            if older.occasion is occasion:
+                older.occasion = Occasion.PASSING
+            older = latest(older.parent)
 
 
 class Checkpoints:
@@ -66,12 +80,7 @@ class Checkpoints:
     def allocate(self, new: Checkpoint) -> bool:
         """Gives it a slot, unless all that are there are worth more. `file` or `drop` follows."""
         new.used = self._requests
-        if new.occasion is Occasion.TURN:
-            # A template may rewrite the last reply, so the checkpoint before it stays as it is.
-            older = latest(new.parent)
-            while older is not None and (older := latest(older.parent)) is not None:
-                if older.occasion is Occasion.TURN:
-                    older.occasion = Occasion.PASSING
+        mark(new, new.occasion)
         if not self._free:
             others = (each for each in self if each is not self.pinned)
             victim = min(others, key=self._worth, default=None)
@@ -102,6 +111,10 @@ class Checkpoints:
         saved = checkpoint.length - (parent.length if parent else 0)
         if checkpoint.length % INTERVAL == 0:
             saved = max(saved, INTERVAL)
-        if checkpoint.occasion is not Occasion.PASSING:
-            saved += _LIKELY
-        return saved / (1 + self._requests - checkpoint.used)
+        if checkpoint.occasion is Occasion.PASSING:
+            # Only an edit starts from it, so no gap makes it worth another chat's last turn.
+            worth = math.sqrt(saved * min(saved, INTERVAL))
+        else:
+            # A short text counts for less, so an agent's side requests spare its conversation.
+            worth = _LIKELY * (saved + min(checkpoint.length, INTERVAL))
+        return worth / (1 + self._requests - checkpoint.used)

@@ -2,7 +2,14 @@
 
 from collections.abc import Sequence
 
-from ntransformer.cache.checkpoints import INTERVAL, Checkpoint, Checkpoints, Occasion, latest
+from ntransformer.cache.checkpoints import (
+    INTERVAL,
+    Checkpoint,
+    Checkpoints,
+    Occasion,
+    latest,
+    mark,
+)
 from ntransformer.cache.paged import PagedStates, page_before
 from ntransformer.cache.state import SequenceState, StateMemory
 from ntransformer.program.batch import PAGE_SIZE, Replay
@@ -54,7 +61,9 @@ class RecurrentStates:
             turn = (end - _GENERATION_PROMPT) // PAGE_SIZE * PAGE_SIZE
             if start + SLACK <= (fork := len(pages) * PAGE_SIZE) <= turn:
                 state.due[fork] = Occasion.FORK
-            state.due.setdefault(turn, Occasion.TURN)
+            state.due.setdefault(turn, Occasion.PROMPT)
+        elif found and found[-1].occasion is not Occasion.FORK:
+            mark(found[-1], Occasion.PROMPT)
         return start
 
     def allocate(self, state: SequenceState) -> None:
@@ -111,11 +120,15 @@ class RecurrentStates:
         state.unfiled = []
 
     def leave_checkpoint(self, state: SequenceState, slack: int) -> None:
-        """At the very token that it has reached, unless the last is within `slack` of that."""
+        """At the very token that it has reached, unless the last is within `slack` and serves."""
         last = latest(state.checkpoint)
-        if state.slot is None or state.computed - (last.length if last else 0) <= slack:
+        if state.slot is None:
             return
-        new = Checkpoint(state.computed, Occasion.TURN, last)
+        if state.computed - (last.length if last else 0) <= slack:
+            if last is not None and last.occasion is Occasion.PASSING:
+                mark(last, Occasion.REPLY)
+            return
+        new = Checkpoint(state.computed, Occasion.REPLY, last)
         if self._checkpoints.allocate(new):
             self._memory.copy_state(new.slot, state.slot)
             self._checkpoints.file(new, self._paged.publish(state, (new.length - 1) // PAGE_SIZE))

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from ntransformer.cache.checkpoints import INTERVAL
+
 
 class Snapshot(NamedTuple):
     """Read a part at a time, as it may be larger than the free memory."""
@@ -14,3 +16,11 @@ class Snapshot(NamedTuple):
     """By its number."""
     read_checkpoint: Callable[[int], bytes]
     """By its length."""
+
+    def inheriting(self, start: "Snapshot") -> "Snapshot":
+        """With the regular checkpoints that only a snapshot of its start has."""
+        lacking = {n for n in start.checkpoints if n % INTERVAL == 0} - set(self.checkpoints)
+        return self._replace(
+            checkpoints=sorted({*self.checkpoints, *lacking}),
+            read_checkpoint=lambda n: (start if n in lacking else self).read_checkpoint(n),
+        )

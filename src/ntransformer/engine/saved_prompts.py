@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ntransformer.cache.snapshots import Snapshot
 from ntransformer.compression.calibration import identify
@@ -65,7 +66,13 @@ class SavedPrompts:
 
     def _save(self, prompt: list[int], snapshot: Snapshot) -> None:
         length = snapshot.pages * PAGE_SIZE
-        if not length or ((best := self._best(prompt)) and best[0] >= length):
+        if (best := self._best(prompt)) and best[0] >= length:
+            return
+        if not length:
+            log.warning(
+                "The prompt was not saved, since none of it can be resumed: it is too short, or "
+                "--ram has no room for a checkpoint."
+            )
             return
         tokens = np.array(prompt[:length], "<u4")
         outgrown = [
@@ -79,6 +86,15 @@ class SavedPrompts:
                 f"The prompt cache already holds {MOST_PROMPTS} prompts for this model. "
                 "Delete some of its files, and start again."
             )
+        # A prompt that was resumed from a file has only the last of that file's checkpoints.
+        for old in outgrown:
+            with self._reading(old), old.open("rb") as file:
+                start = self._files[old].snapshot(file, 0, self._sizes)
+                self._write(tokens, snapshot.inheriting(start), outgrown)
+                return
+        self._write(tokens, snapshot, outgrown)
+
+    def _write(self, tokens: NDArray[np.uint32], snapshot: Snapshot, outgrown: list[Path]) -> None:
         name = hashlib.sha256(tokens.tobytes()).hexdigest()[:16]
         path = self._folder / f"{self._stem}-v{VERSION}-{name}.kv"
         try:
