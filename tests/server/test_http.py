@@ -49,7 +49,7 @@ def schema(content):
         (CHAT, {"response_format": {"type": "json_schema"}}, "no schema"),
         (CHAT, schema({"type": "colour"}), "colour"),
         (CHAT, schema({"$ref": "#/nowhere"}), "Schema cannot be used"),
-        (CHAT, schema({"type": "array", "uniqueItems": True}), "uniqueItems"),
+        (CHAT, schema({"$dynamicRef": "#node"}), "dynamicRef"),
         (CHAT, {"save_prompt": True}, "--prompt-cache"),
         (TEXT, {"prompt": 5}, "prompt must be"),
         (TEXT, {"prompt": []}, "empty"),

@@ -2,15 +2,19 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from ntransformer.decoding.logits_processors import LogitsProcessor
 from ntransformer.engine.prompts import Messages, Prompter
 from ntransformer.errors import FieldError
+from ntransformer.text.replies.events import Arguments, CallStart, Content
 from ntransformer.text.replies.parser import ReplyParser
 from ntransformer.text.replies.reader import Reader
 from ntransformer.text.reply_forms import Form, Tools, form_of
 from ntransformer.text.tool_prompt import for_template
+
+if TYPE_CHECKING:
+    from ntransformer.text.schema import Schema
 
 _OWN_VARIABLES = frozenset({"self", "messages", "tools", "add_generation_prompt"})
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -85,39 +89,61 @@ def prepare(prompter: Prompter, request: ChatRequest, context: int) -> Chat:
     tail = tokenizer.decode(tokens[-_TAIL_TOKENS:], special=True).rstrip()
     thinking = tail.endswith(form.thought[0])
     may_think = thinking or (form.thought[0] in source and not tail.endswith(form.thought[1]))
-    grammar = _grammar(prompter, form, request, tools, thinking, may_think)
+    schemas = _schemas(request, tools)
+    grammar = _grammar(prompter, form, schemas, thinking, may_think)
     markers = tokenizer.split_markers(form.marks if tools else form.plain_marks)
+
+    def reader() -> Reader:
+        parser = ReplyParser(form, tools, thinking=thinking)
+        return Reader(parser, one_call=not request.parallel_calls)
+
+    def check(drawn: list[int]) -> None:
+        told = reader().push(tokenizer.decode(drawn, special=True), final=True)
+        names = [event.name for event in told if isinstance(event, CallStart)]
+        for index, name in enumerate(names):
+            pieces = (e.text for e in told if isinstance(e, Arguments) and e.index == index)
+            schemas[name].check("".join(pieces))
+        if not names and None in schemas:
+            schemas[None].check("".join(e.text for e in told if isinstance(e, Content)))
+
     return Chat(
         tokens=tokens,
         visible=frozenset(token for token in markers if isinstance(token, int)),
-        reader=lambda: Reader(
-            ReplyParser(form, tools, thinking=thinking), one_call=not request.parallel_calls
-        ),
-        processors=lambda: () if grammar is None else (prompter.grammars.guide(grammar),),
+        reader=reader,
+        processors=lambda: () if grammar is None else (prompter.grammars.guide(grammar, check),),
     )
+
+
+def _schemas(request: ChatRequest, tools: Tools) -> dict[str | None, "Schema"]:
+    """Those that bind the reply: each tool's by its name, and the answer's under None."""
+    forced = request.tool_choice not in ("auto", "none")
+    if request.schema is None and not forced:
+        return {}
+    from ntransformer.text.schema import Schema
+
+    schemas: dict[str | None, Schema] = {} if forced else {None: Schema(request.schema)}
+    return schemas | {name: Schema.of_tool(name, each) for name, each in tools.items()}
 
 
 def _grammar(
     prompter: Prompter,
     form: Form,
-    request: ChatRequest,
-    tools: Tools,
+    schemas: Mapping[str | None, "Schema"],
     thinking: bool,
     may_think: bool,
 ) -> str | None:
     """The reasoning stays free. Only what follows it is bound."""
-    schema, forced = request.schema, request.tool_choice not in ("auto", "none")
-    if schema is None and not forced:
+    if not schemas:
         return None
     grammars = prompter.grammars
     literal = grammars.literal
     answers = []
-    if schema is not None and not forced:
-        answers.append(f"{literal(form.before_answer)} {grammars.json(schema)}")
-    for name, parameters in tools.items():
+    for name, schema in schemas.items():
+        if name is None:
+            answers.append(f"{literal(form.before_answer)} {grammars.json(schema)}")
+            continue
         before, after = literal(form.forced[0].replace("NAME", name)), literal(form.forced[1])
-        arguments = grammars.json({**parameters, "type": "object"}, lenient=True)
-        answers.append(f"{before} {arguments} {after}")
+        answers.append(f"{before} {grammars.json(schema)} {after}")
     rules = [f"answer{i}: {answer}" for i, answer in enumerate(answers)]
     rules.append(f"answer: {' | '.join(f'answer{i}' for i in range(len(answers)))}")
     if not may_think:

@@ -1,7 +1,7 @@
 """Turns the body of a request into the generations that answer it."""
 
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from ntransformer.decoding.logits_processors import Bias, LogitsProcessor
 from ntransformer.engine.chat import Chat, ChatRequest, Named, prepare
@@ -12,6 +12,9 @@ from ntransformer.errors import FieldError, InputError
 from ntransformer.protocol.bodies import MOST_CHOICES, Body, ChatBody, TextBody, Tool
 from ntransformer.protocol.choices import ChatChoice, Choice, TextChoice
 from ntransformer.protocol.response_builder import ResponseBuilder
+
+if TYPE_CHECKING:
+    from ntransformer.text.schema import Schema
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 
@@ -71,9 +74,11 @@ class RequestParser:
             raise FieldError(
                 "prompt", f"A request may ask for {MOST_CHOICES} answers at most. Split it."
             )
-        schema, grammar = body.response_format.wanted(), None
-        if schema is not None:
-            grammar = f"start: {self._prompter.grammars.json(schema)}"
+        wanted, grammar = body.response_format.wanted(), None
+        if wanted is not None:
+            from ntransformer.text.schema import Schema
+
+            grammar = Schema(wanted)
         choices: list[Choice] = []
         for prompt in prompts:
             if not isinstance(prompt, str | list):
@@ -122,12 +127,12 @@ class RequestParser:
             choices.append(ChatChoice(choice, generation, self._tokenizer, scored=body.logprobs))
         return choices
 
-    def _processors(self, body: Body, grammar: str | None) -> tuple[LogitsProcessor, ...]:
+    def _processors(self, body: Body, grammar: "Schema | None") -> tuple[LogitsProcessor, ...]:
         processors: list[LogitsProcessor] = []
         if body.logit_bias or body.presence_penalty or body.frequency_penalty:
             processors.append(Bias(body.logit_bias, body.presence_penalty, body.frequency_penalty))
         if grammar is not None:
-            processors.append(self._prompter.grammars.guide(grammar))
+            processors.append(self._prompter.grammars.json_guide(grammar))
         return tuple(processors)
 
     def _generation(
@@ -135,7 +140,7 @@ class RequestParser:
         tokens: list[int] | Chat,
         settings: dict[str, Any],
         extras: Extras,
-        grammar: str | None,
+        grammar: "Schema | None",
     ) -> Generation:
         # Only an end token can follow the end of a grammar.
         chosen = settings | ({"ignore_eos": False} if grammar else {})

@@ -1,19 +1,30 @@
-"""Keeps a reply within a grammar, through llguidance."""
+"""Grammars for replies, which llguidance compiles."""
 
 import json
-from collections.abc import Mapping
+import re
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
-from numpy.typing import NDArray
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from ntransformer.errors import InputError
-from ntransformer.text.tokenizer import Tokenizer
+from ntransformer.text.gbnf import gbnf_to_lark
+from ntransformer.text.grammar_trial import MAX_SYMBOLS, trial
+from ntransformer.text.guide import Check, Guide, reason
+from ntransformer.text.patterns import ANY_TEXT, escaped
+from ntransformer.text.schema import Schema
+from ntransformer.text.tokenizer import Tokenizer, check_unicode
 
-# Given free white space, a model that is unsure fills its whole budget with it.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# All but the first two bound the time of one token, or the memory of one reply.
+_LIMITS = LLParserLimits(
+    max_grammar_size=MAX_SYMBOLS,
+    initial_lexer_fuel=10 * MAX_SYMBOLS,
+    max_items_in_row=20_000,
+    step_max_items=500_000,
+    step_lexer_fuel=1_000_000,
+    verbose_errors=False,
+)
+_TITLE = re.compile(r'%json \{"title": ("(?:[^"\\]|\\.)*")')
 
 
 class Grammars:
@@ -23,57 +34,62 @@ class Grammars:
         if not tokenizer.end_tokens:
             raise InputError("The model has no end token, so a JSON reply could never end.")
         self._tokenizer = tokenizer
-        wrapper = TokenizerWrapper(_Vocabulary(tokenizer))
-        self._tokens = LLTokenizer(wrapper, eos_token=sorted(tokenizer.end_tokens))
-        self._compiled = lru_cache(32)(self._compile)
+        vocabulary = _Vocabulary(tokenizer)
+        ends = sorted(tokenizer.end_tokens)
+        self._tokens = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=ends)
+        self._blank = np.array([piece.isspace() for piece in vocabulary.tokens])
+        self._compiled = lru_cache(16)(self._compile)
 
     def literal(self, text: str) -> str:
         parts = self._tokenizer.split_markers(text)
-        return " ".join(f"<[{p}]>" if isinstance(p, int) else json.dumps(p) for p in parts)
+        return " ".join(f"<[{p}]>" if isinstance(p, int) else _quoted(p) for p in parts)
 
-    def json(self, schema: Mapping[str, Any], *, lenient: bool = False) -> str:
-        """`lenient` passes over keywords that cannot be enforced, which otherwise are refused."""
-        layout = _LAYOUT | {"lenient": lenient, "coerce_one_of": lenient}
-        return f"%json {json.dumps({**schema, 'x-guidance': layout})}"
+    def json(self, schema: Schema) -> str:
+        """It may allow more than the schema does, so give `guide` a check."""
+        return f"%json {schema.for_grammar}"
+
+    def bare(self, schema: Schema, end: str) -> str:
+        """A value between tags, where a string has no quotes, and the `end` that closes it."""
+        if "string" not in schema.kinds:
+            return f"{self.json(schema)} {self.literal(end)}"
+        strings = schema.strings()
+        text = f"{strings or f'/{ANY_TEXT}/'} & ~/{ANY_TEXT}{escaped(end.strip())}{ANY_TEXT}/"
+        # Lexemes are greedy, so one that ended before its closing text would swallow that.
+        first = self._tokenizer.split_markers(end)[0]
+        closing = first if isinstance(first, str) else ""
+        rules = f"start: TEXT\nTEXT: ({text}) {self.literal(closing)}"
+        string = f"%lark {{\n{rules}\n}} {self.literal(end.removeprefix(closing))}"
+        if strings is None or schema.kinds == {"string"}:
+            return string
+        return f"({string} | {self.bare(schema.without_strings(), end)})"
+
+    def gbnf(self, text: str) -> str:
+        return f"%lark {{\n{gbnf_to_lark(text, self._tokenizer)}\n}}"
 
     def text_until(self, name: str, end: str) -> str:
         """A rule for any text, and the `end` that closes it."""
         if end in self._tokenizer.markers:
-            return f"{name}: /(?s:.*)/ {self.literal(end)}"
-        return f"{name}[lazy]: /(?s:.*)/ {json.dumps(end)}"
+            return f"{name}: /{ANY_TEXT}/ {self.literal(end)}"
+        return f"{name}[lazy]: /{ANY_TEXT}/ {_quoted(end)}"
 
-    def guide(self, grammar: str) -> "Guide":
-        return Guide(self._compiled(grammar).deep_copy())
+    def guide(self, grammar: str, check: Check | None = None) -> Guide:
+        return Guide(self._compiled(grammar), self._tokenizer, self._blank, check)
+
+    def json_guide(self, schema: Schema) -> Guide:
+        """For a text that is one JSON value and nothing else."""
+
+        def check(drawn: list[int]) -> None:
+            schema.check(self._tokenizer.decode(drawn))
+
+        return self.guide(f"start: {self.json(schema)}", check)
 
     def _compile(self, grammar: str) -> LLMatcher:
-        matcher = LLMatcher(self._tokens, LLMatcher.grammar_from_lark(grammar), log_level=0)
-        if matcher.is_error():
-            raise InputError(f"The JSON Schema cannot be used: {_reason(matcher)}. Simplify it.")
-        return matcher
-
-
-class Guide:
-    """For one reply: rules out the tokens that cannot come next."""
-
-    def __init__(self, matcher: LLMatcher) -> None:
-        self._matcher = matcher
-        self._consumed = 0
-
-    def __call__(self, logits: NDArray[np.float32], drawn: list[int]) -> None:
-        matcher = self._after(drawn)
-        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
-        if matcher.is_error():
-            raise InputError(f"The JSON Schema could not be kept: {_reason(matcher)}. Simplify it.")
-        logits[np.unpackbits(bits, count=len(logits), bitorder="little") == 0] = -np.inf
-
-    def preview(self, drawn: list[int], guessed: list[int], tokens: list[int]) -> list[float]:
-        validate = self._after(drawn).validate_tokens
-        return [0.0 if validate([*guessed, token]) > len(guessed) else -np.inf for token in tokens]
-
-    def _after(self, drawn: list[int]) -> LLMatcher:
-        self._matcher.consume_tokens(drawn[self._consumed :])
-        self._consumed = len(drawn)
-        return self._matcher
+        check_unicode(grammar)
+        if not (fault := trial(grammar)):
+            matcher = LLMatcher(self._tokens, grammar, log_level=0, limits=_LIMITS)
+            if not (fault := matcher.get_error()):
+                return matcher
+        raise InputError(f"{_subject(grammar, fault)} cannot be used: {reason(fault)}. Change it.")
 
 
 class _Vocabulary:
@@ -97,7 +113,17 @@ class _Vocabulary:
         return self._tokenizer.encode_parts(["\x02" + text], add_bos=False)[lead:]
 
 
-def _reason(matcher: LLMatcher) -> str:
-    first = matcher.get_error().partition("\n")[0].rpartition("): ")[2]
-    # llguidance goes on to suggest options of its own, which a client cannot set.
-    return first.partition(". Enable ")[0].rstrip(".:")[:200]
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
+def _subject(grammar: str, fault: str) -> str:
+    """The schema that the fault lies in, where it can be told."""
+    titles = set(_TITLE.findall(grammar))
+    if place := re.match(r"at (\d+)\((\d+)\)", fault):
+        line = grammar.split("\n")[int(place[1]) - 1].encode()[int(place[2]) - 1 :]
+        if found := _TITLE.match(line.decode(errors="replace")):
+            titles = {found[1]}
+    if len(titles) == 1:
+        return str(json.loads(titles.pop()))
+    return "The tools' schemas" if titles else "The grammar"
