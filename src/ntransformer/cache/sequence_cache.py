@@ -85,6 +85,21 @@ class SequenceCache:
         self._paged.extend(state, len(state.tokens))
         return True
 
+    def catch_up(self, state: SequenceState, source: SequenceState, limit: int) -> None:
+        """Copies the tokens of a page that `source` has begun, which `match` cannot share.
+
+        The two have the same tokens up to `limit`, and `state` has just been reserved.
+        """
+        start = state.computed
+        end = min(limit, source.computed)
+        if self._needs_checkpoint or not state.reusable or not 0 < end - start < PAGE_SIZE:
+            return
+        ours, theirs = (each.pages[start // PAGE_SIZE] * PAGE_SIZE for each in (state, source))
+        self._memory.move_kv([(theirs + n, ours + n) for n in range(end - start)])
+        if state.slot is not None and not start:
+            self._memory.copy_state(state.slot, None)
+        state.computed = end
+
     def chain(self, state: SequenceState, end: int) -> Span:
         """Its next tokens, up to index `end`."""
         start = state.computed
