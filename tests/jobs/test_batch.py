@@ -182,6 +182,43 @@ def test_two_runs_cannot_share_an_output(run, output):
             run(prompts(1))
 
 
+def renamed_over(path, data):
+    (other := path.with_suffix(".swap")).write_bytes(data)
+    other.replace(path)
+
+
+MEDDLING = {
+    "saved": lambda path: renamed_over(path, path.read_bytes().splitlines(True)[0]),
+    "saved in place": lambda path: path.write_bytes(path.read_bytes().splitlines(True)[0]),
+    "cut within a line": lambda path: os.truncate(path, 30),
+    "removed": lambda path: path.unlink(),
+    "moved": lambda path: path.rename(path.with_suffix(".old")),
+}
+
+
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize("how", MEDDLING)
+def test_an_output_changed_in_mid_run_is_a_failure_that_resumes(run, output, how, last):
+    content = "".join(prompts(1, custom_id=n, max_tokens=1 + n) for n in range(4))
+
+    def meddle(stage, done, total):
+        if (stage, done) == ("batch", 4 if last else 2):
+            MEDDLING[how](output)
+
+    with pytest.raises(StorageError, match="while the batch wrote to it"):
+        run(content, progress=meddle)
+    assert run(content).rows == len(records(output)) == 4
+
+
+def test_an_input_changed_in_mid_run_is_not_called_done(run, tmp_path):
+    def meddle(stage, done, total):
+        if stage == "batch" and done:
+            renamed_over(tmp_path / "in.jsonl", prompts(2, seed=1).encode())
+
+    with pytest.raises(InputError, match="answers another row 1"):
+        run(prompts(2), progress=meddle)
+
+
 def test_a_full_disk_loses_no_finished_row(run, output, monkeypatch):
     def write(descriptor, data, real=os.write):
         real(descriptor, data[: len(data) // 2])

@@ -76,7 +76,17 @@ def test_a_choice_that_cannot_be_made_lists_what_there_is(quant, files, message)
 
 @pytest.mark.parametrize(
     "side",
-    ["mtp-m", "MTP/mtp-m", "m-eagle3-x", "dflash-m", "dspark-m", "m.mmproj", "MMProj-m"],
+    [
+        "mtp-m",
+        "MTP/mtp-m",
+        "MTP/m",
+        "x/mtp/m",
+        "m-eagle3-x",
+        "dflash-m",
+        "dspark-m",
+        "m.mmproj",
+        "MMProj-m",
+    ],
 )
 def test_a_side_file_is_chosen_only_by_its_name(side):
     files = [f"{side}-Q8_0.gguf", "mtp-files/m-MTP-Q8_0.gguf", "imatrix.gguf"]
@@ -85,6 +95,43 @@ def test_a_side_file_is_chosen_only_by_its_name(side):
     for quant in (files[0], f"{side.rpartition('/')[2]}-q8_0"):
         assert choose_files("o/r", quant, files) == [files[0]]
     assert choose_files("o/r", "", [files[0], "model.safetensors"]) == []
+
+
+@pytest.mark.parametrize(
+    ("quant", "files"),
+    [
+        ("", ["m-Q8_0", "mtp-m-Q4_0"]),
+        ("", ["m-Q8_0", "MTP/m-Q4_0-MTP"]),
+        ("Q8_0", ["m-Q8_0", "mtp-m-Q8_0"]),
+        ("Q8_0", ["m-Q8_0", "MTP/m-Q8_0-MTP"]),
+        ("Q8_0", ["m-Q8_0", "MTP/Q8_0"]),
+        ("Q8_0", ["m-Q8_0", "m-mtp-Q8_0"]),
+        ("Q8_0", ["m-MTP-Q8_0", "m-Q4_0"]),
+        ("Q8_0", ["m-mtp-Q8_0", "m-Q4_0"]),
+        ("Q8_0", ["smtp-Q8_0", "m-Q4_0"]),
+        ("", ["m-Q8_0-MTP"]),
+        ("MTP/m-Q8_0-MTP.gguf", ["MTP/m-Q8_0-MTP", "m-Q8_0"]),
+        ("m-Q8_0-MTP", ["MTP/m-Q8_0-MTP", "m-Q8_0"]),
+    ],
+)
+def test_the_first_of_these_is_the_one_fetched(hub, get, quant, files):
+    hub.files = {f"{stem}.gguf": raw.build() for stem in files}
+    assert str(get(f"{NAME}:{quant}".rstrip(":"))).endswith(f"m-gguf/{files[0]}.gguf")
+
+
+@pytest.mark.parametrize("side", ["eagle3-m-Q8_0.gguf", "MTP/m-Q8_0-MTP.gguf"])
+def test_a_drafts_quantization_is_not_the_models(hub, get, side):
+    hub.files = dict.fromkeys(("m-MXFP4.gguf", side), WHOLE)
+    with pytest.raises(ModelError, match=r"no Q8_0.*one of: MXFP4\.$"):
+        get(f"{NAME}:Q8_0")
+
+
+def test_a_draft_that_an_earlier_release_took_for_the_model_is_not_kept_so(hub, get, monkeypatch):
+    hub.files = dict.fromkeys(("m-Q8_0.gguf", "mtp-m-Q4_0.gguf"), WHOLE)
+    with monkeypatch.context() as earlier:
+        earlier.setattr("ntransformer.sources.hub_names.is_passed_over", lambda *names: False)
+        draft = get()
+    assert (draft.name, get().name, draft.exists()) == ("mtp-m-Q4_0.gguf", "m-Q8_0.gguf", True)
 
 
 def test_a_draft_is_fetched_beside_its_model(hub, get):

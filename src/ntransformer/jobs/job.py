@@ -19,6 +19,8 @@ from ntransformer.progress import Progress
 log = logging.getLogger(__name__)
 
 SAMPLE_ROWS = 128
+_LONGEST_SAMPLED = 1 << 22
+"""A longer row is unlikely to fit, so it counts as bad instead of being held and read twice."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +68,16 @@ def run_job(
             raise InputError(
                 f"{source_path} grew shorter while it was read. Run the command again."
             )
-        return Summary(rows, resumed, results.failed, results.tokens, perf_counter() - began)
+        summary = Summary(rows, resumed, results.failed, results.tokens, perf_counter() - began)
+    _confirm(source_path, output, rows)
+    return summary
+
+
+def _confirm(source_path: Path, output: Path, rows: int) -> None:
+    """By their names, since either file may have been saved over since it was opened."""
+    with closing(ResultsFile(output, rows)) as results:
+        if next(results.pending(read_rows(source_path)), None):
+            raise results.changed()
 
 
 def _sample(rows: Iterable[Row]) -> list[Row]:
@@ -74,6 +85,8 @@ def _sample(rows: Iterable[Row]) -> list[Row]:
     sample: list[Row] = []
     chance = random.Random(0)
     for seen, row in enumerate(rows):
+        if len(row.text) > _LONGEST_SAMPLED:
+            row = row._replace(text="")
         if seen < SAMPLE_ROWS:
             sample.append(row)
         elif (place := chance.randint(0, seen)) < SAMPLE_ROWS:

@@ -36,6 +36,7 @@ class ResultsFile:
             raise self._failure(error) from None
         try:
             self._take_over()
+            self._size = os.fstat(self._descriptor).st_size
         except BaseException as error:
             self.close()
             if isinstance(error, OSError):
@@ -58,6 +59,9 @@ class ResultsFile:
             return
         data = memoryview(b"".join(record.line for record in records))
         try:
+            if not self._is_as_it_was_left():
+                raise self.changed()
+            self._size += len(data)
             while data:
                 data = data[os.write(self._descriptor, data) :]
             os.fsync(self._descriptor)
@@ -69,6 +73,20 @@ class ResultsFile:
 
     def close(self) -> None:
         os.close(self._descriptor)
+
+    def changed(self) -> StorageError:
+        return StorageError(
+            f"{self._path} was changed, replaced or removed while the batch wrote to it. "
+            "Run the same command again: the rows that it holds are kept."
+        )
+
+    def _is_as_it_was_left(self) -> bool:
+        """An editor saves by renaming a new file over it, or by writing what it read earlier."""
+        try:
+            named = self._path.stat()
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        return os.path.samestat(named, os.fstat(self._descriptor)) and named.st_size == self._size
 
     def _take_over(self) -> None:
         if not stat.S_ISREG(os.fstat(self._descriptor).st_mode):

@@ -13,8 +13,10 @@ PREFERRED = ("Q4_K_M", "Q4_K_XL", "Q4_K_S", "MXFP4", "Q4_0", "Q5_K_M", "Q6_K", "
 _NAME = re.compile(r"hf:(?://)?(\w[\w.-]{0,95}/\w[\w.-]{0,95})(?::(\w[\w./-]{0,200}))?", re.ASCII)
 _SHARD = re.compile(r"(-\d{5}-of-(\d{5}))?\.gguf$")
 _QUANT = re.compile(r"(?<![^-_./])(?:[IT]?Q\d\w*|B?FP?(?:16|32)|MXFP4\w*)(?![^-./])", re.IGNORECASE)
-_SIDE_FILE = re.compile(r"(?i:mmproj|imatrix[^-_]*$)|(mtp|eagle3|dflash|dspark)-[^/]*$")
-"""Projectors, importance matrices and drafts. Case counts for drafts: -MTP- marks a whole model."""
+_SIDE_FILE = re.compile(
+    r"(?i:mmproj|imatrix[^-_]*$|(^|/)mtp/)|((^|/)mtp|eagle3|dflash|dspark)-[^/]*$"
+)
+"""Projectors, importance matrices and drafts. MTP within a name marks a model that has its head."""
 
 _HIDDEN = re.compile(r"(^|/)[./]")
 """This also covers every name that would lead out of the cache's folder."""
@@ -30,18 +32,22 @@ def parse(model: str) -> tuple[str, str]:
     return match[1], match[2] or ""
 
 
-def choose_files(repo: str, quant: str, offered: Collection[str]) -> list[str]:
-    """One model's shards in order, or none if the repository holds no GGUF model.
+def is_passed_over(name: str, quant: str) -> bool:
+    """A side file is chosen only when `quant` is its name."""
+    stem, wanted = (_SHARD.sub("", each).upper() for each in (name, quant))
+    is_named = f"/{stem}".endswith(f"/{wanted}") and not _QUANT.fullmatch(wanted)
+    return bool(_SIDE_FILE.search(name)) and not is_named
 
-    A side file is chosen only when `quant` is its name.
-    """
+
+def choose_files(repo: str, quant: str, offered: Collection[str]) -> list[str]:
+    """One model's shards in order, or none if the repository holds no GGUF model."""
     models: dict[str, list[str]] = {}
-    passed_over, named = [], f"/{_SHARD.sub('', quant).upper()}"
+    passed_over = []
     for name in sorted(offered):
         if not (shard := _SHARD.search(name)) or _HIDDEN.search(name):
             continue
         stem = name[: shard.start()]
-        if _SIDE_FILE.search(name) and not f"/{stem.upper()}".endswith(named):
+        if is_passed_over(name, quant):
             passed_over.append(name)
         # Some publish a model both whole and in shards.
         elif stem not in models or _count(models[stem][0]) == _count(name):
@@ -83,6 +89,8 @@ def _choose(repo: str, quant: str, stems: list[str]) -> str:
             if re.search(rf"(^|[-./]|(?<![A-Z]\d)_){re.escape(wanted)}$", stem.upper())
             or _quant_of(stem) == wanted
         ]
+        # Some name a head like m-mtp-Q8_0, which only the model beside it gives away.
+        found = [stem for stem in found if "-mtp-" not in stem] or found
         if len(found) > 1:
             raise ModelError(
                 f"{repo} has several models at {wanted}. Put one of these after the colon: "

@@ -109,7 +109,11 @@ def _from_hub(repo: str, quant: str, progress: Progress, models: Path) -> Path:
         return folder / link.readlink()
 
     if link.is_symlink() and _is_whole(chosen()):
-        return chosen()
+        if not hub_names.is_passed_over(str(link.readlink()), quant):
+            return chosen()
+        # Release 0.1.0 could take a draft head for the model.
+        with writing_to(folder):
+            link.unlink(missing_ok=True)
     try:
         _cached(link, build)
     except ModelError as error:
