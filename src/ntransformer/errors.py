@@ -24,6 +24,11 @@ class FieldError(InputError):
 class ContextError(InputError):
     """The tokens do not fit in the context."""
 
+    def __init__(self, *message: object, tokens: int | None = None, context: int | None = None):
+        """`tokens` are the prompt's, or as many as it has at least."""
+        super().__init__(*message)
+        self.tokens, self.context = tokens, context
+
 
 class BudgetError(Error):
     """The memory allowed or available is too small."""

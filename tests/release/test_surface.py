@@ -119,6 +119,7 @@ def test_routes(tmp_path, cache_home):
         routes = live.service.app.routes
     assert {f"{method}:{route.path}" for route in routes for method in route.methods} == words(
         "POST:/v1/chat/completions POST:/v1/completions GET:/v1/models GET:/v1/models/{name:path} "
+        "POST:/v1/responses POST:/v1/messages POST:/v1/messages/count_tokens "
         "GET:/health HEAD:/health GET:/metrics GET:/status GET:/"
     )
 

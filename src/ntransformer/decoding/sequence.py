@@ -44,7 +44,9 @@ class Request:
             fault = "leaving no room for a reply" if length == context else "which is too few"
             raise ContextError(
                 f"The prompt has {length} tokens and the context holds {context}, {fault}. "
-                "Shorten the prompt or raise --ctx-size."
+                "Shorten the prompt or raise --ctx-size.",
+                tokens=length,
+                context=context,
             )
 
 

@@ -34,7 +34,7 @@ class ChatRequest:
     messages: Messages
     tools: Sequence[Mapping[str, Any]] = ()
     tool_choice: Literal["auto", "none", "required"] | Named = "auto"
-    parallel_calls: bool = True
+    parallel_calls: bool | None = None
     thinking: bool | None = None
     """None leaves it to the effort, and then to the template."""
     effort: str | None = None
@@ -95,7 +95,7 @@ def prepare(prompter: Prompter, request: ChatRequest, context: int) -> Chat:
 
     def reader() -> Reader:
         parser = ReplyParser(form, tools, thinking=thinking)
-        return Reader(parser, one_call=not request.parallel_calls)
+        return Reader(parser, one_call=request.parallel_calls is False)
 
     def check(drawn: list[int]) -> None:
         told = reader().push(tokenizer.decode(drawn, special=True), final=True)

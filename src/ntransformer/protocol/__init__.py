@@ -1,1 +1,1 @@
-"""The OpenAI request and response shapes, which the server and batch jobs share."""
+"""The APIs' requests and responses: thin dialects over the engine's one chat request."""

@@ -1,151 +1,58 @@
-"""The fields of a request, checked. Unknown fields are ignored, and null is the same as absent."""
+"""The JSON of requests and responses, and the limits on its shape."""
 
 import json
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+import sys
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+import numpy as np
 
-from ntransformer.errors import FieldError, InputError
+from ntransformer.errors import InputError
 
-MOST_CHOICES = 128
-"""In one request: `n` times the number of prompts."""
+Json = dict[str, Any]
 
-MOST_LOGPROBS = 20
-MOST_STOPS, LONGEST_STOP = 64, 256
+MOST_NESTING = 150
+MOST_CONTAINERS = 250_000
+"""Objects and arrays. The parser holds the interpreter's lock for as long as it makes them."""
 
-_ENDLESS = 2**31
-_Count = Annotated[int, Field(ge=0, le=_ENDLESS)]
-_Best = Annotated[int, Field(ge=0, le=MOST_LOGPROBS)]
-_Penalty = Annotated[float, Field(ge=-2, le=2)]
-_Stop = Annotated[str, Field(max_length=LONGEST_STOP)]
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_FINITE = {"NaN": None, "Infinity": sys.float_info.max, "-Infinity": -sys.float_info.max}
 
 
-class _Shape(BaseModel):
-    model_config = ConfigDict(allow_inf_nan=False, frozen=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, given: Any) -> Any:
-        if isinstance(given, Mapping):
-            return {key: value for key, value in given.items() if value is not None}
-        return given
-
-
-class StreamOptions(_Shape):
-    include_usage: bool = False
-
-
-class Schema(_Shape):
-    content: dict[str, Any] = Field(default={}, alias="schema")
-
-
-class ResponseFormat(_Shape):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: Schema | None = None
-    content: dict[str, Any] | None = Field(default=None, alias="schema")
-    """Where llama.cpp's clients put it."""
-
-    def wanted(self) -> dict[str, Any] | None:
-        """The schema to keep to, if any."""
-        if self.type == "text":
-            return None
-        given = self.json_schema.content if self.json_schema else self.content
-        if given is None and self.type == "json_schema":
-            raise FieldError(
-                "response_format", "response_format has no schema. Give json_schema.schema."
-            )
-        return {"type": "object"} if given is None else given
-
-
-class Function(_Shape):
-    name: Annotated[str, Field(pattern=r"^[\w.-]{1,128}$")]
-    parameters: dict[str, Any] = {"type": "object", "properties": {}, "additionalProperties": False}
-
-
-class Tool(_Shape):
-    type: Literal["function"] = "function"
-    function: Function
-
-
-class Body(_Shape):
-    max_tokens: _Count | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repeat_penalty: float | None = None
-    seed: int | None = None
-    stop: Annotated[list[_Stop], Field(max_length=MOST_STOPS)] = []
-    ignore_eos: bool = False
-    save_prompt: bool = False
-    n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    presence_penalty: _Penalty = 0.0
-    frequency_penalty: _Penalty = 0.0
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
-    response_format: ResponseFormat = ResponseFormat()
-
-    @classmethod
-    def read(cls, given: object, defaults: Mapping[str, Any]) -> Self:
-        if not isinstance(given, dict):
-            raise InputError("The request must be a JSON object.")
-        fields = {key: value for key, value in given.items() if value is not None}
-        if "max_completion_tokens" in fields:
-            fields["max_tokens"] = fields["max_completion_tokens"]
-        if "repetition_penalty" in fields:
-            fields.setdefault("repeat_penalty", fields["repetition_penalty"])
-        if isinstance(fields.get("stop"), str):
-            fields["stop"] = [fields["stop"]]
-        # How llama.cpp's and vLLM's clients say "none".
-        for key, meaning in ("max_tokens", _ENDLESS), ("seed", None), ("top_k", 0):
-            if fields.get(key) == -1:
-                fields[key] = meaning
-        try:
-            return cls.model_validate({**defaults, **fields})
-        except ValidationError as error:
-            faults = error.errors()
-            # Of a union's faults, a wrong word is best answered by the one that lists the words.
-            words = (f for f in faults if f["type"] == "literal_error" and type(f["input"]) is str)
-            fault = next(words, faults[-1])
-            where = ".".join(str(part) for part in fault["loc"] if "[" not in str(part))
-            reason = fault["msg"].partition(" or instance of")[0]
-            found = "" if fault["type"] == "missing" else f", not {fault['input']!r:.60}"
-            raise FieldError(str(fault["loc"][0]), f"{where:.80}: {reason}{found}.") from None
-
-
-class TextBody(Body):
-    prompt: Any
-    echo: bool = False
-    logprobs: _Best | None = None
-    best_of: int | None = None
-    suffix: str = ""
-
-
-class ChatBody(Body):
-    messages: Any
-    logprobs: bool = False
-    top_logprobs: _Best = 0
-    tools: list[Tool] = []
-    tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
-    parallel_tool_calls: bool = True
-    reasoning_effort: str | None = None
-    chat_template_kwargs: dict[str, Any] = {}
-
-
-def parse_json(text: str | bytes) -> object:
+def parse_json(body: str | bytes) -> object:
     try:
+        text = body
+        if isinstance(text, bytes):
+            text = text.decode(json.detect_encoding(text), "surrogatepass")
+        _check_shape(text)
         return json.loads(text)
-    except RecursionError:
-        raise InputError("The JSON is nested too deeply. Flatten it.") from None
+    except InputError:
+        raise
     except ValueError as error:
         raise InputError(f"The request is not valid JSON: {error}.") from None
 
 
 def dump_json(value: object) -> bytes:
-    """On one line, for any reader. Half a surrogate pair comes out as its JSON escape."""
-    text = json.dumps(value, ensure_ascii=False)
+    """Strict, and on one line for any reader. Half a surrogate pair comes out as its escape."""
+    try:
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False)
+    except ValueError:
+        return dump_json(json.loads(json.dumps(value), parse_constant=_FINITE.get))
     for newline in "\x85\u2028\u2029":
         text = text.replace(newline, f"\\u{ord(newline):04x}")
     return text.encode(errors="backslashreplace")
+
+
+def _check_shape(text: str) -> None:
+    """Counts the brackets that lie outside strings, and builds nothing."""
+    if text.count("[") + text.count("{") <= MOST_NESTING:
+        return
+    data = text.encode(errors="replace").replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(data.translate(None, _NOT_STRUCTURE), np.uint8)
+    quotes = marks == ord('"')
+    brackets = marks[~(quotes | np.logical_xor.accumulate(quotes))]
+    opens = (brackets == ord("[")) | (brackets == ord("{"))
+    first = opens[: 2 * MOST_CONTAINERS]
+    if np.cumsum(np.where(first, 1, -1)).max(initial=0) > MOST_NESTING:
+        raise InputError(f"The JSON is nested too deeply: over {MOST_NESTING} levels. Flatten it.")
+    if np.count_nonzero(opens) > MOST_CONTAINERS:
+        raise InputError(f"The JSON has over {MOST_CONTAINERS:,} objects and arrays. Send fewer.")

@@ -1,22 +1,31 @@
-"""Turns the body of a request into the generations that answer it."""
+"""Turns the body of a request, in any dialect, into the generations that answer it."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, cast
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, cast
 
 from ntransformer.decoding.logits_processors import Bias, LogitsProcessor
-from ntransformer.engine.chat import Chat, ChatRequest, Named, prepare
+from ntransformer.engine.chat import prepare, prompt_tokens
 from ntransformer.engine.core import Engine
 from ntransformer.engine.generation import Extras, Generation, Settings
 from ntransformer.engine.prompts import Prompter
-from ntransformer.errors import FieldError, InputError
-from ntransformer.protocol.bodies import MOST_CHOICES, Body, ChatBody, TextBody, Tool
-from ntransformer.protocol.choices import ChatChoice, Choice, TextChoice
+from ntransformer.errors import FieldError
+from ntransformer.program.batch import MAX_PENALIZED
+from ntransformer.protocol.bodies import Json
+from ntransformer.protocol.completions.choices import ChatChoice, Choice, TextChoice
+from ntransformer.protocol.completions.request import ChatCompletionsBody, TextBody
+from ntransformer.protocol.completions.response import Completion
+from ntransformer.protocol.fields import Body, ChatBody
+from ntransformer.protocol.messages.request import MessagesBody
+from ntransformer.protocol.messages.response import Message
 from ntransformer.protocol.response_builder import ResponseBuilder
-
-if TYPE_CHECKING:
-    from ntransformer.text.schema import Schema
+from ntransformer.protocol.responses.request import ResponsesBody
+from ntransformer.protocol.responses.response import Response
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
+COUNT_TOKENS = f"{MESSAGES}/count_tokens"
 
 
 class RequestParser:
@@ -42,60 +51,59 @@ class RequestParser:
 
     def begin(self, url: str, given: object, seed: int) -> ResponseBuilder:
         """Raises an `InputError` for whatever is wrong. `seed` is the last resort."""
-        body = (ChatBody if url == CHAT else TextBody).read(given, self._defaults)
-        settings = body.model_dump(include=set(Settings.__annotations__), exclude_none=True)
-        settings.setdefault("seed", seed)
-        if body.save_prompt and not self._can_save:
-            raise FieldError(
-                "save_prompt", "There is nowhere to save the prompt. Start with --prompt-cache."
-            )
-        self._prompter.ids(body.logit_bias)
-        try:
-            if isinstance(body, ChatBody):
-                tools = cast("dict[str, Any]", given).get("tools")
-                choices = self._chat(body, tools, settings)
-            else:
-                choices = self._text(body, settings)
-        except RecursionError:
-            raise InputError("The request is nested too deeply. Flatten it.") from None
-        return ResponseBuilder(self._model, body, choices)
+        model, defaults, tokenizer = self._model, self._defaults, self._tokenizer
+        if url == TEXT:
+            text = TextBody.read(given, defaults)
+            return Completion(model, text, self._text(text, seed))
+        if url == MESSAGES:
+            messages = MessagesBody.read(given, defaults)
+            return Message(model, messages, *self._chat(messages, seed))
+        if url == RESPONSES:
+            responses = ResponsesBody.read(given, defaults)
+            (generation,) = self._chat(responses, seed)
+            return Response(model, responses, cast("Json", given), generation, tokenizer)
+        chat = ChatCompletionsBody.read(given, defaults)
+        choices = [
+            ChatChoice(index, generation, tokenizer, scored=chat.logprobs)
+            for index, generation in enumerate(self._chat(chat, seed))
+        ]
+        return Completion(model, chat, choices)
 
-    def _text(self, body: TextBody, settings: dict[str, Any]) -> list[Choice]:
-        if body.suffix:
-            raise FieldError(
-                "suffix", "suffix is not supported. Put the infill marks in the prompt."
-            )
-        if body.best_of not in (None, body.n):
-            raise FieldError("best_of", "best_of is not supported. Ask for n, with logprobs.")
-        given = body.prompt
-        several = isinstance(given, list) and given and isinstance(given[0], str | list)
-        prompts = given if several else [given]
-        if len(prompts) * body.n > MOST_CHOICES:
-            raise FieldError(
-                "prompt", f"A request may ask for {MOST_CHOICES} answers at most. Split it."
-            )
-        wanted, grammar = body.response_format.wanted(), None
-        if wanted is not None:
-            from ntransformer.text.schema import Schema
+    def count(self, given: object) -> Json:
+        """The tokens of a Messages request's prompt, whether they fit or not."""
+        request = MessagesBody.read(given, self._defaults).request()
+        return {"input_tokens": len(prompt_tokens(self._prompter, request))}
 
-            grammar = Schema(wanted)
+    def _chat(self, body: ChatBody, seed: int) -> list[Generation]:
+        settings, biases = self._settings(body, seed), self._biases(body)
+        chat = prepare(self._prompter, body.request(), self._context)
+        extras = partial(Extras, processors=biases, logprobs=body.best_logprobs)
+        return [
+            Generation(self._prompter, self._context, chat, settings, extras(choice=choice))
+            for choice in range(body.n)
+        ]
+
+    def _text(self, body: TextBody, seed: int) -> list[Choice]:
+        settings, biases = self._settings(body, seed), self._biases(body)
+        prompts, guide = body.prompts(), self._guide(body)
+        if guide:  # only an end token can follow the end of a grammar
+            settings["ignore_eos"] = False
         choices: list[Choice] = []
         for prompt in prompts:
-            if not isinstance(prompt, str | list):
-                raise FieldError("prompt", "prompt must be a string, token ids, or a list of them.")
-            tokens = self._prompter.text(prompt) if isinstance(prompt, str) else prompt
-            tokens = self._prompter.ids(tokens)
+            tokens = self._prompter.encode(
+                prompt if isinstance(prompt, str) else self._prompter.ids(prompt), self._context
+            )
             for choice in range(body.n):
                 extras = Extras(
                     choice=choice,
-                    processors=self._processors(body, grammar),
+                    processors=(*biases, guide()) if guide else biases,
                     logprobs=body.logprobs,
                     score_prompt=body.echo,
                 )
                 choices.append(
                     TextChoice(
                         len(choices),
-                        self._generation(tokens, settings, extras, grammar),
+                        Generation(self._prompter, self._context, tokens, settings, extras),
                         self._tokenizer,
                         scored=body.logprobs is not None,
                         echo=prompt if body.echo else None,
@@ -103,45 +111,40 @@ class RequestParser:
                 )
         return choices
 
-    def _chat(self, body: ChatBody, given_tools: Any, settings: dict[str, Any]) -> list[Choice]:
-        """No turn is dropped from a chat that is too long, since the client would not know."""
-        wanted = body.tool_choice
-        request = ChatRequest(
-            messages=body.messages,
-            tools=given_tools or (),
-            tool_choice=Named(wanted.function.name) if isinstance(wanted, Tool) else wanted,
-            parallel_calls=body.parallel_tool_calls,
-            effort=body.reasoning_effort,
-            schema=body.response_format.wanted(),
-            variables=body.chat_template_kwargs,
-        )
-        chat = prepare(self._prompter, request, self._context)
-        choices: list[Choice] = []
-        for choice in range(body.n):
-            extras = Extras(
-                choice=choice,
-                processors=self._processors(body, None),
-                logprobs=body.top_logprobs if body.logprobs else None,
+    def _settings(self, body: Body, seed: int) -> Settings:
+        """What the request and the flags leave open stays out, for the model's file to fill."""
+        if body.save_prompt and not self._can_save:
+            raise FieldError(
+                "save_prompt", "There is nowhere to save the prompt. Start with --prompt-cache."
             )
-            generation = self._generation(chat, settings, extras, None)
-            choices.append(ChatChoice(choice, generation, self._tokenizer, scored=body.logprobs))
-        return choices
+        settings = {name: getattr(body, name) for name in Settings.__annotations__}
+        settings |= {"max_tokens": body.limit, "stop": body.stops}
+        if body.repeat_last_n == 0:
+            settings["repeat_penalty"] = 1.0
+        elif body.repeat_last_n not in (None, MAX_PENALIZED) and body.repeat_penalty != 1:
+            raise FieldError(
+                "repeat_last_n", f"repeat_last_n can only be {MAX_PENALIZED}, or 0. Remove it."
+            )
+        given = {name: value for name, value in settings.items() if value is not None}
+        return cast("Settings", {"seed": seed, **given})
 
-    def _processors(self, body: Body, grammar: "Schema | None") -> tuple[LogitsProcessor, ...]:
-        processors: list[LogitsProcessor] = []
-        if body.logit_bias or body.presence_penalty or body.frequency_penalty:
-            processors.append(Bias(body.logit_bias, body.presence_penalty, body.frequency_penalty))
-        if grammar is not None:
-            processors.append(self._prompter.grammars.json_guide(grammar))
-        return tuple(processors)
+    def _biases(self, body: Body) -> tuple[LogitsProcessor, ...]:
+        biases: dict[int, float] = defaultdict(float)
+        for key, bias in body.logit_bias:
+            named = [key] if isinstance(key, int) else self._tokenizer.encode(key, add_bos=False)
+            for token in set(named):
+                biases[token] += bias
+        self._prompter.ids(biases)
+        penalties = body.presence_penalty, body.frequency_penalty
+        return (Bias(dict(biases), *penalties),) if biases or any(penalties) else ()
 
-    def _generation(
-        self,
-        tokens: list[int] | Chat,
-        settings: dict[str, Any],
-        extras: Extras,
-        grammar: "Schema | None",
-    ) -> Generation:
-        # Only an end token can follow the end of a grammar.
-        chosen = settings | ({"ignore_eos": False} if grammar else {})
-        return Generation(self._prompter, self._context, tokens, cast("Settings", chosen), extras)
+    def _guide(self, body: TextBody) -> Callable[[], LogitsProcessor] | None:
+        """What makes each answer's guide, if the request binds its text."""
+        if (schema := body.answer_schema()) is not None:
+            from ntransformer.text.schema import Schema
+
+            return partial(self._prompter.grammars.json_guide, Schema(schema))
+        if body.grammar:
+            grammars = self._prompter.grammars
+            return partial(grammars.guide, f"start: {grammars.gbnf(body.grammar)}")
+        return None

@@ -1,1 +1,1 @@
-"""The OpenAI API over HTTP, and a chat page."""
+"""OpenAI's and Anthropic's APIs over HTTP, and a chat page."""

@@ -12,8 +12,7 @@ from ntransformer.engine.dispatch import Dispatcher, StoppedError
 from ntransformer.engine.generation import Delta
 from ntransformer.errors import Error
 from ntransformer.protocol.api_errors import ApiError
-from ntransformer.protocol.bodies import dump_json
-from ntransformer.protocol.choices import Json
+from ntransformer.protocol.bodies import Json, dump_json
 from ntransformer.protocol.response_builder import ResponseBuilder
 from ntransformer.server.guards import refusal
 

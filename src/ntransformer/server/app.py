@@ -22,7 +22,14 @@ from ntransformer.engine.core import Engine
 from ntransformer.errors import Error
 from ntransformer.protocol.api_errors import ApiError
 from ntransformer.protocol.bodies import parse_json
-from ntransformer.protocol.request_parser import CHAT, TEXT, RequestParser
+from ntransformer.protocol.request_parser import (
+    CHAT,
+    COUNT_TOKENS,
+    MESSAGES,
+    RESPONSES,
+    TEXT,
+    RequestParser,
+)
 from ntransformer.protocol.response_builder import ResponseBuilder
 from ntransformer.server.answer import Answer
 from ntransformer.server.guards import Access, Guard, refusal
@@ -49,8 +56,9 @@ class Service:
 
         # FastAPI's own pages of documentation load scripts from a CDN.
         self.app = app = FastAPI(openapi_url=None)
-        app.post(CHAT)(self._chat)
-        app.post(TEXT)(self._text)
+        for url in CHAT, TEXT, RESPONSES, MESSAGES:
+            app.post(url)(self._generate)
+        app.post(COUNT_TOKENS)(self._count_tokens)
         app.get("/v1/models")(self._models)
         app.get("/v1/models/{name:path}")(self._model)
         app.api_route("/health", methods=["GET", "HEAD"])(self._health)
@@ -63,11 +71,22 @@ class Service:
             origins = sorted(access.origins)
             app.add_middleware(CORSMiddleware, origins, ["GET", "POST"], ["*"])
 
-    async def _chat(self, request: Request) -> Response:
-        return await self._complete(request, CHAT)
+    async def _generate(self, request: Request) -> Response:
+        return await self._complete(request, request.scope["route"].path)
 
-    async def _text(self, request: Request) -> Response:
-        return await self._complete(request, TEXT)
+    async def _count_tokens(self, request: Request) -> Response:
+        try:
+            body = await self._read(request)
+            if body is None:
+                message = f"The body is over {self._limits.body_bytes:,} bytes. Raise --max-body."
+                return refusal(ApiError(413, "body_too_large", message))
+            return JSONResponse(
+                await run_in_threadpool(lambda: self._parser.count(parse_json(body)))
+            )
+        except ClientDisconnect:
+            return Response(status_code=400)
+        except Error as error:
+            return refusal(ApiError.of(error))
 
     async def _complete(self, request: Request, url: str) -> Response:
         limits, metrics, began = self._limits, self._metrics, time.monotonic()
@@ -119,9 +138,12 @@ class Service:
         return bytes(body)
 
     async def _models(self) -> dict[str, Any]:
-        return {"object": "list", "data": [await self._model(self._engine.name)]}
+        name = self._engine.name
+        pages = {"has_more": False, "first_id": name, "last_id": name}
+        return {"object": "list", "data": [await self._model(name)], **pages}
 
     async def _model(self, name: str) -> dict[str, Any]:
+        """With OpenAI's fields, and then Anthropic's."""
         if name != self._engine.name:
             raise HTTPException(404)
         return {
@@ -130,6 +152,11 @@ class Service:
             "created": self._started,
             "owned_by": "ntransformer",
             "max_model_len": self._engine.loop.context,
+            "type": "model",
+            "display_name": name,
+            "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self._started)),
+            "lifecycle": "active",
+            "max_input_tokens": self._engine.loop.context,
         }
 
     async def _health(self) -> Response:
@@ -164,7 +191,7 @@ class Service:
 async def _no_route(request: Request, error: HTTPException) -> Response:
     message = (
         f"{error.detail}: {request.method} {request.url.path:.80}. "
-        f"POST to {CHAT} or {TEXT}, or GET /v1/models."
+        f"POST to {CHAT}, {TEXT}, {RESPONSES} or {MESSAGES}, or GET /v1/models."
     )
     code = "not_found" if error.status_code == 404 else "invalid_request"
     return refusal(ApiError(error.status_code, code, message), dict(error.headers or {}))

@@ -10,6 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ntransformer.protocol.api_errors import ApiError
 from ntransformer.protocol.bodies import dump_json
+from ntransformer.protocol.request_parser import MESSAGES
 
 _LOOPBACK = frozenset({"localhost", "127.0.0.1", "::1"})
 _WITHOUT_KEY = frozenset({"/", "/health"})
@@ -24,8 +25,24 @@ class Access:
     """Beside the server's own."""
 
 
+class Refusal(Response):
+    """An error, in the form of the API that the request was made to."""
+
+    def __init__(self, error: ApiError, headers: dict[str, str] | None = None) -> None:
+        super().__init__(status_code=error.status)
+        self._error, self._given = error, headers
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        error, path = self._error, f"{scope['path']}/"
+        anthropic = path.startswith(f"{MESSAGES}/") or (
+            "anthropic-version" in Headers(scope=scope) and path.startswith("/v1/models/")
+        )
+        body = dump_json(error.anthropic_body() if anthropic else error.body())
+        await Response(body, error.status, self._given, "application/json")(scope, receive, send)
+
+
 def refusal(error: ApiError, headers: dict[str, str] | None = None) -> Response:
-    return Response(dump_json(error.body()), error.status, headers, "application/json")
+    return Refusal(error, headers)
 
 
 class Guard:
@@ -49,10 +66,14 @@ class Guard:
             message = f"Pages from {origin!r:.80} are refused. Start with --allow-origin ORIGIN."
             return refusal(ApiError(403, "foreign_origin", message))
         if access.api_key is not None and scope["path"] not in _WITHOUT_KEY:
-            scheme, _, key = headers.get("authorization", "").partition(" ")
-            right = secrets.compare_digest(key.strip().encode("latin-1"), access.api_key.encode())
-            if not right or scheme.lower() != "bearer":
-                message = "The API key is missing or wrong. Send it as Authorization: Bearer KEY."
+            scheme, _, bearer = headers.get("authorization", "").partition(" ")
+            keys = [headers.get("x-api-key", ""), bearer if scheme.lower() == "bearer" else ""]
+            wanted = access.api_key.encode()
+            if not any(secrets.compare_digest(k.strip().encode("latin-1"), wanted) for k in keys):
+                message = (
+                    "The API key is missing or wrong. "
+                    "Send it as Authorization: Bearer KEY, or as x-api-key: KEY."
+                )
                 return refusal(
                     ApiError(401, "invalid_api_key", message), {"WWW-Authenticate": "Bearer"}
                 )

@@ -1,14 +1,14 @@
 """One answer, in the shape of a chat completion or of a text completion."""
 
-from typing import Any, Protocol
+from typing import Protocol
 
 from ntransformer.engine.generation import Delta, Generation
 from ntransformer.engine.logprobs import Logprob
+from ntransformer.protocol.bodies import Json
+from ntransformer.protocol.scores import scored, token_name
 from ntransformer.text.replies.events import Arguments, CallStart, Content, Reasoning
 from ntransformer.text.stream import TextStream
 from ntransformer.text.tokenizer import Tokenizer
-
-Json = dict[str, Any]
 
 
 class Choice(Protocol):
@@ -56,13 +56,15 @@ class ChatChoice:
                     more = {"index": index, "function": {"arguments": text}}
                     chunks.append(self._chunk({"tool_calls": [more]}))
         if delta.scores:
-            scores = [self._score(each) for each in delta.scores]
+            scores = [scored(self._tokenizer, each) for each in delta.scores]
             self._scores += scores
             chunks = chunks or [self._chunk({"content": ""})]
             chunks[-1]["logprobs"] = {"content": scores, "refusal": None}
         if reason := delta.finish_reason:
-            calls = self.generation.result().tool_calls
-            self._reason = "tool_calls" if calls and reason == "stop" else reason
+            result = self.generation.result()
+            calls = result.tool_calls
+            called = calls and (calls[-1].finished or result.stop_string is None)
+            self._reason = "tool_calls" if called and reason == "stop" else reason
             chunks.append(self._chunk({}) | {"finish_reason": self._reason})
         return chunks
 
@@ -83,13 +85,6 @@ class ChatChoice:
 
     def _chunk(self, delta: Json) -> Json:
         return {"index": self._index, "delta": delta, "logprobs": None, "finish_reason": None}
-
-    def _score(self, score: Logprob) -> Json:
-        def entry(token: int, logprob: float) -> Json:
-            data = self._tokenizer.piece(token, special=True)
-            return {"token": _name(data), "logprob": logprob, "bytes": list(data)}
-
-        return entry(score.token, score.logprob) | {"top_logprobs": [entry(*b) for b in score.best]}
 
 
 class TextChoice:
@@ -135,7 +130,7 @@ class TextChoice:
 
     def _prompt(self, given: str | list[int]) -> Json:
         tokenizer, tokens = self._tokenizer, self.generation.sequence.request.prompt
-        first = _name(tokenizer.piece(tokens[0], special=True))
+        first = token_name(tokenizer.piece(tokens[0], special=True))
         unwritten = isinstance(given, str) and tokens[0] in (tokenizer.bos, tokenizer.eos)
         unwritten = unwritten and not str(given).startswith(first)
         stream = TextStream(tokenizer, special=True, strip_space=isinstance(given, str))
@@ -154,7 +149,7 @@ class TextChoice:
         self, text: str, scores: list[Logprob], offsets: list[int], reason: str | None
     ) -> Json:
         def name(token: int) -> str:
-            return _name(self._tokenizer.piece(token, special=True))
+            return token_name(self._tokenizer.piece(token, special=True))
 
         def best(score: Logprob) -> dict[str, float]:
             named: dict[str, float] = {}
@@ -171,14 +166,6 @@ class TextChoice:
                 "text_offset": offsets,
             }
         return {"index": self._index, "text": text, "logprobs": logprobs, "finish_reason": reason}
-
-
-def _name(data: bytes) -> str:
-    """Parts of characters get names that differ, since they serve as keys."""
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
 def _call(id: str, name: str, arguments: str) -> Json:

@@ -1,0 +1,1 @@
+"""OpenAI's Chat Completions and Completions, which the server and batch jobs share."""
