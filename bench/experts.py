@@ -108,9 +108,11 @@ def main() -> None:
         chosen = record(file, [read_text(path) for path in given.file], given.tokens)
         if given.keep:
             np.save(given.keep, chosen)
-    print(
-        f"{chosen.shape[1]} tokens\n{'cached':>7}{'hits':>8}{'swap limit':>12}{'swaps a pass':>14}"
-    )
+    count = file.metadata[f"{file.metadata['general.architecture']}.expert_count"]
+    uses = np.sort([np.bincount(layer.ravel(), minlength=count) for layer in chosen])
+    third = uses[:, -round(count / 3) :].sum() / chosen.size
+    print(f"{chosen.shape[1]} tokens. The busiest third of each layer's experts takes {third:.1%}.")
+    print(f"{'cached':>7}{'hits':>8}{'swap limit':>12}{'swaps a pass':>14}")
     for share in (0.25, 0.5):
         plan = plan_for(file, share, given.link)
         pools = plan.placement.experts

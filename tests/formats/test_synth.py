@@ -106,12 +106,13 @@ def test_activations_stay_moderate_at_depth(tmp_path, layers, tied):
     assert logits.argmax(axis=1).max() < 300 - len(CHATML.controls)
 
 
-def narrowed(path, name):
+def narrowed(path, name, skewed=False, **more):
     """All the layers and experts of a shape, but little width."""
     experts = replace(SHAPES[name].experts, ffn=32, type=None)
     sizes = {"width": 64, "heads": 2, "kv_heads": 1, "head_size": 32, "vocabulary": 2000}
-    shape = replace(SHAPES[name], experts=experts, **sizes)
-    write_random(random_model(shape, CHATML, lambda name: quant.F16, {}), path)
+    shape = replace(SHAPES[name], experts=experts, **sizes | more)
+    model = random_model(shape, CHATML, lambda name: quant.F16, {})
+    write_random(replace(model, skewed=skewed), path)
     return path
 
 
@@ -126,6 +127,28 @@ def test_a_prompt_reaches_nearly_all_experts_even_in_the_last_layer(tmp_path, mo
     exact_logits(open_model(narrowed(tmp_path / "m.gguf", "qwen3-30b-a3b")), range(300, 428))
     assert len(reached) == 48
     assert min(reached) >= 0.9 * 128
+
+
+@pytest.mark.parametrize("name", ["qwen3-30b-a3b", "gpt-oss-120b"])
+def test_a_third_of_the_experts_take_most_picks(tmp_path, monkeypatch, name):
+    uses, experts = [], reference.experts
+
+    def counted(op, x, choices, weight):
+        uses.append(np.bincount(choices[:, : op.used].astype(int).ravel(), minlength=op.count))
+        return experts(op, x, choices, weight)
+
+    monkeypatch.setattr(reference, "experts", counted)
+    path = narrowed(tmp_path / "m.gguf", name, skewed=True, layers=2, width=256)
+    exact_logits(open_model(path), range(300, 556))
+    first, second = (np.argsort(each)[-43:] for each in uses)
+    assert uses[0][first].sum() / uses[0].sum() == pytest.approx(0.85, abs=0.05)
+    assert uses[1][second].sum() / uses[1].sum() == pytest.approx(0.85, abs=0.05)
+    assert len(set(first) & set(second)) < 30
+
+
+def test_routers_are_skewed_unless_asked_to_be_uniform():
+    assert describe("qwen3-30b-a3b", "q8_0", 1).skewed
+    assert not describe("qwen3-30b-a3b", "q8_0", 1, "uniform").skewed
 
 
 def test_the_vocabulary_tokenizes_any_text():
@@ -248,12 +271,19 @@ def test_llama_cpp_runs_the_llama_3_vocabulary_with_finite_logits(tmp_path, llam
 
 @pytest.mark.oracle
 @pytest.mark.parametrize("name", ["qwen3-30b-a3b", "gpt-oss-120b"])
-def test_llama_cpp_spreads_a_prompt_over_the_experts_too(tmp_path, llama_tool, name):
-    path, text, counts = narrowed(tmp_path / "m.gguf", name), tmp_path / "text", tmp_path / "c.gguf"
+@pytest.mark.parametrize("skewed", [False, True])
+def test_llama_cpp_meets_the_same_routing(tmp_path, llama_tool, name, skewed):
+    path = narrowed(tmp_path / "m.gguf", name, skewed)
+    text, counts = tmp_path / "text", tmp_path / "c.gguf"
     letters = np.random.default_rng(0).choice([*string.ascii_lowercase, " "], 3000)
     text.write_text("".join(letters))
     options = ["-c", "512", "--chunks", "1", "-t", "1", "--no-ppl"]
     run(llama_tool("llama-imatrix"), "-m", path, "-f", text, "-o", counts, *options)
     uses = [t.data for t in gguf.GGUFReader(counts).tensors if "down_exps.weight.counts" in t.name]
     assert len(uses) == SHAPES[name].layers
-    assert min(map(np.count_nonzero, uses)) >= 0.9 * 128
+    if skewed:
+        assert np.sort(np.reshape(uses, (-1, 128)))[:, -43:].sum() / np.sum(uses) == pytest.approx(
+            0.85, abs=0.06
+        )
+    else:
+        assert min(map(np.count_nonzero, uses)) >= 0.9 * 128

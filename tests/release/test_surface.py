@@ -38,7 +38,7 @@ FLAGS = {
     "tokenize": f"{MODEL} {VOICE} -p/--prompt -f/--file --no-bos --no-parse-special "
     "--tokenizer-pre --json",
     "convert": f"{VOICE} source -o/--output --type --force",
-    "synth": f"{VOICE} --shape --type -o/--output --layers --force",
+    "synth": f"{VOICE} --shape --type -o/--output --layers --routing --force",
     "doctor": f"{MODEL} --json",
     "nvme": "",
     "nvme check": "address --json",

@@ -52,10 +52,22 @@ def convert(source: str, output: str, type_name: str, force: bool, quiet: bool) 
 )
 @_output
 @click.option("--layers", type=int, metavar="N", help="Fewer layers, for a smaller file.")
+@click.option(
+    "--routing",
+    type=click.Choice(["skewed", "uniform"]),
+    default="skewed",
+    help="skewed (default): a third of the experts take about 85% of the picks. Or uniform.",
+)
 @_force
 @flags.verbosity
 def synth(
-    shape: str, type_name: str, output: str, layers: int | None, force: bool, quiet: bool
+    shape: str,
+    type_name: str,
+    output: str,
+    layers: int | None,
+    routing: str,
+    force: bool,
+    quiet: bool,
 ) -> None:
     """Write a real model's shapes with random weights.
 
@@ -64,7 +76,9 @@ def synth(
     from ntransformer.formats.synth.shapes import synthesize
 
     with Bars(quiet) as bars:
-        path = synthesize(shape, type_name, output, bars, layers=layers, overwrite=force)
+        path = synthesize(
+            shape, type_name, output, bars, layers=layers, routing=routing, overwrite=force
+        )
     _announce(path, quiet)
 
 

@@ -20,6 +20,7 @@ from ntransformer.formats.gguf import writer
 from ntransformer.formats.gguf.parallel_write import write_pieces
 from ntransformer.formats.quant import F32, QuantType
 from ntransformer.formats.synth.random_blocks import random_rows
+from ntransformer.formats.synth.routers import row_gains
 from ntransformer.formats.synth.vocabulary import Dialect, vocabulary_metadata
 from ntransformer.formats.tensor import Tensor
 from ntransformer.progress import Progress, silent
@@ -46,6 +47,8 @@ class RandomModel:
     dialect: Dialect
     metadata: Mapping[str, object]
     tensors: Mapping[str, Tensor]
+    skewed: bool = False
+    """Its routers have favourites. Otherwise every expert is as likely as any other."""
 
     @property
     def file_bytes(self) -> int:
@@ -126,12 +129,23 @@ class _Weights:
             return rng.uniform(-0.5, -0.01, tensor.columns).astype(np.float32)
         if tensor.name.endswith(("norm.weight", "sinks.weight")):
             return rng.uniform(0.5, 1.5, tensor.columns).astype(np.float32)
+        if role(tensor.name) == "ffn_gate_inp" and self._model.skewed:
+            return self._skewed_router(piece, rng)
         if not self._is_pooled(piece):
             return random_rows(tensor.type, len(piece.rows), tensor.columns, rng, piece.std)
         pool = self._pools[tensor.type, piece.std]
         blocks = len(piece.rows) * tensor.columns // tensor.type.block_size
         start = rng.integers(len(pool) - blocks)
         return pool[start : start + blocks]
+
+    def _skewed_router(self, piece: _Piece, rng: np.random.Generator) -> NDArray[np.float32]:
+        """Each layer has favourites of its own."""
+        experts, rows = self._model.shape.experts, piece.rows
+        assert experts is not None
+        order = np.random.default_rng((self._seed, 2, piece.key[0])).permutation(experts.count)
+        gains = row_gains(experts.count, experts.used)[order[rows.start : rows.stop], None]
+        values = rng.standard_normal((len(rows), piece.tensor.columns), np.float32)
+        return values * gains * np.float32(piece.std)
 
     @staticmethod
     def _is_pooled(piece: _Piece) -> bool:

@@ -133,8 +133,12 @@ SHAPES: Mapping[str, Shape] = MappingProxyType(
 
 TYPES = tuple(MIXES)
 
+_IS_SKEWED = MappingProxyType({"skewed": True, "uniform": False})
 
-def describe(shape: str, type: str, layers: int | None = None) -> RandomModel:
+
+def describe(
+    shape: str, type: str, layers: int | None = None, routing: str = "skewed"
+) -> RandomModel:
     """The metadata and the tensors, at their offsets, of the file that `synthesize` would write."""
     sizes, mix = _choose("shape", shape, SHAPES), _choose("type", type, MIXES)
     name = f"{shape.lower()} (random weights)"
@@ -144,12 +148,13 @@ def describe(shape: str, type: str, layers: int | None = None) -> RandomModel:
         name = f"{shape.lower()}, {layers} layers (random weights)"
     else:
         raise InputError(f"{shape} can have 1 to {sizes.layers} layers, not {layers}.")
-    return random_model(
+    model = random_model(
         sizes.with_layers(layers),
         LLAMA3 if sizes.vocabulary == _LLAMA3_VOCABULARY else CHATML,
         matrix_types(mix, sizes, layers).__getitem__,
         {"general.name": name, "general.file_type": mix.file_type},
     )
+    return replace(model, skewed=_choose("routing", routing, _IS_SKEWED))
 
 
 def synthesize(
@@ -160,13 +165,14 @@ def synthesize(
     seed: int = 0,
     *,
     layers: int | None = None,
+    routing: str = "skewed",
     overwrite: bool = False,
 ) -> Path:
     """Writes every byte of the model, so that reading it costs what a real one would."""
     if seed < 0:
         raise InputError(f"The seed must be 0 or more, not {seed}.")
     path = user_path(out)
-    write_random(describe(shape, type, layers), path, progress, seed, overwrite)
+    write_random(describe(shape, type, layers, routing), path, progress, seed, overwrite)
     return path
 
 
