@@ -10,7 +10,6 @@ from ntransformer.engine.prompts import Prompter
 from ntransformer.protocol.request_parser import CHAT, RequestParser
 from ntransformer.text.replies.parser import ReplyParser, Text
 from ntransformer.text.reply_forms import HERMES, Call, form_of
-from ntransformer.text.tool_prompt import for_template
 from tests.text.vocabularies import byte_pairs, sentence_pieces
 
 ARGUMENTS = {"city": "東京 <b>", "code": "12", "days": 2, "hot": True, "hours": [1, 2]}
@@ -98,8 +97,7 @@ def test_a_call_as_the_template_writes_it_is_read_back(shared, name):
     tools = [{"type": "function", **OFFER[0]}]
 
     def render(*messages, **keywords):
-        chat = for_template(prompter.template.source, [QUESTION, *messages], tools)
-        return prompter.template.render(chat, tools=tools, **keywords)
+        return prompter.template.render([QUESTION, *messages], tools=tools, **keywords)
 
     prompt, whole = render(), render(reply, add_generation_prompt=False)
     assert "Forecast" in prompt and whole.startswith(prompt)

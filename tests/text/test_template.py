@@ -63,17 +63,23 @@ def published(shared):
     return load
 
 
+CALLS = {"a call", "after a call", "two calls"}
+# The chats that a template renders with no error, but without some text or setting.
+LOSSY = {
+    "HuggingFaceTB-SmolLM3-3B": {"a late system", "thought apart", "tools", *CALLS},
+    "deepseek-ai-DeepSeek-R1-Distill-Llama-8B": {"a late system", "thinking off", "tools", *CALLS},
+    "ibm-granite-granite-3.3-2B-Instruct": {"thought apart", *CALLS},
+    "mistralai-Mistral-Nemo-Instruct-2407": {"finished", "a call", "two calls"},
+    "openai-gpt-oss-120b": {"a late system", "thinking off", "two calls"},
+}
+
+
 @pytest.mark.parametrize("name", PUBLISHED)
-def test_a_published_template_renders_as_in_transformers(published, name, monkeypatch):
+def test_a_chat_that_needs_no_mending_renders_as_in_transformers(published, name, monkeypatch):
     monkeypatch.setattr("ntransformer.text.jinja.datetime", OneDay)
-
-    def text_or_none(messages, **variables):
-        try:
-            return published(name)[1].render(messages, **variables)
-        except InputError:
-            return None
-
-    assert outcomes(text_or_none) == PUBLISHED[name]
+    ours, theirs = outcomes(published(name)[1].render), PUBLISHED[name]
+    refused = {chat for chat in theirs if theirs[chat] is None}
+    assert {chat for chat in ours if ours[chat] != theirs[chat]} == refused | LOSSY.get(name, set())
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
@@ -116,11 +122,13 @@ def test_a_marker_cannot_be_assembled_by_the_template(published):
     assert markers_in(tokenizer, split) == markers_in(tokenizer, plain)
 
 
-def test_arguments_are_text_for_a_template_that_needs_text(published):
-    _, template = published("deepseek-ai-DeepSeek-R1-Distill-Llama-8B")
-    assert '```json\n{"city": "Köln"}\n```' in template.render(
-        [user("A"), calling({"city": "Köln"})]
+@pytest.mark.parametrize("shown", ["'' + c.function.arguments", "c.function.arguments"])
+def test_arguments_are_text_for_a_template_that_needs_text(shown):
+    source = (
+        "{% for m in messages %}{{ m.content }}"
+        "{% for c in m.tool_calls %}({{ " + shown + " }}){% endfor %}{% endfor %}"
     )
+    assert render(source, [user("A"), calling({"city": "Köln"})]) == 'A({"city": "Köln"})'
 
 
 FRAGMENTS = ["<|im_end|>", "</think>", "<|im_", "end|>", "<", "[", "\U00020000", "\\ud840\\udc01"]
@@ -184,15 +192,15 @@ def test_a_missing_or_broken_template():
         ChatTemplate(TOKENIZER, {}, "chatlm")
     with pytest.raises(InputError, match="line 2"):
         ChatTemplate(TOKENIZER, {}, "\n{% if %}")
-    for source in ("{% if %}", 5):
+    for source in ("{% if %}", 5, "mistral-v99"):
         with pytest.raises(ModelError, match="--chat-template"):
             ChatTemplate(TOKENIZER, {KEY: source})
 
 
 def test_the_choice_of_template():
-    metadata = {KEY: "plain", KEY + ".tool_use": "tools"}
+    metadata = {KEY: "{{ 'plain' }}", KEY + ".tool_use": "{{ 'tools' }}"}
     assert ChatTemplate(TOKENIZER, metadata).render([user("A")]) == "plain"
-    assert ChatTemplate(TOKENIZER, metadata).render([user("A")], tools=[{}]) == "tools"
+    assert ChatTemplate(TOKENIZER, metadata).render([user("A")], tools=[{"name": "f"}]) == "tools"
     assert ChatTemplate(TOKENIZER, metadata, "{{ 'mine' }}").render([user("A")]) == "mine"
 
 
@@ -206,6 +214,11 @@ NAMED = {
     "<|start_header_id|>assistant<|end_header_id|>\n\n",
     "llama2": "<s>[INST] <<SYS>>\nS\n<</SYS>>\n\nU [/INST] A </s><s>[INST] V [/INST]",
     "mistral": "<s>[INST] S\n\nU[/INST] A</s>[INST] V[/INST]",
+    "mistral-v1": "<s> [INST] S\n\nU [/INST] A</s> [INST] V [/INST]",
+    "mistral-v3": "<s>[INST] S\n\nU[/INST] A</s>[INST] V[/INST]",
+    "mistral-v3-tekken": "<s>[INST]S\n\nU[/INST]A</s>[INST]V[/INST]",
+    "mistral-v7": "<s>[SYSTEM_PROMPT] S[/SYSTEM_PROMPT][INST] U[/INST] A</s>[INST] V[/INST]",
+    "mistral-v7-tekken": "<s>[SYSTEM_PROMPT]S[/SYSTEM_PROMPT][INST]U[/INST]A</s>[INST]V[/INST]",
     "gemma": "<s><start_of_turn>user\nS\n\nU<end_of_turn>\n<start_of_turn>model\nA<end_of_turn>\n"
     "<start_of_turn>user\nV<end_of_turn>\n<start_of_turn>model\n",
     "phi3": "<|system|>\nS<|end|>\n<|user|>\nU<|end|>\n<|assistant|>\nA<|end|>\n"
@@ -219,7 +232,9 @@ NAMED = {
 def test_named_templates(name):
     turns = zip(["system", "user", "assistant", "user"], "SUAV", strict=True)
     messages = [{"role": role, "content": content} for role, content in turns]
-    assert ChatTemplate(Tokenizer(sentence_pieces()), {}, name).render(messages) == NAMED[name]
+    tokenizer = Tokenizer(sentence_pieces())
+    assert ChatTemplate(tokenizer, {}, name).render(messages) == NAMED[name]
+    assert ChatTemplate(tokenizer, {KEY: name}).render(messages) == NAMED[name]
 
 
 def test_messages_as_openai_clients_send_them():
@@ -229,8 +244,10 @@ def test_messages_as_openai_clients_send_them():
         calling('{"city": "Oslo"}'),
     ]
     before = copy.deepcopy(messages)
-    assert render("{{ messages[0] }}", messages) == str({"role": "system", "content": "a\nb"})
-    assert render("{{ messages[0].role == 'developer' }}", messages) == "True"
+    whole = render("{% for m in messages %}{{ m }}{% endfor %}", messages)
+    assert whole.startswith(str({"role": "system", "content": "a\nb"}))
+    source = "{% for m in messages %}{{ m.role == 'developer' }} {{ m.content }}{% endfor %}"
+    assert render(source, messages).startswith("True a")
     call = "{{ messages[1].content + messages[1].tool_calls[0].function.arguments.city }}"
     assert render(call, messages) == "Oslo"
     assert messages == before
@@ -249,7 +266,7 @@ def test_messages_as_openai_clients_send_them():
         ([user([{"type": "image_url"}])], "'image_url'"),
         ([user([{"type": "text"}])], r"content\[0\]"),
         ([user("\ud83d")], "surrogate"),
-        ([calling("{broken")], "arguments"),
+        ([calling(5)], "arguments"),
         ([{"role": "assistant", "tool_calls": "f"}], "must be a list"),
         ([{"role": "assistant", "tool_calls": [{}]}], "name of a function"),
     ],

@@ -1,24 +1,21 @@
 """A chat request in no API's dialect, and the prompt, grammar and reader that serve it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from ntransformer.decoding.logits_processors import LogitsProcessor
 from ntransformer.engine.prompts import Messages, Prompter
 from ntransformer.errors import FieldError
+from ntransformer.text.conversation import ChatPrompt, Conversation, Ending
+from ntransformer.text.messages import check_tools
 from ntransformer.text.replies.events import Arguments, CallStart, Content
 from ntransformer.text.replies.parser import ReplyParser
 from ntransformer.text.replies.reader import Reader
 from ntransformer.text.reply_forms import Form, Tools, form_of
-from ntransformer.text.tool_prompt import for_template
 
 if TYPE_CHECKING:
     from ntransformer.text.schema import Schema
-
-_OWN_VARIABLES = frozenset({"self", "messages", "tools", "add_generation_prompt"})
-_NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
-_TAIL_TOKENS = 16
 
 
 class Named(NamedTuple):
@@ -63,32 +60,31 @@ class Chat:
 
 
 def prompt_tokens(prompter: Prompter, request: ChatRequest) -> list[int]:
+    return _prompt(prompter, request, None).tokens
+
+
+def _prompt(prompter: Prompter, request: ChatRequest, context: int | None) -> ChatPrompt:
     """No turn is dropped from a chat that is too long, since a client would not know."""
-    variables = dict(request.variables)
-    if taken := _OWN_VARIABLES & variables.keys():
-        raise FieldError("chat_template_kwargs", f"{min(taken)} cannot be set here. Remove it.")
-    if request.thinking is not None:
-        variables.setdefault("enable_thinking", request.thinking)
-    if request.effort is not None:
-        variables.setdefault("reasoning_effort", request.effort)
-        variables.setdefault("enable_thinking", request.effort != "none")
-    if _callable_tools(request):
-        variables["tools"] = list(map(_complete, request.tools))
-    template = prompter.template
-    messages = for_template(template.source, request.messages, variables.get("tools", ()))
-    return template.encode(
-        messages, add_generation_prompt=request.add_generation_prompt, **variables
+    closed_or_reply: Ending = "reply" if request.add_generation_prompt else "closed"
+    conversation = Conversation(
+        messages=request.messages,
+        tools=request.tools if _callable_tools(request) else (),
+        thinking=request.thinking,
+        effort=request.effort,
+        ending="continue" if request.prefill else closed_or_reply,
+        variables=request.variables,
     )
+    return prompter.conversation(conversation, context)
 
 
 def prepare(prompter: Prompter, request: ChatRequest, context: int) -> Chat:
     """Raises an `InputError` for whatever is wrong."""
-    tokens, tools = prompt_tokens(prompter, request), _callable_tools(request)
-    tokenizer, source = prompter.tokenizer, prompter.template.source
-    form = form_of(source)
-    tail = tokenizer.decode(tokens[-_TAIL_TOKENS:], special=True).rstrip()
-    thinking = tail.endswith(form.thought[0])
-    may_think = thinking or (form.thought[0] in source and not tail.endswith(form.thought[1]))
+    (tokens, stage), tools = _prompt(prompter, request, context), _callable_tools(request)
+    tokenizer, form = prompter.tokenizer, form_of(prompter.template.source)
+    thinking = stage == "thinking"
+    may_think = thinking or (stage == "open" and prompter.template.thinks)
+    if stage == "answer":
+        form = replace(form, before_answer="")
     schemas = _schemas(request, tools)
     grammar = _grammar(prompter, form, schemas, thinking, may_think)
     markers = tokenizer.split_markers(form.marks if tools else form.plain_marks)
@@ -154,17 +150,8 @@ def _grammar(
     return "\n".join([f"start: {start} answer", *rules])
 
 
-def _complete(tool: Mapping[str, Any]) -> dict[str, Any]:
-    """Templates count on fields that the APIs let a client leave out."""
-    function = dict(tool["function"])
-    function["description"] = function.get("description") or ""
-    if function.get("parameters") is None:
-        function["parameters"] = _NO_PARAMETERS
-    return {**tool, "type": "function", "function": function}
-
-
 def _callable_tools(request: ChatRequest) -> Tools:
-    functions = (_complete(tool)["function"] for tool in request.tools)
+    functions = (tool["function"] for tool in check_tools(request.tools))
     tools = {function["name"]: function["parameters"] for function in functions}
     if isinstance(request.tool_choice, Named):
         name = request.tool_choice.name

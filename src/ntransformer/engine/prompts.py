@@ -4,10 +4,14 @@ import logging
 import operator
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeGuard
 
-from ntransformer.errors import InputError
+from ntransformer.errors import ContextError, InputError
+from ntransformer.text.conversation import ChatPrompt, Conversation
+from ntransformer.text.length import check_length
+from ntransformer.text.messages import SYSTEM_ROLES, check_messages
 from ntransformer.text.template import ChatTemplate
 from ntransformer.text.tokenizer import Tokenizer
 
@@ -46,9 +50,14 @@ class Prompter:
 
         return Grammars(self.tokenizer)
 
-    def text(self, text: str) -> list[int]:
-        """A model cannot start from nothing, so an empty text becomes the mark between texts."""
+    def text(self, text: str, context: int | None = None) -> list[int]:
+        """A model cannot start from nothing, so an empty text becomes the mark between texts.
+
+        Given the context, a text that is far too long for it is refused at little cost.
+        """
         tokenizer = self.tokenizer
+        if context is not None:
+            check_length(tokenizer, [text], context)
         marks = [token for token in (tokenizer.bos, tokenizer.eos) if token is not None]
         return tokenizer.encode(text, special=True) or marks[:1]
 
@@ -66,35 +75,50 @@ class Prompter:
         return ids
 
     def chat(self, messages: Messages, context: int) -> list[int]:
-        """Leaves out the oldest turns of a chat that is too long, but never its system prompt."""
-        whole = self.template.encode(messages)
-        excess = len(whole) + min(REPLY_ROOM, context // 4) - context
-        roles = [message["role"] for message in messages]
-        kept = next((i for i, role in enumerate(roles) if role not in ("system", "developer")), 0)
+        return self.conversation(Conversation(messages=messages), context, trim=True).tokens
+
+    def conversation(
+        self, conversation: Conversation, context: int | None, *, trim: bool = False
+    ) -> ChatPrompt:
+        """`trim` leaves out the oldest turns of a chat that is too long, but no system prompt."""
+        if not trim or context is None:
+            return self.template.prompt(conversation, context)
+        messages = conversation.messages
+        roles = [message["role"] for message in check_messages(messages)]
+        kept = next((i for i, role in enumerate(roles) if role not in SYSTEM_ROLES), 0)
         cuts = [i for i, role in enumerate(roles) if role == "user" and i > kept]
+
+        def prompt(cut: int, limit: int | None = None) -> ChatPrompt:
+            rest = replace(conversation, messages=[*messages[:kept], *messages[cut:]])
+            return self.template.prompt(rest, limit)
+
+        try:
+            whole = prompt(kept, context)
+        except ContextError:
+            prompt(max(cuts, default=kept), context)  # Raises if no cut can help.
+            whole = prompt(kept)
+        length = len(whole.tokens)
+        excess = length + min(REPLY_ROOM, context // 4) - context
         if excess <= 0 or not cuts:
             return whole
-
-        def encode(cut: int) -> list[int]:
-            return self.template.encode([*messages[:kept], *messages[cut:]])
 
         # Moving the cut loses the KV after it. Whole quarters keep it in place for many turns.
         quarter = max(1, context // 4)
         least = -(-excess // quarter) * quarter
-        enough = bisect_left(cuts, least, key=lambda cut: len(whole) - len(encode(cut)))
+        enough = bisect_left(cuts, least, key=lambda cut: length - len(prompt(cut).tokens))
         cut = cuts[min(enough, len(cuts) - 1)]
-        tokens = encode(cut)
-        if len(tokens) < context:
+        trimmed = prompt(cut)
+        if len(trimmed.tokens) < context:
             log.warning(
                 "The chat has outgrown the context of %d tokens: dropped its oldest %d messages.",
                 context,
                 cut - kept,
             )
-        return tokens
+        return trimmed
 
     def encode(self, prompt: Prompt, context: int) -> list[int]:
         if isinstance(prompt, str):
-            return self.text(prompt)
+            return self.text(prompt, context)
         if is_chat(prompt):
             return self.chat(prompt, context)
         if isinstance(prompt, Mapping | bytes) or not isinstance(prompt, Iterable):

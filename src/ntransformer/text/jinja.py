@@ -1,7 +1,7 @@
 """The sandboxed dialect of Jinja that chat templates are written in, as `transformers` sets it."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -9,8 +9,8 @@ from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 
-from ntransformer.errors import InputError
-from ntransformer.text.sandbox import Sandbox, limited
+from ntransformer.errors import InputError, first_line
+from ntransformer.text.sandbox import LimitError, Sandbox, limited
 
 
 class _Generation(Extension):
@@ -24,19 +24,34 @@ class _Generation(Extension):
         return nodes.Scope(body, lineno=line)
 
 
-def compile_template(source: str) -> Callable[[Mapping[str, Any]], str]:
-    environment = Sandbox(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals.update(raise_exception=_refuse, strftime_now=_format_now)
-    template = environment.load(source)
+class OverLimitError(InputError):
+    """A rendering took too long or grew too large, so another try would only cost as much."""
 
-    def render(variables: Mapping[str, Any]) -> str:
-        with limited():
-            return template.render(variables)
 
-    return render
+class Jinja:
+    """A compiled template. `defaults` are variables that every rendering gets."""
+
+    def __init__(self, source: str, defaults: Mapping[str, Any]) -> None:
+        environment = Sandbox(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals.update(raise_exception=_refuse, strftime_now=_format_now)
+        self.source = source
+        self._template = environment.load(source)
+        self._defaults = defaults
+
+    def render(self, variables: Mapping[str, Any]) -> str:
+        try:
+            with limited():
+                return self._template.render({**self._defaults, **variables})
+        except InputError:
+            raise
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise (OverLimitError if isinstance(error, LimitError) else InputError)(
+                f"The chat template cannot render these messages: {first_line(error)}. "
+                "Change them, or pass another with --chat-template."
+            ) from error
 
 
 def _to_json(
@@ -47,6 +62,7 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     """Jinja's own filter escapes HTML and sorts keys, which is not what models were trained on."""
+    value = list(value) if isinstance(value, Iterator) else value  # as `map` gives
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )

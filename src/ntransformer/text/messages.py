@@ -1,4 +1,4 @@
-"""Chat messages, checked and brought to the form that templates expect."""
+"""Chat messages and tools, checked and brought to one form."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -7,14 +7,20 @@ from typing import Any, TypeGuard
 from ntransformer.errors import InputError
 
 Message = dict[str, Any]
+Tool = dict[str, Any]
 
 # A closed set, since templates build control tokens from it: '<|' + role + '|>'.
 ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+SYSTEM_ROLES = ("system", "developer")
+REASONING = "reasoning_content"
+REASONING_KEYS = (REASONING, "thinking", "reasoning")
 
 
 def check_messages(messages: object) -> list[Message]:
-    """Copies in which `content` is a string or None, and a tool call's `arguments` an object."""
+    """Copies in which `content` is a string, results have the role "tool", and reasoning one key.
+
+    A call's `arguments` are an object, or else the text that holds none.
+    """
     if not _is_list(messages) or not messages:
         raise InputError(
             'messages must be a non-empty list, such as [{"role": "user", "content": "Hello"}].'
@@ -22,21 +28,29 @@ def check_messages(messages: object) -> list[Message]:
     return [_message(message, f"messages[{i}]") for i, message in enumerate(messages)]
 
 
-def with_arguments_as_text(message: Message) -> Message:
-    """The message with each tool call's `arguments` as a JSON string."""
-    if "tool_calls" not in message:
-        return message
+def check_tools(tools: object) -> list[Tool]:
+    """Copies with the fields that templates count on and the APIs let a client leave out."""
+    if not _is_list(tools) or not all(isinstance(tool, Mapping) for tool in tools):
+        raise InputError("tools must be a list of objects, each the JSON schema of a function.")
+    return [_tool(tool, f"tools[{i}]") for i, tool in enumerate(tools)]
 
-    def convert(call: Message) -> Message:
-        if "function" in call:
-            return call | {"function": convert(call["function"])}
-        return call | {"arguments": json.dumps(call["arguments"], ensure_ascii=False)}
 
-    return message | {"tool_calls": [convert(call) for call in message["tool_calls"]]}
+def as_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
 
 
 def _is_list(value: object) -> TypeGuard[Sequence[Any]]:
     return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+
+
+def _tool(tool: Mapping[str, Any], where: str) -> Tool:
+    if "function" not in tool:
+        tool = {"type": "function", "function": {k: v for k, v in tool.items() if k != "type"}}
+    function = dict(_named(tool["function"], f"{where}.function"))
+    function["description"] = function.get("description") or ""
+    if function.get("parameters") is None:
+        function["parameters"] = {"type": "object", "properties": {}, "additionalProperties": False}
+    return {**tool, "type": "function", "function": function}
 
 
 def _message(given: object, where: str) -> Message:
@@ -47,26 +61,38 @@ def _message(given: object, where: str) -> Message:
     if message.get("role") not in ROLES:
         found = f"the role {message['role']!r:.40}" if "role" in message else "no role"
         raise InputError(f"{where} has {found}. Use one of: {', '.join(ROLES)}.")
-    if "content" not in given and message["role"] != "assistant":
+    if message["role"] in ("function", "ipython"):
+        message["role"] = "tool"
+    if "content" not in given and message["role"] not in ("assistant", "tool"):
         raise InputError(f"{where} has no content. Give it as a string.")
-    message["content"] = _content(message.get("content"), f"{where}.content")
+
+    thoughts = [message.pop(key) for key in REASONING_KEYS if key in message]
+    thoughts = [thought for thought in thoughts if isinstance(thought, str) and thought][:1]
+    content = message.get("content") or message.pop("refusal", None) or message.get("content", "")
+    if message["role"] == "assistant" and _is_list(content):
+        thoughts += [part["thinking"] for part in content if _is_thought(part)]
+        content = [part for part in content if not _is_thought(part)]
+    message["content"] = _content(content, f"{where}.content")
+    if thoughts and message["role"] == "assistant":
+        message[REASONING] = "\n".join(thoughts)
 
     calls = message.pop("tool_calls", [])
     if not _is_list(calls):
         raise InputError(f"{where}.tool_calls must be a list.")
-    if calls:
-        message["tool_calls"] = [
-            _call(call, f"{where}.tool_calls[{i}]") for i, call in enumerate(calls)
-        ]
-    reasoning = next((message[key] for key in _REASONING_KEYS if key in message), None)
-    if reasoning is not None:
-        message["reasoning_content"] = reasoning
-        message.setdefault("thinking", reasoning)
-    return message
+    calls = [_call(call, f"{where}.tool_calls[{i}]") for i, call in enumerate(calls)]
+    if "function_call" in message:
+        calls.append(_call(message.pop("function_call"), f"{where}.function_call"))
+    if calls and message["role"] != "assistant":
+        raise InputError(f"{where} has tool_calls. Only the assistant's messages can.")
+    return message | {"tool_calls": calls} if calls else message
 
 
-def _content(content: Any, where: str) -> str | None:
-    if content is None or isinstance(content, str):
+def _is_thought(part: object) -> bool:
+    return isinstance(part, Mapping) and isinstance(part.get("thinking"), str)
+
+
+def _content(content: Any, where: str) -> str:
+    if isinstance(content, str):
         return content
     if not _is_list(content):
         raise InputError(
@@ -77,7 +103,7 @@ def _content(content: Any, where: str) -> str | None:
 
 def _part(part: object, where: str) -> str:
     if isinstance(part, Mapping):
-        if isinstance(text := part.get("text"), str):
+        if isinstance(text := part.get("text", part.get("refusal")), str):
             return text
         if part.get("type", "text") != "text":
             raise InputError(f"{where} has the type {part['type']!r:.40}. Only text is supported.")
@@ -88,20 +114,32 @@ def _part(part: object, where: str) -> str:
 
 def _call(call: object, where: str) -> Message:
     if isinstance(call, Mapping) and isinstance(call.get("function"), Mapping):
-        function = _function(call["function"], f"{where}.function")
-        return {**call, "type": call.get("type", "function"), "function": function}
-    return _function(call, where)
+        function = _named(call["function"], f"{where}.function")
+    else:
+        call = function = _named(call, where)
+    return {
+        "id": str(call.get("id") or ""),
+        "type": "function",
+        "function": {"name": function["name"], "arguments": _arguments(function, where)},
+    }
 
 
-def _function(function: object, where: str) -> Message:
+def _named(function: object, where: str) -> Mapping[str, Any]:
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise InputError(f"{where} must be an object with the name of a function.")
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments)
-        except (ValueError, RecursionError):
-            arguments = None
-    if not isinstance(arguments, Mapping):
-        raise InputError(f"{where}.arguments must be an object, or a string that holds a JSON one.")
-    return {**function, "arguments": arguments}
+    return function
+
+
+def _arguments(function: Mapping[str, Any], where: str) -> Mapping[str, Any] | str:
+    """A model can write broken arguments, and its client then sends them with every request."""
+    given = function.get("arguments") or {}
+    if isinstance(given, Mapping):
+        return given
+    if not isinstance(given, str):
+        raise InputError(f"{where} has arguments that are neither an object nor a string.")
+    try:
+        value = json.loads(given, strict=False)
+        as_json(value).encode()  # An escape can spell half a surrogate pair.
+    except (ValueError, RecursionError):
+        return given
+    return value if isinstance(value, dict) else given

@@ -23,6 +23,33 @@ def _turns_without_system(system: str, user: str, assistant: str, reply: str = "
     )
 
 
+def _mistral(before: str, space: str, after: str = "") -> str:
+    """Up to v3. The versions differ in the spaces around their markers."""
+    return _turns_without_system(
+        r"m.content + '\n\n'",
+        f"'{before}[INST]{space}' + text + '{after}[/INST]'",
+        f"'{space}' + m.content | trim + eos_token",
+    )
+
+
+def _mistral_v7(space: str) -> str:
+    return _turns(
+        f"'[SYSTEM_PROMPT]{space}' + m.content + '[/SYSTEM_PROMPT]' if m.role == 'system' else "
+        f"'{space}' + m.content + eos_token if m.role == 'assistant' else "
+        f"'[INST]{space}' + m.content + '[/INST]'",
+        "''",
+        start="{{ bos_token }}",
+    )
+
+
+def _folded(name: str) -> str:
+    return name.strip().lower().replace("-", "")
+
+
+def named_template(name: str) -> str | None:
+    return next((v for k, v in NAMED_TEMPLATES.items() if _folded(k) == _folded(name)), None)
+
+
 NAMED_TEMPLATES = MappingProxyType(
     {
         "chatml": _turns(
@@ -40,11 +67,12 @@ NAMED_TEMPLATES = MappingProxyType(
             "'[INST] ' + text + ' [/INST]'",
             "' ' + m.content | trim + ' ' + eos_token + ('' if loop.last else bos_token)",
         ),
-        "mistral": _turns_without_system(
-            r"m.content + '\n\n'",
-            "'[INST] ' + text + '[/INST]'",
-            "' ' + m.content | trim + eos_token",
-        ),
+        "mistral": _mistral("", " "),
+        "mistral-v1": _mistral(" ", " ", " "),
+        "mistral-v3": _mistral("", " "),
+        "mistral-v3-tekken": _mistral("", ""),
+        "mistral-v7": _mistral_v7(" "),
+        "mistral-v7-tekken": _mistral_v7(""),
         "gemma": _turns_without_system(
             r"m.content + '\n\n'",
             r"'<start_of_turn>user\n' + text + '<end_of_turn>\n'",

@@ -1,15 +1,18 @@
 """A chat turned into a prompt, by the model's own template."""
 
-import re
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
-from ntransformer.errors import Error, InputError, ModelError, first_line
+from ntransformer.errors import Error, FieldError, InputError, ModelError, first_line
+from ntransformer.text.conversation import ChatPrompt, Conversation, Stage
+from ntransformer.text.length import check_length
 from ntransformer.text.masking import Mask
-from ntransformer.text.messages import Message, check_messages, with_arguments_as_text
-from ntransformer.text.named_templates import NAMED_TEMPLATES
+from ntransformer.text.messages import check_messages, check_tools
+from ntransformer.text.named_templates import NAMED_TEMPLATES, named_template
 from ntransformer.text.tokenizer import Tokenizer, check_unicode
+
+if TYPE_CHECKING:
+    from ntransformer.text.rendering import Renderer
 
 _KEY = "tokenizer.chat_template"
 _REMEDY = f"Pass --chat-template with a Jinja template or one of: {', '.join(NAMED_TEMPLATES)}."
@@ -19,134 +22,129 @@ _TOKEN_VARIABLES = (
     ("unk_token", "unknown"),
     ("pad_token", "padding"),
 )
+_OWN_VARIABLES = frozenset({"self", "messages", "tools", "add_generation_prompt"})
 
 
 class ChatTemplate:
-    """`override` is Jinja source, or the name of a well-known format such as "chatml"."""
+    """`override`, like the file's own template, is Jinja source or the name of a known format."""
 
     def __init__(
         self, tokenizer: Tokenizer, metadata: Mapping[str, object], override: str | None = None
     ) -> None:
         self._tokenizer = tokenizer
-        self._tokens = {
-            name: text for name, role in _TOKEN_VARIABLES if (text := tokenizer.role_text(role))
-        }
         if override is not None:
-            self._plain = self._for_tools = _Template(_override_source(override), InputError)
+            self._plain, self._for_tools = self._renderers(override, InputError)
             return
         source = metadata.get(_KEY) or metadata.get(f"{_KEY}.default")
         if not source:
             raise InputError(f"The model has no chat template. {_REMEDY}")
-        self._plain = _Template(source, ModelError)
-        for_tools = metadata.get(f"{_KEY}.tool_use")
-        self._for_tools = _Template(for_tools, ModelError) if for_tools else self._plain
+        self._plain, self._for_tools = self._renderers(source, ModelError)
+        if for_tools := metadata.get(f"{_KEY}.tool_use"):
+            self._for_tools = self._renderers(for_tools, ModelError)[1]
 
     @property
     def source(self) -> str:
         """Of the template that is used with tools."""
         return self._for_tools.source
 
-    def render(
-        self,
-        messages: Sequence[Mapping[str, Any]],
-        *,
-        add_generation_prompt: bool = True,
-        **variables: Any,
-    ) -> str:
-        """The prompt as text, to be shown. Only `encode` tells a marker from a user's quote of one.
+    @property
+    def thinks(self) -> bool:
+        return self._plain.thinking.exists
 
-        `variables`, such as `tools` or `enable_thinking`, go to the template.
+    @property
+    def efforts(self) -> tuple[str, ...]:
+        return self._plain.thinking.efforts
+
+    def prompt(self, conversation: Conversation, context: int | None = None) -> ChatPrompt:
+        """With one BOS at most, and with no marker that a message only quotes.
+
+        Given the context, a chat that is far too long for it is refused at little cost.
         """
-        return self._render(check_messages(messages), add_generation_prompt, variables)
-
-    def encode(
-        self,
-        messages: Sequence[Mapping[str, Any]],
-        *,
-        add_generation_prompt: bool = True,
-        **variables: Any,
-    ) -> list[int]:
-        """The prompt as tokens, with one BOS at most, and with no marker but the template's."""
-        chat = check_messages(messages)
-        rendered = self._render(chat, add_generation_prompt, variables)
-        check_unicode(rendered)
-        mask = Mask(self._tokenizer, rendered)
-        try:
-            hidden = [mask.hide_message(message) for message in chat], mask.hide(variables)
-        except RecursionError:
-            raise InputError("The messages or tools are nested too deeply. Flatten them.") from None
-        masked = self._render(hidden[0], add_generation_prompt, hidden[1])
-        check_unicode(masked)
-        parts = self._tokenizer.split_markers(masked)
+        tokenizer = self._tokenizer
+        text, stage, mask = self._masked(conversation, context)
+        if context is not None:
+            check_length(tokenizer, [mask.restore(text)], context)
+        parts = tokenizer.split_markers(text)
         # Some templates leave white space before their BOS.
-        has_bos = self._tokenizer.bos in parts[:2]
-        return self._tokenizer.encode_parts(
+        has_bos = tokenizer.bos in parts[:2]
+        tokens = tokenizer.encode_parts(
             [mask.restore(part) if isinstance(part, str) else part for part in parts],
             add_bos=False if has_bos else None,
         )
+        return ChatPrompt(tokens, stage)
 
-    def _render(self, chat: list[Message], prompt: bool, variables: Mapping[str, Any]) -> str:
-        tools = variables.get("tools")
-        if tools is not None and not (
-            isinstance(tools, list | tuple) and all(isinstance(tool, Mapping) for tool in tools)
-        ):
-            raise InputError("tools must be a list of objects, each the JSON schema of a function.")
-        template = self._for_tools if tools else self._plain
-        context = {"tools": None, "documents": None, **self._tokens, **variables}
-        return template.render(chat, context | {"add_generation_prompt": prompt})
+    def text(self, conversation: Conversation) -> str:
+        """The prompt, to be shown. Only its tokens tell a marker from a user's quote of one."""
+        text, _, mask = self._masked(conversation, None)
+        return mask.restore(text)
 
+    def encode(self, messages: Any, **variables: Any) -> list[int]:
+        """The tokens of `render`."""
+        return self.prompt(_conversation(messages, **variables)).tokens
 
-class _Template:
-    """One compiled template, and the form of message that it takes."""
+    def render(self, messages: Any, **variables: Any) -> str:
+        """`text`, called as `apply_chat_template` of `transformers` is."""
+        return self.text(_conversation(messages, **variables))
 
-    def __init__(self, source: object, fault: type[Error]) -> None:
-        from ntransformer.text.jinja import compile_template
+    def _masked(self, given: Conversation, context: int | None) -> tuple[str, Stage, Mask]:
+        if taken := _OWN_VARIABLES & given.variables.keys():
+            raise FieldError("chat_template_kwargs", f"{min(taken)} cannot be set here. Remove it.")
+        try:
+            chat, tools = check_messages(given.messages), check_tools(given.tools)
+            if context is not None:
+                # Of the assistant's text, a template may drop the thoughts.
+                texts = [m["content"].strip() for m in chat if m["role"] != "assistant"]
+                texts += [str(tool["function"]["description"]) for tool in tools]
+                check_length(self._tokenizer, texts, context)
+            renderer = self._for_tools if tools else self._plain
+            mask = Mask(self._tokenizer, (renderer.source, chat, tools, given.variables))
+            hidden = Conversation(
+                messages=[mask.hide_message(message) for message in chat],
+                tools=mask.hide(tools),
+                thinking=given.thinking,
+                effort=mask.hide(given.effort),
+                ending=given.ending,
+                variables=mask.hide(given.variables),
+            )
+            try:
+                text, stage = renderer.render(hidden)
+            except InputError as error:
+                raise InputError(mask.restore(str(error))) from error
+        except RecursionError:
+            raise InputError("The messages or tools are nested too deeply. Flatten them.") from None
+        check_unicode(text)
+        return text, stage, mask
+
+    def _renderers(self, source: object, fault: type[Error]) -> tuple["Renderer", "Renderer"]:
+        """For chats without tools, and with them."""
+        from ntransformer.text.jinja import Jinja
+        from ntransformer.text.rendering import Renderer
 
         if not isinstance(source, str):
             raise fault(f"The chat template is not a string. {_REMEDY}")
+        if "{{" not in source and "{%" not in source:
+            if (named := named_template(source)) is None:
+                raise fault(f"Unknown chat template {source!r:.60}. {_REMEDY}")
+            source = named
+        role_text = self._tokenizer.role_text
+        tokens = {name: text for name, role in _TOKEN_VARIABLES if (text := role_text(role))}
         try:
-            self._compiled = compile_template(source)
+            template = Jinja(source, {"documents": None, **tokens})
         except Exception as error:  # Python's compiler has limits that Jinja does not check
             line = f" on line {error.lineno}" if hasattr(error, "lineno") else ""
             raise fault(
                 f"The chat template is not valid Jinja{line}: {first_line(error)}. {_REMEDY}"
             ) from error
-        self.source = source
-        self._knows_developer = re.search(r"""['"]developer['"]""", source) is not None
-        self._knows_null = re.search(r"""\bcontent['"]?\]? is (not )?none""", source) is not None
-
-    def render(self, chat: list[Message], context: Mapping[str, Any]) -> str:
-        chat = [self._adapt(message) for message in chat]
-        try:
-            with suppress(TypeError):
-                return self._compiled({**context, "messages": chat})
-            # DeepSeek's template joins the arguments of a call to a string.
-            with suppress(TypeError):
-                return self._compiled({**context, "messages": [*map(with_arguments_as_text, chat)]})
-            # Ministral's takes the length of a null content.
-            return self._compiled({**context, "messages": [*map(_without_null, chat)]})
-        except InputError:
-            raise
-        except Exception as error:  # a template is a program, and can fail in any way
-            raise InputError(
-                f"The chat template cannot render these messages: {first_line(error)}. "
-                "Change them, or pass another with --chat-template."
-            ) from error
-
-    def _adapt(self, message: Message) -> Message:
-        if message["role"] == "developer" and not self._knows_developer:
-            message = message | {"role": "system"}
-        return message if self._knows_null and "tool_calls" in message else _without_null(message)
+        eos = tokens.get("eos_token", "")
+        return Renderer(template, eos, tools=False), Renderer(template, eos, tools=True)
 
 
-def _without_null(message: Message) -> Message:
-    return message | {"content": message["content"] or ""}
-
-
-def _override_source(override: object) -> object:
-    if not isinstance(override, str) or "{{" in override or "{%" in override:
-        return override
-    name = override.strip().lower().replace("-", "")
-    if name not in NAMED_TEMPLATES:
-        raise InputError(f"Unknown chat template {override!r:.60}. {_REMEDY}")
-    return NAMED_TEMPLATES[name]
+def _conversation(
+    messages: Any, *, tools: Any = None, add_generation_prompt: bool = True, **variables: Any
+) -> Conversation:
+    return Conversation(
+        messages=messages,
+        tools=() if tools is None else tools,
+        ending="reply" if add_generation_prompt else "closed",
+        variables=variables,
+    )

@@ -1,85 +1,75 @@
-"""Tools and calls that a model's template would drop or refuse are spelt out in the messages."""
+"""Tools, calls and results that a template would drop or refuse, spelt out as text."""
 
-import json
-import re
-from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from ntransformer.text.messages import Message, check_messages
-from ntransformer.text.reply_forms import HERMES, Form, form_of
+from ntransformer.text.messages import SYSTEM_ROLES, Message, Tool, as_json
+from ntransformer.text.reply_forms import Form
 
 _INSTRUCTIONS = """You can call these functions:
 {tools}
 To call one, write its name and arguments like this:
-<tool_call>
-{{"name": "the function", "arguments": {{"an argument": "its value"}}}}
-</tool_call>"""
+{call}"""
+_PLAIN_TYPES = ("string", "number", "integer", "boolean", "object")
 
 
-def for_template(
-    source: str, messages: object, tools: Sequence[Mapping[str, Any]]
-) -> list[Message]:
-    """The messages, changed only as far as this template needs."""
-    chat = check_messages(messages)
-    if not re.search(r"\btools\b" if tools else "tool", source):
-        return _spell_out(chat, tools)
-    if "tool_calls" not in source:
-        return [_with_calls_as_text(message, form_of(source)) for message in chat]
-    return _one_call_a_turn(chat) if "tool_calls[0]" in source else chat
-
-
-def _one_call_a_turn(chat: list[Message]) -> list[Message]:
-    """Each call is followed by its result: the one with its id, or else the next."""
-    turns: list[Message] = []
-    rest = deque(chat)
-    while rest:
-        message, results = rest.popleft(), []
-        if len(calls := message.get("tool_calls", ())) < 2:
-            turns.append(message)
-            continue
-        while rest and rest[0]["role"] in ("tool", "ipython"):
-            results.append(rest.popleft())
-        for call in calls:
-            turns.append(message | {"tool_calls": [call]})
-            message = {"role": message["role"], "content": None}
-            if results:
-                ids = [result.get("tool_call_id") for result in results]
-                turns.append(results.pop(ids.index(call.get("id")) if call.get("id") in ids else 0))
-        turns += results
-    return turns
-
-
-def _spell_out(chat: list[Message], tools: Sequence[Mapping[str, Any]]) -> list[Message]:
-    spelt: list[Message] = []
-    for before, message in zip([None, *chat], chat, strict=False):
-        if message["role"] != "tool":
-            spelt.append(_with_calls_as_text(message, HERMES))
-            continue
-        result = f"<tool_response>\n{message['content'] or ''}\n</tool_response>"
-        # Many templates insist that the roles alternate.
-        if before and before["role"] == "tool":
-            result = f"{spelt.pop()['content']}\n{result}"
-        spelt.append({"role": "user", "content": result})
-    if not tools:
-        return spelt
+def with_tools_described(chat: list[Message], tools: list[Tool], form: Form) -> list[Message]:
+    example = {"name": "the_function", "arguments": {"an_argument": "its value"}}
     text = _INSTRUCTIONS.format(
-        tools="\n".join(_json(tool.get("function", tool)) for tool in tools)
+        tools="\n".join(as_json(tool["function"]) for tool in tools), call=_written(example, form)
     )
-    if spelt[0]["role"] in ("system", "developer"):
-        text = f"{spelt.pop(0)['content'] or ''}\n\n{text}"
-    return [{"role": "system", "content": text}, *spelt]
+    if chat and chat[0]["role"] in SYSTEM_ROLES:
+        return [chat[0] | {"content": f"{chat[0]['content']}\n\n{text}"}, *chat[1:]]
+    return [{"role": "system", "content": text}, *chat]
 
 
-def _with_calls_as_text(message: Message, form: Form) -> Message:
+def with_calls_as_text(message: Message, form: Form) -> Message:
     if "tool_calls" not in message:
         return message
-    functions = (call.get("function", call) for call in message["tool_calls"])
+    rest = dict(message)
+    calls = (_written(call["function"], form) for call in rest.pop("tool_calls"))
+    return rest | {"content": "\n".join(filter(None, [message["content"], *calls]))}
+
+
+def results_as_user_turn(results: list[Message]) -> Message:
+    texts = (f"<tool_response>\n{result['content']}\n</tool_response>" for result in results)
+    return {"role": "user", "content": "\n".join(texts)}
+
+
+def simplified(tool: Tool, renders: Callable[[Tool], bool]) -> Tool:
+    """The fullest form of a tool that renders. What leaves its schema goes into a description."""
+    forms = (tool | {"function": function} for function in _plainer(tool["function"]))
+    return next(filter(renders, forms), tool)
+
+
+def _plainer(function: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    yield function
+    schema = function["parameters"]
+    rest = dict(schema) if isinstance(schema, Mapping) else {}
+    properties, required = rest.pop("properties", {}), rest.pop("required", [])
+    if isinstance(schema, Mapping) and isinstance(properties, Mapping):
+        rest.pop("type", None)
+        plain = {name: _plain_property(each) for name, each in properties.items()}
+        yield function | {
+            "description": _described(function["description"], rest),
+            "parameters": {"type": "object", "properties": plain, "required": required},
+        }
+    yield function | {
+        "description": _described(function["description"], schema),
+        "parameters": {"type": "object", "properties": {}},
+    }
+
+
+def _plain_property(schema: object) -> dict[str, Any]:
+    rest = dict(schema) if isinstance(schema, Mapping) else {}
+    kind = rest.pop("type") if rest.get("type") in _PLAIN_TYPES else "object"
+    return {"type": kind, "description": _described(rest.pop("description", ""), rest)}
+
+
+def _described(description: object, schema: object) -> str:
+    return f"{description or ''} Schema: {as_json(schema)}".lstrip() if schema else str(description)
+
+
+def _written(function: Mapping[str, Any], form: Form) -> str:
     before, after = form.forced
-    calls = (before.replace("NAME", f["name"]) + _json(f["arguments"]) + after for f in functions)
-    content = "\n".join(filter(None, [message["content"], *calls]))
-    return {"role": message["role"], "content": content}
-
-
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    return before.replace("NAME", function["name"]) + as_json(function["arguments"]) + after
