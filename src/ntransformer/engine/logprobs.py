@@ -5,6 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ntransformer.program.batch import SamplingParams
+from ntransformer.program.sampling import rank_tokens
+
 
 class Logprob(NamedTuple):
     token: int
@@ -18,7 +21,6 @@ class Logprob(NamedTuple):
 def score(logits: NDArray[np.float32], token: int, best: int, offset: int = 0) -> Logprob:
     shifted = logits - logits.max()
     logprobs = shifted - np.float32(np.log(np.exp(shifted).sum(dtype=np.float64)))
-    best = min(best, len(logits))
-    top = np.argpartition(logprobs, -best)[-best:].tolist() if best else []
-    ranked = sorted(((each, float(logprobs[each])) for each in top), key=lambda t: (-t[1], t[0]))
+    top = rank_tokens(logits, SamplingParams(), best) if best else []
+    ranked = [(each, float(logprobs[each])) for each, _ in top]
     return Logprob(token, float(logprobs[token]), ranked, offset)
