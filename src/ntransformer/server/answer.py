@@ -76,11 +76,11 @@ class Answer(Response):
                         await self._news.wait()
             self._news.clear()
             chunks, self._chunks, outcome = self._chunks, [], self._outcome
-            events = [*map(dump_json, chunks)]
+            body = self._builder.encode(chunks)
             if outcome is not None:
-                events += [dump_json(self._error.body())] if self._error else []
-                events.append(b"[DONE]")
-            body = b"".join(b"data: %b\n\n" % event for event in events) or b": working\n\n"
+                body += self._builder.ending(self._error)
+            elif not body:
+                body = self._builder.keep_alive()
             await send({"type": "http.response.body", "body": body, "more_body": outcome is None})
 
     async def _watch(self, receive: Receive) -> None:
