@@ -12,11 +12,12 @@ from ntransformer.decoding import sequence as decoding
 from ntransformer.decoding.logits_processors import LogitsProcessor
 from ntransformer.decoding.sampling import Sampling
 from ntransformer.decoding.sequence import FinishReason, Request, Stats, Update
-from ntransformer.engine.chat import Chat
+from ntransformer.engine.chat import Chat, ChatRequest, prepare
 from ntransformer.engine.logprobs import Logprob, score
 from ntransformer.engine.prompts import Prompt, Prompter, is_chat
 from ntransformer.progress import Progress
 from ntransformer.text.replies.events import Content, Event, ToolCall, gather
+from ntransformer.text.replies.reader import Reader
 from ntransformer.text.stream import TextStream
 
 MAX_TOKENS = 256
@@ -114,11 +115,12 @@ class Generation:
         extras: Extras = PLAIN,
     ) -> None:
         tokenizer, sampling = prompter.tokenizer, read_sampling(settings)
+        if is_chat(prompt):
+            prompt = prepare(prompter, ChatRequest(messages=prompt), context, trim=True)
         chat = prompt if isinstance(prompt, Chat) else None
         tokens = prompt.tokens if isinstance(prompt, Chat) else prompter.encode(prompt, context)
-        guides = chat.processors() if chat else ()
         # Only an end token can follow the end of a grammar.
-        endless = settings.get("ignore_eos") and not guides
+        endless = settings.get("ignore_eos") and not (chat and chat.bound)
         first_scored = 0 if extras.score_prompt else len(tokens) - 1
         request = Request(
             sampling=sampling,
@@ -126,7 +128,7 @@ class Generation:
             max_tokens=token_limit(prompt, settings),
             end_tokens=frozenset() if endless else tokenizer.end_tokens,
             choice=extras.choice,
-            processors=(*extras.processors, *guides),
+            processors=(*extras.processors, *(chat.processors() if chat else ())),
             logits_from=None if extras.logprobs is None else first_scored,
         )
         self.sequence = decoding.Sequence(request, context)
@@ -134,17 +136,11 @@ class Generation:
         self.prompt_scores: list[Logprob] = []
         """Of the prompt's tokens from the second on."""
         self.end_score: Logprob | None = None
-        self._text = TextStream(
-            tokenizer,
-            settings.get("stop") or (),
-            strip_space=is_chat(prompt) or chat is not None,
-            visible=chat.visible if chat else (),
-        )
-        self._reader = chat.reader() if chat else None
+        stop = settings.get("stop") or ()
+        self._reader = chat.reader(stop) if chat else Reader(TextStream(tokenizer, stop))
         self._best = extras.logprobs or 0
         self._next_scored = first_scored + 1
         self._unsettled: list[Logprob] = []
-        self._settled = 0
         self._events: list[Event] = []
         self._tokens: list[int] = []
         self._result: Result | None = None
@@ -158,49 +154,51 @@ class Generation:
     def absorb(self, update: Update) -> Delta:
         if self._result is not None:
             return Delta(self, "", [], 0, None)
-        text, reason, before = "", update.finish_reason, len(self._tokens)
+        reader, stream = self._reader, self._reader.stream
+        reason, before = update.finish_reason, len(self._tokens)
+        events: list[Event] = []
         rows = iter(() if update.logits is None else self._score_prompt(update.logits))
         for token in update.tokens:
             if (row := next(rows, None)) is not None:
-                self._unsettled.append(score(row, token, self._best, self._text.length))
+                self._unsettled.append(score(row, token, self._best, stream.length))
             self._tokens.append(token)
-            text += self._text.push(token)
-            if self._text.stopped:
+            events += reader.push(token)
+            if reader.done:
                 break
         else:
             if (row := next(rows, None)) is not None and self.sequence.end_token is not None:
-                self.end_score = score(row, self.sequence.end_token, self._best, self._text.length)
-        if reason:
-            text += self._text.flush()
-        self._settled += len(text)
-        reason = "stop" if self._text.stopped else reason
-        events: list[Event] = [Content(text)] if text else []
-        if self._reader:
-            events = self._reader.push(text, final=reason is not None)
+                self.end_score = score(row, self.sequence.end_token, self._best, stream.length)
+        if reason or reader.done:
+            events += reader.end(cut=reason == "length")
+            reason = "stop" if reader.done else reason
         self._events += events
         if reason:
-            self.sequence.cancel()
-            reasoning, content, calls = gather(self._events)
-            self._result = Result(
-                text=content,
-                tokens=self._tokens,
-                finish_reason=reason,
-                stats=self._stats(),
-                reasoning=reasoning,
-                tool_calls=calls,
-                stop_string=self._text.stop,
-            )
+            self._finish(reason)
         # The tokens of a stop string must not leak through their scores.
-        whole = reason is not None and not self._text.stopped
-        scores = [each for each in self._unsettled if whole or each.offset < self._settled]
+        whole = reason is not None and not stream.stopped
+        scores = [each for each in self._unsettled if whole or each.offset < stream.settled]
         del self._unsettled[: len(scores)]
         text = "".join(event.text for event in events if isinstance(event, Content))
         return Delta(self, text, scores, len(self._tokens) - before, reason, events)
 
+    def _finish(self, reason: FinishReason) -> None:
+        self.sequence.cancel()
+        reasoning, content, calls = gather(self._events)
+        self._result = Result(
+            text=content,
+            tokens=self._tokens,
+            finish_reason=reason,
+            stats=self._stats(),
+            reasoning=reasoning,
+            tool_calls=calls,
+            reasoning_tokens=self._reader.reasoning_tokens,
+            stop_string=self._reader.stream.stop,
+        )
+
     def _stats(self) -> Stats:
         """Guesses that were accepted beyond a stop string do not count."""
         stats = self.sequence.stats
-        if not self._text.stopped:
+        if not self._reader.done:
             return replace(stats)
         tokens = max(0, len(self._tokens) - 1)
         accepted = max(0, tokens - stats.decode_passes)

@@ -7,7 +7,7 @@ from typing import Any
 
 from ntransformer.text.conversation import Stage
 from ntransformer.text.messages import REASONING, Message
-from ntransformer.text.reply_forms import form_of
+from ntransformer.text.replies.forms import form_of
 from ntransformer.text.traits import Traits
 
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
@@ -18,7 +18,7 @@ class Thinking:
     def __init__(self, source: str, traits: Traits) -> None:
         self._source, self._traits = source, traits
         self.form = form_of(source)
-        self.opener, self.closer = self.form.thought
+        self.opener, self.closer, _ = self.form.thought
         self.exists = self.opener in source
         # The white space that the template itself has around the marks, in text or in a string.
         spaced = source.replace("\\n", "\n")

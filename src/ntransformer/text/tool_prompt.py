@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ntransformer.text.messages import SYSTEM_ROLES, Message, Tool, as_json
-from ntransformer.text.reply_forms import Form
+from ntransformer.text.replies.forms import Form
 
 _INSTRUCTIONS = """You can call these functions:
 {tools}
@@ -14,9 +14,9 @@ _PLAIN_TYPES = ("string", "number", "integer", "boolean", "object")
 
 
 def with_tools_described(chat: list[Message], tools: list[Tool], form: Form) -> list[Message]:
-    example = {"name": "the_function", "arguments": {"an_argument": "its value"}}
     text = _INSTRUCTIONS.format(
-        tools="\n".join(as_json(tool["function"]) for tool in tools), call=_written(example, form)
+        tools="\n".join(as_json(tool["function"]) for tool in tools),
+        call=form.write([("the_function", {"an_argument": "its value"})]),
     )
     if chat and chat[0]["role"] in SYSTEM_ROLES:
         return [chat[0] | {"content": f"{chat[0]['content']}\n\n{text}"}, *chat[1:]]
@@ -27,8 +27,9 @@ def with_calls_as_text(message: Message, form: Form) -> Message:
     if "tool_calls" not in message:
         return message
     rest = dict(message)
-    calls = (_written(call["function"], form) for call in rest.pop("tool_calls"))
-    return rest | {"content": "\n".join(filter(None, [message["content"], *calls]))}
+    functions = (call["function"] for call in rest.pop("tool_calls"))
+    calls = form.write([(function["name"], function["arguments"]) for function in functions])
+    return rest | {"content": "\n".join(filter(None, [message["content"], calls]))}
 
 
 def results_as_user_turn(results: list[Message]) -> Message:
@@ -68,8 +69,3 @@ def _plain_property(schema: object) -> dict[str, Any]:
 
 def _described(description: object, schema: object) -> str:
     return f"{description or ''} Schema: {as_json(schema)}".lstrip() if schema else str(description)
-
-
-def _written(function: Mapping[str, Any], form: Form) -> str:
-    before, after = form.forced
-    return before.replace("NAME", function["name"]) + as_json(function["arguments"]) + after

@@ -1,0 +1,92 @@
+"""Reads a reply of gpt-oss: messages, each under a header that names a channel or a recipient."""
+
+import re
+from functools import partial
+
+from ntransformer.text.replies.calls import Calls
+from ntransformer.text.replies.events import Content, Reasoning
+from ntransformer.text.replies.outset import Outset
+from ntransformer.text.replies.tape import Reading, Tape
+from ntransformer.text.replies.transcript import Call, Kind, Transcript
+
+_START, _CHANNEL, _MESSAGE = "<|start|>", "<|channel|>", "<|message|>"
+_ENDS = ("<|end|>", "<|call|>", "<|return|>")
+_LONGEST_HEADER = 256
+
+
+class HarmonyReply:
+    """The template adds no white space, so none is dropped."""
+
+    def __init__(self, tape: Tape, out: Transcript, outset: Outset) -> None:
+        self._tape, self._out, self._outset = tape, out, outset
+        self._calls = Calls(tape, outset)
+        self._spoken: set[Kind] = set()
+
+    def read(self) -> Reading[None]:
+        tape, stage = self._tape, self._outset.stage
+        if stage != "open":
+            yield from self._body(Reasoning if stage == "thinking" else Content)
+        while (yield from tape.peek()):
+            header = yield from self._header()
+            yield from self._call(header)
+            thinks = re.search(r"<\|channel\|>\s*analysis", header)
+            yield from self._body(Reasoning if thinks else Content)
+
+    def _header(self) -> Reading[str]:
+        """Empty if the model has written none."""
+        tape, start = self._tape, self._tape.at
+        tape.starved = False
+        yield from tape.blank()
+        if (yield from tape.sees(_START, _CHANNEL, _MESSAGE, "to=")):
+            while not (yield from tape.take(_MESSAGE)):
+                if tape.at - start > _LONGEST_HEADER or (yield from tape.sees(*_ENDS)):
+                    break
+                if not (yield from tape.next()):
+                    break
+            else:
+                return "".join(tape.items[start : tape.at])
+        if tape.starved and tape.cut:
+            tape.at = len(tape.items)
+            return ""
+        # With no <|message|>, the text follows the role or the channel.
+        tape.at = start
+        if (yield from tape.take(_START)):
+            yield from tape.take("assistant")
+        if (yield from tape.take(_CHANNEL)):
+            yield from tape.take("analysis", "commentary", "final")
+        return "".join(tape.items[start : tape.at])
+
+    def _call(self, header: str) -> Reading[None]:
+        """Whatever is no call is left to be read as its channel's text."""
+        tape, start, shape = self._tape, self._tape.at, self._outset.form.shapes[0]
+        recipient = re.search(r"to=(?:functions\.)?([\w.-]+)", header)
+        if not (self._outset.tools and recipient) or recipient[0] in ("to=assistant", "to=user"):
+            return
+        call = Call(self._out, recipient[1])
+        self._calls.bind(call, shape)
+        tape.fence, tape.starved = partial(tape.sees, *_ENDS), False
+        yield from tape.blank()
+        if not ((yield from tape.peek()) or tape.cut):
+            call.add("{}")
+            call.end(finished=True)
+        elif (yield from self._calls.arguments(call, shape)):
+            yield from tape.blank()
+        else:
+            tape.at = len(tape.items) if tape.starved and tape.cut else start
+        tape.fence = None
+
+    def _body(self, kind: Kind) -> Reading[None]:
+        tape, out = self._tape, self._out
+        out.thinking = kind is Reasoning
+        gap = "\n" if kind in self._spoken else ""
+        verbatim = kind is Content and self._outset.bound and not self._outset.forced
+        while verbatim or not (
+            (yield from tape.take(*_ENDS)) or (yield from tape.sees(_START, _CHANNEL))
+        ):
+            if not (yield from tape.next()):
+                break
+            if text := tape.prose(tape.at - 1):
+                out.say(kind, gap + text)
+                self._spoken.add(kind)
+                gap = ""
+        out.thinking = False
