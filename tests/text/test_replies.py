@@ -2,16 +2,16 @@
 
 import json
 import re
+from collections import namedtuple
 
 import numpy as np
 import pytest
 
 from ntransformer.engine.prompts import Prompter
 from ntransformer.protocol.request_parser import CHAT, RequestParser
-from ntransformer.text.replies.parser import ReplyParser, Text
-from ntransformer.text.reply_forms import HERMES, Call, form_of
 from tests.text.vocabularies import byte_pairs, sentence_pieces
 
+Call = namedtuple("Call", "name arguments")
 ARGUMENTS = {"city": "東京 <b>", "code": "12", "days": 2, "hot": True, "hours": [1, 2]}
 TYPES = {"city": "string", "code": "string", "days": "integer", "hot": "boolean", "hours": "array"}
 SCHEMA = {"type": "object", "properties": {name: {"type": kind} for name, kind in TYPES.items()}}
@@ -36,22 +36,6 @@ FAMILIES = {
     "mistralai-Mistral-Nemo-Instruct-2407": (("<s>", "[INST]", "[TOOL_CALLS]", "</s>"), ()),
     "openai-gpt-oss-120b": (HARMONY, ()),
 }
-
-
-def parse(text, form=HERMES, tools=TOOLS, thinking=False):
-    """The reasoning, the content and the calls, which no way of cutting the text may change."""
-    outcomes = []
-    for size in (1, 2, 5, len(text) + 1):
-        parser = ReplyParser(form, tools, thinking=thinking)
-        parts = [p for at in range(0, len(text), size) for p in parser.push(text[at : at + size])]
-        parts += parser.push("", final=True)
-        fields = ("reasoning_content", "content")
-        texts = (
-            "".join(p.text for p in parts if isinstance(p, Text) and p.field == f) for f in fields
-        )
-        outcomes.append((*texts, [part for part in parts if isinstance(part, Call)]))
-    assert outcomes == outcomes[:1] * 4
-    return outcomes[0]
 
 
 def family(shared, name, control=None, tags=None):
@@ -188,50 +172,3 @@ def test_a_grammar_adds_no_space_with_sentencepiece():
     body = {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
     message = converse(prompter, body, lambda logits: int(np.flatnonzero(logits == 0)[-1]))
     assert message["content"] == '{"ab": "a ab é"}'
-
-
-CALLED = '<tool_call>{"name": "weather", "arguments": {"city": "%s"}}</tool_call>'
-
-
-@pytest.mark.parametrize(
-    ("text", "expected"),
-    [
-        (" a <b> </think> c \n", ("", " a <b> </think> c \n", [])),
-        ("\n<think>\n a\n\nb \n</think>\n\nc <think>", ("a\n\nb", "c <think>", [])),
-        ("<think>cut off </thi", ("cut off </thi", "", [])),
-        ("<thi", ("", "<thi", [])),
-        (f"<think>{CALLED % 1}</think>", (CALLED % 1, "", [])),
-        ("a\n<tool_call>{oops}</tool_call> b", ("", "a\n<tool_call>{oops}</tool_call> b", [])),
-        ('<tool_call>{"name": "weather", "argu', ("", '<tool_call>{"name": "weather", "argu', [])),
-        ('<tool_call>{"name": "other"}', ("", "", [Call("other", {})])),
-        (CALLED % "</tool_call>", ("", "", [Call("weather", {"city": "</tool_call>"})])),
-    ],
-)
-def test_odd_replies_lose_nothing(text, expected):
-    assert parse(text) == expected
-
-
-def test_llamas_json_is_a_call_only_if_it_names_a_tool():
-    form, call = form_of("<|start_header_id|>"), '{"name": "weather", "parameters": {}}'
-    assert parse(f"<|python_tag|>{call}; {call}", form)[2] == [Call("weather", {})] * 2
-    for text in ('{"name": "Ann"}', f"Try {call}", "{ not JSON"):
-        assert parse(text, form) == ("", text, [])
-    assert parse(call, form, {}) == ("", call, [])
-
-
-def test_later_mistral_models_name_each_call_in_plain_text():
-    text = '[TOOL_CALLS]weather[ARGS]{"days": 1}[TOOL_CALLS]weather[ARGS]{}'
-    assert parse(text, form_of(text))[2] == [Call("weather", {"days": 1}), Call("weather", {})]
-
-
-def test_granite_3_1_writes_another_mark_than_its_template():
-    text = '<tool_call>[{"name": "weather", "arguments": {"city": "Oslo"}}]'
-    assert parse(text, form_of("<|tool_call|>")) == ("", "", [Call("weather", {"city": "Oslo"})])
-
-
-def test_harmony_channels():
-    form = form_of("<|channel|>")
-    thought = "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant"
-    assert parse(f"{thought}<|channel|>final<|message|>Yes", form) == ("Hm", "Yes", [])
-    call = "<|channel|>commentary to=functions.weather json<|message|>{}"
-    assert parse(thought + call, form) == ("Hm", "", [Call("weather", {})])

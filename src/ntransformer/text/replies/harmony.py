@@ -11,7 +11,7 @@ from ntransformer.text.replies.transcript import Call, Kind, Transcript
 
 _START, _CHANNEL, _MESSAGE = "<|start|>", "<|channel|>", "<|message|>"
 _ENDS = ("<|end|>", "<|call|>", "<|return|>")
-_LONGEST_HEADER = 256
+_LONGEST_HEADER, _MOST_MARKS = 256, 5
 
 
 class HarmonyReply:
@@ -38,10 +38,12 @@ class HarmonyReply:
         tape.starved = False
         yield from tape.blank()
         if (yield from tape.sees(_START, _CHANNEL, _MESSAGE, "to=")):
+            marks = 0
             while not (yield from tape.take(_MESSAGE)):
-                if tape.at - start > _LONGEST_HEADER or (yield from tape.sees(*_ENDS)):
+                if (yield from tape.sees(*_ENDS)) or not (item := (yield from tape.next())):
                     break
-                if not (yield from tape.next()):
+                marks += item[0] == "<"
+                if marks > _MOST_MARKS or tape.at - start > _LONGEST_HEADER:
                     break
             else:
                 return "".join(tape.items[start : tape.at])

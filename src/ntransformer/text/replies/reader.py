@@ -52,7 +52,7 @@ class ReplyReader(Reader):
         self._enough = False
         self._tags: deque[tuple[int, Tag]] = deque()
         """Those that a stop string may yet take back, each with its place in the text."""
-        self._placed = 0
+        self._placed, self._unplaced = 0, ""
         reply = HarmonyReply if outset.form.channels else MarkedReply
         self._reading = reply(self.tape, self.transcript, outset).read()
         next(self._reading)
@@ -83,17 +83,19 @@ class ReplyReader(Reader):
 
     def _place(self, text: str) -> None:
         """Puts settled text on the tape, and its markers as the tokens that they were."""
-        items, tags, at = self.tape.items, self._tags, 0
-        while tags and tags[0][0] - self._placed <= len(text):
-            start, tag = tags[0][0] - self._placed, tags[0][1]
+        items, tags, text, at = self.tape.items, self._tags, self._unplaced + text, 0
+        settled = len(text)
+        while tags and (start := tags[0][0] - self._placed) <= len(text):
+            tag = tags[0][1]
             end = start if isinstance(tag, Control) else start + len(tag)
             if end > len(text):
+                settled = start  # a stop string begins inside it, or may
                 break
             items += (*text[at:start], tag)
             at = end
             tags.popleft()
-        items += text[at:]
-        self._placed += len(text)
+        items += text[at:settled]
+        self._placed, self._unplaced = self._placed + settled, text[settled:]
 
     def _read(self) -> list[Event]:
         next(self._reading, None)

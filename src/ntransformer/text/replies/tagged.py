@@ -50,12 +50,18 @@ class TaggedArguments:
             self._seen.add(key)
             yield from self._value(self._parameters.kinds(key))
             yield from tape.blank()
-        if (yield from tape.peek()):
-            if not (yield from tape.sees(*self._ends, *(self._openers if self._seen else ()))):
-                raise BrokenError
-        elif tape.cut or not self._seen:
+        closed = yield from tape.sees(*self._ends, *(self._openers if self._seen else ()))
+        # A model may also end its turn after the last value.
+        if not closed and (self._cut_in_markup() or (yield from tape.peek()) or not self._seen):
             raise BrokenError
         call.add("}")
+
+    def _cut_in_markup(self) -> bool:
+        """If so, it is passed."""
+        tape = self._tape
+        if tape.cut and tape.starved and not tape.fence:
+            tape.at = len(tape.items)
+        return tape.cut and tape.starved
 
     def _key(self) -> Reading[str | None]:
         tape, start = self._tape, self._tape.at
@@ -78,8 +84,9 @@ class TaggedArguments:
             yield from tape.take(self._tags.after_value)
             return
         held: list[str] | None = []
+        tape.starved = False
         while not (yield from self._value_ends()):
-            if not (item := (yield from tape.next())):
+            if self._cut_in_markup() or not (item := (yield from tape.next())):
                 call.add("" if held is None else _unfinished("".join(held), kinds))
                 raise BrokenError
             if held is None:
