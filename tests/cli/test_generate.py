@@ -24,7 +24,7 @@ def model(tiny, cache_home):
 
 def test_text_goes_to_stdout_and_two_lines_end_stderr(cli, on_cpu, model):
     out, err = cli(*on_cpu, "-p", "--Hello", "-n", 20, "--streaming", "-v")
-    result = model.generate("--Hello", max_tokens=20, repeat_penalty=1.1)
+    result = model.generate("--Hello", max_tokens=20)
     assert out == result.text + "\n"
     counts = STATISTICS.fullmatch("\n".join(err[-2:])).groups()
     assert counts == (str(result.stats.prompt_tokens), "20")
@@ -65,7 +65,7 @@ def test_a_piped_chat_keeps_its_history_and_its_kv(cli, on_cpu, model):
     messages = [{"role": "system", "content": system}]
     for turn, reply in zip(("First", "Second"), replies, strict=True):
         messages.append({"role": "user", "content": turn})
-        assert reply["text"] == model.chat(messages, max_tokens=6, repeat_penalty=1.1).text
+        assert reply["text"] == model.chat(messages, max_tokens=6).text
         messages.append({"role": "assistant", "content": reply["text"]})
     assert replies[1]["stats"]["cached_tokens"] > replies[0]["stats"]["prompt_tokens"] - 16
     assert STATISTICS.fullmatch("\n".join(err[-2:]))
@@ -74,7 +74,7 @@ def test_a_piped_chat_keeps_its_history_and_its_kv(cli, on_cpu, model):
 def test_an_ascii_locale_reads_utf8_and_prints_what_it_can(cli, on_cpu, model):
     ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     out, _ = cli(*on_cpu, "-p", "日本".encode() + b"\xff", "-n", 30, env=ascii_only)
-    text = model.generate("日本\ufffd", max_tokens=30, repeat_penalty=1.1).text
+    text = model.generate("日本\ufffd", max_tokens=30).text
     assert not text.isascii()
     assert out == text.encode("ascii", "replace").decode() + "\n"
 

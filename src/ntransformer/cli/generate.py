@@ -43,9 +43,9 @@ def _refuse_delta(_context: click.Context, _flag: click.Parameter, value: str | 
 @prompting.sampler
 @click.option(
     "--repeat-penalty",
-    default=1.1,
+    type=float,
     metavar="X",
-    help="Over the last 64 tokens. Default 1.1; 1 is off.",
+    help="Over the last 64 tokens. Default: the file's, or 1, which is off.",
 )
 @click.option("--seed", type=int, metavar="N", help="Default 42.")
 @click.option("--stop", multiple=True, metavar="TEXT", help="End before this text. Repeatable.")

@@ -7,10 +7,18 @@ import click
 from ntransformer.cli import console, flags
 
 sampler = flags.together(
-    click.option("-t", "--temperature", type=float, metavar="X", help="Default 0.7; 0 is greedy."),
-    click.option("--top-k", type=int, metavar="N", help="Default 40; 0 is off."),
-    click.option("--top-p", type=float, metavar="X", help="Default 0.9; 1 is off."),
-    click.option("--min-p", type=float, metavar="X", help="Default 0, which is off."),
+    click.option(
+        "-t",
+        "--temperature",
+        type=float,
+        metavar="X",
+        help="Default: the file's, or 0.7. 0 is greedy.",
+    ),
+    click.option("--top-k", type=int, metavar="N", help="Default: the file's, or 40. 0 is off."),
+    click.option("--top-p", type=float, metavar="X", help="Default: the file's, or 0.9. 1 is off."),
+    click.option(
+        "--min-p", type=float, metavar="X", help="Default: the file's, or 0, which is off."
+    ),
 )
 loading = flags.together(
     click.option(
@@ -35,7 +43,9 @@ defaults = flags.together(
         help="New tokens, if a request gives no limit. Default: 256, or until a chat's turn ends.",
     ),
     sampler,
-    click.option("--repeat-penalty", type=float, metavar="X", help="Default 1, which is off."),
+    click.option(
+        "--repeat-penalty", type=float, metavar="X", help="Default: the file's, or 1, which is off."
+    ),
     click.option("--seed", type=int, metavar="N", help="For requests that give none."),
 )
 """Settings for the requests that leave them out."""

@@ -1,6 +1,6 @@
 """From a prompt and its settings to text."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import repeat
 from typing import Any, NamedTuple, TypedDict
@@ -57,12 +57,12 @@ class Result:
     """The stop string that ended the text, if one did."""
 
 
-def read_sampling(settings: Settings) -> Sampling:
+def read_sampling(settings: Settings, defaults: Mapping[str, Any] | None = None) -> Sampling:
     if unknown := settings.keys() - Settings.__optional_keys__:
         known = ", ".join(Settings.__annotations__)
         raise TypeError(f"Unknown setting {min(unknown)!r}. The settings are: {known}.")
     given: dict[str, Any] = {k: v for k, v in settings.items() if k in Sampling.__annotations__}
-    return Sampling(**given)
+    return Sampling(**{**(defaults or {}), **given})
 
 
 def token_limit(prompt: Prompt | Chat, settings: Settings) -> int | None:
@@ -114,7 +114,7 @@ class Generation:
         settings: Settings,
         extras: Extras = PLAIN,
     ) -> None:
-        tokenizer, sampling = prompter.tokenizer, read_sampling(settings)
+        tokenizer, sampling = prompter.tokenizer, read_sampling(settings, prompter.sampling)
         if is_chat(prompt):
             prompt = prepare(prompter, ChatRequest(messages=prompt), context, trim=True)
         chat = prompt if isinstance(prompt, Chat) else None

@@ -22,7 +22,7 @@ class Model:
     A prompt is text to continue, a list of token ids, or a list of chat messages. The settings are
     `max_tokens` (256; for a chat None, which is no limit), `temperature` (0.7), `top_k` (40),
     `top_p` (0.9), `min_p` (0), `repeat_penalty` (1), `seed` (42), `stop`, `ignore_eos` and
-    `save_prompt`.
+    `save_prompt`. Sampling that the model's file recommends comes before these defaults.
     """
 
     def __init__(self, engine: Engine, progress: Progress) -> None:

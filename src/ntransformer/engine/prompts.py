@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeGuard
 
+from ntransformer.engine.file_sampling import read_file_sampling
 from ntransformer.errors import ContextError, InputError
 from ntransformer.text.conversation import ChatPrompt, Conversation
 from ntransformer.text.length import check_length
@@ -36,6 +37,8 @@ class Prompter:
         self, metadata: Mapping[str, object], *, pre: str | None, chat_template: str | None
     ) -> None:
         self.tokenizer = Tokenizer(metadata, pre=pre)
+        self.sampling = read_file_sampling(metadata)
+        """For the settings that a request leaves open."""
         self._metadata = metadata
         self._override = chat_template
 
