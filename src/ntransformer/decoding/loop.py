@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable, Generator, Iterable
 from functools import partial
-from itertools import islice
 from time import perf_counter
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -14,6 +13,7 @@ from ntransformer.cache.sequence_cache import SequenceCache
 from ntransformer.cache.state import StateMemory
 from ntransformer.decoding.scheduler import Scheduler
 from ntransformer.decoding.sequence import Sequence, Update
+from ntransformer.decoding.shares import Predict, flat
 from ntransformer.decoding.step import Part, assemble, commit
 from ntransformer.errors import closed_model
 from ntransformer.program.batch import PAGE_SIZE, Batch, ExpertUses, StepResult
@@ -62,12 +62,15 @@ class Loop:
     """Has no thread of its own: a caller who wants news takes a step for everyone."""
 
     def __init__(
-        self, stepper: Stepper, speculation: Callable[[SequenceCache], Guesser] | None = None
+        self,
+        stepper: Stepper,
+        speculation: Callable[[SequenceCache], Guesser] | None = None,
+        predict: Predict = flat,
     ) -> None:
         self.capacity = stepper.capacity
         self.context = min(self.capacity.context, self.capacity.pages * PAGE_SIZE)
         self.cache = SequenceCache(stepper)
-        self.scheduler = Scheduler(self.cache)
+        self.scheduler = Scheduler(self.cache, predict)
         self._stepper = stepper
         self._closed = False
         self._passes = 0
@@ -92,16 +95,22 @@ class Loop:
 
         The list is empty after a step that served only other callers.
         Sequences are drawn from the iterable only as a batch has room for them, and it is asked
-        again after it has run dry. Closing the generator, or an exception in it, cancels those
-        that are left.
+        again after it has run dry. Those that come with an owner are not counted, since the
+        scheduler must see every owner to be fair. Closing the generator, or an exception in it,
+        cancels those that are left.
         """
-        waiting = iter(sequences)
+        waiting, caller = iter(sequences), object()
         active: list[Sequence] = []
         inbox: list[Update] = []
         try:
             while True:
-                arrivals = list(islice(waiting, self.capacity.sequences - len(active)))
-                active += arrivals
+                known = len(active)
+                room = self.capacity.sequences - [each.owner for each in active].count(caller)
+                while room and (sequence := next(waiting, None)) is not None:
+                    active.append(sequence)
+                    if sequence.owner is None:
+                        sequence.owner, room = caller, room - 1
+                arrivals = active[known:]
                 if not active:
                     return
                 updates = self._alone(partial(self._fetch, arrivals, inbox))

@@ -1,73 +1,198 @@
-"""Chooses which sequences run in each step, and how far."""
+"""Chooses which sequences run in each step, and finds them room."""
 
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from itertools import zip_longest
+
+from ntransformer.cache.paged import pages_for
 from ntransformer.cache.sequence_cache import SequenceCache
 from ntransformer.decoding.sequence import Sequence
+from ntransformer.decoding.shares import Predict, share_out
 from ntransformer.decoding.step import Part
+from ntransformer.decoding.turns import Turns
 from ntransformer.program.batch import PAGE_SIZE
 
 DUPLICATE_TOKENS = 4 * PAGE_SIZE
 """A prompt sits out a pass if another is computing it, and would spare it at least this much."""
 
 
-class Scheduler:
-    """Oldest first. A sequence that lacks room takes it from paused ones, then the youngest."""
+@dataclass(slots=True, eq=False)
+class _Claim:
+    """What one owner asks of a step. Its parts are as long as if it had the step to itself."""
 
-    def __init__(self, cache: SequenceCache) -> None:
-        self._cache = cache
+    owner: Hashable
+    rows: int
+    outputs: int
+    sequences: list[Sequence] = field(default_factory=list)
+    parts: list[Part] = field(default_factory=list)
+    eldest: Sequence | None = None
+    """The oldest choice of the prompt that was looked at last."""
+    follows: bool = False
+    """It sits out because its prompt is being computed."""
+    lacks_room: bool = False
+
+
+_Order = list[tuple[int, _Claim, Sequence]]
+"""Sequences, each after its rank among its owner's."""
+
+
+class Scheduler:
+    """Every owner's first sequence comes before any owner's second, and so on.
+
+    A sequence that lacks room takes it from paused ones, then from the last in that order. So a
+    lone owner's run oldest first, and the first of all can always finish.
+    """
+
+    def __init__(self, cache: SequenceCache, predict: Predict) -> None:
+        self._cache, self._predict = cache, predict
+        self._turns = Turns(predict, cache.capacity.rows)
         self.sequences: list[Sequence] = []
         self.preemptions = 0
 
     def reap(self) -> None:
         """Frees the sequences that have finished or been cancelled."""
         self._cache.roll_back()
-        for sequence in [each for each in self.sequences if each.finished or each.cancelled]:
-            self._cache.free(sequence.state)
-            self.sequences.remove(sequence)
+        if over := {each: None for each in self.sequences if each.finished or each.cancelled}:
+            for sequence in over:
+                self._cache.free(sequence.state)
+            self.sequences = [each for each in self.sequences if each not in over]
 
     def schedule(self) -> list[Part]:
         self.reap()
+        self._turns.keep([sequence.owner for sequence in self.sequences])
+        claims = self._place()
+        running, waiting = _by_fate(claims)
+        if waiting and self._turns.give_way(running, waiting):
+            claims = self._place()
+            running, waiting = _by_fate(claims)
+        wanted = [claim.parts for claim in claims if claim.parts]
+        parts = share_out(wanted, self._cache.capacity, self._predict)
+        self._turns.count(running, waiting, parts)
+        return parts
+
+    def _place(self) -> list[_Claim]:
+        capacity = self._cache.capacity
+        claims = {owner: _Claim(owner, capacity.rows, capacity.outputs) for owner in self._turns}
+        paused = []
+        for sequence in self.sequences:
+            if sequence.allowance > 0:
+                claims[sequence.owner].sequences.append(sequence)
+            else:
+                paused.append(sequence)
+        active = [claim for claim in claims.values() if claim.sequences]
+        order = [
+            (rank, claim, sequence)
+            for rank, ranked in enumerate(zip_longest(*[claim.sequences for claim in active]))
+            for claim, sequence in zip(active, ranked, strict=True)
+            if sequence is not None
+        ]
+        self._fill(order, paused)
+        return active
+
+    def _fill(self, order: _Order, paused: list[Sequence]) -> None:
         cache, capacity = self._cache, self._cache.capacity
         parts: list[Part] = []
         prompts: list[Part] = []
-        rows, outputs = capacity.rows, capacity.outputs
-        for sequence in self.sequences:
-            if sequence.allowance <= 0:
+        # Matching a prompt takes time, so after one has found no room only far shorter ones try.
+        too_long = math.inf
+        for index, (rank, claim, sequence) in enumerate(order):
+            if len(parts) == capacity.sequences:
+                break
+            is_crowded = not rank and len(parts) >= min(capacity.rows, capacity.outputs)
+            if is_crowded or not claim.rows or not claim.outputs or (rank and _is_out(claim)):
                 continue
-            state, wanted = sequence.state, sequence.wanted
+            state, wanted, eldest = sequence.state, sequence.wanted, _eldest(claim, sequence)
             if arriving := not state.is_held:
+                if claim.lacks_room or len(sequence.tokens) >= too_long:
+                    claim.lacks_room = True
+                    continue
+                if eldest is not None and _waits_for(sequence, eldest):
+                    continue
                 cache.match(state, wanted)
                 if any(_would_repeat(sequence, part) for part in prompts):
                     cache.free(state)
+                    claim.follows = True
                     continue
-            if not self._allocate(sequence, parts, arriving):
-                break
+            # Without a page to spare for each that still grows, a newcomer is evicted at once.
+            spare = sum(_will_grow(part.sequence) for part in parts) if arriving else 0
+            if not cache.reserve(state, spare):
+                # Owners whose counts differ by one would only trade places.
+                least = rank + 1 if arriving and rank else rank
+                later = [other for its, _, other in order[index + 1 :] if its >= least]
+                if not self._evict_for(sequence, spare, [*later, *paused]):
+                    if arriving:
+                        cache.free(state)
+                        too_long = len(sequence.tokens) / 2
+                    claim.lacks_room = True
+                    continue
+            if arriving and eldest is not None:
+                cache.catch_up(state, eldest.state, min(wanted, sequence.stats.prompt_tokens))
+            if arriving and not rank and sequence.reached > state.computed:
+                self._turns.make_up(claim.owner, sequence.reached - state.computed)
             start = state.computed
-            end = min(len(sequence.tokens), start + rows, wanted + outputs)
+            end = min(len(sequence.tokens), start + claim.rows, wanted + claim.outputs)
             parts.append(part := Part(sequence, end))
+            claim.parts.append(part)
             if end - start > 1:
                 prompts.append(part)
-            rows -= end - start
-            outputs -= max(0, end - wanted)
-            if not rows or not outputs or len(parts) == capacity.sequences:
-                break
-        return parts
+            claim.rows -= end - start
+            claim.outputs -= max(0, end - wanted)
 
-    def _allocate(self, sequence: Sequence, parts: list[Part], arriving: bool) -> bool:
-        # Without a page to spare for each that still grows, a newcomer would be evicted at once.
-        spare = sum(_will_grow(part.sequence) for part in parts) if arriving else 0
-        while not self._cache.reserve(sequence.state, spare):
-            victim = self._victim({sequence, *(part.sequence for part in parts)})
-            if victim is None:
-                if arriving:
-                    self._cache.free(sequence.state)
-                return False
-            self._cache.free(victim.state, will_resume=True)
+    def _evict_for(self, sequence: Sequence, spare: int, others: list[Sequence]) -> bool:
+        """Frees the others, from the last on, until it has room: or none, if all would not do."""
+        cache, victims = self._cache, {each: None for each in others if each.state.is_held}
+        if not victims:
+            return False
+        kept = set[int]().union(*[e.state.pages for e in self.sequences if e not in victims])
+        missing = pages_for(len(sequence.tokens)) - len(sequence.state.pages)
+        if len(kept) + missing + spare > cache.capacity.pages:
+            return False
+        for victim in reversed(victims):
+            victim.reached = victim.state.computed
+            cache.free(victim.state, will_resume=True)
             self.preemptions += 1
-        return True
+            if cache.reserve(sequence.state, spare):
+                return True
+        return False
 
-    def _victim(self, spared: set[Sequence]) -> Sequence | None:
-        others = [each for each in self.sequences if each.state.is_held and each not in spared]
-        return min(reversed(others), key=lambda other: other.allowance > 0, default=None)
+
+def _by_fate(claims: list[_Claim]) -> tuple[dict[Hashable, int], dict[Hashable, int]]:
+    """The owners that run and those that wait for room, with their first sequences' lengths."""
+    running, waiting = {}, {}
+    for claim in claims:
+        if claim.parts:
+            running[claim.owner] = len(claim.sequences[0].tokens)
+        elif not claim.follows:
+            waiting[claim.owner] = len(claim.sequences[0].tokens)
+    return running, waiting
+
+
+def _is_out(claim: _Claim) -> bool:
+    """An owner whose first sequence has found no place has no use for a second."""
+    return not claim.parts and not claim.follows
+
+
+def _eldest(claim: _Claim, sequence: Sequence) -> Sequence | None:
+    """The oldest other choice of its prompt. Choices come one after another."""
+    eldest, request = claim.eldest, sequence.request
+    if eldest is not None and (
+        request.choice <= eldest.request.choice
+        or (not sequence.state.is_held and request.prompt != eldest.request.prompt)
+    ):
+        eldest = None
+    claim.eldest = eldest or sequence
+    return eldest
+
+
+def _waits_for(sequence: Sequence, eldest: Sequence) -> bool:
+    """The choices of a very short prompt lose less by repeating it than by a pass more."""
+    unread = min(sequence.wanted, sequence.stats.prompt_tokens - 1) - eldest.state.computed
+    return (
+        eldest.request.choice == 0
+        and eldest.state.reusable
+        and unread * sequence.request.choice >= DUPLICATE_TOKENS
+    )
 
 
 def _would_repeat(sequence: Sequence, part: Part) -> bool:

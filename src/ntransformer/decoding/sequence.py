@@ -1,5 +1,6 @@
 """A request, its state while it runs, and what its caller hears of it."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Literal, NamedTuple
@@ -103,6 +104,10 @@ class Sequence:
         self.wanted = length - 1 if request.logits_from is None else request.logits_from
         """The first token whose output is still to come."""
         self._delivered = length, self.wanted
+        self.owner: Hashable = None
+        """Whom it is for: a step is shared equally among owners. By default, its caller."""
+        self.reached = 0
+        """How far it had been computed when it last gave up its state."""
         self.allowance = READ_AHEAD
         self.finished = False
         self.cancelled = False

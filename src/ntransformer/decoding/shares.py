@@ -1,0 +1,69 @@
+"""Divides a step's rows among the owners that have places in it."""
+
+from collections.abc import Callable
+
+from ntransformer.decoding.step import Part
+from ntransformer.program.batch import Capacity
+
+Predict = Callable[[int, int, int], float]
+"""The planner's seconds for so many rows, at a depth, of so many sequences."""
+
+BRISK_SECONDS = 0.1
+"""Nobody minds a step that is this short."""
+
+LEAST_RATE = 0.75
+"""Of the rows a second of a full step. On a streamed model, any shorter step falls below it."""
+
+_FEW_ROWS = 16
+
+
+def flat(rows: int, depth: int, sequences: int) -> float:
+    """For a loop that has no plan: every pass costs the same."""
+    return 1.0
+
+
+def share_out(wanted: list[list[Part]], capacity: Capacity, predict: Predict) -> list[Part]:
+    """Cuts each owner's parts, youngest first, to an equal share of the outputs and the rows."""
+    if len(wanted) < 2:
+        return wanted[0] if wanted else []
+    demands = [sum(part.outputs for part in parts) for parts in wanted]
+    for parts, outputs in zip(wanted, equal_shares(demands, capacity.outputs), strict=True):
+        for part in parts:
+            part.end = min(part.end, part.sequence.wanted + outputs)
+            outputs -= part.outputs
+    demands = [sum(part.rows for part in parts) for parts in wanted]
+    depth = max(parts[0].sequence.state.computed for parts in wanted)
+    total = _step_rows(demands, capacity.rows, lambda rows: predict(rows, depth, 1))
+    for parts, rows in zip(wanted, equal_shares(demands, total), strict=True):
+        for part in parts:
+            part.end = min(part.end, part.sequence.state.computed + rows)
+            rows -= part.rows
+    # Guesses take their rows from the last part, so that is the longest unfinished prompt.
+    return sorted(
+        (part for parts in wanted for part in parts if part.rows),
+        key=lambda part: part.rows if part.end < len(part.sequence.tokens) else 0,
+    )
+
+
+def equal_shares(demands: list[int], total: int) -> list[int]:
+    """What one does not need is divided among the rest."""
+    shares = [0] * len(demands)
+    for served, index in enumerate(sorted(range(len(demands)), key=demands.__getitem__)):
+        shares[index] = min(demands[index], total // (len(demands) - served))
+        total -= shares[index]
+    return shares
+
+
+def _step_rows(demands: list[int], most: int, seconds: Callable[[int], float]) -> int:
+    """Someone with few rows waits for the whole step, so it is shortened where that is cheap.
+
+    Halving keeps to shapes that the device has met.
+    """
+    rows, fewest = most, _FEW_ROWS + min(demands) * len(demands)
+    full = min(most, sum(demands))
+    while rows // 2 >= fewest and seconds(min(rows, full)) > BRISK_SECONDS:
+        half = rows // 2
+        if half < full and half * seconds(full) < LEAST_RATE * full * seconds(half):
+            break
+        rows = half
+    return rows
