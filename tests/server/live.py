@@ -13,8 +13,9 @@ from ntransformer.decoding.loop import Loop
 from ntransformer.engine.loading import Source
 from ntransformer.formats.synth.vocabulary import CHATML
 from ntransformer.options.loading import Options
-from ntransformer.server.app import Limits, Service
+from ntransformer.server.app import Service
 from ntransformer.server.guards import Access
+from ntransformer.server.intake import Limits
 from ntransformer.server.listener import Server, listen
 from tests.support.tiny import write_tiny
 

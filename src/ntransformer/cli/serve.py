@@ -3,12 +3,13 @@
 import gc
 import logging
 import re
+import sys
 from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from ntransformer.cli import console, flags, interrupt, prompting
+from ntransformer.cli import console, flags, interrupt, prompting, server_log
 from ntransformer.cli.bars import Bars
 
 if TYPE_CHECKING:
@@ -70,7 +71,8 @@ def serve(**given: Any) -> None:
     """
     from ntransformer.engine.loading import Source
     from ntransformer.options.loading import parse_size
-    from ntransformer.server.app import Limits, Service
+    from ntransformer.server.app import Service
+    from ntransformer.server.intake import Limits
     from ntransformer.server.listener import Server, listen
 
     options, loading = flags.read_options(given), prompting.read_loading(given)
@@ -87,6 +89,7 @@ def serve(**given: Any) -> None:
             if given["parallel"] is None:
                 options = source.for_server(options)
             engine = cleanup.enter_context(closing(source.start(options, **loading)))
+        cleanup.enter_context(server_log.in_background(requests=not given["quiet"]))
         service = Service(engine, defaults, access, limits)
         cleanup.enter_context(closing(service.dispatcher))
         if not given["quiet"]:
@@ -96,6 +99,8 @@ def serve(**given: Any) -> None:
         # Each connection leaves cycles, which start-up's lazy collector would let pile up.
         gc.freeze()
         gc.set_threshold(2000)
+        # While one thread parses, each of the others' calls waits this long to get back in.
+        sys.setswitchinterval(0.0005)
         Server(service).run([listener])
 
 

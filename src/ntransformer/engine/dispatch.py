@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 
 from ntransformer.engine.core import Engine
 from ntransformer.engine.generation import Delta, Generation
@@ -21,12 +21,14 @@ class StoppedError(Error):
 
 
 class Dispatcher:
-    """First come, first served. To withdraw a generation, call `cancel`."""
+    """Its methods are quick, and for any thread. To withdraw a generation, call `cancel`."""
 
     def __init__(self, engine: Engine, after_step: Callable[[list[Delta]], None] | None = None):
         self._engine, self._after_step = engine, after_step
         self._listeners: dict[Generation, Listener] = {}
         self._queue: deque[Generation] = deque()
+        self._paused: set[Generation] = set()
+        self._has_news = False
         self._changed = threading.Condition()
         self._stopped = False
         self.stats = engine.loop.stats()
@@ -39,14 +41,18 @@ class Dispatcher:
     def unfinished(self) -> int:
         return len(self._listeners)
 
-    def submit(self, generations: Iterable[Generation], listener: Listener) -> None:
+    def submit(
+        self, generations: Iterable[Generation], listener: Listener, *, owner: Hashable = None
+    ) -> None:
+        """Owners share each pass equally. Generations that have none run oldest first."""
         with self._changed:
             if self._stopped:
                 raise StoppedError
             for generation in generations:
+                generation.sequence.owner = owner
                 self._listeners[generation] = listener
                 self._queue.append(generation)
-            self._changed.notify()
+            self._wake()
 
     def cancel(self, generations: Iterable[Generation]) -> None:
         with self._changed:
@@ -55,13 +61,26 @@ class Dispatcher:
                 generation.sequence.cancel()
             if withdrawn:
                 self._queue = deque(each for each in self._queue if each not in withdrawn)
+                self._wake()
+
+    def pause(self, generations: Iterable[Generation]) -> None:
+        """From the next step on. They keep their state only until another needs the room."""
+        with self._changed:
+            self._paused.update(generations)
+
+    def resume(self, generations: Iterable[Generation]) -> None:
+        with self._changed:
+            for generation in generations:
+                self._paused.discard(generation)
+                generation.sequence.resume()
+            self._wake()
 
     def stop(self) -> None:
         """Fails whatever is unfinished, without waiting for the step under way."""
         with self._changed:
             self._stopped = True
             self._queue.clear()
-            self._changed.notify()
+            self._wake()
         self._fail(StoppedError())
 
     def close(self) -> None:
@@ -78,17 +97,37 @@ class Dispatcher:
                 raise StopIteration
             return self._queue.popleft()
 
+    def _wake(self) -> None:
+        self._has_news = True
+        self._changed.notify()
+
     def _work(self) -> None:
         while self._wait_for_work():
             try:
-                for deltas in self._engine.run(self):
-                    self.stats, self.last_step_failed = self._engine.loop.stats(), False
-                    self._deliver(deltas)
-                self.stats = self._engine.loop.stats()
+                self._run()
             except Exception as error:  # those who wait must hear of it, and the next may succeed
                 log.error("A pass failed. %s", error, exc_info=not isinstance(error, Error))
                 self.last_step_failed = True
                 self._fail(error)
+            self._hold_paused()
+
+    def _run(self) -> None:
+        for deltas in self._engine.run(self):
+            self.stats = self._engine.loop.stats()
+            self.last_step_failed &= not deltas
+            self._deliver(deltas)
+            self._hold_paused()
+        self.stats = self._engine.loop.stats()
+
+    def _hold_paused(self) -> None:
+        """The loop resumes whatever it has heard from. If all are paused, this waits for news."""
+        with self._changed:
+            self._paused = {each for each in self._paused if each in self._listeners}
+            for generation in self._paused:
+                generation.sequence.pause()
+            if 0 < len(self._paused) == len(self._listeners) and not self._has_news:
+                self._changed.wait()
+            self._has_news = False
 
     def _wait_for_work(self) -> bool:
         with self._changed:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -12,14 +13,26 @@ from ntransformer.engine.dispatch import Dispatcher, StoppedError
 from ntransformer.engine.generation import Delta
 from ntransformer.errors import Error
 from ntransformer.protocol.api_errors import ApiError
-from ntransformer.protocol.bodies import Json, dump_json
 from ntransformer.protocol.response_builder import ResponseBuilder
 from ntransformer.server.guards import refusal
+from ntransformer.server.request_log import Record
+from ntransformer.server.workers import Workers, json_pieces
 
 log = logging.getLogger(__name__)
 
 KEEP_ALIVE_SECONDS = 2.0
-"""A stream that has nothing to say sends a comment, or proxies and clients would give up."""
+"""A stream that has nothing to say says so, or proxies and clients would give up."""
+
+MOST_UNSENT = 256 << 10
+"""With so many bytes waiting for its client, a stream sits out the passes."""
+
+MOST_SCORES = 2_000_000
+"""Log-probabilities in one answer, alternatives included. Each takes some hundred bytes of RAM."""
+
+PIECE = 64 << 10
+"""Bytes that the connection is given at once, and that its client has a stated time to read."""
+
+GONE = "the client left"
 
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -28,85 +41,170 @@ _STREAM_HEADERS = (
 )
 
 
+async def until_gone(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
 class Answer(Response):
-    """`finished` is told how it ended: "ok", "error" or "cancelled"."""
+    """Made on any thread. Events are put into words on the dispatcher's, and a whole response by
+    one of the `writers`. `finished` is told how it ended: "ok", "error" or "cancelled"."""
 
     def __init__(
-        self, builder: ResponseBuilder, dispatcher: Dispatcher, finished: Callable[[str], None]
+        self,
+        builder: ResponseBuilder,
+        dispatcher: Dispatcher,
+        writers: Workers,
+        record: Record,
+        finished: Callable[[str], None],
     ) -> None:
         super().__init__()
-        self._builder, self._dispatcher, self._finished = builder, dispatcher, finished
-        self._loop = asyncio.get_running_loop()
+        self._builder, self._dispatcher, self._writers = builder, dispatcher, writers
+        self._record, self._finished = record, finished
+        sequences = [generation.sequence for generation in builder.generations]
+        record.choices = [each.stats for each in sequences]
+        record.prompts = [each.stats for each in sequences if not each.request.choice]
+        self._scores = 0
+        self._prompt_scores = dict.fromkeys(builder.generations, 0)
         self._news = asyncio.Event()
-        self._chunks = builder.opening() if builder.stream else []
+        self._wording = threading.Lock()
+        """Events are numbered as they are worded, so they are posted under the same hold."""
+        self._posting = threading.Lock()
+        """Of what follows. It is never held for long, so the event loop may wait for it."""
+        self._unsent = bytearray(builder.encode(builder.opening()) if builder.stream else b"")
+        self._paused = False
         self._outcome: str | None = None
         self._error: ApiError | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._loop = asyncio.get_running_loop()
         watcher = asyncio.create_task(self._watch(receive))
+        delivered = False
         try:
             try:
-                self._dispatcher.submit(self._builder.generations, self._listen)
+                self._dispatcher.submit(self._builder.generations, self._listen, owner=object())
             except StoppedError as error:
-                self._hear([], "error", ApiError.of(error))
-            if self._builder.stream and self._error is None:
-                await self._stream(send)
-            else:
+                self._post(b"", "error", ApiError.of(error))
                 await self._whole(scope, receive, send)
+            else:
+                await (
+                    self._stream(send)
+                    if self._builder.stream
+                    else self._whole(scope, receive, send)
+                )
+            delivered = not watcher.done()
         finally:
             watcher.cancel()
             self._dispatcher.cancel(self._builder.generations)
-            self._finished(self._outcome or "cancelled")
+            self._finished((delivered and self._outcome) or "cancelled")
 
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._news.wait()
         if self._error is not None:
             await refusal(self._error)(scope, receive, send)
         elif self._outcome == "ok":
-            body = dump_json(self._builder.response())
-            await Response(body, media_type="application/json")(scope, receive, send)
+            body = await self._writers.run(self._write)
+            headers = [
+                (b"content-type", b"application/json"),
+                (b"content-length", b"%d" % len(body)),
+            ]
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+            await _send(send, body, is_last=True)
+
+    def _write(self) -> bytearray:
+        body = bytearray()
+        for piece in json_pieces(self._builder.response()):
+            body += piece
+        return body
 
     async def _stream(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": [*_STREAM_HEADERS]})
         outcome = None
         while outcome is None:
-            if not self._chunks:
-                with suppress(TimeoutError):
+            if not self._unsent:
+                try:
                     async with asyncio.timeout(KEEP_ALIVE_SECONDS):
                         await self._news.wait()
+                except TimeoutError:
+                    self._keep_alive()
             self._news.clear()
-            chunks, self._chunks, outcome = self._chunks, [], self._outcome
-            body = self._builder.encode(chunks)
-            if outcome is not None:
-                body += self._builder.ending(self._error)
-            elif not body:
-                body = self._builder.keep_alive()
-            await send({"type": "http.response.body", "body": body, "more_body": outcome is None})
+            with self._posting:
+                body, self._unsent, outcome = self._unsent, bytearray(), self._outcome
+                if self._paused:
+                    self._paused = False
+                    self._dispatcher.resume(self._builder.generations)
+            await _send(send, body, is_last=outcome is not None)
+
+    def _keep_alive(self) -> None:
+        if self._wording.acquire(blocking=False):
+            try:
+                self._post(self._builder.keep_alive())
+            finally:
+                self._wording.release()
 
     async def _watch(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        self._hear([], "cancelled", None)
+        await until_gone(receive)
+        self._record.fail(GONE)
+        self._post(b"", "cancelled")
 
     def _listen(self, event: Delta | Exception) -> None:
         """On the dispatcher's thread."""
-        chunks, outcome, api_error = [], None, None
-        if isinstance(event, Exception):
-            outcome, api_error = "error", ApiError.of(event)
-        else:
+        builder = self._builder
+        with self._wording:
+            if self._outcome is not None:
+                return
             try:
-                chunks = self._builder.absorb(event)
-                outcome = "ok" if self._builder.done else None
-            except Exception as error:  # one request's failure must not end the others
-                if not isinstance(error, Error):
+                data, error = b"", ApiError.of(event) if isinstance(event, Exception) else None
+                if isinstance(event, Delta) and (error := self._count_scores(event)) is None:
+                    data = builder.encode(builder.absorb(event))
+                    self._record.note(event)
+            except Exception as fault:  # one request's failure must not end the others
+                if not isinstance(fault, Error):
                     log.exception("A reply could not be put together.")
-                outcome, api_error = "error", ApiError.of(error)
-        if chunks or outcome:
-            with suppress(RuntimeError):  # the event loop has closed
-                self._loop.call_soon_threadsafe(self._hear, chunks, outcome, api_error)
+                error = ApiError.of(fault)
+            outcome = "error" if error else "ok" if builder.done else None
+            if outcome and builder.stream:
+                data += builder.ending(error)
+            if data or outcome:
+                self._post(data, outcome, error)
 
-    def _hear(self, chunks: list[Json], outcome: str | None, api_error: ApiError | None) -> None:
-        if self._outcome is None:
-            self._chunks += chunks
-            self._outcome, self._error = outcome, api_error
-            self._news.set()
+    def _count_scores(self, delta: Delta) -> ApiError | None:
+        generation = delta.generation
+        new = [*generation.prompt_scores[self._prompt_scores[generation] :], *delta.scores]
+        self._prompt_scores[generation] = len(generation.prompt_scores)
+        self._scores += sum(1 + len(score.best) for score in new)
+        if self._scores <= MOST_SCORES:
+            return None
+        message = (
+            f"The answer has over {MOST_SCORES:,} log-probabilities. "
+            "Ask for fewer alternatives, choices or tokens."
+        )
+        return ApiError(400, "answer_too_large", message)
+
+    def _post(self, data: bytes, outcome: str | None = None, error: ApiError | None = None) -> None:
+        with self._posting:
+            if self._outcome is not None:
+                return
+            must_wake = outcome is not None or not self._unsent
+            self._unsent += data
+            self._outcome, self._error = outcome, error
+            if error is not None:
+                self._record.fail(error.message)
+            if outcome not in (None, "ok"):
+                self._dispatcher.cancel(self._builder.generations)
+            elif len(self._unsent) >= MOST_UNSENT and not self._paused:
+                self._paused = True
+                self._dispatcher.pause(self._builder.generations)
+        if must_wake:
+            with suppress(RuntimeError):  # the event loop has closed
+                self._loop.call_soon_threadsafe(self._news.set)
+
+
+async def _send(send: Send, body: bytearray, *, is_last: bool) -> None:
+    """Each piece waits until the client has made room for the one before."""
+    for start in range(0, max(len(body), is_last), PIECE):
+        more = not is_last or start + PIECE < len(body)
+        piece = bytes(body[start : start + PIECE])
+        await send({"type": "http.response.body", "body": piece, "more_body": more})
+        if start + PIECE < len(body):
+            await asyncio.sleep(0)

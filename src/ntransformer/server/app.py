@@ -6,20 +6,17 @@ import re
 import secrets
 import time
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from importlib.resources import files
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
 
 from ntransformer.engine.core import Engine
-from ntransformer.errors import Error
 from ntransformer.protocol.api_errors import ApiError
 from ntransformer.protocol.bodies import parse_json
 from ntransformer.protocol.request_parser import (
@@ -30,28 +27,20 @@ from ntransformer.protocol.request_parser import (
     TEXT,
     RequestParser,
 )
-from ntransformer.protocol.response_builder import ResponseBuilder
-from ntransformer.server.answer import Answer
 from ntransformer.server.guards import Access, Guard, refusal
+from ntransformer.server.intake import Intake, Limits
 from ntransformer.server.metrics import Metrics
-
-
-@dataclass(frozen=True, slots=True)
-class Limits:
-    body_bytes: int
-    requests: int
-    """Taken in and not yet answered, be they running or waiting."""
 
 
 class Service:
     def __init__(
         self, engine: Engine, defaults: Mapping[str, Any], access: Access, limits: Limits
     ) -> None:
-        self._engine, self._limits = engine, limits
+        self._engine, self.limits = engine, limits
         self._parser = RequestParser.of(engine, defaults)
         self._metrics = Metrics(engine)
         self.dispatcher = self._metrics.dispatcher
-        self._open = 0
+        self._intake = Intake(self._metrics, limits)
         self._started = int(time.time())
 
         # FastAPI's own pages of documentation load scripts from a CDN.
@@ -72,70 +61,14 @@ class Service:
             app.add_middleware(CORSMiddleware, origins, ["GET", "POST"], ["*"])
 
     async def _generate(self, request: Request) -> Response:
-        return await self._complete(request, request.scope["route"].path)
+        url, parser = request.scope["route"].path, self._parser
+        return await self._intake.answer(
+            request, lambda body: parser.begin(url, parse_json(body), secrets.randbits(63))
+        )
 
     async def _count_tokens(self, request: Request) -> Response:
-        try:
-            body = await self._read(request)
-            if body is None:
-                message = f"The body is over {self._limits.body_bytes:,} bytes. Raise --max-body."
-                return refusal(ApiError(413, "body_too_large", message))
-            return JSONResponse(
-                await run_in_threadpool(lambda: self._parser.count(parse_json(body)))
-            )
-        except ClientDisconnect:
-            return Response(status_code=400)
-        except Error as error:
-            return refusal(ApiError.of(error))
-
-    async def _complete(self, request: Request, url: str) -> Response:
-        limits, metrics, began = self._limits, self._metrics, time.monotonic()
-
-        def finished(outcome: str) -> None:
-            self._open -= 1
-            metrics.requests.labels(outcome).inc()
-            if outcome == "ok":
-                metrics.durations.observe(time.monotonic() - began)
-
-        def begin(body: bytes) -> ResponseBuilder:
-            return self._parser.begin(url, parse_json(body), secrets.randbits(63))
-
-        try:
-            body = await self._read(request)
-        except ClientDisconnect:
-            metrics.requests.labels("cancelled").inc()
-            return Response(status_code=400)
-        if body is None:
-            metrics.requests.labels("rejected").inc()
-            message = (
-                f"The body is over {limits.body_bytes:,} bytes. Shorten it or raise --max-body."
-            )
-            return refusal(ApiError(413, "body_too_large", message))
-        if self._open >= limits.requests:
-            metrics.requests.labels("rejected").inc()
-            message = f"The queue is full, at {limits.requests}. Try again, or raise --max-queue."
-            return refusal(ApiError(429, "queue_full", message), {"Retry-After": "1"})
-        self._open += 1
-        try:
-            builder = await run_in_threadpool(begin, body)
-        except Error as error:
-            finished("invalid")
-            return refusal(ApiError.of(error))
-        except BaseException:
-            finished("error")
-            raise
-        return Answer(builder, self.dispatcher, finished)
-
-    async def _read(self, request: Request) -> bytes | None:
-        """None if it is too long."""
-        most, body = self._limits.body_bytes, bytearray()
-        if int(request.headers.get("content-length", 0)) > most:
-            return None
-        async for part in request.stream():
-            body += part
-            if len(body) > most:
-                return None
-        return bytes(body)
+        parser = self._parser
+        return await self._intake.compute(request, lambda body: parser.count(parse_json(body)))
 
     async def _models(self) -> dict[str, Any]:
         name = self._engine.name

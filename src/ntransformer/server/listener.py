@@ -2,11 +2,15 @@
 
 import errno
 import socket
+from functools import partial
+from typing import cast
 
 import uvicorn
 
 from ntransformer.errors import InputError
 from ntransformer.server.app import Service
+from ntransformer.server.connection import Connection
+from ntransformer.server.request_log import RequestLog
 
 _SHUTDOWN_SECONDS = 2
 
@@ -32,8 +36,10 @@ def listen(host: str, port: int) -> socket.socket:
 
 class Server(uvicorn.Server):
     def __init__(self, service: Service) -> None:
+        connection = partial(Connection, stall_seconds=service.limits.stall_seconds)
         config = uvicorn.Config(
-            service.app,
+            RequestLog(service.app),
+            http=cast("type[Connection]", connection),
             log_config=None,
             log_level="warning",
             access_log=False,
