@@ -195,7 +195,9 @@ def test_the_command_serves_and_tells_its_clients_when_it_stops(cli, path):
             response = connection.getresponse()
             process.send_signal(signal.SIGTERM)
             assert b"shutting_down" in response.read()[-300:]
-        assert process.communicate(timeout=60)[1] == b""
+        first, second = process.communicate(timeout=60)[1].decode().splitlines()
+        assert first.startswith(f"POST {CHAT} 200, prompt") and first.endswith(": token limit")
+        assert "shutting down" in second
 
 
 def test_a_port_in_use_is_found_before_the_model_is_looked_for(cli, live):

@@ -8,10 +8,10 @@ from itertools import groupby
 
 from ntransformer.text import call_history, tool_prompt
 from ntransformer.text.messages import REASONING, SYSTEM_ROLES, Message, Tool, as_json
-from ntransformer.text.thinking import Thinking
+from ntransformer.text.thinking import BLANK, Thinking
 from ntransformer.text.traits import Traits
 
-_BLANK, _FILLER = "<insert:blank>", "<insert:filler>"
+_FILLER = "<insert:filler>"
 
 
 class Mender:
@@ -56,7 +56,7 @@ class Mender:
         if "<insert:" not in text:
             return text
         # An empty turn would teach the model to say nothing, so it goes whole where it can.
-        text = text.replace(_FILLER + self._eos, "").replace(_FILLER, "").replace(_BLANK, "")
+        text = text.replace(_FILLER + self._eos, "").replace(_FILLER, "").replace(BLANK, "")
         text = re.sub(
             r'\{"arguments": "<insert:arguments(\d+)>"\}|<insert:arguments(\d+)>',
             lambda match: self._arguments[match[1] or match[2]],
@@ -163,7 +163,7 @@ class Mender:
     def _reply(self, message: Message) -> Message:
         traits, content = self._traits, message["content"]
         if "tool_calls" not in message:
-            return message if content or traits.takes("UBU") else message | {"content": _BLANK}
+            return message if content or traits.takes("UBU") else message | {"content": BLANK}
         assert traits.call_style is not None
         functions = [call["function"] for call in message["tool_calls"]]
         if content and not traits.takes("UETAU") and traits.call_lead is not None:

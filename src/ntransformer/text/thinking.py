@@ -11,6 +11,8 @@ from ntransformer.text.replies.forms import form_of
 from ntransformer.text.traits import Traits
 
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+BLANK = "<insert:blank>"
+"""Passes through a template that leaves out an empty text, and is then removed."""
 _SWITCHES = ("enable_thinking", "thinking")
 
 
@@ -83,8 +85,8 @@ class Thinking:
 
     def aside(self, text: str) -> str:
         """Text that comes before the calls of its turn."""
-        if not self.form.before_answer:
-            return text
+        if not self.form.channels:
+            return text + self.form.after_text
         header = self.form.before_answer.replace("final", "commentary")
         return header + text + self.closer + self.form.after_thought
 
@@ -97,6 +99,8 @@ class Thinking:
         if traits.reasoning_keys:
             if not reasoning and "tool_calls" in rest and traits.needs_blank_thought:
                 reasoning = "\n"
+            elif not reasoning and "tool_calls" in rest and self.form.channels:
+                reasoning = BLANK  # as `switched_off` began the turn
             return rest | dict.fromkeys(traits.reasoning_keys, reasoning) if reasoning else rest
         if (
             self._inline

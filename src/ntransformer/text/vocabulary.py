@@ -30,6 +30,8 @@ _END_TAGS = (
     "<|return|>",
     "<|call|>",
     "<end_of_turn>",
+    "<turn|>",
+    "<|tool_response>",
     "<|EOT|>",
     "<｜end▁of▁sentence｜>",
 )

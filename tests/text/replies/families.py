@@ -39,8 +39,8 @@ _GLM = (
     f"{_THINK} {_CALL} <arg_key> </arg_key> <arg_value> </arg_value>",
 )
 _DEEPSEEK = (
-    "<｜Assistant｜> <｜tool▁calls▁begin｜> <｜tool▁call▁begin｜> <｜tool▁sep｜> <｜tool▁call▁end｜> "
-    "<｜tool▁calls▁end｜> <｜end▁of▁sentence｜>"
+    "<｜Assistant｜> <｜tool▁calls▁begin｜> <｜tool▁call▁begin｜> <｜tool▁sep｜> "
+    "<｜tool▁call▁end｜> <｜tool▁calls▁end｜> <｜end▁of▁sentence｜>"
 )
 _LLAMA = "<|start_header_id|> <|end_header_id|> <|python_tag|> <|eom_id|> <|eot_id|>"
 
@@ -50,15 +50,19 @@ CODER = Family("<parameter=", _CHATML, f"{_THINK} {_CALL}")
 GLM_46, GLM_47 = Family("<arg_key>", *_GLM), Family("</arg_key><arg_value>", *_GLM)
 LLAMA = Family("<|start_header_id|>", _LLAMA)
 FUNCTIONARY = Family("<function=", _LLAMA)
+RECIPIENTS = Family(">>>all", _LLAMA)
 NEMO, SMALL = Family("[TOOL_CALLS]", _MISTRAL), Family("[CALL_ID]", _MISTRAL)
 MINISTRAL = Family("[ARGS]", _MISTRAL)
 GRANITE = Family("<|tool_call|>", "<|start_of_role|> <|end_of_role|> <|tool_call|> <|end_of_text|>")
+GRANITE_4 = Family("<tool_call>", "<|start_of_role|> <|end_of_role|> <|end_of_text|>", _CALL)
 R1, V31 = (
     Family("<｜tool▁sep｜> ```json", _DEEPSEEK, _THINK),
     Family("<｜tool▁sep｜>", _DEEPSEEK, _THINK),
 )
 GEMMA = Family(
-    "<|tool_call>", "<|turn> <turn|>", '<|tool_call> <tool_call|> <|"|> <|channel> <channel|>'
+    "<|tool_call>",
+    "<|turn> <|tool_response> <turn|>",
+    '<|tool_call> <tool_call|> <|"|> <|channel> <channel|>',
 )
 HARMONY = Family(
     "<|channel|>", "<|start|> <|channel|> <|constrain|> <|message|> <|end|> <|return|> <|call|>"

@@ -22,6 +22,7 @@ from tests.text.replies.families import (
     NEMO,
     QWEN,
     R1,
+    RECIPIENTS,
     SMALL,
     TOOLS,
     UNTAGGED,
@@ -45,6 +46,7 @@ FAMILIES = (
     GLM_46,
     QWEN,
     FUNCTIONARY,
+    RECIPIENTS,
     LLAMA,
     SMALL,
     MINISTRAL,
@@ -74,6 +76,10 @@ def in_tags(family, value):
     if family is CODER:
         return coder(f"<parameter=word>\n{value}\n</parameter>\n")
     return glm(f"<arg_key>word</arg_key><arg_value>{value}</arg_value>")
+
+
+def written(form, call):
+    return form.write([call]).removeprefix(form.primed)
 
 
 def test_each_form_has_a_family_here():
@@ -165,12 +171,15 @@ def test_calls_leave_no_markup(family, text, calls):
         (HARMONY, f"{ANALYSIS}<|channel|>finalHello.", ("Easy.", "Hello.", [])),
         (
             HARMONY,
-            f"{ANALYSIS}<|channel|>commentary<|message|>Searching.<|end|><|start|>assistant to=find<|message|>{A}",
+            f"{ANALYSIS}<|channel|>commentary<|message|>Searching.<|end|>"
+            f"<|start|>assistant to=find<|message|>{A}",
             ("Easy.", "Searching.", [OWL]),
         ),
         (HARMONY, f"{ANALYSIS}{ANALYSIS}", ("Easy.\nEasy.", "", [])),
         (HARMONY, "<|channel|>analysis to=python code<|message|>print(1)", ("print(1)", "", [])),
         (GEMMA, "<|channel>thought\nEasy.<channel|>Hello.", ("Easy.", "Hello.", [])),
+        (RECIPIENTS, f"all\n>>> 1 + 1>>>find\n{A}", ("", ">>> 1 + 1", [OWL])),
+        (RECIPIENTS, "No header.", ("", "No header.", [])),
         (MINISTRAL, "[THINK]Easy.[/THINK]Hello.", ("Easy.", "Hello.", [])),
         (CODER, f"Searching. {F}</tool_call>", ("", "Searching.", [OWL])),
         (CODER, f"One.\n\n{IN_CODER}\nTwo.", ("", "One.\nTwo.", [OWL])),
@@ -312,7 +321,7 @@ def test_a_marker_that_is_only_spelt_is_text():
         assert read(family, [Spelt(mark), rest]) == ("", mark + rest, [])
     quoted = ["<think>a", Spelt(" </think>"), " b</think>c"]
     assert read(QWEN, quoted) == ("a </think> b", "c", [])
-    quoted = ["<|channel|>final<|message|>a", Spelt("<|end|>"), "b"]
+    quoted = ["<|channel|>final<|message|>a", Spelt("<|end|>b")]
     assert read(HARMONY, quoted) == ("", "a<|end|>b", [])
 
 
@@ -328,7 +337,7 @@ def test_a_control_token_is_spelt_out_in_arguments_alone():
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.sign)
 def test_a_call_cut_anywhere_leaves_no_markup_and_never_looks_whole(family):
     form = form_of(family.sign)
-    tokenizer, tokens = cut_into_tokens(family, form.write([OWL_3]), lambda: 4)
+    tokenizer, tokens = cut_into_tokens(family, written(form, OWL_3), lambda: 4)
     for count in range(1, len(tokens) + 1):
         reader = ReplyReader(tokenizer, Outset(form=form, tools=TOOLS))
         events = [event for token in tokens[:count] for event in reader.push(token)]
@@ -370,7 +379,7 @@ def test_a_prefill_goes_on_with_its_white_space():
 def test_the_name_comes_first_and_then_the_arguments_as_they_are_drawn(family):
     form = form_of(family.sign)
     tokenizer, tokens = cut_into_tokens(
-        family, form.write([("find", {"word": "x" * 50})]), lambda: 1
+        family, written(form, ("find", {"word": "x" * 50})), lambda: 1
     )
     reader = ReplyReader(tokenizer, Outset(form=form, tools=TOOLS))
     told = [(tokenizer.piece(token), reader.push(token)) for token in tokens]

@@ -108,9 +108,8 @@ class Calls:
             if isinstance(body, Tags):
                 parameters = Parameters(self._tools.get(call.name, {}))
                 bound = self._outset.bound or call.bound is not None
-                yield from TaggedArguments(
-                    tape, call, body, parameters, words(shape.tail), self._openers, bound=bound
-                ).read()
+                marks = words(shape.tail), self._openers, tuple(self._tools)
+                yield from TaggedArguments(tape, call, body, parameters, *marks, bound=bound).read()
             elif isinstance(body, Notation):
                 yield from Copier(tape, call, body).arguments()
         except BrokenError:

@@ -32,19 +32,20 @@ class Constraints:
     ) -> str:
         """A free thought, and then the `answer`, which is in Lark, or calls to the `tools`."""
         form, literal = outset.form, self._grammars.literal
-        under_way = form.channels and outset.stage == "answer"
-        choices = [self._calls(tools, several)] if tools else []
-        if under_way and choices:
+        under_way = bool(form.before_answer) and outset.stage == "answer"
+        choices = [self._calls(tools, several, outset.primed)] if tools else []
+        if under_way and choices and form.channels:
             choices = [f"{literal(form.thought.closer + form.after_thought)} {choices[0]}"]
         if answer is not None:
             choices.append(f"{literal('' if under_way else form.before_answer)} {answer}")
         start = self._rule(" | ".join(choices))
         gap = literal(form.after_thought) or _GAP
-        if outset.stage == "answer":
+        if outset.stage == "answer" or (outset.stage == "open" and not outset.thinks):
             start = f"{gap} {start}" if outset.after_closer and not form.channels else start
         else:
             self._rules.append(self._grammars.text_until("thought", form.thought.closer))
-            opener = f"{'' if form.channels else _GAP} {literal(form.thought.opener)}"
+            opener = literal(form.thought.opener)
+            opener = f"{literal(form.before_thought)}? {opener}" if form.before_thought else opener
             thought = (
                 f"thought {gap}" if outset.stage == "thinking" else f"({opener} thought {gap})?"
             )
@@ -59,14 +60,17 @@ class Constraints:
         start = rf"start: /[ \n]{{1,4}}/? {body} {self._grammars.literal(after)}"
         return "\n".join([start, *self._rules])
 
-    def _calls(self, tools: Mapping[str, "Schema"], several: bool) -> str:
+    def _calls(self, tools: Mapping[str, "Schema"], several: bool, primed: str) -> str:
         form, literal = self._form, self._grammars.literal
         first, _, _, last = form.around()
-        call = self._rule(" | ".join(self._call(name, schema) for name, schema in tools.items()))
-        more = f"({literal(form.between)} {call})*" if several and form.between is not None else ""
+        call = self._rule(
+            " | ".join(self._call(name, each, primed) for name, each in tools.items())
+        )
+        between = None if form.between is None else literal(form.between + primed)
+        more = f"({between} {call})*" if several and between is not None else ""
         return f"{literal(first)} {call} {more} {literal(last)}"
 
-    def _call(self, name: str, schema: "Schema") -> str:
+    def _call(self, name: str, schema: "Schema", primed: str) -> str:
         form, shape = self._form, self._form.shapes[0]
         _, before, after, _ = form.around()
         if (members := self._members(schema, shape)) is not None:
@@ -76,6 +80,7 @@ class Constraints:
             if isinstance(shape.body, Tags):
                 _, before, after, _ = HERMES.around()
         heads = [each.head for each in form.shapes] if form.channels else [before]
+        heads = [head.removeprefix(primed) for head in heads]
         head = " | ".join(self._markup(head.replace(NAME, name)) for head in heads)
         return self._rule(f"({head}) {arguments} {self._markup(after)}")
 

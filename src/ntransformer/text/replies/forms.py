@@ -76,8 +76,13 @@ class Form:
     thought: Thought = THINK
     channels: bool = False
     """A reply is a series of messages, each under a header: see `harmony`."""
+    before_thought: str = ""
     after_thought: str = ""
     before_answer: str = ""
+    after_text: str = ""
+    """Sets a call apart from the text before it, where the call has no mark of its own."""
+    primed: str = ""
+    """The start of the first header, which the prompt ends with."""
 
     def around(self) -> tuple[str, str, str, str]:
         """What is written before all calls, before and after one's arguments, and after all."""
@@ -155,7 +160,7 @@ def _preferring(shapes: tuple[Shape, ...], index: int) -> tuple[Shape, ...]:
 def _glm(sign: str, gap: str) -> Form:
     tags = Tags("<arg_key>", f"</arg_key>{gap}<arg_value>", "</arg_value>", gap)
     shapes = (Shape(f"<tool_call>{NAME}{gap}", tags, "</tool_call>"), IN_TAGS)
-    return Form(sign=sign, shapes=shapes, between=gap, thought=Thought(pad=""))
+    return Form(sign=sign, shapes=shapes, between=gap, thought=Thought(pad=""), before_thought=gap)
 
 
 _MISTRAL = Form(
@@ -183,7 +188,19 @@ FORMS = (
     _glm("<arg_key>", "\n"),  # 4.5, 4.6
     HERMES,
     Form(sign="<function=", shapes=_preferring(_LLAMA_SHAPES, 5), between=""),  # Functionary 3.1
-    Form(sign=r"<\|start_header_id\|>", shapes=_LLAMA_SHAPES, between=None),  # Llama 3
+    Form(  # Functionary 3.2
+        sign=">>>all",
+        shapes=(Shape(f">>>{NAME}\n", JSON, doubtful=True), IN_TAGS),
+        between="",
+        before_answer="all\n",
+        primed=">>>",
+    ),
+    Form(  # Llama 3
+        sign=r"<\|start_header_id\|>",
+        shapes=_LLAMA_SHAPES,
+        between=None,
+        after_text="<|python_tag|>",
+    ),
     _MISTRAL,  # Small 3.2
     replace(_MISTRAL, sign=r"\[ARGS\]", shapes=_preferring(_MISTRAL_SHAPES, 1)),  # Ministral 3
     replace(  # Nemo

@@ -88,11 +88,16 @@ class MarkedReply:
 
     def _answer(self) -> Reading[None]:
         tape, out, calls = self._tape, self._out, Calls(self._tape, self._outset)
+        spoken, called, parting = self._outset.prefilled, False, ""
+        if primed := self._outset.primed:
+            if self._outset.tools and (yield from calls.read(out)):
+                called = True
+            else:
+                yield from tape.take(primed + self._outset.form.before_answer, primed)
         if not self._outset.tools:
             while (yield from tape.next()):
                 out.say(Content, tape.prose(tape.at - 1))
             return
-        spoken, called, parting = self._outset.prefilled, False, ""
         may_call = True
         while True:
             gap = yield from tape.blank()

@@ -26,6 +26,10 @@ class Outset:
     """In a reply that is otherwise free, the tools whose arguments a grammar binds."""
 
     @property
+    def primed(self) -> str:
+        return "" if self.prefilled else self.form.primed
+
+    @property
     def after_closer(self) -> bool:
         """The prompt has closed the thought, and no answer has begun."""
         return self.stage == "answer" and self.thinks and not self.prefilled

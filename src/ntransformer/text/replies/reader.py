@@ -53,6 +53,7 @@ class ReplyReader(Reader):
         self._tags: deque[tuple[int, Tag]] = deque()
         """Those that a stop string may yet take back, each with its place in the text."""
         self._placed, self._unplaced = 0, ""
+        self.tape.items += outset.primed
         reply = HarmonyReply if outset.form.channels else MarkedReply
         self._reading = reply(self.tape, self.transcript, outset).read()
         next(self._reading)

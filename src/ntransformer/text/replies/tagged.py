@@ -18,7 +18,7 @@ class TaggedArguments:
     """A value is not escaped, so it may hold any tag, and a model may forget one. A tag therefore
     ends a value only if what follows it fits. Under a grammar (`bound`) there is no such doubt.
 
-    `ends` close the function, and `openers` begin the next.
+    `ends` close the function, and `openers` begin the next, which has one of the `names`.
     """
 
     def __init__(
@@ -29,11 +29,13 @@ class TaggedArguments:
         parameters: Parameters,
         ends: Sequence[str],
         openers: Sequence[str],
+        names: Sequence[str],
         *,
         bound: bool,
     ) -> None:
         self._tape, self._call, self._tags, self._parameters = tape, call, tags, parameters
         self._ends, self._openers, self._bound = ends, openers, bound
+        self._after_opener = (*openers, "{", *names)
         self._closer = tags.after_value.strip()
         self._pad = "\n" if tags.after_key.endswith("\n") else ""
         self._seen: set[str] = set()
@@ -125,7 +127,10 @@ class TaggedArguments:
         """Whether one of the marks comes next, or another call, or the reply's end."""
         tape = self._tape
         yield from tape.blank()
-        return (yield from tape.sees(*marks, *self._openers)) or not (yield from tape.peek())
+        if (yield from tape.take(*self._openers)):
+            yield from tape.blank()
+            marks = self._after_opener
+        return (yield from tape.sees(*marks)) or not (yield from tape.peek())
 
     def _typed(self, text: str, kinds: Kinds) -> str:
         other = text not in kinds.listed and kinds.may_be_other(text)
