@@ -22,12 +22,14 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BudgetError",
+    "Content",
     "ContextError",
     "DeviceError",
     "Error",
     "InputError",
     "Model",
     "ModelError",
+    "Reasoning",
     "Result",
     "StorageError",
     "__version__",
@@ -40,14 +42,21 @@ if TYPE_CHECKING:
     from ntransformer.engine.generation import Result
     from ntransformer.engine.loading import load
     from ntransformer.engine.model import Model
+    from ntransformer.text.replies.events import Content, Reasoning
 else:
 
     def __getattr__(name):
         """Imports the engine, and NumPy with it, only when it is first wanted."""
-        module = {"Model": "model", "Result": "generation", "load": "loading"}.get(name)
+        module = {
+            "Content": "text.replies.events",
+            "Model": "engine.model",
+            "Reasoning": "text.replies.events",
+            "Result": "engine.generation",
+            "load": "engine.loading",
+        }.get(name)
         if module is None:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.engine.{module}"), name)
+        return getattr(importlib.import_module(f"{__name__}.{module}"), name)
 
     def __dir__():
         return __all__

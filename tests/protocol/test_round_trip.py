@@ -8,7 +8,6 @@ from os.path import commonprefix
 
 import pytest
 
-from ntransformer.engine.prompts import Prompter
 from ntransformer.text.conversation import Conversation
 from ntransformer.text.replies.forms import form_of
 from tests.protocol.dialects import DIALECTS, Exchange, Said
@@ -147,8 +146,7 @@ def go_round(name, seed, count):
         tokens, follows = written(base, said, thinking)
         cut = list(regrouped(chance, tokens, pieces, base.tokenizer.size))
         cases.append((said, thinking, tokens, follows, cut))
-    metadata = published.family_of(name).metadata(pieces)
-    prompter = Prompter(metadata, pre=None, chat_template=published.source_of(name))
+    prompter = published.prompter_of(name, tuple(pieces))
     prompter.template = base.template
 
     followed = []

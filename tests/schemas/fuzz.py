@@ -13,7 +13,6 @@ import time
 import warnings
 from collections import Counter
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 from jsonschema import Draft202012Validator, validators
@@ -24,10 +23,9 @@ from ntransformer.engine.prompts import Prompter
 from ntransformer.errors import InputError
 from ntransformer.protocol.request_parser import CHAT, TEXT, RequestParser
 from tests.schemas import generate
-from tests.text.test_replies import FAMILIES
+from tests.text.published import IN_SHARED, family_of, source_of
 from tests.text.vocabularies import byte_pairs
 
-TEMPLATES = Path(__file__).resolve().parents[3] / "shared" / "data" / "templates"
 KINDS = ["everyday"] * 8 + ["wild"] * 9 + ["malformed"] * 2 + ["outsized"]
 MERGES = ['" ,', '" }', '" :', "] }", "} }", "1 ,", "< /", "a b", '" ]']
 MAX_TOKENS = 1500
@@ -35,16 +33,16 @@ MAX_TOKENS = 1500
 
 @cache
 def parser(family):
-    control, tags = FAMILIES[family]
-    source = (TEMPLATES / f"{family}.jinja").read_text()
-    prompter = Prompter(byte_pairs(control, tags, MERGES), pre=None, chat_template=source)
+    _, control, tags = family_of(family)
+    metadata = byte_pairs(("<s>", *control.split()), tags.split(), MERGES)
+    prompter = Prompter(metadata, pre=None, chat_template=source_of(family))
     return RequestParser("m", prompter, 1 << 20, {}), prompter.tokenizer
 
 
 def case(seed):
     """Its kind, the family, the route, the body, and the schemas by tool or under None."""
     chance = random.Random(seed)
-    kind, family = chance.choice(KINDS), chance.choice(list(FAMILIES))
+    kind, family = chance.choice(KINDS), chance.choice(list(IN_SHARED))
     make, chat = getattr(generate, kind), {"messages": [{"role": "user", "content": "Go."}]}
     if chance.random() < 0.5:
         schema = make(chance)

@@ -272,6 +272,10 @@ def doubling(ref):
     return {"type": "object", "properties": {"a": joined, "b": joined}}
 
 
+def _either(*names):
+    return {"anyOf": [{"required": [name]} for name in names]}
+
+
 def outsized(chance):
     size = int(10 ** chance.uniform(1, 3.5))
     return chance.choice(
@@ -285,10 +289,10 @@ def outsized(chance):
             lambda: nested(size % 300, lambda inner: {"not": inner}),
             lambda: {"properties": {f"p{n}": {"type": "boolean"} for n in range(size)}},
             lambda: {"enum": [f"choice {n}" for n in range(10 * size)]},
-            lambda: {"allOf": [{"anyOf": [{"required": [f"a{n}"]}, {"required": [f"b{n}"]}]} for n in range(size % 50)]},
+            lambda: {"allOf": [_either(f"a{n}", f"b{n}") for n in range(size % 50)]},
             lambda: {"type": "array", "minItems": size**2, "items": {"const": 1}},
             lambda: {"type": "string", "pattern": "(" * size + "a" + ")*" * size},
             lambda: {"type": "string", "pattern": f"^.*a.{{{size}}}$"},
             lambda: {"const": "x" * 30 * size},
         ]
-    )()  # fmt: skip
+    )()

@@ -71,9 +71,11 @@ class Live:
         self.engine, self.puppet, self.service, self.port = engine, puppet, service, port
         self.url = f"http://127.0.0.1:{port}"
 
-    def say(self, text):
-        """Dictates the next answer, a byte at a time, and its end."""
-        self.puppet.script = deque([*text.encode(), self.engine.prompter.tokenizer.eos])
+    def say(self, text, *, in_bytes=True):
+        """Dictates the next answer, a byte at a time or as it is tokenized, and its end."""
+        tokenizer = self.engine.prompter.tokenizer
+        tokens = text.encode() if in_bytes else tokenizer.encode(text, special=True)
+        self.puppet.script = deque([*tokens, tokenizer.eos])
 
     @contextmanager
     def held(self):
@@ -123,8 +125,8 @@ def until(condition, seconds=60):
 
 
 @contextmanager
-def serving(path, access=None, limits=None, ctx_size=None, **loading):
-    options = Options(device="cpu", threads=1, parallel=2, ctx_size=ctx_size)
+def serving(path, access=None, limits=None, ctx_size=None, parallel=2, **loading):
+    options = Options(device="cpu", threads=1, parallel=parallel, ctx_size=ctx_size)
     engine = Source(path).start(options, **loading)
     puppet = Puppet(engine.loop._stepper)
     if engine.saved is None:

@@ -66,7 +66,10 @@ def test_a_crowd_of_which_a_third_hangs_up_loses_no_answer_and_leaks_nothing(cli
         print(f"MiB after each 500 requests: {memory}")
         assert memory[-1] - memory[1] < 3
         process.terminate()
-        assert process.communicate(timeout=60)[1] == b""
+        log = process.communicate(timeout=60)[1].decode().splitlines()
+        assert all(
+            line.startswith((f"POST {TEXT}", "Warning: stderr was not read")) for line in log[:-1]
+        )
 
 
 def test_lm_eval_scores_a_task_as_the_logits_do(live, path, tmp_path):

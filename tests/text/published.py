@@ -46,6 +46,7 @@ IN_LLAMA_CPP = {
     "unsloth-mistral-Devstral-Small-2507": families.MINISTRAL,
 }
 
+_KEY = "tokenizer.chat_template"
 _CONTROL = re.compile(r"<[|｜][\w▁]+[|｜]>|\[/?[A-Z_]{4,}\]")
 
 
@@ -75,5 +76,9 @@ def family_of(name):
 
 
 @cache
-def prompter_of(name):
-    return Prompter(family_of(name).metadata(), pre=None, chat_template=source_of(name))
+def prompter_of(name, pieces=()):
+    """A template that is only for tools lies beside a plain one, as in its model's file."""
+    templates = {_KEY: source_of(name)}
+    if name.endswith("tool_use"):
+        templates = {_KEY: "chatml", f"{_KEY}.tool_use": source_of(name)}
+    return Prompter(family_of(name).metadata(pieces) | templates, pre=None, chat_template=None)

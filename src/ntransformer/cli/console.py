@@ -4,6 +4,7 @@ import io
 import json
 import logging
 import os
+import re
 import sys
 
 from ntransformer.errors import StorageError
@@ -42,6 +43,11 @@ def write_json(value: object) -> None:
 
 def tell(text: str, end: str = "\n") -> None:
     print(text, end=end, file=sys.stderr, flush=True)
+
+
+def harmless(text: str) -> str:
+    """With the characters that could steer a terminal spelt out."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
 
 
 def dim(text: str) -> str:

@@ -1,4 +1,4 @@
-"""Prints one generation: its text on stdout, then its statistics on stderr."""
+"""Prints one generation: its text on stdout, and its reasoning and statistics on stderr."""
 
 import logging
 import sys
@@ -25,6 +25,7 @@ class Printer:
         self._model, self._settings, self._bars = model, settings, bars
         self._as_json = as_json
         self.quiet = quiet
+        self._reasoning = False
         self.pieces: list[str] = []
         """The text of the latest reply, even if it was interrupted."""
         # Only for the first prompt: most of a later one is cached.
@@ -33,13 +34,18 @@ class Printer:
     def reply(self, prompt: "Prompt", *, echo: bool = False) -> None:
         """`echo` shows a raw prompt before its continuation, where both go to a terminal."""
         from ntransformer.engine.generation import token_limit
+        from ntransformer.text.replies.events import Content, Reasoning
 
         echo = echo and not self.quiet and sys.stdout.isatty() and sys.stderr.isatty()
         self.pieces = []
         try:
-            with closing(self._model.stream(prompt, **self._settings)) as stream:
+            with closing(self._model.events(prompt, **self._settings)) as events:
                 while True:
-                    self._show(next(stream), str(prompt) if echo else "")
+                    match next(events):
+                        case Reasoning(text):
+                            self._show_reasoning(text)
+                        case Content(text):
+                            self._show(text, str(prompt) if echo else "")
         except StopIteration as end:
             result: Result = end.value
         except Exception:
@@ -48,6 +54,7 @@ class Printer:
             raise
         finally:
             self._bars.clear()
+            self._end_reasoning()
 
         if self._as_json:
             console.write_json(asdict(result))
@@ -70,9 +77,20 @@ class Printer:
         passes = -(-tokens // plan.placement.capacity.rows)
         return passes * plan.seconds(tokens // passes)
 
+    def _show_reasoning(self, text: str) -> None:
+        if not (self.quiet or self._as_json):
+            self._reasoning = True
+            console.tell(console.dim(console.harmless(text)), end="")
+
+    def _end_reasoning(self) -> None:
+        if self._reasoning:
+            self._reasoning = False
+            console.tell("\n")
+
     def _show(self, piece: str, before: str) -> None:
         # Kept first, so that Ctrl-C cannot drop from the chat what the user has seen.
         self.pieces.append(piece)
+        self._end_reasoning()
         if not self._as_json:
             if before and len(self.pieces) == 1:
                 console.tell(console.dim(before), end="")

@@ -1,19 +1,22 @@
 """A loaded model: the public Python API."""
 
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
-from typing import Self, Unpack
+from typing import Self, TypeVar, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ntransformer.decoding import sequence as decoding
 from ntransformer.engine.core import Engine
-from ntransformer.engine.generation import Generation, PrefillProgress, Result, Settings
+from ntransformer.engine.generation import Delta, Generation, PrefillProgress, Result, Settings
 from ntransformer.engine.prompts import Messages, Prompt, is_chat
 from ntransformer.errors import InputError
 from ntransformer.planning.plan import Plan
 from ntransformer.progress import Progress
+from ntransformer.text.replies.events import Event
+
+T = TypeVar("T")
 
 
 class Model:
@@ -47,7 +50,14 @@ class Model:
 
     def stream(self, prompt: Prompt, **settings: Unpack[Settings]) -> Generator[str, None, Result]:
         """Yields the text of `generate` as it comes. Closing or dropping it stops the work."""
-        return self._stream(self._begin(prompt, settings))
+        generation = self._begin(prompt, settings)
+        return self._stream(generation, lambda delta: [delta.text] if delta.text else [])
+
+    def events(
+        self, prompt: Prompt, **settings: Unpack[Settings]
+    ) -> Generator[Event, None, Result]:
+        """As `stream`, but yields a chat's `Reasoning` as well as its `Content`."""
+        return self._stream(self._begin(prompt, settings), lambda delta: delta.events)
 
     def generate_many(
         self, prompts: Iterable[Prompt], **settings: Unpack[Settings]
@@ -57,8 +67,8 @@ class Model:
         if isinstance(prompts, str) or not isinstance(prompts, Iterable):
             raise InputError("generate_many takes a list of prompts. For one, use generate.")
         generations = [self._begin(prompt, settings) for prompt in prompts]
-        with closing(self._pieces(generations)) as pieces:
-            for _ in pieces:
+        with closing(self._deltas(generations)) as deltas:
+            for _ in deltas:
                 pass
         return [generation.result() for generation in generations]
 
@@ -108,13 +118,17 @@ class Model:
         self._loop.check_open()
         return self._engine.check(Generation(self._prompter, self._loop.context, prompt, settings))
 
-    def _pieces(self, generations: list[Generation]) -> Generator[str, None, None]:
+    def _deltas(self, generations: list[Generation]) -> Generator[Delta, None, None]:
         prefill = PrefillProgress(generations, self._progress)
         with closing(self._engine.run(generations)) as steps:
             for deltas in steps:
                 prefill.note(deltas)
-                yield from (delta.text for delta in deltas if delta.text)
+                yield from deltas
 
-    def _stream(self, generation: Generation) -> Generator[str, None, Result]:
-        yield from self._pieces([generation])
+    def _stream(
+        self, generation: Generation, parts: Callable[[Delta], Iterable[T]]
+    ) -> Generator[T, None, Result]:
+        with closing(self._deltas([generation])) as deltas:
+            for delta in deltas:
+                yield from parts(delta)
         return generation.result()
