@@ -43,6 +43,19 @@ def test_spare_states_do_not_make_a_model_stream():
     assert lean.draft and not lean.placement.link_ring
 
 
+def test_spare_states_do_not_push_experts_into_the_cache():
+    programs = described("qwen35-35b-a3b")
+    ample = plan(programs, hardware(23), Options())
+    vram = total(ample.account, Tier.VRAM) - held(ample, "scratch") - held(ample, "journal") // 2
+    lean = plan(programs, hardware(vram / GIB), Options())
+    assert lean.placement.capacity.states == 2 and not lean.placement.caches_experts
+
+
+def test_a_hybrid_with_no_checkpoint_says_what_that_costs():
+    assert "reads the whole of it again" in hybrid(ram=0.1).notices[0]
+    assert not hybrid(ram=0.2).notices
+
+
 def test_checkpoints_follow_the_pool_and_give_way_to_weights():
     def checkpoints(vram=23, ram=42, **options):
         planned = hybrid(vram, ram, **options)

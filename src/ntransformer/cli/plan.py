@@ -153,14 +153,11 @@ def _tiers(plan: "Plan", total: int) -> str:
     read = (
         "read for every pass" if placement.disk_ring else "read when chosen" * placement.uses_disk
     )
+    linked = any(share.tier == "ram" and not share.offloaded for share in plan.shares())
+    use = "over the link" if linked else "the embedding table"
     rows = (
         ("vram", "VRAM", plan.vram_bytes, "resident"),
-        (
-            "ram",
-            "RAM",
-            plan.ram_bytes - offloaded,
-            "over the link" if placement.passing_vram else "",
-        ),
+        ("ram", "RAM", plan.ram_bytes - offloaded, use if placement.on_gpu else ""),
         ("offloaded", "RAM", offloaded, "multiplied in place by the CPU"),
         ("disk", "disk", plan.disk_bytes, read),
     )

@@ -109,7 +109,9 @@ def _follow(
 
     Only the rows on this path are read, so a grammar never sees a token that it must take back.
     """
-    children = {(tree.parents[n], tree.tokens[n]): n for n in range(1, 1 + tree.guesses)}
+    children: dict[tuple[int, ...], int] = {
+        (tree.parents[n], tree.tokens[n]): n for n in range(1, 1 + tree.guesses)
+    }
     steps, path = [], [0]
     while True:
         node = path[-1]

@@ -35,7 +35,7 @@ from ntransformer.planning.drafts import (
 )
 from ntransformer.planning.packing import footprint
 from ntransformer.planning.placement import Budget, Placement, Tier, op_sizes, ops_reading
-from ntransformer.planning.tiering import Split, TooSmallError, divide_device, settle
+from ntransformer.planning.tiering import CHUNK_SHARE, Split, TooSmallError, divide_device, settle
 from ntransformer.program.batch import Capacity
 from ntransformer.program.ops import Program
 from ntransformer.program.rewrites import with_matrices
@@ -80,9 +80,9 @@ def lay_out(
     with suppress(TooSmallError):
         ample = attempt(limit, FEW_CHECKPOINTS)
         # Spare states must not be what pushes a weight off the device.
-        if 0 < _shortfall(ample[0]) <= limit * (STATE_SHARE + JOURNAL_SHARE):
+        if 0 < _shortfall(ample[0]) <= limit * (STATE_SHARE + JOURNAL_SHARE + CHUNK_SHARE):
             lean = attempt(0, FEW_CHECKPOINTS)
-            return ample if lean[0].device_ring else lean
+            return ample if _shortfall(lean[0]) else lean
         return ample
     for checkpoints in (FEW_CHECKPOINTS, 2, 1):
         with suppress(TooSmallError):
@@ -91,8 +91,10 @@ def lay_out(
 
 
 def _shortfall(placement: Placement) -> int:
-    """About how much more of the device's memory would make every matrix resident."""
+    """About how much more of the device's memory would make every weight resident."""
     away = placement.matrix_bytes(placement.tiers) - placement.tier_bytes[placement.device_tier]
+    for pool in placement.experts:
+        away += (pool.count - (pool.vram if placement.on_gpu else pool.ram)) * pool.slot_bytes
     return max(1, away - placement.device_ring) if away else 0
 
 

@@ -66,7 +66,7 @@ def plan(programs: Programs, hardware: Hardware, options: Options) -> Plan:
             make_plan(placement, rates, options.cpu_assist, hardware.assumed),
             draft=draft,
             losses=tuple(describe_losses(options, placement, programs.cosines)),
-            notices=notices,
+            notices=(*notices, *_without_reuse(placement)),
         )
 
     if source is None:
@@ -78,7 +78,8 @@ def plan(programs: Programs, hardware: Hardware, options: Options) -> Plan:
         if named or not source.optional(options):
             raise
         if isinstance(error, ModelError):
-            return replace(planned(None), notices=(*notices, f"{error} It is left out."))
+            plain = planned(None)
+            return replace(plain, notices=(*plain.notices, f"{error} It is left out."))
         reason = f"{source} is off: the budget has no room for a draft."
         return replace(planned(None), why_no_draft=reason)
     if options.draft_nodes or options.spec == "mtp":
@@ -97,6 +98,15 @@ def fits(programs: Programs, hardware: Hardware, options: Options) -> bool:
     except BudgetError:
         return False
     return True
+
+
+def _without_reuse(placement: Placement) -> Iterator[str]:
+    capacity = placement.capacity
+    if capacity.states and not (capacity.checkpoints or capacity.states_only_guess):
+        yield (
+            "RAM has no room for a checkpoint of the recurrent states, so each turn of a chat "
+            "reads the whole of it again, and saved prompts go unused. Raise --ram."
+        )
 
 
 def _source(programs: Programs, options: Options) -> DraftSource | None:
