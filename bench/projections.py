@@ -15,10 +15,10 @@ from ntransformer.options.loading import Options
 from ntransformer.planning.cost import Rates
 from ntransformer.planning.placement import Budget
 from ntransformer.planning.planner import Hardware, Programs, plan
+from ntransformer.planning.rounds import best_round
 from ntransformer.program.ops import Program
 
 CONTEXT = 4096
-DRAFT_STEPS, DRAFT_WIDTH, NODES = 16, 16, 256
 
 DDR4 = Rates(ram=44e9, cpu=40e9, cpu_many=8e9, disk=3e9)
 DDR5 = Rates(ram=82e9, cpu=70e9, cpu_many=20e9, disk=12e9)
@@ -36,18 +36,18 @@ def q4_k_m(name: str) -> Program:
 
 def main() -> None:
     alone = Programs(q4_k_m("llama-70b"), CONTEXT)
-    drafted = replace(alone, draft_model=q4_k_m("llama-8b"))
-    print(f"{'':<40}{'streaming':>10}{'offloaded':>10}{'bound by':>10}{'a round, s':>12}")
+    drafted = replace(alone, draft_model=q4_k_m("llama-1b"))
+    print(f"{'':<40}{'streaming':>10}{'offloaded':>10}{'bound by':>10}  with a 1B draft")
     for name, ram, apart in MACHINES:
         rates = replace(apart, cpu_share=1 - apart.link / apart.ram)
         budget = Budget(ram << 30, 23 << 30, ASSUMED_VRAM_OVERHEAD)
         hardware = Hardware(budget, workspace_bytes, lambda _, rates=rates: rates)
         off, on = (plan(alone, hardware, Options(cpu_assist=mode)) for mode in ("off", "auto"))
-        both = plan(drafted, hardware, Options(draft_nodes=NODES))
-        seconds = DRAFT_STEPS * both.draft_seconds(DRAFT_WIDTH) + both.seconds(NODES + 1)
+        best = best_round(plan(drafted, hardware, Options()))
         print(
             f"{name:<40}{off.predicted_decode_tok_s:>10.2f}{on.predicted_decode_tok_s:>10.2f}"
-            f"{on.bottleneck:>10}{seconds:>12.1f}"
+            f"{on.bottleneck:>10}  {best.nodes} nodes in {best.seconds:.2f} s, "
+            f"{best.tokens:.1f} tokens, {best.tok_s:.1f} tok/s"
         )
 
 

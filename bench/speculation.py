@@ -32,9 +32,9 @@ from ntransformer.engine.loading import Source
 from ntransformer.engine.speculation import speculation_for
 from ntransformer.engine.wiring import plan_model, start
 from ntransformer.options.loading import Options
+from ntransformer.planning.rounds import DEPTH
 from ntransformer.program.batch import Batch, Span
 from ntransformer.runtime.runner import Runner
-from ntransformer.speculation.speculator import DEPTH
 from ntransformer.tools.acceptance import AcceptingStepper
 
 NEAR_TIE = 0.5

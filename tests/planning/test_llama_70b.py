@@ -1,6 +1,8 @@
 """The model and the machine that the project is for."""
 
+from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 
 import pytest
 
@@ -65,9 +67,24 @@ def test_beside_a_fast_link_both_finish_together():
 
 def test_the_share_falls_to_nothing_as_rows_grow():
     plan = make_plan(placed(), rates(12e9))
-    shares = [len(plan.offloaded_at(rows)) for rows in (1, 3, 16, 32, 33, 512)]
+    shares = [len(plan.offloaded_at(rows)) for rows in (1, 3, 16, 32, 64, 512)]
     assert shares == sorted(shares, reverse=True) and shares[0] > shares[2] > shares[-1] == 0
     assert set(plan.offloaded_at(1)) <= set(offloadable(plan.placement))
+
+
+@pytest.mark.parametrize("link", [3e9, 6.5e9, 12e9, 26e9])
+@pytest.mark.parametrize("cpu_many", [6e9, 20e9])
+def test_one_more_row_is_never_a_cliff(link, cpu_many):
+    """No row costs more than it would with the CPU doing all, or than giving the CPU up does.
+
+    The GPU is made too quick to matter, since its own kernels do change at the ninth row.
+    """
+    plan = make_plan(placed(), replace(rates(link), cpu_many=cpu_many, vram=1e15))
+    seconds = [plan.seconds(rows) for rows in range(1, plan.placement.mailbox_rows + 1)]
+    dearest_row = plan.ram_bytes * (1 / plan.rates.cpu_at(2) - 1 / plan.rates.cpu)
+    for fewer, more in pairwise(seconds):
+        assert 0.97 * fewer < more < max(1.06 * fewer, fewer + 1.1 * dearest_row)
+    assert len(seconds) == 256 and len(set(plan.offloaded.values())) <= 32
 
 
 def test_the_cpu_takes_no_group_that_would_leave_the_link_idle():

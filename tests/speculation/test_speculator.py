@@ -8,6 +8,7 @@ from ntransformer.decoding.sampling import Sampling
 from ntransformer.decoding.sequence import Request, Sequence
 from ntransformer.program.batch import Capacity, StepResult
 from ntransformer.speculation import speculator
+from ntransformer.speculation.costs import distinct_sizes, doublings
 from ntransformer.speculation.repeats import Repeats
 from ntransformer.speculation.speculator import Speculation
 from tests.decoding import fake
@@ -22,6 +23,7 @@ MACHINES = {
     "streamed GPU": (lambda n: min(0.19 + 0.007 * (n - 1), 0.41), lambda n: 0.004, 0.02),
     "resident GPU": (lambda n: 0.0017 + 0.0003 * n if n <= 8 else 0.009, lambda n: 0.0007, 0.001),
     "CPU": (lambda n: max(0.05, 0.012 * n), lambda n: 0.004 + 0.001 * n, 0),
+    "slow link": (lambda n: min(0.5 + 0.11 * n, 1.3 + 0.033 * n, 3.5), lambda n: 0.002, 0.02),
     "disk": (lambda n: 0.55 + 0.015 * n, lambda n: 0.005 + 0.002 * n, 0),
 }
 
@@ -58,7 +60,8 @@ def speed_up(machine, right, request=REQUEST):
     )
     finish(Loop(stepper, speculation), request)
     prefill = pass_seconds(len(request.prompt)) + set_up
-    assert {batch.rows for batch in stepper.batches[1:]} <= {1 << n for n in range(9)}
+    sizes = distinct_sizes(1, 256, lambda n: speculation.predict(n, 0, 1))
+    assert {batch.rows for batch in stepper.batches[1:]} <= set(sizes)
     return (request.max_tokens - 1) * pass_seconds(1) / (now - prefill)
 
 
@@ -76,9 +79,20 @@ def test_bad_guesses_cost_under_five_per_cent(machine, right, vocabulary, monkey
     assert speed_up(machine, right) > 0.95
 
 
-@pytest.mark.parametrize(("machine", "least"), [("streamed GPU", 2.5), ("CPU", 1.6)])
+@pytest.mark.parametrize(
+    ("machine", "least"), [("streamed GPU", 2.5), ("CPU", 1.6), ("slow link", 2)]
+)
 def test_a_good_draft_pays(machine, least, large_vocabulary):
     assert speed_up(machine, 0.9) > least
+
+
+def test_there_are_more_sizes_of_tree_only_where_rows_are_dear():
+    assert distinct_sizes(1, 256, MACHINES["resident GPU"][0]) == doublings(1, 256)
+    seconds = MACHINES["slow link"][0]
+    sizes = distinct_sizes(1, 256, seconds)
+    assert sizes[:5] == [1, 2, 3, 4, 6] and sizes[-2:] == [128, 256]
+    for rows in range(1, 257):
+        assert seconds(min(size for size in sizes if size >= rows)) < 1.2 * seconds(rows)
 
 
 @pytest.mark.parametrize("machine", ["streamed GPU", "CPU"])

@@ -94,7 +94,7 @@ def bench(**given: Any) -> None:
         with interrupt.ends_the_process():
             report = engine.bench(source, options, workload, bars)
     if given["as_json"]:
-        console.write_json(_as_json(report, options.parallel))
+        console.write_json(_as_json(report, options))
     else:
         console.write(_as_text(report, options.parallel))
 
@@ -116,7 +116,7 @@ def _bench_readers(given: dict[str, Any], options: "Options") -> None:
     return console.write("\n".join(lines) + "\n")
 
 
-def _as_json(report: "Report", parallel: int) -> dict[str, object]:
+def _as_json(report: "Report", options: "Options") -> dict[str, object]:
     tests = [asdict(timing) for timing in report.timings]
     prefill, decode = (
         next((test for test in tests if test["kind"] == kind), {}) for kind in ("prefill", "decode")
@@ -140,11 +140,11 @@ def _as_json(report: "Report", parallel: int) -> dict[str, object]:
         "threads": report.host.threads,
         "cpu_kernels": report.host.kernels,
         "limit_decode_tok_s": report.limit_tok_s,
-        **describe(report.plan),
+        **describe(report.plan, options),
         "predicted_decode_tok_s": report.predicted_tok_s,
         "bottleneck": report.bottleneck,
         "device": report.device,
-        "parallel": parallel,
+        "parallel": options.parallel,
         "load_seconds": report.load_seconds,
         "tests": tests,
     }
@@ -197,8 +197,11 @@ def _as_text(report: "Report", parallel: int) -> str:
                 f"  experts: {', '.join(f'{n:.0%} from {tier}' for tier, n in shares if n)}"
             )
         if rounds := timing.rounds:
+            predicted = rounds.predicted_seconds
             lines.append(
-                f"  a round: {rounds.seconds * 1000:.1f} ms, {rounds.draft_seconds * 1000:.1f} of "
+                f"  a round: {rounds.seconds * 1000:.1f} ms"
+                + (f" (predicted {predicted * 1000:.1f})" if predicted else "")
+                + f", {rounds.draft_seconds * 1000:.1f} of "
                 f"them drafting; {rounds.drafted_tokens:.1f} guesses verified, "
                 f"{rounds.tokens:.2f} tokens drawn, {console.size(rounds.streamed_bytes)} streamed"
             )

@@ -14,7 +14,9 @@ from ntransformer.cli import console, flags
 from ntransformer.cli.bars import Bars
 
 if TYPE_CHECKING:
+    from ntransformer.options.loading import Options
     from ntransformer.planning.plan import Plan
+    from ntransformer.planning.rounds import Round
 
 PIPES = MappingProxyType(
     {"vram": "VRAM bandwidth", "link": "the PCIe link", "cpu": "the CPU", "disk": "the disk"}
@@ -57,16 +59,18 @@ def plan(**given: Any) -> None:
         link, disk, draft = given["link"], given["disk"], source.draft(options)
         planned = plan_model(source.file, options, link, disk, draft_file=draft, progress=bars)
     if given["as_json"]:
-        console.write_json(describe(planned))
+        console.write_json(describe(planned, options))
         return
     total = planned.vram_bytes + planned.ram_bytes + planned.disk_bytes
     title = f"{source.file.paths[0].name}: {source.spec.layers} layers, {console.size(total)}"
-    text = "\n\n".join([title, _map(planned), _tiers(planned, total), _speed(planned)]) + "\n"
+    text = (
+        "\n\n".join([title, _map(planned), _tiers(planned, total), _speed(planned, options)]) + "\n"
+    )
     coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     console.write(text if coloured else click.unstyle(text))
 
 
-def describe(plan: "Plan") -> dict[str, object]:
+def describe(plan: "Plan", options: "Options") -> dict[str, object]:
     capacity = plan.placement.capacity
     return {
         "vram_bytes": plan.vram_bytes,
@@ -80,6 +84,7 @@ def describe(plan: "Plan") -> dict[str, object]:
         "draft_bytes": plan.draft_bytes,
         "draft": plan.draft and plan.draft.kind,
         "why_no_draft": plan.why_no_draft,
+        "predicted_round": _round_as_json(_round(plan, options)),
         "states": capacity.states,
         "checkpoints": capacity.checkpoints,
         "journal_rows": capacity.journal,
@@ -95,6 +100,25 @@ def rates_line(plan: "Plan") -> str:
     return ", ".join(
         f"{_RATES[name]} {console.rate(rate / 1e9)} GB/s" + " (assumed)" * (name in plan.assumed)
         for name, rate in _rates(plan).items()
+    )
+
+
+def _round(plan: "Plan", options: "Options") -> "Round | None":
+    from ntransformer.planning.rounds import best_round
+
+    return best_round(plan, options.draft_nodes, options.draft_k)
+
+
+def _round_as_json(found: "Round | None") -> dict[str, float] | None:
+    return None if found is None else found._asdict() | {"tok_s": found.tok_s}
+
+
+def _round_line(found: "Round | None") -> str:
+    if found is None:
+        return ""
+    return (
+        f"{found.seconds:.3g} s for a tree of {found.nodes}. If that gives {found.tokens:.1f} "
+        f"tokens, as with a fair draft, {console.rate(found.tok_s)} tok/s (a projection)"
     )
 
 
@@ -190,7 +214,7 @@ def _states(plan: "Plan") -> str:
     return ", ".join(f"{what} ({console.size(held[item])})" for item, what in parts if held[item])
 
 
-def _speed(plan: "Plan") -> str:
+def _speed(plan: "Plan", options: "Options") -> str:
     rows = {
         "Also held": _beside_weights(plan),
         "States": _states(plan),
@@ -202,6 +226,7 @@ def _speed(plan: "Plan") -> str:
             + f"; {console.rate(_at_full_context(plan))} at the end of the context"
         ),
         "Draft": str(plan.draft or plan.why_no_draft or ""),
+        "A round": _round_line(_round(plan, options)),
     }
     lines = (*rows.items(), *(("Lossy", loss) for loss in plan.losses))
     return "\n".join(f"{name:<{_LABEL_WIDTH}}{text}" for name, text in lines if text)

@@ -36,6 +36,10 @@ ATTENTION_ROWS, RECURRENT_ROWS = 16, 4
 WORTHWHILE = 0.95
 """Unless asked for, offloading must cut the time to this share: it occupies every core."""
 
+NEARLY = 1.02
+"""Row counts share one choice of groups while it costs no more than this. Each other choice has
+graphs of its own, and changing to it restarts the stream."""
+
 SPLIT_EFFICIENCY = 0.85
 """The CPU and the link never finish their parts of a layer's experts at quite the same time."""
 
@@ -82,6 +86,8 @@ class Cost:
     link_bytes: int
     cpu_bytes: int
     disk_bytes: int
+    slack: float = 0.0
+    """What may come before the pass and not delay its end, as a ring is filled meanwhile."""
 
 
 def cost(
@@ -128,10 +134,16 @@ def offloadable(placement: Placement) -> list[Group]:
 
 
 def choose_offloaded(
-    placement: Placement, rates: Rates, rows: int, *, forced: bool = False
+    placement: Placement,
+    rates: Rates,
+    rows: int,
+    *,
+    forced: bool = False,
+    known: Sequence[tuple[Group, ...]] = (),
 ) -> tuple[Group, ...]:
     """The evenly spaced groups whose going to the CPU makes a pass of `rows` quickest.
 
+    One of the `known` choices is taken if it is nearly as quick.
     None if the CPU's rate is unknown, as it is to a plan that borrows a resident one's rates.
     """
     groups = offloadable(placement)
@@ -144,7 +156,11 @@ def choose_offloaded(
 
     best = min(_even_choices(len(groups)), key=seconds)
     worthwhile = forced or seconds(best) < WORTHWHILE * seconds(())
-    return tuple(groups[index] for index in best) if worthwhile else ()
+    best = best if worthwhile else ()
+    for choice in known:
+        if seconds([groups.index(group) for group in choice]) <= NEARLY * seconds(best):
+            return choice
+    return tuple(groups[index] for index in best)
 
 
 def choose_cpu_share(placement: Placement, rates: Rates, rows: int, *, even: bool = False) -> float:
@@ -204,7 +220,9 @@ def _dense(placement: Placement, rates: Rates, step: Step, offloaded: Sequence[i
     bottleneck = max(pipes, key=pipes.__getitem__)
     # With no GPU the cores serve the reads too, so only about half of the shorter job is hidden.
     seconds = pipes[bottleneck] + (0 if on_gpu else min(cpu, disk) / 2)
-    return Cost(seconds, floor, bottleneck, link_bytes, cpu_bytes, disk_bytes)
+    ahead = {"link": placement.link_ring / rates.link, "disk": placement.disk_ring / rates.disk}
+    slack = min(ahead.get(bottleneck, 0.0), pipes[bottleneck] - compute)
+    return Cost(seconds, floor, bottleneck, link_bytes, cpu_bytes, disk_bytes, slack)
 
 
 def _expert_seconds(found: Traffic, rates: Rates, cpu_share: float) -> float:

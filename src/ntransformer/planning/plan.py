@@ -23,9 +23,6 @@ from ntransformer.program.memory import kv_bytes
 from ntransformer.program.ops import Experts, Group, matrices
 from ntransformer.program.rewrites import Requantized
 
-OFFLOAD_ROWS = (1, 2, 4, 8, 16, 32)
-"""A batch uses the CPU's share for the first of these that holds it. Past them, there is none."""
-
 DEPTH_UNIT, MOST_REMEMBERED = 64, 1 << 14
 
 SWAP_SHARE = 1 / 4
@@ -55,7 +52,7 @@ class Plan:
     placement: Placement = field(repr=False)
     rates: Rates = field(repr=False)
     offloaded: Mapping[int, tuple[Group, ...]] = field(repr=False, compare=False)
-    """The groups that the CPU computes, for each of `OFFLOAD_ROWS` that the mailbox holds."""
+    """The groups that the CPU computes, for batches of up to each number of rows."""
     decode: Cost = field(repr=False)
     """Of a pass of one row."""
     assumed: tuple[str, ...] = field(default=(), repr=False)
@@ -111,7 +108,13 @@ class Plan:
     @cached_property
     def mailbox_rows(self) -> int:
         """The most rows for which the CPU is handed anything."""
-        return max((self._expert_rows, *(rows for rows, some in self.offloaded.items() if some)))
+        return max(self._expert_rows, self.offloaded_rows)
+
+    @cached_property
+    def offloaded_rows(self) -> int:
+        """The most for which it is handed any FFN."""
+        counts = sorted(self.offloaded, reverse=True)
+        return next((rows for rows in counts if self.offloaded[rows]), 0)
 
     @property
     def account(self) -> list[Line]:
@@ -203,20 +206,30 @@ class Plan:
 
 
 class _Offloaded(Mapping[int, tuple[Group, ...]]):
-    """Chosen when first asked for, since most plans are only compared with others."""
+    """For every number of rows that the mailbox holds.
+
+    Each is chosen when first asked for, since most plans are only compared with others.
+    """
 
     def __init__(self, placement: Placement, rates: Rates, cpu_assist: str) -> None:
         most = 0 if cpu_assist == "off" else placement.mailbox_rows
-        counts = sorted({min(rows, most) for rows in OFFLOAD_ROWS} - {0})
-        self._chosen: dict[int, tuple[Group, ...] | None] = dict.fromkeys(counts)
+        self._chosen: dict[int, tuple[Group, ...] | None] = dict.fromkeys(range(1, most + 1))
         self._placement, self._rates, self._forced = placement, rates, cpu_assist == "on"
 
     def __getitem__(self, rows: int) -> tuple[Group, ...]:
         if (groups := self._chosen[rows]) is None:
-            forced = self._forced and rows == 1
-            groups = choose_offloaded(self._placement, self._rates, rows, forced=forced)
-            self._chosen[rows] = groups
+            groups = self._chosen[rows] = self._choose(rows)
         return groups
+
+    def _choose(self, rows: int) -> tuple[Group, ...]:
+        """A power of two chooses freely. Any other count lies halfway between two rounder ones."""
+        step, known = rows & -rows, []
+        if rows not in (step, len(self)):
+            known = [self[min(rows + step, len(self))], self[rows - step]]
+            if known[0] == known[1]:
+                return known[0]
+        forced = self._forced and rows == 1
+        return choose_offloaded(self._placement, self._rates, rows, forced=forced, known=known)
 
     def __iter__(self) -> Iterator[int]:
         return iter(self._chosen)

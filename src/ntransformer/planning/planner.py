@@ -15,13 +15,11 @@ from ntransformer.planning.losses import describe_losses, redundant_layers
 from ntransformer.planning.modes import DraftSource, choose_source, fit_modes, suits_kv_type
 from ntransformer.planning.placement import Budget, Placement, Tier
 from ntransformer.planning.plan import Plan, make_plan
+from ntransformer.planning.rounds import MOST_NODES
 from ntransformer.planning.tiering import TooSmallError
 from ntransformer.program.batch import PAGE_SIZE
 from ntransformer.program.ops import Program
 from ntransformer.program.rewrites import without_layers
-
-TREE_NODES = 256
-"""With a draft model or a self-draft, one batch holds a tree of this many nodes and its root."""
 
 CONTEXT_STEPS = 128
 """A refusal names the longest context that fits, to within this part of the one asked for."""
@@ -125,7 +123,7 @@ def _place(
     if source == DraftSource.HEAD and programs.add_head:
         program = programs.add_head(program)
     nodes = options.draft_nodes or (
-        TREE_NODES if source in (DraftSource.MODEL, DraftSource.SELF) else 0
+        MOST_NODES if source in (DraftSource.MODEL, DraftSource.SELF) else 0
     )
     nodes = min(nodes, context * options.parallel)
     caps = {Tier.VRAM: options.max_vram_layers, Tier.RAM: options.max_ram_layers}

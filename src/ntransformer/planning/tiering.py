@@ -33,9 +33,9 @@ FEWEST_ROWS = 16
 CHUNK_SHARE = 1 / 8
 """Of the budget, what larger chunks may take from the resident weights."""
 
-FFN_MAILBOX_ROWS, EXPERT_MAILBOX_ROWS = 32, 256
-"""Past the first the CPU is too slow to help with an FFN. Each expert sees only a few of a pass's
-rows, so there it helps with the largest batch of decoding."""
+SMALL_MAILBOX_ROWS, MAILBOX_ROWS = 32, 256
+"""The CPU helps most with the first. By the second its share has faded out, even beside a slow
+link, but for experts, which each see only a few of a pass's rows."""
 
 
 class TooSmallError(BudgetError):
@@ -127,7 +127,7 @@ def settle(
         spare = room[Tier.RAM] - for_experts - max(rest.values(), default=0)
         if offload and (rest or cached):
             lacking = sum((p.count - p.vram + p.spare_vram) * p.slot_bytes for p in pools)
-            idle = room[Tier.RAM] - sum(rest.values()) - lacking if cached else 0
+            idle = room[Tier.RAM] - sum(rest.values()) - (lacking if cached else 0)
             mailbox_rows = _mailbox_rows(program, capacity.rows, idle, spare)
             room[Tier.RAM] -= mailbox_bytes(program, mailbox_rows)
         found = _split(program, rest, rest, room[Tier.RAM] - for_experts, 1, ())
@@ -163,9 +163,9 @@ def spread(sizes: Sequence[int], room: int) -> list[int]:
 
 def _mailbox_rows(program: Program, rows: int, idle: int, spare: int) -> int:
     """A large one only in RAM that no weight wants, and none if the model could not run with it."""
-    rows = min(rows, EXPERT_MAILBOX_ROWS)
+    rows = min(rows, MAILBOX_ROWS)
     if mailbox_bytes(program, rows) > idle:
-        rows = min(rows, FFN_MAILBOX_ROWS)
+        rows = min(rows, SMALL_MAILBOX_ROWS)
     while rows and mailbox_bytes(program, rows) > spare:
         rows //= 2
     return rows

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ntransformer.devices.base import Device, Executor
+from ntransformer.planning.cost import offloadable
 from ntransformer.planning.plan import Plan
 from ntransformer.planning.schedule import through_mailbox
 from ntransformer.program.batch import Batch, Capacity, Span
@@ -30,7 +31,7 @@ _differ.argtypes = (ctypes.c_void_p, ctypes.c_char_p, ctypes.c_size_t)
 class HandOff:
     def __init__(self, plan: Plan, gpu: Device, executor: Executor, cpu: Device) -> None:
         program, rows = plan.placement.program, plan.mailbox_rows
-        groups = sorted(set().union(*plan.offloaded.values()), key=lambda group: group.ops.start)
+        groups = offloadable(plan.placement) if plan.offloaded_rows else []
         ffns = [op for g in groups for op in through_mailbox([program.ops[i] for i in g.ops])]
         experts = program.experts if plan.cpu_takes_experts else []
         width, self._used = program.table.columns, experts[0].used if experts else 1

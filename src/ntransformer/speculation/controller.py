@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from ntransformer.speculation.costs import AllowedLoss, Costs, MarginalCosts
+from ntransformer.speculation.costs import AllowedLoss, Costs, MarginalCosts, distinct_sizes
 
 HORIZON = 128
 """A budget opens with the allowance for this many tokens, or as many as were asked for."""
@@ -76,7 +76,7 @@ class PassTimer:
     """How fast one number of sequences decodes, with trees of each size and with none."""
 
     def __init__(self, sequences: int, most_rows: int, predict: Callable[[int], float]) -> None:
-        self._costs = Costs(sequences, most_rows, predict)
+        self._costs = Costs(distinct_sizes(sequences, most_rows, predict), predict)
         self._sequences = sequences
         self._tokens = self._seconds = 0.0
         self._prices: MarginalCosts | None = None

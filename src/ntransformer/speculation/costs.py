@@ -14,20 +14,32 @@ _SETTLED = 4
 _STALE = 256
 """Passes after which an unused size is given another chance."""
 _LONGEST_LEAP = 16
+_LEAST_SHARE, _LEAST_SECONDS = 0.1, 0.03
+"""What rounding up to the next size must be able to waste, for one between to be worth timing."""
 
 
 def doublings(least: int, most: int) -> list[int]:
     return [least << step for step in range(max(1, most // least).bit_length())]
 
 
+def distinct_sizes(least: int, most: int, predict: Callable[[int], float]) -> list[int]:
+    """Few, since a GPU keeps graphs for few shapes: doublings, and more where rows are dear."""
+
+    def between(low: int, high: int) -> list[int]:
+        middle, dearer = (low + high) // 2, predict(high)
+        if middle == low or dearer - predict(low + 1) < max(_LEAST_SHARE * dearer, _LEAST_SECONDS):
+            return []
+        return [*between(low, middle), middle, *between(middle, high)]
+
+    sizes = doublings(least, most)
+    return sorted([*sizes, *(size for pair in pairwise(sizes) for size in between(*pair))])
+
+
 class Costs:
-    """Sizes double from `least` rows, since a GPU keeps launch graphs for only a few shapes.
+    """A size that has not been timed costs its prediction, corrected by the timed one below it."""
 
-    A size that has not been timed costs what was predicted, corrected by the timed one below it.
-    """
-
-    def __init__(self, least: int, most: int, predict: Callable[[int], float]) -> None:
-        self.sizes = doublings(least, most)
+    def __init__(self, sizes: list[int], predict: Callable[[int], float]) -> None:
+        self.sizes = sizes
         self._predicted = [predict(rows) for rows in self.sizes]
         self._samples = {rows: deque[float](maxlen=_SAMPLES) for rows in self.sizes}
         self._last_used = dict.fromkeys(self.sizes, 0)

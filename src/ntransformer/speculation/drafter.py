@@ -7,16 +7,14 @@ from itertools import accumulate, islice
 
 from ntransformer.cache.sequence_cache import SequenceCache
 from ntransformer.decoding.sequence import Sequence
+from ntransformer.planning.rounds import WIDTH
 from ntransformer.program.batch import MAX_RANKED, Batch, Span
 from ntransformer.speculation.confidence import Calibration
 from ntransformer.speculation.controller import HORIZON, OverheadBudget
-from ntransformer.speculation.costs import Costs, MarginalCosts
+from ntransformer.speculation.costs import Costs, MarginalCosts, doublings
 from ntransformer.speculation.draft_states import Draft, OwnStates, SharedStates
 from ntransformer.speculation.proposer import Limits, Predict
 from ntransformer.speculation.tree import Forest, Node, Ranked
-
-WIDTH = 16
-"""The most nodes of one sequence that a step of the draft runs."""
 
 _OVERHEAD = 0.0225
 """Of plain decoding's time, what a draft may lose."""
@@ -74,7 +72,9 @@ class Drafter:
             return
         nodes, states, count, least = list(held), list(held.values()), len(held), 0.0
         if count not in self._costs:
-            self._costs[count] = Costs(count, min(self._rows, WIDTH * count), _step_shape)
+            self._costs[count] = Costs(
+                doublings(count, min(self._rows, WIDTH * count)), _step_shape
+            )
         costs, spans = self._costs[count], self._states.start(states)
         outputs = tuple(end - 1 for end in accumulate(len(span.tokens) for span in spans))
         for root in nodes:

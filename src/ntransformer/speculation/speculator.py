@@ -12,15 +12,15 @@ from time import perf_counter
 from ntransformer.cache.sequence_cache import SequenceCache
 from ntransformer.decoding.sequence import Sequence, Update
 from ntransformer.decoding.step import Part, spare_rows
+from ntransformer.planning.rounds import DEPTH, WIDTH
 from ntransformer.speculation.controller import HORIZON, OverheadBudget, PassTimer
 from ntransformer.speculation.costs import MarginalCosts, doublings
 from ntransformer.speculation.draft_states import Draft
-from ntransformer.speculation.drafter import WIDTH, Drafter
+from ntransformer.speculation.drafter import Drafter
 from ntransformer.speculation.lookup import Lookup
 from ntransformer.speculation.proposer import MARGIN, Limits, Predict, Proposer
 from ntransformer.speculation.tree import Forest, Node
 
-DEPTH = 24
 MOST_ROWS = 256
 
 _MOST_SET_UP = 0.25
@@ -34,7 +34,7 @@ _DEPTH_UNIT, _BAND = 2048, 1.25
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Speculation:
     predict: Predict
-    """Of a pass. Only the ratios matter, and only until it is timed."""
+    """Of a pass. It decides which sizes of tree there are, and prices them until they are timed."""
     draft: Draft | None = None
     predict_draft: Predict | None = None
     lookup: bool = True

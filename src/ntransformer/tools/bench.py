@@ -25,10 +25,10 @@ from ntransformer.hardware.machine import process_vram
 from ntransformer.hardware.slowing import slowed_rate
 from ntransformer.options.loading import MAX_DRAFT_DEPTH, Options
 from ntransformer.planning.plan import Plan
+from ntransformer.planning.rounds import DEPTH, WIDTH, full_round_seconds
 from ntransformer.program.batch import ExpertUses
 from ntransformer.progress import Progress, silent
-from ntransformer.speculation.drafter import WIDTH
-from ntransformer.speculation.speculator import DEPTH, MOST_ROWS, Speculation
+from ntransformer.speculation.speculator import MOST_ROWS, Speculation
 from ntransformer.tools.acceptance import AcceptingStepper
 from ntransformer.tools.routing import RoutedRunner
 
@@ -68,6 +68,8 @@ class Rounds:
     tokens: float
     drafted_tokens: float
     streamed_bytes: float
+    predicted_seconds: float | None = None
+    """If every round has the same size."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,6 +93,8 @@ class Timing:
     tok_s: float
     """The median of `runs`, over all sequences together."""
     runs: list[float]
+    predicted_tok_s: float | None
+    """None where it would depend on how many guesses are right."""
     streamed_bytes_per_token: float
     share_of_limit: float | None
     rounds: Rounds | None = None
@@ -197,6 +201,7 @@ def bench(
         # A token that leaves early moves fewer weights than the limit counts.
         bound = None if options.early_exit or accept is not None else limit
         timings = [_timing(test, timer.runs(test, workload.repeat, tick), bound) for test in tests]
+        timings = [_with_prediction(each, plan, options, workload) for each in timings]
         # Memory is reserved at load, so the last figure is the peak.
         peak_vram, peak_rss = process_vram() if plan.placement.on_gpu else 0, _peak_rss()
         runner.drain()
@@ -273,11 +278,33 @@ def _timing(test: _Test, runs: list[_Run], limit: float | None) -> Timing:
         depth=test.depth,
         tok_s=median(rates),
         runs=rates,
+        predicted_tok_s=None,
         streamed_bytes_per_token=median(run.streamed_bytes / run.tokens for run in runs),
         share_of_limit=median(rates) / limit if limit and test.kind == "decode" else None,
         rounds=rounds[len(rounds) // 2] if rounds else None,
         experts=hits,
     )
+
+
+def _with_prediction(timing: Timing, plan: Plan, options: Options, workload: Workload) -> Timing:
+    count, even = options.parallel, workload.routing == "uniform"
+    if timing.kind == "prefill":
+        total, most = count * timing.tokens, plan.placement.capacity.rows
+        seconds = sum(
+            plan.cost(min(most, total - done), timing.depth + done // count, count).seconds
+            for done in range(0, total, most)
+        )
+        return replace(timing, predicted_tok_s=total / seconds)
+    depth = timing.depth + timing.tokens // 2
+    if timing.rounds is None:
+        seconds = plan.cost(count, depth, count, even=even).seconds
+        return replace(timing, predicted_tok_s=count / seconds)
+    if not (plan.draft and options.draft_nodes and options.draft_k):
+        return timing
+    seconds = full_round_seconds(plan, options.draft_nodes, options.draft_k, depth, count)
+    rate = None if workload.accept is None else count * (1 + workload.accept) / seconds
+    rounds = replace(timing.rounds, predicted_seconds=seconds)
+    return replace(timing, predicted_tok_s=rate, rounds=rounds)
 
 
 class _Timer:
