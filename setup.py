@@ -33,7 +33,6 @@ FLAGS = [
 ]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"]
-X86_ISAS = {"avx2": AVX2, "avx512": AVX512}
 
 
 def find_compiler() -> list[str]:
@@ -41,6 +40,19 @@ def find_compiler() -> list[str]:
     if chosen is None:
         raise CompileError("No C compiler was found. Install gcc or clang, or name one in CC.")
     return shlex.split(chosen)
+
+
+def buildable_isas(compiler: list[str]) -> dict[str, list[str]]:
+    """Each instruction set's flags. An assembler from before 2021 does not know AVX-VNNI."""
+    if platform.machine() != "x86_64":
+        return {"plain": []}
+    probe = subprocess.run(
+        [*compiler, "-c", "-x", "assembler", "-", "-o", os.devnull],
+        input=b"{vex} vpdpbusd %ymm0, %ymm1, %ymm2\n",
+        capture_output=True,
+    )
+    vnni = {} if probe.returncode else {"avx_vnni": AVX2}
+    return {"plain": [], "avx2": AVX2, **vnni, "avx512": AVX512}
 
 
 def run(command: list[str]) -> None:
@@ -89,7 +101,7 @@ class BuildLibraries(build_ext):
             return
         compiler = find_compiler()
         flags = [*FLAGS, *ext.extra_compile_args, *shlex.split(os.environ.get("CFLAGS", ""))]
-        isas = {"plain": [], **(X86_ISAS if platform.machine() == "x86_64" else {})}
+        isas = buildable_isas(compiler)
         with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
             commands = [
                 [*compiler, *flags, *isas[isa], f"-DISA_{isa}", "-c", str(source), "-o", output]

@@ -9,7 +9,7 @@ from ntransformer.devices.structs import Structs
 from ntransformer.errors import DeviceError
 
 PATH = Path(__file__).with_name("libkernels.so")
-ISAS = ("plain", "avx2", "avx512")
+ISAS = ("plain", "avx2", "avx-vnni", "avx512")
 """From the slowest to the fastest."""
 
 HEADER = Path(__file__).with_name("kernels") / "arguments.h"
@@ -35,7 +35,11 @@ def load(path: Path = PATH) -> ctypes.CDLL:
     return library
 
 
+def symbol(name: str, isa: str) -> str:
+    return f"nt_{name}_{isa.replace('-', '_')}"
+
+
 def supported_isas() -> tuple[str, ...]:
-    """The instruction sets that this machine can run, the fastest last."""
-    checks = {isa: getattr(load(), f"nt_supports_{isa}", None) for isa in ISAS}
-    return tuple(isa for isa, check in checks.items() if check is not None and check())
+    """The instruction sets that were built and that this machine can run, the fastest last."""
+    built = (isa for isa in ISAS if hasattr(load(), symbol("linear", isa)))
+    return tuple(isa for isa in built if getattr(load(), symbol("supports", isa))())

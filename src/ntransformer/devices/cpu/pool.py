@@ -39,7 +39,7 @@ class Pool:
 
     def prepare(self, calls: Sequence[tuple[str, ctypes.Structure]]) -> Calls:
         """Each call is a kernel's name and its arguments."""
-        functions = (getattr(self._library, f"nt_{name}_{self._isa}") for name, _ in calls)
+        functions = (getattr(self._library, library.symbol(name, self._isa)) for name, _ in calls)
         kernels = [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions]
         return Calls(kernels, [arguments for _, arguments in calls])
 

@@ -66,7 +66,8 @@ def _most_rows(value: Value, capacity: Capacity) -> int:
 
 def _staged_row_bytes(columns: int, weights: Iterable[Tensor]) -> int:
     slabs = -(-columns // C.constants["SLAB"]) * C.constants["SLAB_BYTES"]
-    return sum(4 * columns if size == 1 else slabs for size in {w.type.block_size for w in weights})
+    forms = {None if weight.type.is_float else weight.type for weight in weights}
+    return sum(slabs if form else 4 * columns for form in forms)
 
 
 def _staging_bytes(op: Op, capacity: Capacity, threads: int) -> int:

@@ -11,7 +11,7 @@ enum { MAX_HEAD_SIZE = 256, MAX_TAPS = 8, MAX_EXPERTS = 1024, MAX_WEIGHTS = 8 };
 // What the size of Step.staging follows from.
 enum {
     SLAB = 256,       // columns: one block of a K or IQ type, or eight of the others
-    SLAB_BYTES = 320, // of that many activations, staged
+    SLAB_BYTES = 416, // of that many activations, staged
     USE_BYTES = 16,   // of the tables for each use of an expert
     SEGMENT = 256,    // positions that share a softmax maximum
 };

@@ -25,16 +25,15 @@ typedef struct {
     int offset;      // 0 for the types that have mins
 } Format;
 
-// SLAB columns of one row of activations, as int8 with an F32 scale for each block of the weights.
+// SLAB columns of one row of activations, as int8 with an F32 scale for each block of the weights,
+// and what the weights' offset or mins are multiplied by.
 typedef struct {
     int8_t values[SLAB];
-    int16_t sums16[SLAB / 16];
+    float scales[SLAB / 32];
     union {
-        float scales[SLAB / 32];
-        struct {
-            float only_scale;
-            int16_t sums32[SLAB / 32];
-        };
+        uint32_t seeds[SLAB / 8]; // what each run starts from: -offset times its values
+        int16_t sums[PIECES];     // of each group, for large blocks with mins
+        float totals[PIECES];     // the same for small ones
     };
 } Slab;
 _Static_assert(sizeof(Slab) == SLAB_BYTES, "the workspace is sized by this");
@@ -43,7 +42,7 @@ _Static_assert(sizeof(Slab) == SLAB_BYTES, "the workspace is sized by this");
 typedef struct {
     vu codes[SLAB / 4];    // four to a lane, as flip_top_bits leaves them
     vu factors[PIECES];    // each group's scale, for dot_total
-    vu mins[PIECES / 2];   // two groups' to a lane; the scales again if there is an offset
+    vu mins[PIECES / 2];   // two groups' to a lane
     vf d[SLAB / 32], dmin[SLAB / 32];
 } Panel;
 
@@ -56,6 +55,7 @@ typedef struct {
     Panel *panel;
     bool multiplies;
     const Slab *x;
+    vu runs[2];  // that wait for their second piece
     vi dot;
     int fetched; // bytes of the block
 } Sink;
@@ -70,41 +70,45 @@ INLINE vu flip_top_bits(Format format, vu codes) {
     return is_signed(format) ? codes ^ 0x80808080 : codes;
 }
 
-// How many times extend_run may add to one run.
+// The words of codes that make a run. Its seed takes the offset out, so that twice as many fit.
 INLINE int run_length(Format format) {
-    int fit = NARROW_RUNS ? INT16_MAX / (2 * 127 * format.top) : 8;
+    int largest = MAX(format.offset, format.top - format.offset);
+    int fit = NARROW_RUNS ? INT16_MAX / (2 * 127 * largest) : 8;
     return MIN(format.group / 4, fit >= 8 ? 8 : fit >= 4 ? 4 : fit >= 2 ? 2 : 1);
 }
 
-INLINE Run extend_run(Format format, Run run, vu w, vu x) {
+// Multiplies one word of one of the slab's groups. Every run_length words, a new run starts.
+INLINE vu extend_run(Format format, vu run, vu w, const Slab *x, size_t group, int word) {
+    int words = format.group / 4, length = run_length(format);
+    vu values = splat_word(x->values + format.group * group + 4 * word);
 #if NARROW_RUNS
-    if (is_signed(format)) return run + dot_signed(w, x);
+    if (is_signed(format)) return dot_signed(w, values);
 #endif
-    return dot_add(run, w, x);
+    if (word % length) return dot_add(run, w, values);
+    if (!format.offset) return dot_start(w, values);
+    return dot_add(splat(x->seeds[words / length * group + word / length]), w, values);
 }
 
-INLINE vi run_total(Format format, const Panel *panel, int group, Run run) {
-    vu factor = is_small(format) ? splat(NARROW_RUNS ? 0x10001 : 1) : panel->factors[group];
-    return dot_total(run, factor);
+INLINE vu unit_factor(void) { return splat(NARROW_RUNS ? 0x10001 : 1); }
+
+INLINE vi run_total(Format format, const Panel *panel, size_t group, vu run) {
+    return dot_total(run, is_small(format) ? unit_factor() : panel->factors[group]);
 }
 
 // Left free to regroup a long sum, the compiler keeps every term alive and spills them.
 INLINE vi add_in_order(vi sum, vi term) { return (vi)held((vu)(sum + term)); }
 
-// Adds a block's product to `sum`, given the sum of scale * code * activation.
+// Adds a block's product to `sum`, given the sum of scale * (code - offset) * activation.
 INLINE vf add_block(Format format, const Panel *panel, int block, const Slab *x, vi dot, vf sum) {
-    vi low = {0};
-    if (is_small(format)) {
-        vu factor = splat(0x10001u * (uint16_t)(format.offset ? -format.offset : 1));
-        low = dot_pairs(splat_word(x->sums16 + 2 * block), factor);
-    } else {
-        const int16_t *sums = format.group == 16 ? x->sums16 : x->sums32;
-        UNROLL for (int pair = 0; pair < SLAB / format.group / 2; pair++)
-            low += dot_pairs(panel->mins[pair], splat_word(sums + 2 * pair));
-        if (format.offset) low *= -format.offset;
+    vf product = panel->d[block] * to_float(dot);
+    if (!format.offset && is_small(format)) {
+        product = fmadd(-panel->dmin[block], splat_float(x->totals[block]), product);
+    } else if (!format.offset) {
+        vi low = dot_pairs(splat_word(x->sums), panel->mins[0]);
+        UNROLL for (int pair = 1; pair < SLAB / format.group / 2; pair++)
+            low = add_pairs(low, splat_word(x->sums + 2 * pair), panel->mins[pair]);
+        product = fmadd(-panel->dmin[block], to_float(low), product);
     }
-    vf product = panel->d[block] * to_float(format.offset && !is_signed(format) ? dot + low : dot);
-    if (!format.offset) product = fmadd(-panel->dmin[block], to_float(low), product);
     return fmadd(product, splat_float(x->scales[block]), sum);
 }
 
@@ -135,6 +139,11 @@ INLINE vu fetch_word(Sink *sink, int at) {
     return words[0];
 }
 
+INLINE vf fetch_half(Sink *sink, int at) {
+    look_ahead(sink, 4);
+    return load_row_halves(sink->rows, sink->at + at);
+}
+
 INLINE void put_d(Sink *sink, vf d) { sink->panel->d[sink->block] = d; }
 INLINE void put_dmin(Sink *sink, vf dmin) { sink->panel->dmin[sink->block] = dmin; }
 
@@ -150,7 +159,6 @@ INLINE void put_scale_pair(Sink *sink, int first, vu pair) {
     vu *factors = sink->panel->factors + first;
     factors[0] = NARROW_RUNS ? pick_bytes(pair, 0, 1, 0, 1) : (vu)((vi)(pair << 16) >> 16);
     factors[1] = NARROW_RUNS ? pick_bytes(pair, 2, 3, 2, 3) : (vu)((vi)pair >> 16);
-    if (sink->format.offset) sink->panel->mins[first / 2] = pair;
 }
 
 // The scales of four groups from `first` on, one in each signed byte.
@@ -165,22 +173,22 @@ INLINE void put_scales(Sink *sink, int first, vu bytes) {
     put_scale_pair(sink, first + 2, (vu)((vi16)pick_bytes(bytes, NONE, 2, NONE, 3) >> 8));
 }
 
-// The codes of the block's weights from PIECE * piece on. Pieces may come in any order.
-INLINE void put_codes(Sink *sink, int piece, const vu codes[4]) {
+// The codes of the block's weights from PIECE * piece on. Groups of 16 may come in any order. Those
+// of 32 come in order, each with its first piece first, but an even one may mingle with the next.
+INLINE void put_codes(Sink *sink, size_t piece, const vu codes[4]) {
     Format format = sink->format;
-    int first = (2 * sink->block + piece) * 4, length = MIN(run_length(format), 4);
-    Run run = {0};
+    size_t pieces = format.group / PIECE, group = sink->block + piece / pieces;
+    vu *run = &sink->runs[run_length(format) > 4 ? piece / 2 % 2 : 0];
     UNROLL for (int i = 0; i < 4; i++) {
+        int word = piece % pieces * 4 + i;
         vu w = flip_top_bits(format, codes[i]);
         if (!sink->multiplies) {
-            sink->panel->codes[first + i] = w;
+            sink->panel->codes[format.group / 4 * group + word] = w;
             continue;
         }
-        run = extend_run(format, run, w, splat_word(sink->x->values + 4 * (first + i)));
-        if ((i + 1) % length) continue;
-        int group = piece * PIECE / format.group;
-        sink->dot = add_in_order(sink->dot, run_total(format, sink->panel, group, run));
-        run = (Run){0};
+        *run = extend_run(format, *run, w, sink->x, group, word);
+        if ((word + 1) % run_length(format)) continue;
+        sink->dot = add_in_order(sink->dot, run_total(format, sink->panel, group, *run));
     }
 }
 

@@ -48,7 +48,7 @@ INLINE void put_top_scales(Sink *sink, int first, vu a, vu b) {
 // F16 d; for each 32 weights, four index bytes and a word of 4 x 7 signs and a scale.
 INLINE void decode_iq2_xxs(Sink *sink) {
     const Grid *grid = &grids.iq2_xxs;
-    put_d(sink, from_halves(fetch_word(sink, 0)) * 0.125f);
+    put_d(sink, fetch_half(sink, 0) * 0.125f);
     ROLLED for (int part = 0; part < 4; part++) {
         vu w[4];
         fetch(sink, 2 + 16 * part, w);
@@ -64,7 +64,7 @@ INLINE void decode_iq2_xxs(Sink *sink) {
 INLINE void decode_iq2_xs(Sink *sink) {
     const Grid *grid = &grids.iq2_xs;
     vu w[4];
-    put_d(sink, from_halves(fetch_word(sink, 0)) * 0.125f);
+    put_d(sink, fetch_half(sink, 0) * 0.125f);
     fetch(sink, 66, w);
     UNROLL for (int i = 0; i < 4; i++) put_nibble_scales(sink, 4 * i, w[i / 2], i % 2 * 2);
     ROLLED for (int part = 0; part < 4; part++) {
@@ -80,7 +80,7 @@ INLINE void decode_iq2_xs(Sink *sink) {
 INLINE void decode_iq2_s(Sink *sink) {
     const Grid *grid = &grids.iq2_s;
     vu tail[4], low[4], signs[4];
-    put_d(sink, from_halves(fetch_word(sink, 0)) * 0.125f);
+    put_d(sink, fetch_half(sink, 0) * 0.125f);
     fetch(sink, 66, tail);
     UNROLL for (int i = 0; i < 4; i++) put_nibble_scales(sink, 4 * i, tail[2 + i / 2], i % 2 * 2);
     ROLLED for (int part = 0; part < 2; part++) {
@@ -103,7 +103,7 @@ INLINE vu gather_two(const Grid *grid, vu first, vu second) {
 INLINE void decode_iq3_xxs(Sink *sink) {
     const Grid *grid = &grids.iq3_xxs;
     vu signs[8], w[4];
-    put_d(sink, from_halves(fetch_word(sink, 0)) * 0.25f);
+    put_d(sink, fetch_half(sink, 0) * 0.25f);
     fetch(sink, 66, signs);
     fetch(sink, 82, signs + 4);
     ROLLED for (int part = 0; part < 4; part++) {
@@ -125,7 +125,7 @@ INLINE vu nine_bit_index(const vu low[2], vu high, int index) {
 INLINE void decode_iq3_s(Sink *sink) {
     const Grid *grid = &grids.iq3_s;
     vu tail[12], w[4];
-    put_d(sink, from_halves(fetch_word(sink, 0)));
+    put_d(sink, fetch_half(sink, 0));
     UNROLL for (int i = 0; i < 3; i++) fetch(sink, 66 + 16 * i, tail + 4 * i);
     UNROLL for (int i = 0; i < 2; i++) put_nibble_scales(sink, 4 * i, tail[10], 2 * i);
     ROLLED for (int part = 0; part < 4; part++) {
@@ -147,7 +147,7 @@ INLINE vu common_sign(vu word, int bit) { return (vu)((vi)(word << (31 - bit)) >
 INLINE void decode_iq1_s(Sink *sink) {
     const Grid *grid = &grids.iq1;
     vu low[8], tail[4];
-    put_d(sink, from_halves(fetch_word(sink, 0)) * 0.125f);
+    put_d(sink, fetch_half(sink, 0) * 0.125f);
     fetch(sink, 2, low);
     fetch(sink, 18, low + 4);
     fetch(sink, 34, tail);

@@ -73,14 +73,15 @@ INLINE void decode_q4_k(Sink *sink) {
 // The head; 32 bytes with eight planes of high bits; low bits as in Q4_K.
 INLINE void decode_q5_k(Sink *sink) {
     put_head_of_q4_k(sink);
-    UNROLL for (int half = 0; half < 2; half++) {
-        vu high[4], q[4];
-        fetch(sink, 16 + 16 * half, high);
-        UNROLL for (int part = 0; part < 4; part++) {
+    vu high[2][4], q[4];
+    UNROLL for (int half = 0; half < 2; half++) fetch(sink, 16 + 16 * half, high[half]);
+    UNROLL for (int part = 0; part < 4; part++) {
+        UNROLL for (int half = 0; half < 2; half++) {
             fetch(sink, 48 + 32 * part + 16 * half, q);
             UNROLL for (int plane = 0; plane < 2; plane++)
                 PUT_CODES(sink, 4 * part + 2 * plane + half,
-                          field(q[i], 4 * plane, 4, 0) | field(high[i], 2 * part + plane, 1, 4));
+                          field(q[i], 4 * plane, 4, 0) |
+                              field(high[half][i], 2 * part + plane, 1, 4));
         }
     }
 }
@@ -102,5 +103,5 @@ INLINE void decode_q6_k(Sink *sink) {
                               field(high[i], 4 * plane + 2 * side, 2, 4));
         }
     }
-    put_d(sink, from_halves(fetch_word(sink, 208)));
+    put_d(sink, fetch_half(sink, 208));
 }

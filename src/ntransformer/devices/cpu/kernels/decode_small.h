@@ -41,7 +41,7 @@ INLINE void put_d_and_min(Sink *sink, vu halves) {
 
 // F16 d, nibbles.
 INLINE void decode_q4_0(Sink *sink) {
-    put_d(sink, from_halves(fetch_word(sink, 0)));
+    put_d(sink, fetch_half(sink, 0));
     put_nibbles(sink, 2);
 }
 
@@ -69,7 +69,7 @@ INLINE void decode_q5_1(Sink *sink) {
 
 // F16 d, 32 signed bytes.
 INLINE void decode_q8_0(Sink *sink) {
-    put_d(sink, from_halves(fetch_word(sink, 0)));
+    put_d(sink, fetch_half(sink, 0));
     UNROLL for (int half = 0; half < 2; half++) {
         vu q[4];
         fetch(sink, 2 + 16 * half, q);
@@ -79,7 +79,7 @@ INLINE void decode_q8_0(Sink *sink) {
 
 // F16 d, nibbles that index a fixed table.
 INLINE void decode_iq4_nl(Sink *sink) {
-    put_d(sink, from_halves(fetch_word(sink, 0)));
+    put_d(sink, fetch_half(sink, 0));
     put_table_nibbles(sink, 2, 0, grids.iq4);
 }
 

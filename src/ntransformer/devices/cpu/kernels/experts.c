@@ -131,7 +131,8 @@ EXPORT void ISA(nt_experts)(const Step *step, const Experts *op) {
     reserve_form(&job.staged_hidden, &op->stacks[DOWN], &free);
 
     pool_for(step->pool, stage_src, &job, job.src.tokens);
-    job.parts = step->rows == 1 && !job.src.forms[FLOATS] ? 2 : 1;
+    bool floats = is_float(op->stacks[GATE].type) || is_float(op->stacks[UP].type);
+    job.parts = step->rows == 1 && !floats ? 2 : 1;
     int hidden_tiles = job.groups * tiles_of(&op->stacks[GATE]);
     pool_for(step->pool, run_hidden_tile, &job, hidden_tiles * job.parts);
     pool_for(step->pool, stage_hidden, &job, CEIL_DIV(job.uses, FEW_USES));

@@ -5,18 +5,21 @@
 #include "rowwise.h"
 #include "types.h"
 
-typedef enum { FLOATS, SMALL_BLOCKS, LARGE_BLOCKS, FORMS } Form;
-
 enum {
     FEW_TOKENS = 16,  // up to which reading the weights shows in the time
     BAND_AHEAD = 384, // bytes that each band is prefetched by
 };
 
-// Rows of activations, in each form that some matrix needs: F32, or int8 with an F32 scale for
-// each 32 or 256 values.
+// Rows of activations as F32, for the float types, or as Slabs for one quantized type.
 typedef struct {
-    int tokens, columns;
-    void *forms[FORMS];
+    int type;
+    void *data;
+} Form;
+
+// Rows of activations, in each form that some matrix needs.
+typedef struct {
+    int tokens, columns, count;
+    Form forms[MAX_WEIGHTS];
 } Staged;
 
 // The rows of a matrix that make a tile. Some may lie past its end.
@@ -28,38 +31,59 @@ typedef struct {
 
 typedef vf Products[2];
 
-static Form form_for(const Matrix *matrix) {
-    if (is_float(matrix->type)) return FLOATS;
-    return is_small(ISA(quant_types)[matrix->type].format) ? SMALL_BLOCKS : LARGE_BLOCKS;
+static int form_type(const Matrix *matrix) { return is_float(matrix->type) ? F32 : matrix->type; }
+
+static const void *find_form(const Staged *staged, const Matrix *matrix) {
+    for (int i = 0; i < staged->count; i++)
+        if (staged->forms[i].type == form_type(matrix)) return staged->forms[i].data;
+    return NULL;
 }
 
 // Makes room at `*free` for the form that the matrix needs.
 static void reserve_form(Staged *staged, const Matrix *matrix, uint8_t **free) {
-    Form form = form_for(matrix);
-    if (staged->forms[form]) return;
-    staged->forms[form] = *free;
-    *free += staged->tokens * (form == FLOATS ? staged->columns * sizeof(float)
-                                              : CEIL_DIV(staged->columns, SLAB) * sizeof(Slab));
+    if (find_form(staged, matrix)) return;
+    staged->forms[staged->count++] = (Form){form_type(matrix), *free};
+    size_t slabs = CEIL_DIV(staged->columns, SLAB) * sizeof(Slab);
+    *free += staged->tokens * (is_float(matrix->type) ? staged->columns * sizeof(float) : slabs);
 }
 
-INLINE void fill_slab(Slab *slab, const float *x, int columns, int block_size) {
-    for (int block = 0; block * block_size < columns; block++)
-        slab->scales[block] =
-            quantize(x + block * block_size, block_size, slab->values + block * block_size);
-    for (int piece = 0; piece < columns / PIECE; piece++) {
-        int16_t sum = 0;
-        ROLLED for (int i = 0; i < PIECE; i++) sum += slab->values[piece * PIECE + i];
-        slab->sums16[piece] = sum;
+// The runs of `words` words each from run `first` on, against weights that all have that code.
+INLINE vu uniform_runs(const Slab *slab, int first, int words, int code) {
+    const uint8_t *starts[LANES];
+    for (int i = 0; i < LANES; i++)
+        starts[i] = (const uint8_t *)slab->values + (first + i) * 4 * words % SLAB;
+    vu runs = {0}, values[4];
+    for (int word = 0; word < words; word += 4) {
+        load_rows(starts, 4 * word, values);
+        UNROLL for (int i = 0; i < 4; i++)
+            if (i < words) runs = dot_add(runs, splat(0x01010101u * code), values[i]);
     }
-    if (block_size == SLAB)
-        for (int i = 0; i < SLAB / 32; i++)
-            slab->sums32[i] = slab->sums16[2 * i] + slab->sums16[2 * i + 1];
+    return runs;
+}
+
+static void fill_slab(Format format, Slab *slab, const float *x, int columns) {
+    if (is_small(format))
+        for (int block = 0; block < columns / 32; block++)
+            slab->scales[block] = quantize(x + 32 * block, 32, slab->values + 32 * block);
+    else slab->scales[0] = quantize(x, SLAB, slab->values);
+
+    int words = format.offset ? run_length(format) : format.group / 4;
+    for (int first = 0; !is_signed(format) && first * 4 * words < columns; first += LANES) {
+        vu runs = uniform_runs(slab, first, words, MAX(format.offset, 1));
+        if (format.offset) {
+            vu seeds = NARROW_RUNS ? (vu) - (vu16)runs : -runs;
+            memcpy(slab->seeds + first, &seeds, sizeof seeds);
+            continue;
+        }
+        vi sums = dot_total(runs, unit_factor());
+        if (is_small(format)) store(slab->totals + first, to_float(sums));
+        else
+            for (int i = 0; i < LANES; i++) slab->sums[first + i] = (int16_t)sums[i];
+    }
 }
 
 static void stage_row(const Staged *staged, int token, const float *row, Norm norm) {
     float gain = norm.weight ? inverse_rms(row, staged->columns, norm.epsilon) : 1;
-    float *floats = staged->forms[FLOATS];
-    Slab *small = staged->forms[SMALL_BLOCKS], *large = staged->forms[LARGE_BLOCKS];
     for (int first = 0; first < staged->columns; first += SLAB) {
         int columns = MIN(SLAB, staged->columns - first);
         const float *x = row + first;
@@ -70,10 +94,14 @@ static void stage_row(const Staged *staged, int token, const float *row, Norm no
             x = normed;
         }
         size_t slab = (size_t)(first / SLAB) * staged->tokens + token;
-        if (floats)
-            memcpy(floats + (size_t)token * staged->columns + first, x, columns * sizeof *x);
-        if (small) fill_slab(small + slab, x, columns, 32);
-        if (large) fill_slab(large + slab, x, SLAB, SLAB);
+        for (const Form *form = staged->forms; form < staged->forms + staged->count; form++) {
+            if (form->type == F32)
+                memcpy((float *)form->data + (size_t)token * staged->columns + first, x,
+                       columns * sizeof *x);
+            else
+                fill_slab(ISA(quant_types)[form->type].format, (Slab *)form->data + slab, x,
+                          columns);
+        }
     }
 }
 
@@ -123,13 +151,13 @@ static void multiply(const Matrix *matrix, const Choice *choice, const Staged *s
     tile.ahead = choice->tokens <= FEW_TOKENS ? BAND_AHEAD : TILE_ROWS * matrix->row_bytes;
     for (int i = 0; i < TILE_ROWS; i++)
         tile.rows[i] = matrix->data + MIN(choice->rows[i], matrix->rows - 1) * matrix->row_bytes;
-    Form form = form_for(matrix);
-    if (form == FLOATS) {
-        tile.floats = (const float *)staged->forms[form] + (size_t)token * tile.columns;
+    const void *form = find_form(staged, matrix);
+    if (is_float(matrix->type)) {
+        tile.floats = (const float *)form + (size_t)token * tile.columns;
         ISA(multiply_floats)(matrix->type, &tile, products);
     } else {
         const Type *type = &ISA(quant_types)[matrix->type];
-        tile.slabs = (const Slab *)staged->forms[form] + token;
+        tile.slabs = (const Slab *)form + token;
         tile.slab_stride = staged->tokens;
         if (tokens > 1) type->multiply_many(&tile, products);
         else

@@ -49,28 +49,30 @@ INLINE vf multiply_one(Format format, Decoder *decode, const Tile *tile, int hal
     return sum;
 }
 
+// Sixteen registers hold the runs and little more. Unless told, the compiler would rather keep the
+// dots there, and whatever of the panels it can load early, and spill the runs.
+INLINE void leave_in_memory(void *dots) {
+    if (LANES < 16) __asm__ volatile("" : : "r"(dots) : "memory");
+}
+
 // Adds one group of weights to the dots of `tokens` tokens.
-INLINE void multiply_group(Format format, const Panel panels[2], int group, const Slab *x,
+INLINE void multiply_group(Format format, const Panel panels[2], size_t group, const Slab *x,
                            int tokens, vi dots[][2]) {
     int words = format.group / 4, length = run_length(format);
-    UNROLL for (int first = 0; first < words; first += length) {
-        Run runs[TOKENS_AT_ONCE][2] = {0};
-        UNROLL for (int i = first; i < first + length; i++) {
-            int word = group * words + i;
-            vu codes[2] = {held(panels[0].codes[word]), held(panels[1].codes[word])};
-            UNROLL for (int t = 0; t < tokens; t++) {
-                vu values = splat_word(x[t].values + 4 * word);
-                UNROLL for (int half = 0; half < 2; half++) {
-                    Run run = extend_run(format, runs[t][half], codes[half], values);
-                    runs[t][half] = run;
-                    if (i + 1 < first + length) continue;
-                    vi total = run_total(format, &panels[half], group, run);
-                    // Beside longer runs, the dots are better off on the stack.
-                    dots[t][half] =
-                        length <= 2 ? add_in_order(dots[t][half], total) : dots[t][half] + total;
-                }
+    vu runs[TOKENS_AT_ONCE][2] = {0};
+    UNROLL for (int word = 0; word < words; word++) {
+        size_t at = group * words + word;
+        vu codes[2] = {held(panels[0].codes[at]), held(panels[1].codes[at])};
+        UNROLL for (int t = 0; t < tokens; t++) {
+            UNROLL for (int half = 0; half < 2; half++)
+                runs[t][half] = extend_run(format, runs[t][half], codes[half], x + t, group, word);
+            if ((word + 1) % length) continue;
+            UNROLL for (int half = 0; half < 2; half++) {
+                vi total = run_total(format, &panels[half], group, runs[t][half]);
+                dots[t][half] = add_in_order(dots[t][half], total);
             }
         }
+        if (!is_small(format) && length > 1 && (word + 1) % length == 0) leave_in_memory(dots);
     }
 }
 
@@ -90,7 +92,8 @@ INLINE void multiply_panels(Format format, const Panel panels[2], const Tile *ti
     int groups = format.size / format.group, blocks = blocks_in(format, slab, tile->columns);
     products += first;
     ROLLED for (int block = 0; block < blocks; block++) {
-        vi dots[TOKENS_AT_ONCE][2] = {0};
+        vi dots[TOKENS_AT_ONCE][2];
+        UNROLL for (int t = 0; t < tokens; t++) dots[t][0] = dots[t][1] = (vi){0};
         ROLLED for (int group = block * groups; group < (block + 1) * groups; group++) {
             if (tokens > 1 && !first) prefetch_odd_rows(format, tile, slab, group);
             multiply_group(format, panels, group, x, tokens, dots);

@@ -8,16 +8,20 @@
 //   splat_half(at)             one F16, in every lane
 //   load_halves, load_bfloats, load_bytes      LANES packed values, as floats
 //   load_rows(rows, at, out)   16 bytes of each of LANES rows: word i of row r is lane r of out[i]
+//   load_row_halves(rows, at)  one F16 of each of LANES rows, as floats
 //   pick_bytes(v, a, b, c, d)  each lane's bytes in a new order; NONE gives 0
 //   look_up(table, v)          each byte of v, below 16, replaced from a table of 16 bytes
 //   gather(table, v)           each lane replaced from a table of words
 //   held(v)                    v, from a register: few as they are, the compiler would reload it
 //   dot_pairs(a, b)            each lane's two signed 16-bit products, summed
+//   add_pairs(sum, a, b)       sum + dot_pairs(a, b)
 //   dot_add(run, w, x)         adds each lane's four products of unsigned w and signed x to a run
-//   dot_signed(w, x)           a run of one such step for signed w; only if NARROW_RUNS
+//   dot_start(w, x)            a run of one such step
+//   dot_signed(w, x)           the same for signed w; only if NARROW_RUNS
 //   dot_total(run, factor)     a run's sum times a factor, which is laid out like the run
 //
-// A Run holds two 16-bit sums in each lane if NARROW_RUNS, and else one 32-bit sum.
+// A run holds two 16-bit sums in each lane if NARROW_RUNS, and else one 32-bit sum. The sums wrap
+// around, so only their final values need to fit.
 #pragma once
 
 #include <string.h>
@@ -27,6 +31,9 @@
 #if defined(ISA_avx512)
 #define ISA(name) name##_avx512
 #define LANES 16
+#elif defined(ISA_avx_vnni)
+#define ISA(name) name##_avx_vnni
+#define LANES 8
 #elif defined(ISA_avx2)
 #define ISA(name) name##_avx2
 #define LANES 8
@@ -72,7 +79,7 @@ INLINE void store(float *at, vf v) { memcpy(at, &v, sizeof v); }
 
 #if defined(ISA_avx512)
 #include "simd_avx512.h"
-#elif defined(ISA_avx2)
+#elif defined(ISA_avx2) || defined(ISA_avx_vnni)
 #include "simd_avx2.h"
 #else
 #include "simd_plain.h"

@@ -1,10 +1,7 @@
-// simd.h's primitives for AVX2 with FMA and F16C.
+// simd.h's primitives for AVX2 with FMA and F16C, with or without AVX-VNNI.
 #pragma once
 
 #include <immintrin.h>
-
-#define NARROW_RUNS 1
-typedef vi16 Run;
 
 INLINE __m128i load_16_bytes(const void *at) { return _mm_loadu_si128((const __m128i *)at); }
 
@@ -46,6 +43,17 @@ INLINE void load_rows(const uint8_t *const *rows, size_t at, vu out[4]) {
     out[3] = (vu)_mm256_unpackhi_epi64(c, d);
 }
 
+INLINE vf load_row_halves(const uint8_t *const *rows, size_t at) {
+    typedef int16_t Halves __attribute__((vector_size(16)));
+    Halves halves = (Halves)load_16_bytes(rows[0] + at);
+    UNROLL for (int i = 1; i < LANES; i++) {
+        int16_t half;
+        memcpy(&half, rows[i] + at, sizeof half);
+        halves[i] = half;
+    }
+    return _mm256_cvtph_ps((__m128i)halves);
+}
+
 INLINE vu pick_bytes(vu v, uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
     vu order = (vu){0, 4, 8, 12, 0, 4, 8, 12} * 0x01010101 + (a | b << 8 | c << 16 | d << 24);
     return (vu)_mm256_shuffle_epi8((__m256i)v, (__m256i)order);
@@ -66,16 +74,42 @@ INLINE vu held(vu v) {
 
 INLINE vi dot_pairs(vu a, vu b) { return (vi)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
 
-INLINE Run dot_add(Run run, vu w, vu x) {
-    run += (Run)_mm256_maddubs_epi16((__m256i)w, (__m256i)x);
-    // Left free to regroup the sums, the compiler keeps every product alive and spills them.
-    __asm__("" : "+x"(run));
+// The sums are in assembly. Given intrinsics, GCC regroups them until they spill, or else copies
+// each to another register after every step.
+#if defined(ISA_avx_vnni)
+#define NARROW_RUNS 0
+
+INLINE vi add_pairs(vi sum, vu a, vu b) {
+    __asm__("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "xm"(b));
+    return sum;
+}
+
+INLINE vu dot_add(vu run, vu w, vu x) {
+    __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(run) : "x"(w), "x"(x));
     return run;
 }
 
-INLINE Run dot_signed(vu w, vu x) {
-    __m256i signs = (__m256i)w;
-    return (Run)_mm256_maddubs_epi16(_mm256_abs_epi8(signs), _mm256_sign_epi8((__m256i)x, signs));
+INLINE vu dot_start(vu w, vu x) { return dot_add((vu){0}, w, x); }
+INLINE vi dot_total(vu run, vu factor) { return (vi)(run * factor); }
+#else
+#define NARROW_RUNS 1
+
+INLINE vi add_pairs(vi sum, vu a, vu b) { return sum + dot_pairs(a, b); }
+
+INLINE vu dot_start(vu w, vu x) {
+    vu run;
+    __asm__("vpmaddubsw %2, %1, %0" : "=x"(run) : "x"(w), "x"(x));
+    return run;
 }
 
-INLINE vi dot_total(Run run, vu factor) { return dot_pairs((vu)run, factor); }
+INLINE vu dot_add(vu run, vu w, vu x) {
+    __asm__("vpaddw %2, %1, %0" : "=x"(run) : "x"(run), "x"(dot_start(w, x)));
+    return run;
+}
+
+INLINE vu dot_signed(vu w, vu x) {
+    return dot_start((vu)_mm256_abs_epi8((__m256i)w), (vu)_mm256_sign_epi8((__m256i)x, (__m256i)w));
+}
+
+INLINE vi dot_total(vu run, vu factor) { return dot_pairs(run, factor); }
+#endif

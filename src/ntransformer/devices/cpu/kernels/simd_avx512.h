@@ -4,7 +4,6 @@
 #include <immintrin.h>
 
 #define NARROW_RUNS 0
-typedef vi Run;
 
 INLINE __m128i load_16_bytes(const void *at) { return _mm_loadu_si128((const __m128i *)at); }
 INLINE __m256i load_32_bytes(const void *at) { return _mm256_loadu_si256((const __m256i *)at); }
@@ -45,6 +44,12 @@ INLINE void load_rows(const uint8_t *const *rows, size_t at, vu out[4]) {
     out[3] = (vu)_mm512_unpackhi_epi64(c, d);
 }
 
+INLINE vf load_row_halves(const uint8_t *const *rows, size_t at) {
+    vu words[4];
+    load_rows(rows, at, words);
+    return from_halves(words[0]);
+}
+
 INLINE vu pick_bytes(vu v, uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
     vu starts = {0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12};
     vu order = starts * 0x01010101 + (a | b << 8 | c << 16 | d << 24);
@@ -63,8 +68,13 @@ INLINE vu held(vu v) { return v; }
 
 INLINE vi dot_pairs(vu a, vu b) { return (vi)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
 
-INLINE Run dot_add(Run run, vu w, vu x) {
-    return (Run)_mm512_dpbusd_epi32((__m512i)run, (__m512i)w, (__m512i)x);
+INLINE vi add_pairs(vi sum, vu a, vu b) {
+    return (vi)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
 }
 
-INLINE vi dot_total(Run run, vu factor) { return run * (vi)factor; }
+INLINE vu dot_add(vu run, vu w, vu x) {
+    return (vu)_mm512_dpbusd_epi32((__m512i)run, (__m512i)w, (__m512i)x);
+}
+
+INLINE vu dot_start(vu w, vu x) { return dot_add((vu){0}, w, x); }
+INLINE vi dot_total(vu run, vu factor) { return (vi)(run * factor); }

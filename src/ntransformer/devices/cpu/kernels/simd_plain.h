@@ -2,7 +2,6 @@
 #pragma once
 
 #define NARROW_RUNS 1
-typedef vi16 Run;
 
 typedef uint16_t PackedHalves __attribute__((vector_size(2 * LANES)));
 
@@ -61,6 +60,12 @@ INLINE void load_rows(const uint8_t *const *rows, size_t at, vu out[4]) {
     out[3] = SHUFFLE(c, d, 2, 3, 6, 7);
 }
 
+INLINE vf load_row_halves(const uint8_t *const *rows, size_t at) {
+    vu words[4];
+    load_rows(rows, at, words);
+    return from_halves(words[0]);
+}
+
 INLINE vu move_byte(vu v, uint32_t from, int to) {
     return from == NONE ? (vu){0} : (v >> 8 * (from & 3) & 0xff) << 8 * to;
 }
@@ -91,14 +96,18 @@ INLINE vi dot_pairs(vu a, vu b) {
     return ((vi)(a << 16) >> 16) * ((vi)(b << 16) >> 16) + ((vi)a >> 16) * ((vi)b >> 16);
 }
 
-INLINE Run dot_add(Run run, vu w, vu x) {
+INLINE vi add_pairs(vi sum, vu a, vu b) { return sum + dot_pairs(a, b); }
+
+INLINE vu dot_start(vu w, vu x) {
     vi16 even = (vi16)((vu16)w & 0xff) * ((vi16)((vu16)x << 8) >> 8);
-    return run + even + (vi16)((vu16)w >> 8) * ((vi16)x >> 8);
+    return (vu)(even + (vi16)((vu16)w >> 8) * ((vi16)x >> 8));
 }
 
-INLINE Run dot_signed(vu w, vu x) {
+INLINE vu dot_add(vu run, vu w, vu x) { return (vu)((vu16)run + (vu16)dot_start(w, x)); }
+
+INLINE vu dot_signed(vu w, vu x) {
     vi16 even = ((vi16)((vu16)w << 8) >> 8) * ((vi16)((vu16)x << 8) >> 8);
-    return even + ((vi16)w >> 8) * ((vi16)x >> 8);
+    return (vu)(even + ((vi16)w >> 8) * ((vi16)x >> 8));
 }
 
-INLINE vi dot_total(Run run, vu factor) { return dot_pairs((vu)run, factor); }
+INLINE vi dot_total(vu run, vu factor) { return dot_pairs(run, factor); }
