@@ -124,24 +124,31 @@ def heavy_requests(context: int) -> dict[str, bytes]:
 
 
 async def beside(server: Server, heavy: bytes, alone: float) -> str:
-    """A step is the time from one pass to the next, while the short requests come and go."""
-    before, began = await server.metrics(), time.perf_counter()
+    """Steps differ widely in length, so each is timed, by watching the count of passes."""
     work = asyncio.create_task(server.fetch(heavy))
-    firsts, healths = [], []
+    firsts: list[float] = []
+    healths, steps = [], []
 
-    async def watch_health() -> None:
-        while not work.done():
+    async def watch() -> None:
+        passes, began = 0.0, time.perf_counter()
+        while not (firsts and work.done()):
             healths.append(await timed(server.fetch(request("/health"))))
-            await asyncio.sleep(0.01)
+            seen, now = await server.metrics(), time.perf_counter()
+            if passes and seen["passes_total"] > passes:
+                steps.append((now - began) / (seen["passes_total"] - passes))
+            is_idle = not seen["sequences_running"] + seen["sequences_waiting"]
+            if is_idle or seen["passes_total"] > passes:
+                passes, began = seen["passes_total"], now
+            await asyncio.sleep(0.02)
 
-    watcher = asyncio.create_task(watch_health())
+    watcher = asyncio.create_task(watch())
     while not (firsts and work.done()):
         await asyncio.sleep(chance.uniform(0, 3 * alone))
         firsts.append(await timed(server.first_token()))
         await asyncio.wait([work], timeout=10 * alone)
-    seconds = time.perf_counter() - began
     await watcher
-    step = seconds / ((await server.until_idle())["passes_total"] - before["passes_total"])
+    await server.until_idle()
+    step = max(steps, default=0)
     times = median(firsts), max(firsts), step, 3 * alone + 2 * step, max(healths)
     cells = (f"{1000 * each:,.0f}" for each in times)
     return " | ".join([work.result()[9:12].decode(), str(len(firsts)), *cells])
@@ -158,7 +165,7 @@ async def fairness(server: Server) -> None:
         times.append(await timed(server.first_token()))
         await server.until_idle()
     print(f"Context {context:,}. Alone, the first token takes {1000 * median(times):.0f} ms.\n")
-    print("| Beside | Status | Tries | First token, ms | Worst | Step | Allowed | /health, worst |")
+    print("| Beside | Status | Tries | Median, ms | Worst | Longest step | Bound | /health |")
     print("|---" * 8 + "|")
     for name, heavy in heavy_requests(context).items():
         print(f"| {name} | {await beside(server, heavy, median(times))} |", flush=True)

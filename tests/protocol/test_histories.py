@@ -7,7 +7,7 @@ import pytest
 
 from ntransformer.engine.prompts import Prompter
 from ntransformer.errors import ContextError, InputError
-from ntransformer.protocol.request_parser import CHAT, MESSAGES, TEXT, RequestParser
+from ntransformer.protocol.request_parser import CHAT, MESSAGES, RESPONSES, TEXT, RequestParser
 from tests.protocol.dialects import Exchange
 from tests.text.published import ALL, case, prompter_of
 from tests.text.replies.families import offer
@@ -134,3 +134,36 @@ def test_a_template_that_tests_for_null_and_then_trips_on_it():
     )
     prompter = Prompter(byte_pairs(), pre=None, chat_template=source)
     assert "False50 False02 " in Exchange(prompter, CHAT, {"messages": chat("UPTT")}).prompt_text
+
+
+def found_in_messages(tool):
+    use = {"type": "tool_use", "id": "a", "name": "search", "input": {}}
+    found = [{"type": "tool_reference", "tool_name": "rare"}]
+    result = {"type": "tool_result", "tool_use_id": "a", "content": found}
+    later = [{"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}]
+    return MESSAGES, "messages", [{"name": "search"}, tool], later
+
+
+def found_in_responses(tool):
+    call = {"type": "tool_search_call", "call_id": "a", "arguments": {}}
+    output = {"type": "tool_search_output", "call_id": "a", "tools": [tool]}
+    tool["type"] = "function"
+    return (
+        RESPONSES,
+        "input",
+        [{"type": "tool_search", "execution": "client"}, tool],
+        [call, output],
+    )
+
+
+@pytest.mark.parametrize("found", [found_in_messages, found_in_responses])
+def test_a_tool_that_is_found_in_mid_chat_can_be_called_and_keeps_the_prefix(found):
+    url, key, tools, later = found({"name": "rare", "defer_loading": True})
+    prompter = prompter_of("Qwen-Qwen2.5-7B-Instruct")
+    reply = '<tool_call>\n{"name": "rare", "arguments": {}}\n</tool_call>'
+    tokens = prompter.tokenizer.encode(reply, special=True, add_bos=False)
+    first = Exchange(prompter, url, {key: chat("U"), "tools": tools})
+    second = Exchange(prompter, url, {key: chat("U") + later, "tools": tools}, tokens)
+    assert "rare" not in first.prompt_text and "rare" in second.prompt_text
+    assert second.prompt_text.startswith(first.prompt_text)
+    assert (second.whole.get("output") or second.whole["content"])[0]["name"] == "rare"

@@ -225,6 +225,7 @@ class MessagesBody(ChatBody):
         return ChatRequest(
             messages=messages,
             tools=list(chat.tools.values()),
+            unlisted=frozenset(chat.unlisted),
             tool_choice=(
                 Named(choice.name)
                 if choice.type == "tool"

@@ -152,6 +152,7 @@ class ResponsesBody(ChatBody):
         return ChatRequest(
             messages=with_verbosity(without_noise(chat.messages), self.text.verbosity),
             tools=list(tools.values()),
+            unlisted=frozenset(chat.unlisted),
             tool_choice=(
                 Named(flat_name(choice.namespace, choice.name))
                 if isinstance(choice, _One)
