@@ -165,3 +165,18 @@ def test_a_grammar_adds_no_space_with_sentencepiece():
     schema = {"const": {"ab": "a ab é"}}
     result, _ = answer(prompter, lambda row: int(np.flatnonzero(row == 0)[-1]), schema=schema)
     assert result.text == '{"ab": "a ab é"}'
+
+
+@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("key", ["age", "name", "names"])
+def test_with_tools_and_a_schema_the_model_may_answer_or_call(name, key):
+    prompter = prompter_of(name)
+    text = json.dumps({key: "Bob"})
+    header = form_of(prompter.template.source).before_answer
+    for schema in {"type": "object"}, {"properties": {key: {"type": "string"}}, "required": [key]}:
+        request = {"tools": offer(), "schema": schema, "thinking": False}
+        said, called = (
+            answer(prompter, dictate(prompter.tokenizer, each), **request)[1]
+            for each in (header + text, call(prompter, OWL))
+        )
+        assert (said, called) == (("", text, []), ("", "", [("find", OWL)]))

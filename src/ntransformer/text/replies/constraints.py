@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _GAP = r"/\n{1,2}/?"
 _ID = "/[a-zA-Z0-9]{9}/"
+_JSON_LEXEME = re.compile(r'"[^"]*"|[:,] |.')
 _KEY = re.compile(rf"[^<>\s]([^<>\n]{{0,{LONGEST_KEY - 2}}}[^<>\s])?")
 
 
@@ -104,6 +105,9 @@ class Constraints:
         return " ".join(parts)
 
     def _markup(self, text: str) -> str:
+        if self._form.shapes[0].leading:
+            # Lexemes are greedy, so a head in one piece would shut out an answer in JSON.
+            return " ".join(map(self._grammars.literal, _JSON_LEXEME.findall(text)))
         return f" {_ID} ".join(map(self._grammars.literal, text.split(ID)))
 
     def _rule(self, body: str) -> str:
