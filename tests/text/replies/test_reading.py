@@ -125,7 +125,13 @@ def test_each_form_has_a_family_here():
         ),
         (V31, deepseek(f"find<｜tool▁sep｜>{A}", "now<｜tool▁sep｜>{}"), [OWL, NOW]),
         (R1, deepseek(f"function<｜tool▁sep｜>find\n```json\n{A}\n```"), [OWL]),
+        (R1, deepseek(f"function<｜tool▁sep｜>find\n```\n{A}\n```"), [OWL]),
         (R1, IN_JSON, [OWL]),
+        (V31, deepseek("now<｜tool▁sep｜>", f"find<｜tool▁sep｜>{A}"), [NOW, OWL]),
+        (SMALL, "[TOOL_CALLS]now[ARGS][TOOL_CALLS]now[CALL_ID]a1b2c3d4e[ARGS]", [NOW, NOW]),
+        (GEMMA, "<|tool_call>call:now<tool_call|>", [NOW]),
+        (GLM_47, IN_GLM.replace("<arg_key>", "<arg_key>" * 2), [OWL]),
+        (LLAMA, '<|python_tag|>now(); find(word="owl")\nnow()', [NOW, OWL, NOW]),
         (LLAMA, '<|python_tag|>find(word="owl")', [OWL]),
         (LLAMA, "<|python_tag|>find.call(word='owl', top=3,)", [OWL_3]),
         (LLAMA, '[find(word="owl"), now()]', [OWL, NOW]),
@@ -246,6 +252,16 @@ def test_the_models_own_id_is_kept():
     assert events[0] == CallStart(0, "a1b2c3d4e", "find")
 
 
+def test_a_key_that_only_a_pattern_declares_is_typed_by_it():
+    tools = {"find": {"patternProperties": {"^w": {"type": "string"}}}}
+    assert read(GLM_47, IN_GLM.replace("owl", "42"), tools=tools)[2] == [("find", {"word": "42"})]
+
+
+def test_an_id_that_the_model_repeats_is_replaced():
+    first, second = gather(events_of(SMALL, f"[TOOL_CALLS]find[CALL_ID]a1b2c3d4e[ARGS]{A}" * 2))[2]
+    assert first.id == "a1b2c3d4e" != second.id
+
+
 STRING, NUMBER, NULL = {"type": "string"}, {"type": "integer"}, {"type": "null"}
 
 
@@ -265,6 +281,11 @@ STRING, NUMBER, NULL = {"type": "string"}, {"type": "integer"}, {"type": "null"}
         ({"oneOf": [STRING, {"type": "array"}]}, "[1] a", "[1] a"),
         ({"$ref": "#/$defs/a~1b"}, "42", "42"),
         ({"allOf": [{"$ref": "#/$defs/loop"}]}, "true", "true"),
+        ({"$ref": "#word"}, "42", "42"),
+        ({"$ref": "urn:word"}, "42", "42"),
+        ({"pattern": "^4"}, "42", "42"),
+        ({"minLength": 1}, "true", "true"),
+        ({"type": "STRING"}, "42", "42"),
         ({"enum": ["42", "7"]}, "42", "42"),
         ({"const": "true"}, "true", "true"),
         ({"anyOf": [{"enum": ["auto"]}, NUMBER]}, "42", 42),
@@ -280,6 +301,7 @@ STRING, NUMBER, NULL = {"type": "string"}, {"type": "integer"}, {"type": "null"}
 )
 def test_a_bare_value_is_typed_by_the_schema(family, schema, text, value):
     defs = {"a/b": STRING, "loop": {"anyOf": [{"$ref": "#/$defs/loop"}, STRING]}}
+    defs["named"] = STRING | {"$anchor": "word", "$id": "urn:word"}
     tools = {"find": {"properties": {"word": schema}, "$defs": defs}}
     ((_, arguments),) = read(family, in_tags(family, text), tools=tools)[2]
     assert json.dumps(arguments) == json.dumps({"word": value})

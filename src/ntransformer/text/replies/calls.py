@@ -55,7 +55,7 @@ class Calls:
         start = tape.at
         shapes = [shape for shape in self._form.shapes if leading or not shape.leading]
         if last and isinstance(last.body, Notation) and last.body.keywords:
-            shapes.append(last._replace(head=f", {NAME}"))
+            shapes += (last._replace(head=f"{mark} {NAME}") for mark in (",", ";", ""))
         for shape in shapes:
             doubtful = shape.doubtful and not (last and isinstance(last.body, Tags))
             call, starved = Call(out), tape.starved
@@ -110,12 +110,23 @@ class Calls:
                 bound = self._outset.bound or call.bound is not None
                 marks = words(shape.tail), self._openers, tuple(self._tools)
                 yield from TaggedArguments(tape, call, body, parameters, *marks, bound=bound).read()
+            elif (yield from self._has_no_arguments(call, shape)):
+                call.add("{}")
             elif isinstance(body, Notation):
                 yield from Copier(tape, call, body).arguments()
         except BrokenError:
             return (yield from self._break(call, shape))
         call.end(finished=True)
         return True
+
+    def _has_no_arguments(self, call: Call, shape: Shape) -> Reading[bool]:
+        """Whether the model has ended the call straight after its head."""
+        tape = self._tape
+        if shape.doubtful or call.name not in self._tools:
+            return False
+        if (yield from tape.sees(*words(shape.tail)[-1:], *self._openers)):
+            return True
+        return not ((yield from tape.peek()) or tape.cut)
 
     def _objects(self, out: Transcript, shape: Shape, doubtful: bool) -> Reading[bool]:
         """One, a list, or several in a row."""

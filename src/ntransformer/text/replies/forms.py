@@ -140,6 +140,11 @@ _DEEPSEEK_SHAPES = (
     ),
     Shape(f"<｜tool▁call▁begin｜>{NAME}<｜tool▁sep｜>", JSON, "<｜tool▁call▁end｜>"),
     Shape(f"<｜tool▁call▁begin｜>function<｜tool▁sep｜>{NAME}", JSON, "<｜tool▁call▁end｜>"),
+    Shape(
+        f"<｜tool▁call▁begin｜>function<｜tool▁sep｜>{NAME}\n```\n",
+        JSON,
+        "\n```<｜tool▁call▁end｜>",
+    ),
     IN_TAGS,
 )
 _LLAMA_SHAPES = (

@@ -68,10 +68,7 @@ class HarmonyReply:
         self._calls.bind(call, shape)
         tape.fence, tape.starved = partial(tape.sees, *_ENDS), False
         yield from tape.blank()
-        if not ((yield from tape.peek()) or tape.cut):
-            call.add("{}")
-            call.end(finished=True)
-        elif (yield from self._calls.arguments(call, shape)):
+        if (yield from self._calls.arguments(call, shape)):
             yield from tape.blank()
         else:
             tape.at = len(tape.items) if tape.starved and tape.cut else start

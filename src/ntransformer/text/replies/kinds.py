@@ -9,6 +9,7 @@ Json = Mapping[str, Any]
 
 _NAMES = {dict: "object", list: "array", bool: "boolean", int: "number", float: "number"}
 _NARROWING = ("pattern", "format", "maxLength")
+_ONLY_OF_STRINGS = ("pattern", "minLength", "maxLength")
 _FIRST = {"{": "object", "[": "array", "-": "number", **dict.fromkeys("0123456789", "number")}
 _WORDS = {"true": "boolean", "false": "boolean", "null": "null"}
 _WORDS |= {"True": "boolean", "False": "boolean", "None": "null"}
@@ -52,7 +53,7 @@ class Parameters:
         return not lists or bool(self._declared(key))
 
     def kinds(self, key: str) -> Kinds:
-        schemas = self._declared(key) or [o.get("additionalProperties") for o in self._objects]
+        schemas = self._declared(key) or [each for o in self._objects for each in _others(o)]
         kinds = Kinds()
         for schema in _branches(self._root, schemas):
             values = [schema["const"]] if "const" in schema else schema.get("enum")
@@ -60,11 +61,12 @@ class Parameters:
                 kinds.listed |= {value for value in values if isinstance(value, str)}
                 names = [_NAMES.get(type(v), "null") for v in values if not isinstance(v, str)]
             else:
-                names = schema.get("type", [])
-                names = list(names) if isinstance(names, list) else [names]
+                implied = any(keyword in schema for keyword in _ONLY_OF_STRINGS)
+                names = schema.get("type", ["string"] * implied)
+                names = [str(n).lower() for n in (names if isinstance(names, list) else [names])]
             for name in names + ["null"] * (schema.get("nullable") is True):
                 if name != "string":
-                    kinds.others.add("number" if name == "integer" else str(name))
+                    kinds.others.add("number" if name == "integer" else name)
                 elif any(keyword in schema for keyword in _NARROWING):
                     kinds.some_strings = True
                 else:
@@ -76,18 +78,40 @@ class Parameters:
         return [each[key] for each in lists if isinstance(each, Mapping) and key in each]
 
 
+def _others(schema: Json) -> list[object]:
+    """For a key that it does not list. No pattern is run, since one could take for ever."""
+    return [schema.get("additionalProperties"), *_members(schema, "patternProperties")]
+
+
+def _members(schema: Json, keyword: str) -> list[object]:
+    members = schema.get(keyword)
+    return list(members.values()) if isinstance(members, Mapping) else []
+
+
 def _branches(root: Json, schemas: list[Any]) -> Iterator[Json]:
     """The schemas, and all that they refer to or combine."""
-    waiting, seen = list(schemas), set()
+    waiting, seen, named = list(schemas), set(), _named(root)
     while waiting:
         schema = waiting.pop()
         if isinstance(schema, Mapping) and id(schema) not in seen:
             seen.add(id(schema))
             yield schema
-            waiting.append(_target(root, schema.get("$ref")))
+            reference = schema.get("$ref")
+            waiting.append(named.get(str(reference)) or _target(root, reference))
             for keyword in ("anyOf", "oneOf", "allOf"):
                 if isinstance(parts := schema.get(keyword), list):
                     waiting += parts
+
+
+def _named(root: Json) -> dict[str, Json]:
+    """The definitions that a reference may give by a name, in place of a path."""
+    definitions = (*_members(root, "$defs"), *_members(root, "definitions"))
+    return {
+        f"{sign}{each[keyword]}": each
+        for each in definitions
+        for keyword, sign in (("$anchor", "#"), ("$id", ""))
+        if isinstance(each, Mapping) and keyword in each
+    }
 
 
 def _target(root: Json, reference: object) -> object:

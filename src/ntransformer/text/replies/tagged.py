@@ -69,6 +69,7 @@ class TaggedArguments:
         tape, start = self._tape, self._tape.at
         *closers, last = words(self._tags.after_key)
         if (yield from tape.take(self._tags.before_key)):
+            yield from tape.take(self._tags.before_key)
             stop = (*closers, last)[0][0]
             key = yield from tape.run(lambda item: item[0] not in ("<", stop), LONGEST_KEY)
             while (yield from tape.take(*closers)):

@@ -14,6 +14,7 @@ class Transcript:
         self.calls = 0
         self.thinking = False
         self.open_call: Call | None = None
+        self._ids: set[str] = set()
         self._events: list[Event] = []
         self._kind: Kind | None = None
         self._pieces: list[str] = []
@@ -29,6 +30,12 @@ class Transcript:
     def tell(self, *events: Event) -> None:
         self._join()
         self._events += events
+
+    def new_id(self, written: str) -> str:
+        """A client pairs results with calls by id, so one that the model repeats is replaced."""
+        id = written if written and written not in self._ids else call_id()
+        self._ids.add(id)
+        return id
 
     def drain(self) -> list[Event]:
         self._join()
@@ -66,7 +73,8 @@ class Call:
             self.committed = True
             self._transcript.calls += 1
             self._transcript.open_call = self
-            self._transcript.tell(CallStart(self._index, self.id or call_id(), self.name))
+            id = self._transcript.new_id(self.id)
+            self._transcript.tell(CallStart(self._index, id, self.name))
             self.add("".join(self._held))
 
     def end(self, *, finished: bool) -> None:
