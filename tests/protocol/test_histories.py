@@ -2,12 +2,14 @@
 
 import json
 import re
+import time
 
 import pytest
 
 from ntransformer.engine.prompts import Prompter
 from ntransformer.errors import ContextError, InputError
 from ntransformer.protocol.request_parser import CHAT, MESSAGES, RESPONSES, TEXT, RequestParser
+from ntransformer.protocol.transcript import Transcript
 from tests.protocol.dialects import Exchange
 from tests.text.published import ALL, case, prompter_of
 from tests.text.replies.families import offer
@@ -89,6 +91,9 @@ def test_each_way_to_switch_thinking_off(name, ending):
     assert not prompt(name, chat("U")).endswith(ending)
     assert prompt(name, chat("U"), reasoning_effort="none").endswith(ending)
     assert prompt(name, chat("U"), chat_template_kwargs={"enable_thinking": False}).endswith(ending)
+    for field in "thinking", "reasoning":
+        assert prompt(name, chat("U"), **{field: False}).endswith(ending)
+        assert not prompt(name, chat("U"), **{field: True}).endswith(ending)
     assert prompt(name, chat("U"), MESSAGES, thinking={"type": "disabled"}).endswith(ending)
     body = {"input": "Hi", "reasoning": {"effort": "none"}}
     assert Exchange(prompter_of(name), "/v1/responses", body).prompt_text.endswith(ending)
@@ -118,6 +123,14 @@ def test_a_huge_prompt_is_refused_before_it_is_tokenized(url, monkeypatch):
     with pytest.raises(ContextError, match="characters or raise --ctx-size"):
         RequestParser("m", prompter, 4096, {}).begin(url, body, 0)
     assert sum(seen) < 100_000
+
+
+def test_a_reply_of_many_blocks_is_joined_in_linear_time():
+    transcript, began = Transcript(), time.process_time()
+    for _ in range(50_000):
+        transcript.say("assistant", "x" * 199)
+    assert len(transcript.messages()[0]["content"]) == 50_000 * 200 - 1
+    assert time.process_time() - began < 2
 
 
 def test_where_a_turn_takes_one_call_each_is_followed_by_its_own_result():

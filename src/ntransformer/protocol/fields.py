@@ -182,6 +182,7 @@ class ChatBody(Body):
     ALIASES: ClassVar[Mapping[str, str]] = {
         **Body.ALIASES,
         "thinking_budget_tokens": "reasoning_budget_tokens",
+        "thinking_token_budget": "reasoning_budget_tokens",
     }
     UNSUPPORTED: ClassVar[unsupported.Table] = unsupported.EVERYWHERE | unsupported.IN_CHATS
 

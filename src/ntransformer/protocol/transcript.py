@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ntransformer.protocol.bodies import Json
+from ntransformer.text.messages import REASONING
 
 _BILLING = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
 _VERBOSITY = {"low": "Keep your answers brief.", "high": "Give full and detailed answers."}
@@ -15,26 +16,34 @@ _PACKED = "nt1."
 
 class Transcript:
     def __init__(self) -> None:
-        self.messages: list[Json] = []
+        self._turns: list[Json] = []
+        """The assistant's texts are lists, since joining each piece as it comes is quadratic."""
         self.tools: dict[str, Json] = {}
         self.unlisted: set[str] = set()
+
+    def messages(self) -> list[Json]:
+        def joined(turn: Json) -> Json:
+            keys = (key for key in ("content", REASONING) if isinstance(turn.get(key), list))
+            return turn | {key: "\n".join(filter(None, turn[key])) for key in keys}
+
+        return list(map(joined, self._turns))
 
     def say(self, role: str, text: str) -> None:
         if role == "assistant":
             self._add("content", text)
         else:
-            self.messages.append({"role": role, "content": text})
+            self._turns.append({"role": role, "content": text})
 
     def think(self, text: str) -> None:
         if text:
-            self._add("reasoning_content", text)
+            self._add(REASONING, text)
 
     def call(self, id: str, name: str, arguments: str | Json) -> None:
         call = {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
         self._reply().setdefault("tool_calls", []).append(call)
 
     def result(self, id: str, text: str) -> None:
-        self.messages.append({"role": "tool", "tool_call_id": id, "content": text})
+        self._turns.append({"role": "tool", "tool_call_id": id, "content": text})
 
     def offer(self, tool: Json) -> None:
         self.tools[tool["function"]["name"]] = tool
@@ -54,13 +63,14 @@ class Transcript:
 
     def _reply(self) -> Json:
         """All that the assistant says between two others' turns is one message."""
-        if not self.messages or self.messages[-1]["role"] != "assistant":
-            self.messages.append({"role": "assistant", "content": None})
-        return self.messages[-1]
+        if not self._turns or self._turns[-1]["role"] != "assistant":
+            self._turns.append({"role": "assistant", "content": None})
+        return self._turns[-1]
 
     def _add(self, key: str, text: str) -> None:
         reply = self._reply()
-        reply[key] = "\n".join(filter(None, (reply.get(key), text)))
+        reply[key] = reply.get(key) or []
+        reply[key].append(text)
 
 
 def function(name: str, description: str | None, parameters: Json | None, strict: bool) -> Json:

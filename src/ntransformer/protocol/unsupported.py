@@ -44,6 +44,9 @@ EVERYWHERE: Table = {
         ["guided_regex", "guided_choice", "guided_grammar", "structured_outputs"],
         Rule(remedy=_GRAMMARS),
     ),
+    "structural_tag": Rule(remedy=_GRAMMARS),
+    "logits_processors": Rule(),
+    "skip_special_tokens": Rule((True,), "Ask for logprobs, which name each token."),
     "top_a": Rule((0,), _SAMPLERS),
     "use_beam_search": _OFF,
     "min_tokens": Rule((0,), "Give ignore_eos and max_tokens."),
@@ -60,6 +63,8 @@ IN_CHATS: Table = {
     "reasoning_budget_message": Rule(),
     "chat_template": Rule(remedy="Start the server with --chat-template."),
     "echo": _OFF,
+    "best_of": Rule((1,), "Ask for n, with logprobs."),
+    "parse_tool_calls": Rule((True,), "Calls always come apart."),
     "moderation": Rule(),
 }
 

@@ -77,9 +77,15 @@ class _Subset(Shape):
 _Choice = Annotated[_Tool | _Subset, BY_TYPE, of_type("function")]
 
 
-def _if_object(default: object) -> BeforeValidator:
-    """A batch's rows often have a column of text by the same name."""
-    return BeforeValidator(lambda given: default if isinstance(given, str) else given)
+def _or_switch(on: Json, off: Json, default: object) -> BeforeValidator:
+    """For an object that may be a boolean. Text is a column of a batch's row, by the same name."""
+
+    def read(given: object) -> object:
+        if isinstance(given, bool):
+            return on if given else off
+        return default if isinstance(given, str) else given
+
+    return BeforeValidator(read)
 
 
 class ChatCompletionsBody(ChatBody):
@@ -95,8 +101,10 @@ class ChatCompletionsBody(ChatBody):
     tool_choice: Literal["auto", "none", "required"] | _Choice = "auto"
     parallel_tool_calls: bool | None = None
     verbosity: Literal["low", "medium", "high"] = "medium"
-    thinking: Annotated[Thinking | None, _if_object(None)] = None
-    reasoning: Annotated[Reasoning, _if_object({})] = Reasoning()
+    thinking: Annotated[Thinking | None, _or_switch({}, {"type": "disabled"}, None)] = None
+    reasoning: Annotated[Reasoning, _or_switch({"enabled": True}, {"enabled": False}, {})] = (
+        Reasoning()
+    )
 
     @property
     def best_logprobs(self) -> int | None:

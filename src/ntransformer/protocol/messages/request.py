@@ -216,7 +216,7 @@ class MessagesBody(ChatBody):
                 effort = message.output_config.effort or effort
                 answered = bool(users) and users[-1] > at
                 chat.system(message, shown=message.clear_at == "never" or not answered)
-        messages = without_noise(chat.messages)
+        messages = without_noise(chat.messages())
         if messages and messages[-1] == {"role": "assistant", "content": ""}:
             messages.pop()
         single = choice.disable_parallel_tool_use

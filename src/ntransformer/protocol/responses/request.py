@@ -150,7 +150,7 @@ class ResponsesBody(ChatBody):
             names = {flat_name(each.namespace, each.name) for each in choice.tools}
             tools, choice = {name: tools[name] for name in tools if name in names}, choice.mode
         return ChatRequest(
-            messages=with_verbosity(without_noise(chat.messages), self.text.verbosity),
+            messages=with_verbosity(without_noise(chat.messages()), self.text.verbosity),
             tools=list(tools.values()),
             unlisted=frozenset(chat.unlisted),
             tool_choice=(
