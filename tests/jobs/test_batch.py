@@ -247,3 +247,22 @@ def test_a_row_that_an_earlier_release_could_not_decode_stays_answered(run, outp
         assert run(row).failed_rows == 1
     before = output.read_bytes()
     assert run(row).failed_rows == 1 and output.read_bytes() == before
+
+
+def test_a_row_may_be_in_any_dialect(run, output):
+    bodies = {
+        "/v1/chat/completions": {"messages": HELLO, "max_tokens": 3},
+        "/v1/responses": {"input": HELLO, "max_output_tokens": 3},
+        "/v1/messages": {"messages": HELLO, "max_tokens": 3},
+    }
+    same = {"logit_bias": [[65, 100]], "stream": True}
+    rows = "\n".join(
+        json.dumps({"custom_id": url, "url": url, "body": body | same})
+        for url, body in bodies.items()
+    )
+    summary = run(rows)
+    assert (summary.failed_rows, summary.new_tokens) == (0, 9)
+    chat, response, message = (records(output)[url]["response"]["body"] for url in bodies)
+    assert chat["choices"][0]["message"]["content"] == "AAA"
+    assert response["output"][0]["content"][0]["text"] == message["content"][0]["text"] == "AAA"
+    assert run(rows).resumed_rows == 3

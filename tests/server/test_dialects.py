@@ -225,6 +225,9 @@ MANY_TOOLS = [{"type": "function", "name": "f", "function": {"name": "f"}}] * 20
     [
         (CHAT, {"mirostat": 2}, "mirostat is not supported"),
         (CHAT, {"dry_multiplier": 0.8}, "dry_multiplier"),
+        (CHAT, {"skip_special_tokens": False}, "skip_special_tokens"),
+        (CHAT, {"best_of": 4}, "best_of"),
+        (CHAT, {"repeat_last_n": 256, "repeat_penalty": 1.1}, "repeat_last_n"),
         (CHAT, {"functions": [{"name": "f"}]}, "Give them as tools"),
         (CHAT, {"grammar": "root ::= ("}, "grammar cannot be used"),
         (CHAT, {"grammar": 'root ::= "a"', "json_schema": {}}, "both bind the answer"),
@@ -262,6 +265,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(live, url, fields, words):
         (CHAT, {"logit_bias": [[65, 100]], "max_tokens": 2}, {"AA"}),
         (CHAT, {"logit_bias": [[65, False]], "grammar": "root ::= [AB]{9}"}, {"B" * 9}),
         (CHAT, {"logit_bias": [], "mirostat": 0, "grammar": 'root ::= "a"'}, {"a"}),
+        (CHAT, {"repeat_last_n": 256, "grammar": 'root ::= "a"'}, {"a"}),
         (RESPONSES, {"text": {"format": {"type": "json_schema", "schema": {"const": 1}}}}, {"1"}),
         (
             MESSAGES,

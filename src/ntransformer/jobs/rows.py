@@ -11,7 +11,7 @@ from ntransformer.engine.generation import Delta
 from ntransformer.errors import Error, InputError, StorageError
 from ntransformer.protocol.api_errors import ApiError
 from ntransformer.protocol.bodies import dump_json, parse_json
-from ntransformer.protocol.request_parser import CHAT, TEXT, RequestParser
+from ntransformer.protocol.request_parser import CHAT, TEXT, URLS, RequestParser
 from ntransformer.protocol.response_builder import ResponseBuilder
 from ntransformer.text.files import read_lines
 
@@ -92,7 +92,7 @@ class Task:
         if self._builder.done:
             body = self._builder.response()
             response = {"status_code": 200, "request_id": secrets.token_hex(12), "body": body}
-            tokens = body["usage"]["completion_tokens"]
+            tokens = sum(len(each.result().tokens) for each in self.generations)
             self.record = Record(self._line(response, None), tokens=tokens)
         return self.record
 
@@ -103,11 +103,11 @@ class Task:
         named = (given[key] for key in ("custom_id", "id") if isinstance(given.get(key), str | int))
         self._custom_id = next(named, self._custom_id)
         body = given.get("body", given)
-        if not isinstance(body, dict) or not body.keys() & {"prompt", "messages"}:
-            raise InputError('A row needs a "prompt" or "messages", by itself or in a "body".')
         url = given.get("url") if "body" in given else None
-        if url not in (None, CHAT, TEXT):
-            raise InputError(f"The url {url!r:.60} is not supported. Use {CHAT} or {TEXT}.")
+        if url not in (None, *URLS):
+            raise InputError(f"The url {url!r:.60} is not supported. Use {', '.join(URLS)}.")
+        if not isinstance(body, dict) or not (url or body.keys() & {"prompt", "messages"}):
+            raise InputError('A row needs a "prompt" or "messages", by itself or in a "body".')
         return url or (CHAT if "messages" in body else TEXT), body | {"stream": False}
 
     def _fail(self, error: Error) -> None:

@@ -1,6 +1,7 @@
 """What an engine needs to be started for a batch, here or on another machine."""
 
 import logging
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
@@ -13,9 +14,11 @@ from ntransformer.engine.loading import Source
 from ntransformer.jobs.rows import Row, Task
 from ntransformer.options.loading import Options
 from ntransformer.planning.batching import Workload
-from ntransformer.protocol.request_parser import RequestParser
+from ntransformer.protocol.request_parser import RESPONSES, RequestParser
 
 log = logging.getLogger(__name__)
+
+_CHAT = re.compile(f'"messages"|"{RESPONSES}"')
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -31,7 +34,7 @@ class Setup:
         """The workload of `rows` rows that are like the sample."""
         template, context = self.loading["chat_template"], self.options.context(source.spec.context)
         prompter = source.prompter(pre=self.loading["tokenizer_pre"], chat_template=template)
-        if template is not None or all('"messages"' in row.text for row in sample):
+        if template is not None or all(_CHAT.search(row.text) for row in sample):
             prompter.template  # noqa: B018 - a bad or missing one is the job's fault, not a row's
         parser = RequestParser(source.name, prompter, context, self.defaults, can_save=True)
         requests = [g.sequence.request for row in sample for g in Task(row, parser).generations]

@@ -25,6 +25,7 @@ from ntransformer.protocol.responses.response import Response
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
+URLS = CHAT, TEXT, RESPONSES, MESSAGES
 COUNT_TOKENS = f"{MESSAGES}/count_tokens"
 
 
@@ -119,9 +120,10 @@ class RequestParser:
             )
         settings = {name: getattr(body, name) for name in Settings.__annotations__}
         settings |= {"max_tokens": body.limit, "stop": body.stops}
+        penalty = body.repeat_penalty or self._prompter.sampling.get("repeat_penalty", 1)
         if body.repeat_last_n == 0:
             settings["repeat_penalty"] = 1.0
-        elif body.repeat_last_n not in (None, MAX_PENALIZED) and body.repeat_penalty != 1:
+        elif body.repeat_last_n not in (None, MAX_PENALIZED) and penalty != 1:
             raise FieldError(
                 "repeat_last_n", f"repeat_last_n can only be {MAX_PENALIZED}, or 0. Remove it."
             )

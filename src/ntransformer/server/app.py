@@ -25,6 +25,7 @@ from ntransformer.protocol.request_parser import (
     MESSAGES,
     RESPONSES,
     TEXT,
+    URLS,
     RequestParser,
 )
 from ntransformer.server.guards import Access, Guard, refusal
@@ -45,7 +46,7 @@ class Service:
 
         # FastAPI's own pages of documentation load scripts from a CDN.
         self.app = app = FastAPI(openapi_url=None)
-        for url in CHAT, TEXT, RESPONSES, MESSAGES:
+        for url in URLS:
             app.post(url)(self._generate)
         app.post(COUNT_TOKENS)(self._count_tokens)
         app.get("/v1/models")(self._models)
