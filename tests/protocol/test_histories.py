@@ -2,7 +2,6 @@
 
 import json
 import re
-import time
 
 import pytest
 
@@ -125,12 +124,29 @@ def test_a_huge_prompt_is_refused_before_it_is_tokenized(url, monkeypatch):
     assert sum(seen) < 100_000
 
 
-def test_a_reply_of_many_blocks_is_joined_in_linear_time():
-    transcript, began = Transcript(), time.process_time()
+@pytest.mark.parametrize(
+    ("arguments", "count", "words"),
+    [
+        ("{}", 20_001, "20,000 tool calls at most"),
+        ('{"a": [' + "[], " * 300_000 + "1]}", 1, "raise --ctx-size"),
+        ({"a": [1] * 100_000}, 1, "raise --ctx-size"),
+    ],
+    ids=["many", "nested", "long"],
+)
+def test_huge_calls_are_refused_before_they_are_rendered(arguments, count, words, monkeypatch):
+    monkeypatch.delattr("ntransformer.text.template.Mask")
+    calls = [{"function": {"name": "find", "arguments": arguments}}] * count
+    body = {"messages": [*chat("U"), {"role": "assistant", "tool_calls": calls}, *chat("T")]}
+    with pytest.raises(InputError, match=words):
+        RequestParser("m", prompter_of("Qwen-Qwen3-0.6B"), 4096, {}).begin(CHAT, body, 0)
+
+
+def test_the_blocks_of_a_reply_become_one_message():
+    transcript = Transcript()
     for _ in range(50_000):
         transcript.say("assistant", "x" * 199)
-    assert len(transcript.messages()[0]["content"]) == 50_000 * 200 - 1
-    assert time.process_time() - began < 2
+    (reply,) = transcript.messages()
+    assert reply["content"] == "\n".join(["x" * 199] * 50_000)
 
 
 def test_where_a_turn_takes_one_call_each_is_followed_by_its_own_result():

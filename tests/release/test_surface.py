@@ -96,12 +96,14 @@ def test_every_flag_is_documented():
 
 def test_python():
     errors = words("BudgetError ContextError DeviceError Error InputError ModelError StorageError")
-    assert set(ntransformer.__all__) == errors | words("Model Result __version__ load")
+    assert set(ntransformer.__all__) == errors | words(
+        "Content Model Reasoning Result __version__ load"
+    )
     assert all(issubclass(getattr(ntransformer, name), ntransformer.Error) for name in errors)
     keywords = inspect.signature(ntransformer.load).parameters
     assert set(keywords) == words(f"model {LOADING} parallel streaming progress")
     assert {name for name in vars(ntransformer.Model) if not name.startswith("_")} == words(
-        "generate stream chat generate_many logits tokenize detokenize plan close"
+        "generate stream events chat generate_many logits tokenize detokenize plan close"
     )
     assert set(Settings.__annotations__) == words(f"max_tokens temperature top_k top_p {SETTINGS}")
     result = {field.name: field.type for field in fields(ntransformer.Result)}

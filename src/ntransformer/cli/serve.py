@@ -1,4 +1,4 @@
-"""The `serve` command: the OpenAI API and a chat page."""
+"""The `serve` command: OpenAI's and Anthropic's APIs, and a chat page."""
 
 import gc
 import logging
@@ -65,7 +65,7 @@ log = logging.getLogger(__name__)
 @flags.machine(flags.CONTEXT_HELP)
 @flags.verbosity
 def serve(**given: Any) -> None:
-    """Serve the OpenAI API and a chat page.
+    """Serve OpenAI's and Anthropic's APIs, and a chat page.
 
     Requests that overlap share each pass over the weights.
     """

@@ -1,7 +1,7 @@
 """Chat messages and tools, checked and brought to one form."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeGuard
 
 from ntransformer.errors import InputError
@@ -15,6 +15,10 @@ SYSTEM_ROLES = ("system", "developer")
 REASONING = "reasoning_content"
 REASONING_KEYS = (REASONING, "thinking", "reasoning")
 
+MOST_CALLS = 20_000
+_MOST_BRACKETS = 250_000
+"""Arguments with more stay text: no other thread runs while they are parsed."""
+
 
 def check_messages(messages: object) -> list[Message]:
     """Copies in which `content` is a string, results have the role "tool", and reasoning one key.
@@ -25,7 +29,22 @@ def check_messages(messages: object) -> list[Message]:
         raise InputError(
             'messages must be a non-empty list, such as [{"role": "user", "content": "Hello"}].'
         )
+    lists = (each.get("tool_calls") for each in messages if isinstance(each, Mapping))
+    if sum(map(len, filter(_is_list, lists))) > MOST_CALLS:
+        raise InputError(f"A chat may hold {MOST_CALLS:,} tool calls at most. Send fewer.")
     return [_message(message, f"messages[{i}]") for i, message in enumerate(messages)]
+
+
+def texts_in_every_prompt(chat: list[Message], tools: list[Tool]) -> Iterator[str]:
+    """Whatever the template. Of the assistant's own text, it may drop the thoughts."""
+    for message in chat:
+        if message["role"] != "assistant":
+            yield message["content"].strip()
+        for call in message.get("tool_calls", ()):
+            given = call["function"]["arguments"]
+            for value in [given] if isinstance(given, str) else given.values():
+                yield value if isinstance(value, str) else str(value)
+    yield from (str(tool["function"]["description"]) for tool in tools)
 
 
 def check_tools(tools: object) -> list[Tool]:
@@ -137,6 +156,8 @@ def _arguments(function: Mapping[str, Any], where: str) -> Mapping[str, Any] | s
         return given
     if not isinstance(given, str):
         raise InputError(f"{where} has arguments that are neither an object nor a string.")
+    if given.count("[") + given.count("{") > _MOST_BRACKETS:
+        return given
     try:
         value = json.loads(given, strict=False)
         as_json(value).encode()  # An escape can spell half a surrogate pair.

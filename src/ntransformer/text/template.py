@@ -7,7 +7,7 @@ from ntransformer.errors import Error, FieldError, InputError, ModelError, first
 from ntransformer.text.conversation import ChatPrompt, Conversation, Stage
 from ntransformer.text.length import check_length
 from ntransformer.text.masking import Mask
-from ntransformer.text.messages import check_messages, check_tools
+from ntransformer.text.messages import check_messages, check_tools, texts_in_every_prompt
 from ntransformer.text.named_templates import NAMED_TEMPLATES, named_template
 from ntransformer.text.tokenizer import Tokenizer, check_unicode
 
@@ -92,10 +92,7 @@ class ChatTemplate:
         try:
             chat, tools = check_messages(given.messages), check_tools(given.tools)
             if context is not None:
-                # Of the assistant's text, a template may drop the thoughts.
-                texts = [m["content"].strip() for m in chat if m["role"] != "assistant"]
-                texts += [str(tool["function"]["description"]) for tool in tools]
-                check_length(self._tokenizer, texts, context)
+                check_length(self._tokenizer, [*texts_in_every_prompt(chat, tools)], context)
             renderer = self._for_tools if tools else self._plain
             mask = Mask(self._tokenizer, (renderer.source, chat, tools, given.variables))
             hidden = Conversation(
