@@ -58,7 +58,7 @@ def test_the_command_line_and_a_batch(cli, path, expected, tmp_path):
     assert json.loads(cli(*flags, "-p", "Hi", "-n", 24, "--json")[0])["text"] == expected(top_k=5)
     rows, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     rows.write_text(json.dumps(ASKED | {"min_p": 0}))
-    cli("batch", *flags, "-i", rows, "-o", output)
+    cli("batch", *flags, rows, "-o", output)
     choice = json.loads(output.read_text())["response"]["body"]["choices"][0]
     assert choice["text"] == expected(top_k=5, min_p=0)
 

@@ -13,10 +13,10 @@ import ntransformer
 from ntransformer.compression.calibration_text import TEXT
 from ntransformer.engine.loading import Source
 from ntransformer.engine.wiring import plan_model, start
-from ntransformer.formats.convert.converter import convert
 from ntransformer.formats.synth.vocabulary import LLAMA3
 from ntransformer.options.loading import Options
 from ntransformer.program.batch import Batch, SamplingParams, Span
+from ntransformer.sources.checkpoints import convert_checkpoint
 from tests.engine.test_drafts import device, small_machine  # noqa: F401 - fixtures
 from tests.runtime.test_exactness import assert_same_bits
 from tests.support.tiny import write_tiny
@@ -213,7 +213,7 @@ def smollm2(tmp_path_factory, cache_home):
         return given.split(":")
     folder = tmp_path_factory.mktemp("smollm2")
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    return [convert(name, folder / f"{type}.gguf", type) for type in ("q8_0", "q4_0")]
+    return [convert_checkpoint(name, folder / f"{type}.gguf", type) for type in ("q8_0", "q4_0")]
 
 
 @pytest.mark.oracle

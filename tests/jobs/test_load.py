@@ -1,5 +1,6 @@
 """The real command: killed, on a Ray cluster that loses a node, and on many rows."""
 
+import ctypes
 import json
 import os
 import random
@@ -60,7 +61,17 @@ def test_twenty_kills_leave_each_row_once(cli, job, tmp_path):
     assert answers(output) == answers(tmp_path / "clean")
 
 
-def test_memory_is_flat_from_1000_rows_to_10000(cli, job, tmp_path):
+@pytest.fixture
+def steady_memory(monkeypatch):
+    """Huge pages and malloc's sliding threshold each move a child's peak by 2 MiB, by chance."""
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", str(128 << 10))
+    prctl, set_thp_disable = ctypes.CDLL(None).prctl, 41
+    prctl(set_thp_disable, 1, 0, 0, 0)
+    yield
+    prctl(set_thp_disable, 0, 0, 0, 0)
+
+
+def test_memory_is_flat_from_1000_rows_to_10000(cli, job, tmp_path, steady_memory):
     def peak_mib(rows):
         peak = 0
         with cli.start(*job(f"out{rows}", rows, max_tokens=2, padding="x" * 2000)) as process:
