@@ -23,7 +23,7 @@ from setuptools.errors import CompileError
 DEVICES = Path("src/ntransformer/devices")
 KERNELS = DEVICES / "cpu/kernels"
 CAPI = Path("src/ntransformer/capi")
-COMPILED_ONCE = ("grids.c", "isa.c", "pool.c", "engine.c", "worker.c")
+COMPILED_ONCE = ("grids.c", "isa.c", "mailbox.c", "pool.c", "engine.c", "worker.c")
 
 # Without -ffp-contract=off, the compiler could fuse one copy of a formula and not another, and a
 # row's result would depend on the size of its batch.

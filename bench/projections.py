@@ -12,9 +12,9 @@ from ntransformer.engine.wiring import ASSUMED_VRAM_OVERHEAD
 from ntransformer.formats.synth.shapes import describe
 from ntransformer.models import trace
 from ntransformer.options.loading import Options
-from ntransformer.planning.cost import Rates
 from ntransformer.planning.placement import Budget
 from ntransformer.planning.planner import Hardware, Programs, plan
+from ntransformer.planning.rates import Rates
 from ntransformer.planning.rounds import best_round
 from ntransformer.program.ops import Program
 

@@ -103,7 +103,6 @@ def test_rows_pass_through_the_mailbox(rig, rng):
     program, layout = sketch.program(), Mailbox.of(most, width)
     address = rig.device.allocate_mapped(layout.nbytes)
     box = view(address, layout.nbytes)
-    flags = np.frombuffer(box, np.uint32, most)
     parts = (
         (layout.inputs, layout.results) if rig.target.is_cuda else (layout.results, layout.inputs)
     )
@@ -112,14 +111,13 @@ def test_rows_pass_through_the_mailbox(rig, rng):
     sending, receiving = (executor.bind([op], layout.addresses(address)) for op in (send, receive))
     for rows in (most, 1, 4):
         sent, answer = rng.standard_normal((2, rows, width), np.float32)
-        flags[:], outgoing[:] = 0, -7
+        outgoing[:] = -7
         begin(executor, program, chain(rows))
         executor.write(src, sent)
         sending.run()
         executor.fence().wait()
         np.testing.assert_array_equal(outgoing[:rows], sent)
         assert (outgoing[rows:] == -7).all()
-        assert flags.tolist() == [rig.target.is_cuda and row < rows for row in range(most)]
         incoming[:rows] = answer
         receiving.run()
         np.testing.assert_array_equal(executor.read(receive.dst), answer)

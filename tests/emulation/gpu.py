@@ -138,6 +138,9 @@ class EmulatedLink(_Queue):
             self.fence().wait()
             del self.pinned[address]
 
+    def reaches(self, address):
+        return address in self.pinned
+
     def copy(self, dst, src, nbytes):
         self._check_range(dst, nbytes)
         self.submit(ctypes.memmove, dst, src, nbytes)

@@ -53,7 +53,6 @@ DEVICE u32 shuffle_xor(u32 value, int mask, CALLER) {
 
 DEVICE u32 atomic_add(u32* address, u32 value) { return (*address += value) - value; }
 DEVICE void fence_device() {}
-DEVICE void raise_flag_for_host(u32* flag) { __atomic_store_n(flag, 1, __ATOMIC_RELEASE); }
 
 DEVICE void allow_next_kernel() {}
 DEVICE void await_previous_kernel(CALLER) { emulation::await_previous(site); }

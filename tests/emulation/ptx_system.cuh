@@ -5,6 +5,7 @@
 #include "ptx.cuh"
 
 DEVICE u32 load_system(const u32* address) { return __atomic_load_n(address, __ATOMIC_ACQUIRE); }
+template <class T> DEVICE T load_from_host(const T* address) { return *address; }
 DEVICE void store_system(u32* address, u32 value) { __atomic_store_n(address, value, __ATOMIC_RELEASE); }
 DEVICE void fence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 DEVICE void store_register(u32* address, u32 value) { __atomic_store_n(address, value, __ATOMIC_RELAXED); }

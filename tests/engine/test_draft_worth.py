@@ -8,7 +8,7 @@ from ntransformer.formats.gguf.model_file import open_model
 from ntransformer.hardware.machine import Machine
 from ntransformer.options.loading import Options
 from ntransformer.planning import draft_worth, planner
-from ntransformer.planning.cost import Rates
+from ntransformer.planning.rates import Rates
 from tests.engine.test_drafts import streaming
 from tests.support.tiny import write_tiny
 

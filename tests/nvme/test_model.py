@@ -18,8 +18,8 @@ from ntransformer.errors import StorageError
 from ntransformer.formats.gguf.model_file import open_model
 from ntransformer.hardware import gpu_nvme
 from ntransformer.models import trace
-from ntransformer.planning.cost import Rates
 from ntransformer.planning.plan import make_plan
+from ntransformer.planning.rates import Rates
 from ntransformer.runtime.runner import Runner
 from ntransformer.storage.cufile import CufileReader
 from ntransformer.storage.files import FileReader

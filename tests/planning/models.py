@@ -11,10 +11,10 @@ from ntransformer.formats.quant import F32, Q8_0
 from ntransformer.formats.synth import shapes as synth
 from ntransformer.formats.tensor import Tensor
 from ntransformer.models import add_draft_head, draft_head_tensors, trace
-from ntransformer.planning.cost import Rates
 from ntransformer.planning.layout import Modes, lay_out
 from ntransformer.planning.placement import Budget, Placement, Tier, op_sizes
 from ntransformer.planning.planner import Hardware, Programs
+from ntransformer.planning.rates import Rates
 from ntransformer.program.ops import matrices
 
 GIB = 1 << 30

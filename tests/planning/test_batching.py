@@ -7,8 +7,8 @@ import pytest
 from ntransformer.options.loading import Options
 from ntransformer.planning import batching
 from ntransformer.planning.batching import Workload, choose_contexts, choose_parallel
-from ntransformer.planning.cost import Rates
 from ntransformer.planning.planner import plan
+from ntransformer.planning.rates import Rates
 from tests.planning.models import described, hardware, with_draft_model
 
 SHORT = Workload(10_000, 128, 32)

@@ -1,20 +1,23 @@
 import functools
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ntransformer.devices.cuda.workspace import workspace_bytes
+from ntransformer.decoding.shares import most_rows
+from ntransformer.devices.cuda.workspace import lay_out_rows, workspace_bytes
 from ntransformer.errors import BudgetError
 from ntransformer.formats.synth import shapes as synth
 from ntransformer.models import trace
 from ntransformer.planning import experts
-from ntransformer.planning.cost import Rates
+from ntransformer.planning.demand import SKEW, demand, skew_from
 from ntransformer.planning.packing import footprint
 from ntransformer.planning.placement import Budget, Tier, op_sizes
 from ntransformer.planning.plan import make_plan
+from ntransformer.planning.rates import Rates
 from ntransformer.program.batch import Capacity
 from ntransformer.tools.routing import draw_routing
 from tests.planning.models import GAMING_PC, place
@@ -77,27 +80,72 @@ def test_the_cpu_takes_the_misses_where_it_is_the_quicker():
     offloaded, alone = make_plan(placement, RATES), make_plan(placement, Rates(3.7e12, 47e9), "off")
     assert (offloaded.cpu_takes_experts, offloaded.bottleneck) == (True, "cpu")
     assert (alone.cpu_takes_experts, alone.bottleneck) == (False, "link")
-    assert not make_plan(placement, Rates(3.7e12, 47e9, cpu=9e9)).cpu_takes_experts
+    slow = make_plan(placement, Rates(3.7e12, 47e9, cpu=9e9)).decode
+    assert slow.cpu_bytes < 0.1 * slow.link_bytes
     assert make_plan(placed(qwen("q8_0")[0], 12 * GIB, 11 * GIB), RATES).bottleneck == "disk"
 
 
 def test_misses_are_split_by_cost_so_more_rows_bring_no_cliff():
     plan = make_plan(placed(qwen("q8_0")[0], 42 * GIB, 11 * GIB), GAMING_PC)
-    seconds = np.array([plan.seconds(rows) for rows in range(12, plan.mailbox_rows + 1)])
+    seconds = np.array([plan.seconds(rows) for rows in range(12, 300)])
     steps = seconds[1:] / seconds[:-1]
-    assert plan.mailbox_rows == 256 and 1 <= steps.min() <= steps.max() < 1.1
-    shares = [plan.cpu_share(rows) for rows in (1, 17, 64, 256, 257)]
-    assert 1 == shares[0] > shares[1] > shares[2] > shares[3] > shares[4] == 0
-    split = plan.cost(64)
-    assert split.cpu_bytes / (split.cpu_bytes + split.link_bytes) == pytest.approx(shares[2])
-    assert split.seconds < 0.7 * make_plan(plan.placement, GAMING_PC, "off").seconds(64)
+    assert plan.mailbox_rows == 1024 and 0.99 <= steps.min() <= steps.max() < 1.1
+    costs = [plan.cost(rows) for rows in (1, 64, 256, 1024, 1025)]
+    shares = [cost.cpu_bytes / (cost.cpu_bytes + cost.link_bytes) for cost in costs]
+    assert shares[0] > shares[1] > shares[2] > shares[3] > shares[4] == 0
+    assert plan.seconds(64) < 0.7 * make_plan(plan.placement, GAMING_PC, "off").seconds(64)
+    assert plan.dealing(17) == plan.dealing(32) and not plan.dealing(32, fetches=False).waves
 
 
-def test_a_prompt_wants_nearly_every_expert_and_a_token_few():
-    pools = placed(qwen("q8_0")[0], 42 * GIB, 11 * GIB).experts
-    size = pools[0].expert_bytes
-    assert sum(experts.traffic(pools, range(48), 1)[:3]) == pytest.approx(48 * 8 * size)
-    assert experts.traffic(pools, range(48), 512).ram == pytest.approx(pools[0].ram * size)
+@pytest.mark.parametrize("rows", [1, 4, 64, 512])
+@pytest.mark.parametrize("local", [False, True])
+def test_the_expected_demand_is_that_of_drawn_choices(rows, local):
+    (pool,) = placed(qwen("q8_0")[0], 42 * GIB, 11 * GIB).experts
+    chosen = draw_routing(1, 128, 8, 16384, local=local).chosen[0]
+    held = np.argsort(-np.bincount(chosen.ravel()))[: round(128 * pool.vram / pool.count)]
+    missed = [len(np.setdiff1d(each, held)) for each in chosen.reshape(-1, rows * 8)[:2000]]
+    expected = demand(pool, rows, SKEW * local)
+    assert expected.missed == pytest.approx(np.mean(missed), rel=0.04)
+    assert expected.deviation == pytest.approx(np.std(missed), rel=0.25, abs=0.1)
+
+
+def test_a_skew_is_found_again_from_its_hits():
+    (pool,) = placed(qwen("q8_0")[0], 42 * GIB, 11 * GIB).experts
+    for skew in (0.5, 3, 9):
+        hits = demand(pool, 1, skew).vram / 8
+        assert skew_from(128, 8, pool.vram / pool.count, hits) == pytest.approx(skew, abs=0.01)
+
+
+def wide(ram, mix="q8_0"):
+    program, capacity = qwen(mix)[0], replace(CAPACITY, context=16384, pages=1024)
+    budget = Budget(ram, 11 * GIB, 600 << 20)
+    return place(program, budget, capacity, functools.partial(workspace_bytes, program))
+
+
+@pytest.mark.parametrize("mix", ["q8_0", "q4_k_m"])
+def test_a_long_prompt_moves_each_expert_once_in_memory_that_it_borrows(mix):
+    placement = wide(42 * GIB, mix)
+    capacity, pools = placement.capacity, placement.experts
+    assert (capacity.rows, capacity.own_rows) == (8192, 1024)
+    (lender,) = (pool for pool in pools if pool.lent)
+    stages = 128 * max(pool.slot_bytes for pool in pools)
+    scratch = lay_out_rows(placement.program, capacity).nbytes
+    assert stages + scratch <= lender.lent * lender.slot_bytes < 1.1 * (stages + scratch)
+    moved = sum((pool.ram + pool.lent) * pool.expert_bytes for pool in pools)
+    assert make_plan(placement, GAMING_PC).cost(8192).link_bytes == pytest.approx(moved)
+
+
+def test_nothing_is_lent_if_that_would_push_an_expert_to_the_disk():
+    ample = wide(42 * GIB)
+    needed = sum((pool.ram + pool.spare_ram) * pool.slot_bytes for pool in ample.experts)
+    tight = wide(needed + (600 << 20))
+    assert not tight.uses_disk and not tight.capacity.own_rows and not tight.experts[0].lent
+
+
+def test_a_step_borrows_only_if_smaller_ones_would_be_slower():
+    plan = make_plan(wide(42 * GIB), GAMING_PC)
+    most = [most_rows(rows, plan.placement.capacity, plan.seconds) for rows in (9, 1100, 20000)]
+    assert most == [1024, 1024, 8192]
 
 
 @pytest.mark.parametrize(("local", "low", "high"), [(False, 0.25, 0.28), (True, 0.47, 0.5)])

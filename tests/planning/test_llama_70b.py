@@ -7,9 +7,10 @@ from itertools import pairwise
 import pytest
 
 from ntransformer.devices.cuda.workspace import workspace_bytes
-from ntransformer.planning.cost import Rates, cost, offloadable
+from ntransformer.planning.cost import cost, offloadable
 from ntransformer.planning.placement import Budget, Tier
 from ntransformer.planning.plan import make_plan
+from ntransformer.planning.rates import Rates
 from ntransformer.planning.schedule import schedule
 from ntransformer.program.batch import Capacity
 from tests.planning.models import llama_70b, place

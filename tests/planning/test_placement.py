@@ -10,14 +10,15 @@ from ntransformer.devices.cpu import workspace as cpu
 from ntransformer.devices.cuda import workspace as cuda
 from ntransformer.errors import BudgetError
 from ntransformer.planning.account import account
-from ntransformer.planning.cost import Rates, offloadable
+from ntransformer.planning.cost import offloadable
 from ntransformer.planning.packing import BLOCK, footprint, pack
 from ntransformer.planning.placement import Budget, Tier, op_sizes
 from ntransformer.planning.plan import make_plan
+from ntransformer.planning.rates import Rates
 from ntransformer.planning.schedule import Run, Wait, lay_out_ring, schedule
 from ntransformer.planning.tiering import spread
 from ntransformer.program.batch import Capacity
-from ntransformer.program.ops import Receive, Send, matrices, vectors
+from ntransformer.program.ops import matrices, vectors
 from tests.planning.models import llama, place
 
 MIB = 1 << 20
@@ -127,8 +128,9 @@ def test_a_schedule_runs_each_op_once_from_a_slot_of_its_own(placement, stride):
     assisted = offloadable(placement)[1::stride]
     order, on_cpu = schedule(placement, assisted), {op for g in assisted for op in g.ops}
     ops, runs = placement.program.ops, [task for task in order.tasks if isinstance(task, Run)]
-    assert [op for run in runs for op in run.ops if not isinstance(op, Send | Receive)] == list(ops)
-    assert {op for run in runs if run.on_cpu for op in run.ops[1:-1]} == {ops[i] for i in on_cpu}
+    kept = [op for index, op in enumerate(ops) if index not in on_cpu]
+    assert [op for run in runs if not run.jobs for op in run.ops] == kept
+    assert [run.at for run in runs if run.jobs] == [group.ops.start for group in assisted]
     streamed = [task.at for before, task in pairwise(order.tasks) if before == Wait()]
     assert {*streamed, *on_cpu, *placement.ops_in(placement.device_tier)} == placement.tiers.keys()
     assert [slot.op for slot in (order.link if placement.on_gpu else order.disk)] == streamed

@@ -8,6 +8,7 @@ some op see bytes that are not its own. What crosses the mailbox is the number o
 import ctypes
 import random
 import threading
+import time
 from collections import deque
 from concurrent.futures import CancelledError
 from functools import partial
@@ -17,9 +18,9 @@ import numpy as np
 from ntransformer.planning.packing import BLOCK
 from ntransformer.planning.placement import Tier
 from ntransformer.program.batch import StepResult
-from ntransformer.program.mailbox import FLAGS, INPUTS, RESULTS
+from ntransformer.program.mailbox import ANSWERED, EXPECTED, GIVEN_UP, INPUTS, POSTED, RESULTS
 from ntransformer.program.memory import align
-from ntransformer.program.ops import Receive, Send, matrices, vectors
+from ntransformer.program.ops import AwaitHost, Receive, Send, matrices, vectors
 from ntransformer.storage.memory import HostBuffer
 
 POISON = 0xEE
@@ -27,6 +28,9 @@ POISON = 0xEE
 
 def poison(address, nbytes):
     ctypes.memset(address, POISON, nbytes)
+
+
+word = ctypes.c_uint32.from_address
 
 
 class World:
@@ -157,7 +161,7 @@ class Executor(Queue):
         super().__init__(world)
         self._program, self.capacity, self._beside_gpu = program, capacity, beside_gpu
         self.computed = 0
-        self.closed = False
+        self.closed = self._given_up = False
         self.before_op = lambda: None
 
     def bind(self, ops, addresses):
@@ -184,14 +188,43 @@ class Executor(Queue):
         world = self.world
         for op in ops:
             self.before_op()
-            work = self._mail if isinstance(op, Send | Receive) else self._compute
-            self.submit(partial(work, op, addresses))
+            self.submit(partial(self._work_for(op), op, addresses))
             for tensor in matrices(op):
                 if (
                     not self._beside_gpu
                     and world.tiers.get(tensor, world.device_tier) != world.device_tier
                 ):
                     self._consumed.append((addresses[tensor.name], tensor.nbytes))
+
+    def server(self, jobs, addresses):
+        """Its thread is a real one, so the simulated GPU truly waits for it."""
+        posted, answered, expected = (word(addresses[n]) for n in (POSTED, ANSWERED, EXPECTED))
+
+        def serve():
+            served = 0
+            while served < expected.value:
+                if not (job := posted.value):
+                    time.sleep(1e-5)
+                    continue
+                posted.value = 0
+                for op in jobs[job]:
+                    self.before_op()
+                    self._work_for(op)(op, addresses)
+                answered.value, served = job, served + 1
+            return 0.0
+
+        return serve
+
+    def _work_for(self, op):
+        if isinstance(op, AwaitHost):
+            return self._await_host
+        return self._mail if isinstance(op, Send | Receive) else self._compute
+
+    def _await_host(self, op, addresses):
+        word(addresses[POSTED]).value = op.job
+        while (answer := word(addresses[ANSWERED]).value) not in (op.job, GIVEN_UP):
+            time.sleep(1e-5)
+        self._given_up = answer == GIVEN_UP
 
     def _mail(self, op, addresses):
         sends = isinstance(op, Send)
@@ -202,12 +235,8 @@ class Executor(Queue):
         rows = np.full((self._rows, value.width), value.id, np.float32).tobytes()
         if sends:
             ctypes.memmove(address, rows, len(rows))
-            if not self._beside_gpu:
-                ctypes.memmove(
-                    addresses[FLAGS], np.ones(self._rows, np.uint32).tobytes(), 4 * self._rows
-                )
             return
-        if ctypes.string_at(address, len(rows)) != rows:
+        if ctypes.string_at(address, len(rows)) != rows and not self._given_up:
             self.world.faults.append(f"the mailbox lacks {value}")
         poison(address, len(rows))
 

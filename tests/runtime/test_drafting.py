@@ -14,10 +14,10 @@ from ntransformer.errors import InputError
 from ntransformer.formats.gguf.model_file import open_model
 from ntransformer.models import add_draft_head, draft_head_tensors, trace
 from ntransformer.options.loading import Options
-from ntransformer.planning.cost import Rates
 from ntransformer.planning.drafts import ModelDraft
 from ntransformer.planning.placement import ops_shared_with_draft
 from ntransformer.planning.plan import make_plan
+from ntransformer.planning.rates import Rates
 from ntransformer.program.batch import Batch, Capacity, Replay, Routing, SamplingParams, Span
 from ntransformer.progress import silent
 from ntransformer.runtime.runner import Runner

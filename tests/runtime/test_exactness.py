@@ -16,8 +16,9 @@ from ntransformer.errors import StorageError
 from ntransformer.formats.gguf import writer
 from ntransformer.formats.gguf.model_file import open_model
 from ntransformer.models import trace
-from ntransformer.planning.cost import Rates, offloadable
+from ntransformer.planning.cost import offloadable
 from ntransformer.planning.plan import make_plan
+from ntransformer.planning.rates import Rates
 from ntransformer.program.batch import Batch, Capacity, SamplingParams, Span
 from ntransformer.runtime.runner import Runner
 from ntransformer.storage.files import FileReader

@@ -2,26 +2,30 @@
 
 from contextlib import closing, suppress
 from dataclasses import replace
-from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 from ntransformer.devices.cpu.device import CpuDevice
+from ntransformer.devices.cuda.workspace import lay_out_rows
 from ntransformer.errors import StorageError
 from ntransformer.formats.gguf.model_file import open_model
 from ntransformer.formats.quant import Q4_0, Q8_0
 from ntransformer.models import trace
-from ntransformer.planning.cost import Rates
 from ntransformer.planning.experts import pools_of
+from ntransformer.planning.lending import with_loan
+from ntransformer.planning.misses import Dealing
+from ntransformer.planning.placement import Budget
 from ntransformer.planning.plan import Plan, make_plan
+from ntransformer.planning.rates import Rates
 from ntransformer.program.batch import Batch, Capacity, Routing, SamplingParams, Span
-from ntransformer.runtime.experts.workers import InPlace, OverLink, Split
+from ntransformer.runtime.experts.cache import ExpertCache
+from ntransformer.runtime.loader import Loader
 from ntransformer.runtime.runner import Runner
 from ntransformer.storage.files import FileReader
 from tests.planning.models import by_hand
 from tests.runtime.test_exactness import CPU, assert_same_bits, cuda_targets, open_device
-from tests.runtime.test_streaming import movers
+from tests.runtime.test_streaming import interrupt_at, movers
 from tests.support.tiny import write_tiny
 
 CAPACITY = Capacity(rows=32, outputs=32, sequences=1, context=48, pages=3)
@@ -40,6 +44,18 @@ def path(tmp_path_factory):
     folder = tmp_path_factory.mktemp("experts")
     shape = {"layers": LAYERS, "experts": EXPERTS, "used": USED, "expert_ffn": 96}
     return write_tiny(folder / "m.gguf", family="qwen3moe", type=type_of, alignment=8, **shape)
+
+
+@pytest.fixture(scope="module")
+def aligned(tmp_path_factory):
+    shape = {"layers": LAYERS, "experts": EXPERTS, "used": USED, "expert_ffn": 96}
+    return write_tiny(tmp_path_factory.mktemp("aligned") / "m.gguf", family="qwen3moe", **shape)
+
+
+@pytest.fixture(scope="module")
+def many(tmp_path_factory):
+    shape = {"layers": LAYERS, "experts": 64, "used": USED, "expert_ffn": 96}
+    return write_tiny(tmp_path_factory.mktemp("many") / "m.gguf", family="qwen3moe", **shape)
 
 
 class FlakyReader(FileReader):
@@ -139,48 +155,87 @@ def test_the_cpu_takes_the_misses(path, target):
         assert_close(logits(*shares, spares=8, offload="on"), expected)
 
 
+def drawn(rows, seed):
+    picks = np.random.default_rng(seed).random((LAYERS, rows, EXPERTS)).argsort(-1)[..., :USED]
+    return Routing(picks.astype(np.int32), picks.astype(np.int32))
+
+
 @cuda_targets
-def test_the_cpu_and_the_link_share_the_misses(path, target, monkeypatch):
+def test_the_cpu_and_the_link_share_the_misses_with_no_python_between(aligned, target, monkeypatch):
     """Two spare slots make each expert a wave of its own."""
-    rows, turns = 18, []
-    picks = np.random.default_rng(2).random((LAYERS, rows, EXPERTS)).argsort(-1)[..., :USED]
-    routing = Routing(picks.astype(np.int32), picks.astype(np.int32))
-    with closing(start(path, target, 1)) as runner:
-        expected = step(runner, 0, rows, routing)
-
-    def watch(worker):
-        def run(self, layer, numbers, slots, real=worker.run):
-            turns.extend((layer, worker, number) for number in numbers)
-            return real(self, layer, numbers, slots)
-
-        monkeypatch.setattr(worker, "run", run)
-
-    watch(InPlace), watch(OverLink)
-    monkeypatch.setattr(Plan, "cpu_share", lambda plan, rows: 1 / 3)
-    with closing(start(path, target, 0.25, 0.75, spares=2, offload="on")) as runner:
-        assert_close(step(runner, 0, rows, routing), expected)
-    workers = [worker for layer, worker, _ in turns if layer == 0]
-    assert workers == [OverLink, OverLink, InPlace, OverLink, InPlace, OverLink]
-    uses = np.bincount(picks[0].ravel())
-    cpu, link = ([uses[t[2]] for t in turns if t[:2] == (0, w)] for w in (InPlace, OverLink))
-    assert max(cpu) <= min(link)
-
-    with closing(start(path, target, 0.25, 0.25, offload="on")) as runner:
-        assert_close(step(runner, 0, rows, routing), expected)
-        assert runner.expert_uses.disk
+    routing = drawn(18, 2)
+    with closing(start(aligned, target, 1)) as runner:
+        expected = step(runner, 0, 18, routing)
+    monkeypatch.delattr(ExpertCache, "supply")
+    monkeypatch.setattr(Plan, "dealing", lambda *_, **__: Dealing(waves=3, cpu_first=9))
+    with closing(start(aligned, target, 0.25, 0.75, spares=2, offload="on")) as runner:
+        assert_close(step(runner, 0, 18, routing), expected)
+        pools = runner.plan.placement.experts
+        assert runner.streamed_bytes == sum(3 * len(p.ops) * p.slot_bytes for p in pools)
 
 
-def test_a_wave_that_the_cpu_takes_whole_still_waits_for_earlier_copies():
-    """Its experts may replace, in RAM, one that the link is still reading."""
-    store = Mock(ops=[], count=4, gpu_table=np.zeros((12, 3), np.int64), on_device=8)
-    store.row_offset.return_value = 0
-    cpu, link = Mock(**{"run.return_value": None}), Mock(**{"wave_size.return_value": 2})
-    link.run.side_effect = lambda layer, numbers, slots: "copied" if numbers else None
-    split = Split(store, Mock(), Mock(), cpu, link)
-    split.divide(np.array([1, 2]), np.array([5, 1]), 0.5)
-    assert store.gpu_table[8:, 0].tolist() == [8, 8, 0, 8]
-    assert split.run(0, [1], [100]) == split.run(0, [2], [200]) == "copied"
-    cpu.run.assert_called_with(0, [2], [200])
+@cuda_targets
+def test_an_expert_that_a_kernel_fetches_keeps_its_bits(aligned, target, monkeypatch):
+    expected, _ = run(aligned, target, 1)
+    monkeypatch.setattr(Plan, "dealing", lambda *_, **__: Dealing(waves=2, cpu_first=1e9))
+    assert_same_bits(run(aligned, target, 0.25, 0.75, spares=8, offload="on")[0], expected)
+
+
+@cuda_targets
+def test_kernels_fetch_only_what_is_aligned_and_pinned(path, aligned, target, monkeypatch):
+    def is_fetchable(file):
+        with closing(start(file, target, 0.25, 0.75, offload="on")) as runner:
+            return runner.interpreter.cache.is_fetchable
+
+    assert is_fetchable(aligned) and not is_fetchable(path)
+    monkeypatch.setattr(Loader, "pin", lambda *_: False)
+    assert not is_fetchable(aligned)
+
+
+def lending(path, target):
+    """Rows beyond 8 borrow."""
+    file = open_model(path)
+    program, capacity = trace(file.metadata, file.tensors)[1], replace(CAPACITY, own_rows=8)
+    placement = with_experts(by_hand(program, capacity, "V", on_gpu=True, depth=2), 0.75, 0.25)
+    placement = replace(placement, budget=Budget(1 << 30, 1 << 30), mailbox_rows=8)
+    placement = with_loan(placement, lay_out_rows(program, capacity).nbytes)
+    device = open_device(target, path.parents[1] / "kernels")
+    plan = make_plan(placement, Rates(*[1e9] * 6), "off")
+    return Runner(plan, device, FileReader(file.paths, direct=True))
+
+
+@cuda_targets
+def test_a_wide_pass_borrows_the_cache_and_leaves_it_warm(many, target):
+    favourites = Routing(*[np.tile(np.int32([62, 63]), (LAYERS, 20, 1))] * 2)
+    passes = [(0, 20, favourites), (20, 1, always(62, 63)), (21, 12, None), (33, 9, None)]
+    passes += [(42, 2, None), (44, 1, None)]
+    with closing(start(many, target, 1)) as runner:
+        expected = [step(runner, *each) for each in passes]
+    with closing(lending(many, target)) as runner:
+        store, hits = runner.weights.experts, []
+        for each, logits in zip(passes, expected, strict=True):
+            before = runner.expert_uses
+            assert_same_bits(step(runner, *each), logits)
+            hits.append(runner.expert_uses.since(before).vram)
+            assert ((store.vram != 0) ^ (store.ram != 0)).all()
+        assert hits[:2] == [0, LAYERS * USED]
+        assert np.count_nonzero(store.vram) == runner.plan.placement.experts[0].vram
+
+
+@cuda_targets
+@pytest.mark.slow_if_emulated
+@pytest.mark.parametrize("method", ["copy_back", "copy"])
+def test_ctrl_c_while_a_loan_is_taken_or_repaid(many, target, monkeypatch, method):
+    with closing(start(many, target, 1)) as runner:
+        expected = [step(runner, 0, 12), step(runner, 12, 1)]
+    with closing(lending(many, target)) as runner:
+        link, found = runner.device.link, []
+        for first, rows in ((0, 12), (12, 1)):
+            with monkeypatch.context() as patch, suppress(KeyboardInterrupt):
+                patch.setattr(link, method, interrupt_at(5, getattr(link, method)))
+                step(runner, first, rows)
+            found.append(step(runner, first, rows))
+    assert_same_bits(np.concatenate(found), np.concatenate(expected))
 
 
 @cuda_targets

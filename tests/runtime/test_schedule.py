@@ -3,7 +3,8 @@
 import pytest
 
 from ntransformer.planning.cost import offloadable
-from ntransformer.planning.schedule import Call, HandOver, Release, Run, Wait, schedule
+from ntransformer.planning.schedule import Call, Release, Run, Wait, schedule
+from ntransformer.program.mailbox import job_number
 from ntransformer.program.ops import Receive, Send
 from tests.planning.models import by_hand, llama
 from tests.runtime.test_streaming import CAPACITY
@@ -22,11 +23,11 @@ def test_an_offloaded_group_is_handed_over_whole(mix):
     first, last = (PROGRAM.ops[op] for op in group.ops)
     tasks = schedule(placement, [group], range(1, len(PROGRAM.ops))).tasks
     at = group.ops.start
-    send, there, work, back, receive, after = tasks[tasks.index(Call(at)) + 1 :][:6]
-    assert [type(op) for op in send.ops] == [Send] and send.ops[0].src == first.src
-    assert (there, back) == (HandOver(at, to_cpu=True), HandOver(at, to_cpu=False))
-    assert work.on_cpu and work.ops[:3] == (Receive(first.src), first, last)
-    assert receive == Run(at, (Receive(last.dst),)) and after == Call(group.ops.stop)
+    run, after = tasks[tasks.index(Call(at)) + 1 :][:2]
+    send, wait, receive = run.ops
+    assert isinstance(send, Send) and send.src == first.src and receive == Receive(last.dst)
+    assert (wait.job, wait.posts, run.jobs) == (job_number(last.dst), True, 1)
+    assert after == Call(group.ops.stop)
 
 
 @pytest.mark.parametrize(("on_gpu", "mix"), [(True, "VRD"), (True, "D"), (False, "RRD")])

@@ -12,9 +12,11 @@ import pytest
 
 from ntransformer.errors import InputError, StorageError
 from ntransformer.planning import schedule as scheduling
-from ntransformer.planning.cost import Rates, offloadable
+from ntransformer.planning.cost import offloadable
 from ntransformer.planning.plan import make_plan
+from ntransformer.planning.rates import Rates
 from ntransformer.program.batch import Batch, Capacity, Span
+from ntransformer.program.mailbox import POSTED
 from ntransformer.program.ops import matrices
 from ntransformer.runtime import hand_off, loader
 from ntransformer.runtime.ring import Ring
@@ -187,9 +189,9 @@ def test_the_simulation_catches_a_removed_wait(monkeypatch, on_gpu, mix, mutate)
     assert any(map(is_caught, range(12)))
 
 
-@pytest.mark.parametrize("wait", ["wait_for_gpu", "wait_for_cpu"])
-def test_the_simulation_catches_a_mailbox_read_too_soon(monkeypatch, wait):
-    monkeypatch.setattr(hand_off.HandOff, wait, lambda _: None)
+def test_the_simulation_catches_a_mailbox_read_too_soon(monkeypatch):
+    monkeypatch.setattr(simulation.Executor, "_await_host", lambda *_: None)
+    monkeypatch.setattr(hand_off.HandOff, "finish", hand_off.HandOff.halt)
 
     def is_caught(seed):
         with closing(Rig(True, "VVRR", seed=seed, offload=True)) as rig:
@@ -200,31 +202,25 @@ def test_the_simulation_catches_a_mailbox_read_too_soon(monkeypatch, wait):
     assert any(map(is_caught, range(12)))
 
 
-def test_other_threads_run_while_the_flags_are_polled(monkeypatch):
-    """Only another thread moves this device on, and the interpreter never forces a switch."""
+def test_other_threads_run_while_the_mailbox_is_polled(monkeypatch):
+    """Only another thread posts the job, and the interpreter never forces a switch."""
     monkeypatch.setattr(hand_off, "POLLS", 10**7)
-    real, interval, slept = hand_off.HandOff._poll, sys.getswitchinterval(), []
-
-    def poll(mailbox):
-        go = threading.Event()
-        thread = threading.Thread(target=lambda: go.wait() and rig.world.settle())
+    interval, go, slept = sys.getswitchinterval(), threading.Event(), []
+    with closing(Rig(True, "VVRR", offload=True)) as rig, monkeypatch.context() as patch:
+        mailbox = rig.runner.interpreter._hand_off
+        posted = simulation.word(mailbox.addresses[POSTED])
+        thread = threading.Thread(target=lambda: go.wait() and setattr(posted, "value", 5))
+        patch.setattr(rig.device.made, "fence", lambda: slept.append(True) or Reached())
+        mailbox.begin(1, serve=False)
         thread.start()
-        with monkeypatch.context() as patch:
-            patch.setattr(rig.device.made, "fence", lambda: slept.append(True) or Reached())
-            go.set()
-            real(mailbox)
-        thread.join()
-        polled.append(True)
-
-    polled = []
-    monkeypatch.setattr(hand_off.HandOff, "_poll", poll)
-    with closing(Rig(True, "VVRR", offload=True)) as rig:
         sys.setswitchinterval(1000)
         try:
-            rig.step()
+            go.set()
+            mailbox.wait_for_gpu()
         finally:
             sys.setswitchinterval(interval)
-    assert polled and not slept and rig.world.faults == []
+        thread.join()
+        assert not slept and not posted.value
 
 
 def test_row_counts_that_stream_alike_share_a_stream():
@@ -293,7 +289,7 @@ def test_ctrl_c_at_any_op_leaves_the_runner_usable(on_gpu, mix):
     assert rig.world.faults == []
 
 
-def test_ctrl_c_on_either_side_of_the_mailbox_leaves_no_flag_up():
+def test_a_failure_on_either_side_of_the_mailbox_leaves_the_other_waiting_for_nothing():
     with closing(Rig(True, "VVRR", offload=True)) as rig:
         for executor, calls in ((rig.device.made, 20), (rig.cpu.made, 8)):
             for call in range(calls):
@@ -339,7 +335,7 @@ def test_the_end_of_a_runner_frees_everything(host_buffers, how):
     before = movers()
     rig = Rig(True, "VDRR", offload=True)
     rig.step()
-    assert len(movers()) == len(before) + 2 and rig.device.link.pinned and host_buffers
+    assert len(movers()) == len(before) + 3 and rig.device.link.pinned and host_buffers
     if how == "close":
         rig.close()
         rig.close()

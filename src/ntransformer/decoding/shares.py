@@ -24,8 +24,10 @@ def flat(rows: int, depth: int, sequences: int) -> float:
 
 def share_out(wanted: list[list[Part]], capacity: Capacity, predict: Predict) -> list[Part]:
     """Cuts each owner's parts, youngest first, to an equal share of the outputs and the rows."""
-    if len(wanted) < 2:
+    if len(wanted) < 2 and not capacity.own_rows:
         return wanted[0] if wanted else []
+    if not wanted:
+        return []
     demands = [sum(part.outputs for part in parts) for parts in wanted]
     for parts, outputs in zip(wanted, equal_shares(demands, capacity.outputs), strict=True):
         for part in parts:
@@ -33,7 +35,13 @@ def share_out(wanted: list[list[Part]], capacity: Capacity, predict: Predict) ->
             outputs -= part.outputs
     demands = [sum(part.rows for part in parts) for parts in wanted]
     depth = max(parts[0].sequence.state.computed for parts in wanted)
-    total = _step_rows(demands, capacity.rows, lambda rows: predict(rows, depth, 1))
+
+    def seconds(rows: int) -> float:
+        return predict(rows, depth, 1)
+
+    total = most_rows(sum(demands), capacity, seconds)
+    if len(wanted) > 1:
+        total = _step_rows(demands, total, seconds)
     for parts, rows in zip(wanted, equal_shares(demands, total), strict=True):
         for part in parts:
             part.end = min(part.end, part.sequence.state.computed + rows)
@@ -43,6 +51,15 @@ def share_out(wanted: list[list[Part]], capacity: Capacity, predict: Predict) ->
         (part for parts in wanted for part in parts if part.rows),
         key=lambda part: part.rows if part.end < len(part.sequence.tokens) else 0,
     )
+
+
+def most_rows(wanted: int, capacity: Capacity, seconds: Callable[[int], float]) -> int:
+    """A step borrows memory only if steps that do not would take longer over the same rows."""
+    rows, own = min(wanted, capacity.rows), capacity.own_rows
+    if not capacity.borrows(rows):
+        return own or capacity.rows
+    apart = rows // own * seconds(own) + (seconds(rows % own) if rows % own else 0)
+    return own if apart < seconds(rows) else capacity.rows
 
 
 def equal_shares(demands: list[int], total: int) -> list[int]:

@@ -3,7 +3,7 @@
 Addresses are plain integers. Work on a queue runs in order, at any time after it is submitted.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -50,6 +50,9 @@ class Link(Queue, Protocol):
         """Locks host memory so that copies from it run at full speed, or returns False."""
 
     def unpin(self, address: int) -> None: ...
+
+    def reaches(self, address: int) -> bool:
+        """Whether the device's kernels can read, in place, what was pinned from that address on."""
 
     def copy(self, dst: int, src: int, nbytes: int) -> None: ...
 
@@ -119,6 +122,21 @@ class Executor(Queue, Protocol):
     def close(self) -> None: ...
 
 
+class HostExecutor(Executor, Protocol):
+    def server(
+        self, jobs: Mapping[int, Sequence[Op]], addresses: Mapping[str, int]
+    ) -> Callable[[], float]:
+        """A call that runs each job that is posted to the mailbox, until no more are expected.
+
+        It holds no GIL meanwhile, and gives the seconds that it spent on them.
+        """
+
+
+class BorrowingExecutor(Executor, Protocol):
+    def borrow_from(self, address: int) -> None:
+        """Says where the scratch lies of a batch with more than `Capacity.own_rows`."""
+
+
 class Device(Protocol):
     @property
     def name(self) -> str:
@@ -143,3 +161,9 @@ class Device(Protocol):
         """Reserves exactly what the device's `workspace_bytes` says, and the checkpoints."""
 
     def close(self) -> None: ...
+
+
+class HostDevice(Device, Protocol):
+    def executor(
+        self, program: Program, capacity: Capacity, progress: Progress = silent
+    ) -> HostExecutor: ...

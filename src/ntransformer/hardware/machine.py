@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ntransformer.devices.cpu.device import CpuDevice, supported_isas
 from ntransformer.formats.gguf.model_file import ModelFile
-from ntransformer.planning.cost import MANY_ROWS, Rates, offloadable
+from ntransformer.planning.cost import offloadable
 from ntransformer.planning.experts import as_dense
 from ntransformer.planning.placement import Placement, Tier
+from ntransformer.planning.rates import MANY_ROWS, Rates
 from ntransformer.program.ops import Group, Program, matrices
 from ntransformer.program.rewrites import Requantized
 from ntransformer.progress import Progress, silent

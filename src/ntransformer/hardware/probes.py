@@ -14,8 +14,8 @@ from ntransformer.devices.base import READ_PAST_END, Link
 from ntransformer.devices.cpu.device import CpuDevice
 from ntransformer.formats.synth.random_blocks import random_rows
 from ntransformer.formats.tensor import Tensor
-from ntransformer.planning.cost import MANY_ROWS
 from ntransformer.planning.packing import BLOCK, footprint, pack
+from ntransformer.planning.rates import MANY_ROWS
 from ntransformer.program.batch import Batch, Capacity, Span
 from ntransformer.program.ops import Program, inputs, matrices, vectors
 from ntransformer.storage.memory import HostBuffer

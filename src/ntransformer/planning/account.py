@@ -29,9 +29,8 @@ def driver_line(budget: Budget) -> Line:
 def reservations(program: Program, device: Tier, capacity: Capacity, workspace: int) -> list[Line]:
     """What a program holds however its matrices are placed."""
     layout, kv = RecurrentLayout.of(program), kv_bytes(program, capacity)
-    on_gpu = device == Tier.VRAM
     return [
-        Line(device, "bookkeeping", _bookkeeping_bytes(program, pointer_tables=1 if on_gpu else 2)),
+        Line(device, "bookkeeping", _bookkeeping_bytes(program)),
         Line(device, "vectors", footprint(program.vectors)),
         Line(device, "draft weights", footprint(draft_matrices(program))),
         Line(device, "KV", kv),
@@ -48,15 +47,16 @@ def checkpoint_bytes(program: Program) -> int:
 
 
 def host_reservations(
-    program: Program, away: Collection[int], *, caches_experts: bool
+    program: Program, away: Collection[int], rows: int, *, caches_experts: bool
 ) -> list[Line]:
     """Beside a GPU that lacks some weights. The CPU keeps the norms of what it may compute."""
     if not away and not caches_experts:
         return []
     ops = (*(program.ops[op] for op in away), *(program.experts if caches_experts else ()))
+    log = experts.choice_log_bytes(program.experts, rows) if caches_experts else 0
     return [
         Line(Tier.RAM, "vectors", footprint(vector for op in ops for vector in vectors(op))),
-        Line(Tier.RAM, "bookkeeping", _bookkeeping_bytes(program, pointer_tables=2)),
+        Line(Tier.RAM, "bookkeeping", _bookkeeping_bytes(program) + log),
     ]
 
 
@@ -90,17 +90,17 @@ def account(placement: Placement) -> list[Line]:
         Line(Tier.RAM, "experts", experts.ram_taken(program, pools)),
     )
     if placement.on_gpu:
-        away = placement.ops_in(Tier.RAM, Tier.DISK)
+        away, rows = placement.ops_in(Tier.RAM, Tier.DISK), placement.capacity.rows
         lines += (
             Line(Tier.VRAM, "experts", experts.vram_taken(pools)),
-            *host_reservations(program, away, caches_experts=placement.caches_experts),
+            *host_reservations(program, away, rows, caches_experts=placement.caches_experts),
             Line(Tier.RAM, "mailbox", mailbox_bytes(program, placement.mailbox_rows)),
         )
     return [line for line in lines if line.nbytes]
 
 
-def _bookkeeping_bytes(program: Program, pointer_tables: int) -> int:
-    """Those tables, and the padding of each allocation. A layer's experts may have their own."""
+def _bookkeeping_bytes(program: Program) -> int:
+    """The pointer table, and each allocation's padding. A layer's experts may have their own."""
     routed = program.experts
     padding = 2 * BLOCK + len(routed) * ALIGNMENT
-    return padding + pointer_tables * experts.pointer_table_bytes(routed)
+    return padding + experts.pointer_table_bytes(routed)

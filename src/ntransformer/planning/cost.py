@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
-from ntransformer.planning.experts import Traffic, traffic
+from ntransformer.planning.misses import Dealing, expert_cost
 from ntransformer.planning.placement import Placement, Tier
+from ntransformer.planning.rates import Rates
 from ntransformer.planning.tiering import spread
 from ntransformer.planning.work import Work
 from ntransformer.program.ops import Group
@@ -15,58 +16,18 @@ from ntransformer.program.ops import Group
 KERNEL_SECONDS = 3e-6
 """What a GPU kernel costs beyond its bytes, in starting and draining."""
 
-FFN_HAND_OFF_SECONDS = 7e-4
+FFN_HAND_OFF_SECONDS = 1e-4
 """Passing activations to the CPU and back, and starting both again from cold caches."""
-
-EXPERT_HAND_OFF_SECONDS = 3e-5
-"""The same for experts, where the GPU has work of its own meanwhile."""
-
-CHOICES_SECONDS = 1.5e-4
-"""Reading a router's choices back from the GPU, and starting the copies of its experts."""
-
-MANY_ROWS = 16
-"""The row count that `Rates.cpu_many` is measured at."""
-
-NARROW_ROWS = 8
-"""Up to here a GPU's kernels are bound by reading the weights, and beyond it by decoding them."""
 
 ATTENTION_ROWS, RECURRENT_ROWS = 16, 4
 """So many more rows of a sequence take a GPU as long as reading its KV, or its states, again."""
 
-WORTHWHILE = 0.95
+WORTHWHILE = 0.96
 """Unless asked for, offloading must cut the time to this share: it occupies every core."""
 
 NEARLY = 1.02
 """Row counts share one choice of groups while it costs no more than this. Each other choice has
 graphs of its own, and changing to it restarts the stream."""
-
-SPLIT_EFFICIENCY = 0.85
-"""The CPU and the link never finish their parts of a layer's experts at quite the same time."""
-
-
-@dataclass(frozen=True, slots=True)
-class Rates:
-    """Bytes a second. A pipe that a placement does not use need not have been measured."""
-
-    vram: float = math.inf
-    link: float = math.inf
-    disk: float = math.inf
-    ram: float = math.inf
-    """The cores only reading."""
-    cpu: float = math.inf
-    """Of weights multiplied by one row."""
-    cpu_many: float = math.inf
-    link_share: float = 1.0
-    """What is left of `link` while the CPU multiplies too, as both read the same memory."""
-    cpu_share: float = 1.0
-
-    def cpu_at(self, rows: float) -> float:
-        extra = max(0.0, 1 / self.cpu_many - 1 / self.cpu) * (rows - 1) / (MANY_ROWS - 1)
-        return 1 / (1 / self.cpu + extra) if extra else self.cpu
-
-    def gpu_at(self, rows: float) -> float:
-        """Of weights multiplied by that many rows."""
-        return self.vram / (1 + 0.04 * (rows - 1) if rows <= NARROW_ROWS else 4 + rows / 40)
 
 
 class Step(NamedTuple):
@@ -98,36 +59,36 @@ def cost(
     *,
     depth: int = 0,
     sequences: int = 1,
-    cpu_share: float | None = None,
-    even: bool = False,
+    dealing: Dealing | None = None,
 ) -> Cost:
-    """Of a pass. `cpu_share` is of the experts that a GPU lacks, and by default the quickest.
-
-    `even` says that no expert is likelier than another, which a trained router never does.
-    """
+    """Of a pass. With no `dealing`, every expert that a GPU lacks crosses the link."""
     work, step = placement.work, Step(rows, depth, sequences)
     shares = [placement.matrix_bytes(group.ops) for group in offloaded]
     dense = _dense(placement, rates, step, shares)
-    return _with_experts(dense, placement, work, rates, rows, cpu_share, even)
+    return _with_experts(dense, placement, work, rates, rows, dealing)
 
 
 def draft_cost(
-    placement: Placement, work: Work, rates: Rates, step: Step, cpu_share: float | None
+    placement: Placement, work: Work, rates: Rates, step: Step, dealing: Dealing | None
 ) -> Cost:
     """Of a step of the `work` of `placement.program.draft`, whose matrices are all resident."""
     on_gpu = placement.on_gpu
     rate = rates.gpu_at(step.rows) if on_gpu else rates.cpu_at(step.rows)
     seconds = work.matrix_bytes / rate + _beside_weights(work, rates, step, on_gpu)
     dense = Cost(seconds, seconds, "vram" if on_gpu else "cpu", 0, 0, 0)
-    return _with_experts(dense, placement, work, rates, step.rows, cpu_share, even=False)
+    return _with_experts(dense, placement, work, rates, step.rows, dealing)
 
 
 def offloadable(placement: Placement) -> list[Group]:
-    """The FFN groups that lie wholly in RAM, beside a GPU."""
+    """The FFN groups that lie wholly in RAM, beside a GPU.
+
+    None with experts on the disk, for which the CPU must be free to be called layer by layer.
+    """
     return [
         group
         for group in placement.program.groups
         if placement.on_gpu
+        and not placement.experts_on_disk
         and group.kind == "ffn"
         and all(placement.tiers.get(op, Tier.RAM) == Tier.RAM for op in group.ops)
     ]
@@ -161,18 +122,6 @@ def choose_offloaded(
         if seconds([groups.index(group) for group in choice]) <= NEARLY * seconds(best):
             return choice
     return tuple(groups[index] for index in best)
-
-
-def choose_cpu_share(placement: Placement, rates: Rates, rows: int, *, even: bool = False) -> float:
-    """Of the experts that a GPU lacks. The CPU's rate is known only if it may take any."""
-    if rows > placement.mailbox_rows or not placement.caches_experts or rates.cpu == math.inf:
-        return 0.0
-    if rows == 1:  # Too few experts to deal out, and the link is busy with swaps.
-        return float(rates.cpu > rates.link)
-    found = traffic(placement.experts, placement.work.expert_layers, rows, even=even)
-    cpu, link = rates.cpu_at(found.rows_each) * rates.cpu_share, rates.link * rates.link_share
-    shares = (0.0, cpu / (cpu + link), *([1.0] if rates.cpu > rates.link else []))
-    return min(shares, key=lambda share: _expert_seconds(found, rates, share))
 
 
 @cache
@@ -225,53 +174,27 @@ def _dense(placement: Placement, rates: Rates, step: Step, offloaded: Sequence[i
     return Cost(seconds, floor, bottleneck, link_bytes, cpu_bytes, disk_bytes, slack)
 
 
-def _expert_seconds(found: Traffic, rates: Rates, cpu_share: float) -> float:
-    """Beside a GPU."""
-    missed, gpu, cpu = found.missed, rates.gpu_at(found.rows_each), rates.cpu_at(found.rows_each)
-    hits = found.vram / gpu
-    if not missed:
-        return hits
-    if cpu_share == 1:
-        return max(hits, missed / cpu) + found.layers * EXPERT_HAND_OFF_SECONDS
-    if cpu_share == 0:
-        return hits + missed / rates.link + found.layers * CHOICES_SECONDS
-    link = rates.link * rates.link_share
-    both = max(cpu_share * missed / (cpu * rates.cpu_share), hits + (1 - cpu_share) * missed / link)
-    # Experts are dealt out whole, so one side may be left with one too many.
-    waiting = EXPERT_HAND_OFF_SECONDS + CHOICES_SECONDS + found.expert_bytes / link
-    return both / SPLIT_EFFICIENCY + found.layers * waiting
-
-
 def _with_experts(
-    dense: Cost,
-    placement: Placement,
-    work: Work,
-    rates: Rates,
-    rows: int,
-    cpu_share: float | None,
-    even: bool,
+    dense: Cost, placement: Placement, work: Work, rates: Rates, rows: int, dealing: Dealing | None
 ) -> Cost:
     """They are chosen too late to be copied ahead, so their time adds to that of the rest."""
     if not work.expert_layers:
         return dense
-    found = traffic(placement.experts, work.expert_layers, rows, even=even)
-    if not placement.on_gpu:
-        cpu_share, own = 1.0, found.missed / rates.cpu_at(found.rows_each)
-    else:
-        if cpu_share is None:
-            cpu_share = choose_cpu_share(placement, rates, rows, even=even)
-        own = _expert_seconds(found, rates, cpu_share)
-    cpu_bytes = round(cpu_share * found.missed)
-    link_bytes = found.missed - cpu_bytes
-    hits, disk = found.vram / rates.vram, (dense.disk_bytes + found.disk) / rates.disk
-    floor = max(hits, cpu_bytes / rates.ram, link_bytes / rates.link)
-    pipe = "vram" if not found.missed else "cpu" if cpu_bytes > link_bytes else "link"
-    seconds = dense.seconds + own
+    own = expert_cost(placement, work.expert_layers, rates, rows, dealing)
+    hits, disk = own.vram / rates.vram, (dense.disk_bytes + own.disk) / rates.disk
+    floor = max(hits, own.cpu / rates.ram, own.link / rates.link)
+    floor = max(dense.floor_seconds, floor) if own.overlapped else dense.floor_seconds + floor
+    pipe = "cpu" if own.cpu > own.link else "link" if own.link else "vram"
+    seconds = dense.seconds + own.seconds
+    bottleneck = pipe if own.seconds > max(dense.seconds, hits) else dense.bottleneck
+    if own.overlapped:
+        bottleneck = "link" if own.overlapped > seconds else dense.bottleneck
+    seconds = max(seconds, own.overlapped) + own.before
     return Cost(
         max(seconds, disk),
-        max(dense.floor_seconds + floor, disk),
-        "disk" if disk > seconds else pipe if own > max(dense.seconds, hits) else dense.bottleneck,
-        dense.link_bytes + link_bytes,
-        dense.cpu_bytes + cpu_bytes,
-        dense.disk_bytes + found.disk,
+        max(floor, disk),
+        "disk" if disk > seconds else bottleneck,
+        dense.link_bytes + round(own.link),
+        dense.cpu_bytes + round(own.cpu),
+        dense.disk_bytes + round(own.disk),
     )

@@ -1,9 +1,7 @@
-"""How many experts each tier holds, and how many bytes of them a pass will want from each."""
+"""How many experts each tier holds."""
 
-import math
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -20,8 +18,8 @@ FEWEST_SPARES, MOST_SPARES = 2, 32
 SPARE_SHARE = 1 / 16
 """Slots kept empty for experts on their way, and the most of a tier that they may take."""
 
-SKEW = 2.44
-"""Makes the likeliest quarter of the experts serve half of the uses, as in Granite 3.1."""
+EXTRA_ROWS = 4
+"""Of the pointer table: see `Store`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +31,17 @@ class ExpertPool:
     ram: int = 0
     spare_vram: int = 0
     spare_ram: int = 0
+    lent: int = 0
+    """Slots of VRAM that a wide pass borrows. RAM has as many more, for the experts in them."""
+
+    @property
+    def passing(self) -> int:
+        """The spare slots of VRAM that a pass fetches experts into. Swaps have the others."""
+        return self.spare_vram // 2
+
+    @property
+    def ram_slots(self) -> int:
+        return self.ram + self.spare_ram + self.lent
 
     @property
     def count(self) -> int:
@@ -57,23 +66,6 @@ class ExpertPool:
         return numbers
 
 
-class Traffic(NamedTuple):
-    """Bytes of experts that one pass finds in each tier."""
-
-    vram: int
-    ram: int
-    disk: int
-    rows_each: float
-    """That an expert in use multiplies."""
-    layers: int
-    expert_bytes: int
-    """Of the largest expert."""
-
-    @property
-    def missed(self) -> int:
-        return self.ram + self.disk
-
-
 def matrix_bytes(op: Experts) -> tuple[int, ...]:
     return tuple(stack.rows * stack.tensor.row_bytes for stack in op.stacks)
 
@@ -91,8 +83,16 @@ def pools_of(program: Program) -> list[ExpertPool]:
 
 
 def pointer_table_bytes(ops: Sequence[Experts]) -> int:
-    """One for each layer, two for experts that are passing through, and one for the CPU's."""
-    return align((len(ops) + 3) * ops[0].count * ENTRY_BYTES, BLOCK) if ops else 0
+    return align((2 * len(ops) + EXTRA_ROWS) * ops[0].count * ENTRY_BYTES, BLOCK) if ops else 0
+
+
+def choice_log_bytes(ops: Sequence[Experts], rows: int) -> int:
+    return align(4 * rows * sum(op.used for op in ops), BLOCK)
+
+
+def stage_slots(pools: Sequence[ExpertPool]) -> int:
+    """Of each of the two stages of a wide pass. Together they hold a whole layer."""
+    return -(-pools[0].ops[0].count // 2)
 
 
 def routers(program: Program) -> list[tuple[Linear, Route]]:
@@ -139,36 +139,13 @@ def reads_ahead(pools: Sequence[ExpertPool]) -> bool:
 
 
 def ram_taken(program: Program, pools: Sequence[ExpertPool]) -> int:
-    slots = sum((pool.ram + pool.spare_ram) * pool.slot_bytes for pool in pools)
+    slots = sum(pool.ram_slots * pool.slot_bytes for pool in pools)
     prefetcher = prefetcher_bytes(program) if reads_ahead(pools) else 0
     return slots + prefetcher
 
 
 def vram_taken(pools: Sequence[ExpertPool]) -> int:
     return sum((pool.vram + pool.spare_vram) * pool.slot_bytes for pool in pools)
-
-
-def share_of_uses(share_of_experts: float) -> float:
-    return math.expm1(-SKEW * share_of_experts) / math.expm1(-SKEW)
-
-
-def traffic(
-    pools: Sequence[ExpertPool], layers: Container[int], rows: int, *, even: bool = False
-) -> Traffic:
-    """The more experts a pass uses, the less it matters that the likeliest are the nearest."""
-    totals, rows_each, visited = [0.0, 0.0, 0.0], 1.0, 0
-    for pool in pools:
-        op, visits = pool.ops[0], sum(op.layer in layers for op in pool.ops)
-        visited += visits
-        used = 1 - (1 - op.used / op.count) ** rows
-        rows_each = rows * op.used / (used * op.count)
-        evenness = 1 if even else (used - op.used / op.count) / max(1e-9, 1 - op.used / op.count)
-        held = (pool.vram / pool.count, (pool.vram + pool.ram) / pool.count)
-        near, within_ram = (evenness * f + (1 - evenness) * share_of_uses(f) for f in held)
-        for tier, share in enumerate((near, within_ram - near, 1 - within_ram)):
-            totals[tier] += share * used * visits * op.count * pool.expert_bytes
-    vram, ram, disk = map(round, totals)
-    return Traffic(vram, ram, disk, rows_each, visited, max(pool.expert_bytes for pool in pools))
 
 
 def as_dense(op: Experts) -> Program:

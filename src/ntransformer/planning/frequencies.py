@@ -67,7 +67,7 @@ class Frequencies:
         self._swaps = self._gained = self._chances = 0.0
         self._passes = 0
 
-    def record(self, first_layer: int, chosen: NDArray[np.intp], recency: Recency) -> None:
+    def record(self, first_layer: int, chosen: NDArray[np.integer], recency: Recency) -> None:
         """`chosen` is [layers, rows, used]."""
         layers = len(chosen)
         scores = self.scores[first_layer * self._count :][: layers * self._count]
@@ -107,6 +107,9 @@ class Frequencies:
         self._moved[going] -= 1
         self._swaps += len(coming)
         return list(zip(coming.tolist(), going.tolist(), strict=True))
+
+    def best(self, numbers: Numbers, count: int) -> Numbers:
+        return _lowest(numbers, -self.scores[numbers], count) if count else numbers[:0]
 
     def weaker(self, newcomer: int, held: Numbers) -> int | None:
         """Whom an expert that has just been read may replace. That costs nothing: no margin."""

@@ -33,10 +33,11 @@ from ntransformer.planning.drafts import (
     choose_self_draft,
     place_model_draft,
 )
+from ntransformer.planning.lending import wide_capacities, with_loan
 from ntransformer.planning.packing import footprint
 from ntransformer.planning.placement import Budget, Placement, Tier, op_sizes, ops_reading
 from ntransformer.planning.tiering import CHUNK_SHARE, Split, TooSmallError, divide_device, settle
-from ntransformer.program.batch import Capacity
+from ntransformer.program.batch import PAGE_SIZE, Capacity
 from ntransformer.program.ops import Program
 from ntransformer.program.rewrites import with_matrices
 
@@ -73,7 +74,19 @@ def lay_out(
     wanted = replace(
         wanted, rows=max(wanted.rows, modes.tree_rows), outputs=max(wanted.outputs, modes.tree_rows)
     )
-    attempt = partial(_lay_out, program, budget, wanted, workspace, modes)
+
+    def attempt(ample: int, checkpoints: int) -> tuple[Placement, Draft | None]:
+        within = partial(_lay_out, program, budget, workspace, modes, ample, checkpoints)
+        placement, draft = within(wanted)
+        for wide in wide_capacities(placement, wanted, wanted.pages * PAGE_SIZE):
+            with suppress(TooSmallError):
+                wider, its_draft = within(wide)
+                scratch = replace(wider.capacity, own_rows=0, pages=0, states=0, journal=0)
+                if lending := with_loan(wider, workspace(wider.program, scratch)):
+                    placement, draft = lending, its_draft
+                    break
+        return _with_spare_ram(placement, draft, modes.parallel)
+
     if not (program.recurrents or (modes.draft_model and modes.draft_model.recurrents)):
         return attempt(0, 0)
     limit = budget.limits[budget.device_tier]
@@ -101,11 +114,11 @@ def _shortfall(placement: Placement) -> int:
 def _lay_out(
     program: Program,
     budget: Budget,
-    wanted: Capacity,
     workspace: Workspace,
     modes: Modes,
     ample: int,
     checkpoints: int,
+    wanted: Capacity,
 ) -> tuple[Placement, Draft | None]:
     """States beyond the fewest are sized for a device of `ample` bytes."""
     device, everything = budget.device_tier, range(len(program.ops))
@@ -162,9 +175,7 @@ def _lay_out(
         layer_caps=modes.layer_caps,
         offload=modes.offload,
     )
-    if program.draft:
-        draft = HeadDraft.of(placement)
-    return _with_spare_ram(placement, draft, modes.parallel)
+    return placement, HeadDraft.of(placement) if program.draft else draft
 
 
 def _mixed(program: Program, streamed_as: Program, kept: frozenset[int]) -> Program:

@@ -64,6 +64,10 @@ class Placement:
         return any(pool.spare_vram or pool.spare_ram for pool in self.experts)
 
     @property
+    def experts_on_disk(self) -> bool:
+        return any(pool.disk for pool in self.experts)
+
+    @property
     def passing_vram(self) -> int:
         """The bytes of VRAM that weights come into while the model runs."""
         return self.link_ring + sum(pool.spare_vram * pool.slot_bytes for pool in self.experts)
@@ -75,7 +79,7 @@ class Placement:
 
     @property
     def uses_disk(self) -> bool:
-        return self.disk_ring > 0 or any(pool.disk for pool in self.experts)
+        return self.disk_ring > 0 or self.experts_on_disk
 
     @property
     def on_gpu(self) -> bool:

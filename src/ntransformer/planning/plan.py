@@ -1,23 +1,17 @@
 """A placement, with where each row count is computed and how quickly."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from ntransformer.planning.account import Line, account, driver_line
-from ntransformer.planning.cost import (
-    MANY_ROWS,
-    Cost,
-    Rates,
-    Step,
-    choose_cpu_share,
-    choose_offloaded,
-    cost,
-    draft_cost,
-)
+from ntransformer.planning.cost import Cost, Step, choose_offloaded, cost, draft_cost
 from ntransformer.planning.drafts import Draft, ModelDraft
 from ntransformer.planning.experts import ExpertPool
+from ntransformer.planning.misses import Dealing, choose_dealing
 from ntransformer.planning.placement import Placement, Tier
+from ntransformer.planning.rates import MANY_ROWS, Rates
+from ntransformer.planning.tiering import MAILBOX_ROWS
 from ntransformer.planning.work import Work
 from ntransformer.program.memory import kv_bytes
 from ntransformer.program.ops import Experts, Group, matrices
@@ -67,16 +61,18 @@ class Plan:
     cpu_assist: str = field(default="auto", repr=False)
 
     def cost(self, rows: int, depth: int = 0, sequences: int = 1, *, even: bool = False) -> Cost:
-        """Of a pass of that many rows in all, of sequences that have `depth` tokens each."""
+        """Of a pass of that many rows in all, of sequences that have `depth` tokens each.
+
+        `even` says that no expert is likelier than another, which a trained router never does.
+        """
         return cost(
             self.placement,
-            self.rates,
+            replace(self.rates, skew=0.0) if even else self.rates,
             self.offloaded_at(rows),
             rows,
             depth=depth,
             sequences=sequences,
-            cpu_share=self.cpu_share(rows),
-            even=even,
+            dealing=self.dealing(rows),
         )
 
     def seconds(self, rows: int, depth: int = 0, sequences: int = 1) -> float:
@@ -90,11 +86,18 @@ class Plan:
     def offloaded_at(self, rows: int) -> tuple[Group, ...]:
         return next((self.offloaded[most] for most in self.offloaded if rows <= most), ())
 
-    def cpu_share(self, rows: int) -> float:
-        """Of the experts that a GPU lacks, what the CPU computes. The link brings the rest."""
-        if rows not in self._cpu_shares:
-            self._cpu_shares[rows] = _cpu_share(self.placement, self.rates, self.cpu_assist, rows)
-        return self._cpu_shares[rows]
+    def dealing(self, rows: int, *, fetches: bool = True) -> Dealing | None:
+        """How the CPU and the link share the experts that a GPU lacks. None: the link has all.
+
+        Row counts up to a power of two share one, since each has graphs of its own.
+        """
+        most = self.placement.mailbox_rows
+        if rows > most:
+            return None
+        key = min(most, 1 << (rows - 1).bit_length()), fetches
+        if key not in self._dealings:
+            self._dealings[key] = _dealing(self.placement, self.rates, self.cpu_assist, *key)
+        return self._dealings[key]
 
     @property
     def assisted(self) -> Mapping[int, tuple[Group, ...]]:
@@ -128,7 +131,7 @@ class Plan:
         share = SWAP_SHARE * len(pool.ops) / len(self.placement.program.experts)
         affordable = share * self.decode.seconds * self.rates.link / (2 * pool.expert_bytes)
         spare_ram = pool.spare_ram // 2 if pool.disk else pool.spare_ram
-        return int(min(max(1, affordable), pool.spare_vram, spare_ram))
+        return int(min(max(1, affordable), pool.spare_vram - pool.passing, spare_ram))
 
     @property
     def draft_bytes(self) -> int:
@@ -161,7 +164,7 @@ class Plan:
                 numbers.get(op.layer),
                 tier,
                 count * pool.expert_bytes // len(pool.ops),
-                tier == Tier.RAM and self.cpu_share(1) > 0.5,
+                tier == Tier.RAM and self.decode.cpu_bytes > self.decode.link_bytes,
             )
             for pool in placement.experts
             for op in pool.ops
@@ -179,13 +182,13 @@ class Plan:
         return {}
 
     @cached_property
-    def _cpu_shares(self) -> dict[int, float]:
+    def _dealings(self) -> dict[tuple[int, bool], Dealing | None]:
         return {}
 
     @cached_property
     def _expert_rows(self) -> int:
         counts = range(self.placement.mailbox_rows, 0, -1) if self.placement.experts else ()
-        return next((rows for rows in counts if self.cpu_share(rows)), 0)
+        return next((rows for rows in counts if self.dealing(rows)), 0)
 
     @cached_property
     def _draft_work(self) -> Work | None:
@@ -198,11 +201,11 @@ class Plan:
     def _time_draft(self, step: Step) -> float:
         if isinstance(self.draft, ModelDraft):
             placement = self.draft.placement
-            return draft_cost(placement, placement.work, self.rates, step, 0.0).seconds
+            return draft_cost(placement, placement.work, self.rates, step, None).seconds
         if self._draft_work is None:
             return 0.0
-        share = self.cpu_share(step.rows)
-        return draft_cost(self.placement, self._draft_work, self.rates, step, share).seconds
+        dealing = self.dealing(step.rows)
+        return draft_cost(self.placement, self._draft_work, self.rates, step, dealing).seconds
 
 
 class _Offloaded(Mapping[int, tuple[Group, ...]]):
@@ -212,7 +215,7 @@ class _Offloaded(Mapping[int, tuple[Group, ...]]):
     """
 
     def __init__(self, placement: Placement, rates: Rates, cpu_assist: str) -> None:
-        most = 0 if cpu_assist == "off" else placement.mailbox_rows
+        most = 0 if cpu_assist == "off" else min(MAILBOX_ROWS, placement.mailbox_rows)
         self._chosen: dict[int, tuple[Group, ...] | None] = dict.fromkeys(range(1, most + 1))
         self._placement, self._rates, self._forced = placement, rates, cpu_assist == "on"
 
@@ -243,8 +246,8 @@ def make_plan(
 ) -> Plan:
     """Prices a placement."""
     offloaded = _Offloaded(placement, rates, cpu_assist)
-    share = _cpu_share(placement, rates, cpu_assist, 1)
-    decode = cost(placement, rates, offloaded.get(1, ()), cpu_share=share)
+    dealing = _dealing(placement, rates, cpu_assist, 1)
+    decode = cost(placement, rates, offloaded.get(1, ()), dealing=dealing)
     program = placement.program
     held = dict.fromkeys((*program.vectors, *placement.draft_matrices), placement.device_tier)
     held = {t: tier for t, tier in held.items() if not isinstance(t, Requantized)}
@@ -271,11 +274,13 @@ def make_plan(
     )
 
 
-def _cpu_share(placement: Placement, rates: Rates, cpu_assist: str, rows: int) -> float:
+def _dealing(
+    placement: Placement, rates: Rates, cpu_assist: str, rows: int, fetches: bool = True
+) -> Dealing | None:
     if cpu_assist == "off" or rows > placement.mailbox_rows or not placement.caches_experts:
-        return 0.0
+        return None
     forced = cpu_assist == "on" and rows <= MANY_ROWS
-    return 1.0 if forced else choose_cpu_share(placement, rates, rows)
+    return Dealing() if forced else choose_dealing(placement, rates, rows, fetches=fetches)
 
 
 def _recall(

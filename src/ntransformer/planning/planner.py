@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from ntransformer.errors import BudgetError, ModelError
 from ntransformer.options.loading import Options
 from ntransformer.planning.capacity import wanted_capacity
-from ntransformer.planning.cost import Rates
 from ntransformer.planning.draft_worth import objection
 from ntransformer.planning.drafts import Draft, Importance
 from ntransformer.planning.layout import Modes, Workspace, lay_out
@@ -15,6 +14,7 @@ from ntransformer.planning.losses import describe_losses, redundant_layers
 from ntransformer.planning.modes import DraftSource, choose_source, fit_modes, suits_kv_type
 from ntransformer.planning.placement import Budget, Placement, Tier
 from ntransformer.planning.plan import Plan, make_plan
+from ntransformer.planning.rates import Rates
 from ntransformer.planning.rounds import MOST_NODES
 from ntransformer.planning.tiering import TooSmallError
 from ntransformer.program.batch import PAGE_SIZE

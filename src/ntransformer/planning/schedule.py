@@ -4,11 +4,27 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
+from ntransformer.planning.misses import Dealing
 from ntransformer.planning.packing import footprint
 from ntransformer.planning.placement import Placement, Tier
-from ntransformer.program.ops import Experts, Group, Op, Receive, Send, Value, inputs, matrices
+from ntransformer.program.mailbox import job_number
+from ntransformer.program.ops import (
+    AwaitHost,
+    Deal,
+    Experts,
+    Group,
+    Op,
+    Receive,
+    Route,
+    Send,
+    Value,
+    inputs,
+    matrices,
+)
 
 SEAMS_TRIED = 8
+
+_NOTHING = Value(-1, 0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,12 +38,13 @@ class Slot:
 
 @dataclass(frozen=True, slots=True)
 class Run:
-    """Submits ops to the device, or to the CPU beside it."""
+    """Submits ops to the device."""
 
     at: int
     """The program's op that this work starts at. A hook leaves tasks out by it."""
     ops: tuple[Op, ...]
-    on_cpu: bool = False
+    jobs: int = 0
+    """That they post for the CPU beside it to find by itself."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,14 +55,6 @@ class Wait:
 @dataclass(frozen=True, slots=True)
 class Release:
     """Lets that slot be refilled once the device has done what it has been given."""
-
-
-@dataclass(frozen=True, slots=True)
-class HandOver:
-    """Waits until one side has written the mailbox, so that the other may read it."""
-
-    at: int
-    to_cpu: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +71,7 @@ class Call:
     before: int
 
 
-Task = Run | Wait | Release | HandOver | Supply | Call
+Task = Run | Wait | Release | Supply | Call
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +82,10 @@ class Schedule:
 
 
 def schedule(
-    placement: Placement, offloaded: Collection[Group] = (), cuts: Collection[int] = ()
+    placement: Placement,
+    offloaded: Collection[Group] = (),
+    cuts: Collection[int] = (),
+    dealing: Dealing | None = None,
 ) -> Schedule:
     """The hook is called before each op in `cuts`, unless that lies inside an offloaded group."""
     ops = placement.program.ops
@@ -85,57 +97,76 @@ def schedule(
     }
     from_disk = {op: size for op, size in streamed.items() if placement.tiers[op] == Tier.DISK}
     return Schedule(
-        tuple(_tasks(ops, placement.caches_experts, streamed, offloaded, cuts)),
+        tuple(_tasks(placement, ops, dealing, streamed, offloaded, cuts)),
         lay_out_ring(streamed, placement.link_ring) if placement.on_gpu else (),
         lay_out_ring(from_disk, placement.disk_ring),
     )
 
 
-def draft_schedule(placement: Placement) -> Schedule:
+def draft_schedule(placement: Placement, dealing: Dealing | None = None) -> Schedule:
     """Of `Program.draft`, whose matrices are all on the device."""
     draft = placement.program.draft
     assert draft is not None
-    return Schedule(tuple(_tasks(draft.ops, placement.caches_experts, (), (), ())))
+    return Schedule(tuple(_tasks(placement, draft.ops, dealing)))
 
 
 def through_mailbox(ops: Sequence[Op]) -> tuple[Op, ...]:
     """An offloaded group as the CPU runs it."""
     (source,) = {value for op in ops for value in inputs(op)} - {op.dst for op in ops}
-    return Receive(source), *ops, _send(ops[-1].dst)
-
-
-def _send(value: Value) -> Send:
-    return Send(value, Value(-1, 0))
+    return Receive(source), *ops, Send(ops[-1].dst, _NOTHING)
 
 
 def _tasks(
+    placement: Placement,
     ops: tuple[Op, ...],
-    caches_experts: bool,
-    streamed: Collection[int],
-    offloaded: Collection[Group],
-    cuts: Collection[int],
+    dealing: Dealing | None,
+    streamed: Collection[int] = (),
+    offloaded: Collection[Group] = (),
+    cuts: Collection[int] = (),
 ) -> Iterator[Task]:
-    supplied = {
-        i + 1: op.layer for i, op in enumerate(ops) if caches_experts and isinstance(op, Experts)
-    }
+    # Only the host can read from the disk, so it then has to come between the layers.
+    served = dealing is not None and not placement.experts_on_disk
+    cut = placement.caches_experts and not served
+    supplied = {i + 1: op.layer for i, op in enumerate(ops) if cut and isinstance(op, Experts)}
     groups = {group.ops for group in offloaded}
     edges = {0, len(ops), *cuts, *supplied, *streamed, *(op + 1 for op in streamed)}
     edges -= {op for group in groups for op in group}
     edges |= {edge for group in groups for edge in (group.start, group.stop)}
     for at, end in pairwise(sorted(edges)):
+        run = ops[at:end]
         if at in cuts:
             yield Call(at)
         if range(at, end) in groups:
-            on_cpu = through_mailbox(ops[at:end])
-            yield from (Run(at, (_send(on_cpu[0].dst),)), HandOver(at, to_cpu=True))
-            yield from (Run(at, on_cpu, on_cpu=True), HandOver(at, to_cpu=False))
-            yield Run(at, (Receive(ops[end - 1].dst),))
+            source, result = through_mailbox(run)[0].dst, run[-1].dst
+            wait = AwaitHost(_NOTHING, job_number(result), posts=True)
+            yield Run(at, (Send(source, _NOTHING), wait, Receive(result)), jobs=1)
         elif at in streamed:
-            yield from (Wait(), Run(at, ops[at:end]), Release())
+            yield from (Wait(), Run(at, run), Release())
+        elif dealing is None:
+            yield Run(at, run)
         else:
-            yield Run(at, ops[at:end])
+            dealt = tuple(each for op in run for each in _dealt(placement, op, dealing, served))
+            yield Run(at, dealt, served * sum(isinstance(op, Route) for op in run))
         if end in supplied:
             yield Supply(supplied[end])
+
+
+def _dealt(placement: Placement, op: Op, dealing: Dealing, served: bool) -> Iterator[Op]:
+    """The first deal follows the router, so that the CPU starts before any shared expert does."""
+
+    def deal(layer: int, choices: Value, wave: int) -> Deal:
+        pool = next(p for p in placement.experts if any(each.layer == layer for each in p.ops))
+        shape = pool.ops[0].count, pool.passing, pool.slot_bytes
+        terms = dealing._asdict()
+        return Deal(choices, _NOTHING, layer, job_number(choices), *shape, wave=wave, **terms)
+
+    yield op
+    if isinstance(op, Route):
+        yield deal(op.layer, op.dst, 0)
+    elif isinstance(op, Experts) and served:
+        for wave in range(1, dealing.waves):
+            yield from (deal(op.layer, op.choices, wave), op)
+        yield AwaitHost(_NOTHING, job_number(op.choices))
 
 
 def lay_out_ring(sizes: Mapping[int, int], ring: int) -> tuple[Slot, ...]:

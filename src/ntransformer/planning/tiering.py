@@ -33,7 +33,7 @@ FEWEST_ROWS = 16
 CHUNK_SHARE = 1 / 8
 """Of the budget, what larger chunks may take from the resident weights."""
 
-SMALL_MAILBOX_ROWS, MAILBOX_ROWS = 32, 256
+SMALL_MAILBOX_ROWS, MAILBOX_ROWS, EXPERT_MAILBOX_ROWS = 32, 256, 1024
 """The CPU helps most with the first. By the second its share has faded out, even beside a slow
 link, but for experts, which each see only a few of a pass's rows."""
 
@@ -122,13 +122,16 @@ def settle(
         pools = experts.fill_vram(program, left(Tier.VRAM, device), shares[Tier.VRAM])
         cached = any(pool.spare_vram for pool in pools)
         rest = {op: size for op, size in sizes.items() if op not in device.kept}
-        room[Tier.RAM] -= total(host_reservations(program, rest, caches_experts=cached), Tier.RAM)
+        beside = host_reservations(program, rest, capacity.rows, caches_experts=cached)
+        room[Tier.RAM] -= total(beside, Tier.RAM)
         for_experts = experts.least_bytes(program) if cached else 0
         spare = room[Tier.RAM] - for_experts - max(rest.values(), default=0)
         if offload and (rest or cached):
             lacking = sum((p.count - p.vram + p.spare_vram) * p.slot_bytes for p in pools)
             idle = room[Tier.RAM] - sum(rest.values()) - (lacking if cached else 0)
-            mailbox_rows = _mailbox_rows(program, capacity.rows, idle, spare)
+            most = EXPERT_MAILBOX_ROWS if cached else MAILBOX_ROWS
+            rows = min(most, capacity.own_rows or most, capacity.rows)
+            mailbox_rows = _mailbox_rows(program, rows, idle, spare)
             room[Tier.RAM] -= mailbox_bytes(program, mailbox_rows)
         found = _split(program, rest, rest, room[Tier.RAM] - for_experts, 1, ())
         if found is None:
@@ -163,9 +166,8 @@ def spread(sizes: Sequence[int], room: int) -> list[int]:
 
 def _mailbox_rows(program: Program, rows: int, idle: int, spare: int) -> int:
     """A large one only in RAM that no weight wants, and none if the model could not run with it."""
-    rows = min(rows, MAILBOX_ROWS)
-    if mailbox_bytes(program, rows) > idle:
-        rows = min(rows, SMALL_MAILBOX_ROWS)
+    while rows > SMALL_MAILBOX_ROWS and mailbox_bytes(program, rows) > idle:
+        rows = max(SMALL_MAILBOX_ROWS, rows // 2)
     while rows and mailbox_bytes(program, rows) > spare:
         rows //= 2
     return rows
@@ -192,6 +194,7 @@ def _with_rows(wanted: Capacity, rows: int) -> Capacity:
         outputs=min(wanted.outputs, rows),
         sequences=min(wanted.sequences, rows),
         journal=min(wanted.journal, rows),
+        own_rows=wanted.own_rows if wanted.own_rows < rows else 0,
     )
 
 

@@ -35,6 +35,12 @@ class Capacity:
     """Guesses that can wait for their verdict, outside the recurrent states."""
     states_only_guess: bool = False
     """Only a draft head reads the recurrent states, so a prefix can resume without them."""
+    own_rows: int = 0
+    """If given, scratch is reserved for only so many, and a larger batch borrows the expert
+    cache's memory."""
+
+    def borrows(self, rows: int) -> bool:
+        return 0 < self.own_rows < rows
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,26 +3,38 @@
 `Executor.bind` is given the address of each part under these names. Rows lie in a part as they
 do in their value, one after the other.
 
-On the GPU, `Send` writes `INPUTS` and then raises each row's flag, and `Receive` reads `RESULTS`.
-`Route` posts `INPUTS` and `CHOICES` and raises the flags, and `CombineExperts` takes from `RESULTS`
-the results of the experts that its pointer table lacks. They do so only if `FLAGS` is given.
+The GPU writes `INPUTS` (by `Send` or `Route`) and `CHOICES` (by `Deal`), and then puts the job's
+number in `POSTED`. The CPU clears that, writes `RESULTS` and puts the number in `ANSWERED`, which
+`AwaitHost` waits for. `Receive` and `CombineExperts` then take the results.
 
-The CPU does the reverse: `Receive` reads `INPUTS`, `Send` writes `RESULTS`, and `Experts` uses the
-mailbox in place of its values. It touches no flag.
+On the CPU, `Receive` reads `INPUTS`, `Send` writes `RESULTS`, and `Experts` uses the mailbox in
+place of its values.
 """
 
 from dataclasses import dataclass
 
-from ntransformer.program.memory import align
+from ntransformer.program.memory import ALIGNMENT, align
+from ntransformer.program.ops import Value
 
-FLAGS, CHOICES, INPUTS, RESULTS = (
-    f"mailbox {part}" for part in ("flags", "choices", "inputs", "results")
+POSTED, ANSWERED, EXPECTED, FETCHED, CHOICES, INPUTS, RESULTS = PARTS = tuple(
+    f"mailbox {part}"
+    for part in ("posted", "answered", "expected", "fetched", "choices", "inputs", "results")
 )
+"""The first four are 32-bit words. `EXPECTED` is the count of jobs after which the CPU stops, and
+`FETCHED` a running count of the pages of experts that deals have copied."""
+
+GIVEN_UP = 0xFFFFFFFF
+"""In `ANSWERED`, it ends every wait, so that a pass that has failed can drain."""
+
+
+def job_number(value: Value) -> int:
+    """Of an FFN by its result, and of a layer's experts by their choices. It is never 0."""
+    return 1 + value.id
 
 
 @dataclass(frozen=True, slots=True)
 class Mailbox:
-    """Offsets. It starts with a 32-bit flag for each row."""
+    """Offsets. Each word has cache lines to itself, since a different side polls it."""
 
     choices: int
     inputs: int
@@ -32,11 +44,11 @@ class Mailbox:
     @classmethod
     def of(cls, rows: int, width: int, used: int = 1) -> "Mailbox":
         """`used` is the number of experts that a row chooses."""
-        choices = align(4 * rows)
+        choices = 4 * ALIGNMENT
         inputs = choices + align(4 * rows * 2 * used)
         results = inputs + 4 * rows * width
         return cls(choices, inputs, results, results + 4 * rows * used * width)
 
     def addresses(self, base: int) -> dict[str, int]:
-        offsets = {FLAGS: 0, CHOICES: self.choices, INPUTS: self.inputs, RESULTS: self.results}
-        return {name: base + offset for name, offset in offsets.items()}
+        offsets = (*range(0, self.choices, ALIGNMENT), self.choices, self.inputs, self.results)
+        return {name: base + offset for name, offset in zip(PARTS, offsets, strict=True)}

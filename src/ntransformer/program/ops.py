@@ -379,6 +379,43 @@ class Receive:
     dst: Value
 
 
+@dataclass(frozen=True, slots=True)
+class AwaitHost:
+    """Holds a GPU back until the CPU has answered that job. If it `posts`, it asks for it first."""
+
+    dst: Value
+    job: int
+    posts: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Deal:
+    """Divides the chosen experts that a GPU lacks between the CPU and the link, and posts the job.
+
+    The CPU takes the least used, since its time grows with an expert's rows and the link's does
+    not. In units of the link's time for one expert, it needs `cpu_first` for an expert's first row
+    and `cpu_more` for each other, and the link starts `lead` later. It takes each expert that it
+    would have done no later than the link would, and any beyond `waves` times `slots`.
+
+    Each `wave` copies that many more from `ram_table(layer)` to `passing_slots(layer)`, and lists
+    them in `AT_HAND` for the next `Experts`. The first lists the resident ones too, and marks the
+    CPU's in `FOR_CPU` for `CombineExperts`.
+    """
+
+    choices: Value
+    dst: Value
+    layer: int
+    job: int
+    count: int
+    slots: int
+    slot_bytes: int
+    waves: int = 0
+    wave: int = 0
+    cpu_first: float = 0.0
+    cpu_more: float = 0.0
+    lead: float = 0.0
+
+
 Op = (
     Embed
     | RopeTable
@@ -402,6 +439,8 @@ Op = (
     | GatherRows
     | Send
     | Receive
+    | AwaitHost
+    | Deal
 )
 
 
@@ -456,6 +495,23 @@ class Program:
 def pointer_table(layer: int) -> str:
     """The name under which `Executor.bind` is given the table of an `Experts` op."""
     return f"experts of {layer}"
+
+
+def ram_table(layer: int) -> str:
+    """Likewise for the experts in RAM. The entry of one that is not there means nothing."""
+    return f"experts of {layer} in RAM"
+
+
+def passing_slots(layer: int) -> str:
+    return f"slots for experts of {layer}"
+
+
+def choice_log(layer: int) -> str:
+    """If this is given, a GPU's `Route` also writes its choices there, as int32, for the host."""
+    return f"choices of {layer}"
+
+
+AT_HAND, FOR_CPU = "experts at hand", "experts for the CPU"
 
 
 def operands(op: Op) -> dict[str, object]:

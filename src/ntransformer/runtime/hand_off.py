@@ -1,82 +1,158 @@
 """The host's side of the mailbox: the CPU computes from weights in RAM, and only activations cross.
 
-The GPU's writes are known by the flags. The CPU's need none: the ops that read them are submitted
-only once they are done, and the GPU has run those by the time it raises the flags again.
+For a whole pass the CPU runs whatever the GPU posts, with no Python between two jobs. It does so on
+a thread of its own, since the driver may block the one that submits until the GPU has been served.
 """
 
 import ctypes
+import threading
+from collections.abc import Callable
 from dataclasses import replace
+from queue import Empty, SimpleQueue
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ntransformer.devices.base import Device, Executor
+from ntransformer.devices.base import Device, Executor, HostDevice
 from ntransformer.planning.cost import offloadable
+from ntransformer.planning.packing import BLOCK
 from ntransformer.planning.plan import Plan
 from ntransformer.planning.schedule import through_mailbox
 from ntransformer.program.batch import Batch, Capacity, Span
-from ntransformer.program.mailbox import FLAGS, Mailbox
-from ntransformer.program.ops import Program
-from ntransformer.storage.memory import view
+from ntransformer.program.mailbox import (
+    ANSWERED,
+    EXPECTED,
+    FETCHED,
+    GIVEN_UP,
+    POSTED,
+    Mailbox,
+    job_number,
+)
+from ntransformer.program.ops import Program, pointer_table
+from ntransformer.runtime.weights import Weights
+from ntransformer.storage.memory import THREAD_PREFIX, view
 
 POLLS = 4000
 """About two milliseconds. Sleeping on a fence would cost more than a layer's attention takes, but
 a GPU that takes longer than this is waiting for the link, and the core is better given up."""
 
+PATIENCE_SECONDS = 0.05
+"""After this, a wait for the CPU goes on as one for the GPU, which tells if that has failed."""
+
 # A foreign call lets go of the GIL, which the threads that fill the rings need meanwhile.
 _differ = ctypes.CDLL(None).memcmp
 _differ.argtypes = (ctypes.c_void_p, ctypes.c_char_p, ctypes.c_size_t)
 
+_Errand = Callable[[], float]
+
 
 class HandOff:
-    def __init__(self, plan: Plan, gpu: Device, executor: Executor, cpu: Device) -> None:
-        program, rows = plan.placement.program, plan.mailbox_rows
-        groups = offloadable(plan.placement) if plan.offloaded_rows else []
-        ffns = [op for g in groups for op in through_mailbox([program.ops[i] for i in g.ops])]
-        experts = program.experts if plan.cpu_takes_experts else []
-        width, self._used = program.table.columns, experts[0].used if experts else 1
-        layout = Mailbox.of(rows, width, self._used)
+    def __init__(
+        self, plan: Plan, weights: Weights, gpu: Device, executor: Executor, cpu: HostDevice
+    ) -> None:
+        program, rows = plan.placement.program, plan.placement.mailbox_rows
+        groups = (g.ops for g in offloadable(plan.placement))
+        ffns = [through_mailbox(program.ops[ops.start : ops.stop]) for ops in groups]
+        experts = program.experts if plan.placement.caches_experts else []
+        width = program.table.columns
+        layout = Mailbox.of(rows, width, experts[0].used if experts else 1)
         self.addresses = layout.addresses(gpu.allocate_mapped(layout.nbytes))
-        self._gpu, self._box = executor, view(self.addresses[FLAGS], layout.nbytes)
-        self._choices = self._floats(layout.choices, rows, 2 * self._used)
-        self._inputs = self._floats(layout.inputs, rows, width)
+        self._gpu, box = executor, view(self.addresses[POSTED], layout.nbytes)
+        self._inputs = np.ndarray((rows, width), np.float32, box, layout.inputs)
+        words = (self.addresses[name] for name in (POSTED, ANSWERED, EXPECTED))
+        self._posted, self._answered, self._expected = map(ctypes.c_uint32.from_address, words)
+        self._fetched = ctypes.c_uint32.from_address(self.addresses[FETCHED])
+        self._fetched.value = self._fetched_before = 0
 
         # Experts use the mailbox in place of their values, so those need room only once.
         alike = (
             replace(op, src=experts[0].src, choices=experts[0].choices, dst=experts[0].dst)
             for op in experts
         )
-        ops = (*ffns, *alike)
+        ops = (*(op for ffn in ffns for op in ffn), *alike)
         capacity = Capacity(rows, outputs=1, sequences=1, context=rows, pages=0)
         last = next(op.dst for op in reversed(ops) if op.dst.width)
         self.cpu = cpu.executor(Program(ops, (), (), last), capacity)
+        addresses = weights.on_host | self.addresses
+        if store := weights.experts:
+            addresses |= {pointer_table(op.layer): store.ram_table(op.layer) for op in experts}
+        jobs = {job_number(ffn[-2].dst): ffn for ffn in ffns}
+        jobs |= {job_number(op.choices): (op,) for op in experts}
+        self._serve = self.cpu.server(jobs, addresses)
 
-    def begin(self, rows: int) -> None:
-        """Before the GPU is given the step."""
+        self.busy_seconds = 0.0
+        """That the CPU spent on the jobs of the last pass that it served."""
+        self._errands: SimpleQueue[_Errand | None] = SimpleQueue()
+        self._done: SimpleQueue[tuple[_Errand, float | BaseException]] = SimpleQueue()
+        self._serving = False
+        arguments = (self._errands, self._done, self._answered)
+        self._thread = threading.Thread(None, _work, THREAD_PREFIX + "cpu", arguments, daemon=True)
+        self._thread.start()
+
+    def begin(self, rows: int, *, serve: bool) -> None:
+        """While the GPU is idle. Without `serve`, the caller runs each job by itself."""
         self.cpu.begin(Batch((Span((0,) * rows, 0, ()),)), np.empty((rows, 0), np.uint8))
-        self.chosen, self.inputs = self._choices[:rows, : self._used], self._inputs[:rows]
-        self._flags, self._lowered = self._box[: 4 * rows], bytes(4 * rows)
-        self._raised = np.ones(rows, np.uint32).tobytes()
-        self._flags[:] = self._lowered
+        self.inputs = self._inputs[:rows]
+        self._posted.value = self._answered.value = 0
+        if serve:
+            self._expected.value, self._serving = GIVEN_UP, True
+            self._errands.put(self._serve)
+
+    def expect(self, jobs: int) -> None:
+        """All of the pass has been submitted, and it posts that many."""
+        self._expected.value = jobs
+
+    def finish(self) -> None:
+        """Sleeps until they are done, since the cores are better spent on them than on polling."""
+        if self._serving:
+            try:
+                outcome = self._done.get(timeout=PATIENCE_SECONDS)[1]
+            except Empty:
+                self._gpu.fence().wait()
+                outcome = self._done.get()[1]
+            if isinstance(outcome, BaseException):
+                raise outcome
+            self.busy_seconds, self._serving = outcome, False
+
+    def take_fetched_bytes(self) -> int:
+        """That deals have copied since this was last asked."""
+        before, self._fetched_before = self._fetched_before, self._fetched.value
+        return (self._fetched_before - before) % (1 << 32) * BLOCK
 
     def wait_for_gpu(self) -> None:
-        """Returns once the mailbox has what the last Send or Route that was submitted posts."""
-        if self._flags != self._raised:
-            self._poll()
-        self._flags[:] = self._lowered
+        """Returns once the last job that was submitted has been posted."""
+        address, cleared = self.addresses[POSTED], bytes(4)
+        if not any(_differ(address, cleared, 4) for _ in range(POLLS)):
+            self._gpu.fence().wait()
+        self._posted.value = 0
 
-    def wait_for_cpu(self) -> None:
-        self.cpu.fence().wait()
+    def halt(self) -> None:
+        """Leaves the CPU idle and the GPU waiting for nothing. If interrupted, call it again."""
+        if self._serving:
+
+            def nothing() -> float:
+                return 0.0
+
+            self._expected.value = 0
+            self._errands.put(nothing)
+            while self._done.get()[0] is not nothing:
+                pass
+            self._answered.value, self._serving = GIVEN_UP, False
 
     def close(self) -> None:
+        self.halt()
+        self._errands.put(None)
+        self._thread.join()
         self.cpu.close()
 
-    def _poll(self) -> None:
-        flags, raised, nbytes = self.addresses[FLAGS], self._raised, len(self._raised)
-        for _ in range(POLLS):
-            if not _differ(flags, raised, nbytes):
-                return
-        self._gpu.fence().wait()
 
-    def _floats(self, offset: int, rows: int, width: int) -> NDArray[np.float32]:
-        return np.frombuffer(self._box, np.float32, rows * width, offset).reshape(rows, width)
+def _work(
+    errands: SimpleQueue[_Errand | None],
+    done: SimpleQueue[tuple[_Errand, float | BaseException]],
+    answered: ctypes.c_uint32,
+) -> None:
+    while errand := errands.get():
+        try:
+            done.put((errand, errand()))
+        except BaseException as error:
+            answered.value = GIVEN_UP
+            done.put((errand, error))

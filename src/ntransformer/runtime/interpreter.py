@@ -6,10 +6,10 @@ from functools import partial
 from typing import Protocol
 
 from ntransformer.devices.base import Executor, Link
+from ntransformer.planning.misses import Dealing
 from ntransformer.planning.plan import Plan
 from ntransformer.planning.schedule import (
     Call,
-    HandOver,
     Release,
     Run,
     Schedule,
@@ -20,8 +20,8 @@ from ntransformer.planning.schedule import (
     schedule,
 )
 from ntransformer.program.batch import Batch, StepResult
-from ntransformer.program.ops import Group, Receive, Send
-from ntransformer.runtime.experts.cache import ExpertCache, Misses
+from ntransformer.program.ops import Experts, Group
+from ntransformer.runtime.experts.cache import ExpertCache
 from ntransformer.runtime.hand_off import HandOff
 from ntransformer.runtime.stream import Stream
 from ntransformer.runtime.weights import Weights
@@ -42,11 +42,12 @@ class Hook(Protocol):
 @dataclass(frozen=True, slots=True)
 class BoundSchedule:
     schedule: Schedule
-    actions: tuple[tuple[int | None, Callable[[], None]], ...]
-    """Of each task, with the op by which it can be left out."""
+    actions: tuple[tuple[int | None, int, Callable[[], None]], ...]
+    """Of each task, after the op by which it can be left out and the jobs that it posts."""
     streamed_bytes: int
-    uses_mailbox: bool
-    misses: Misses
+    offloaded_bytes: int
+    is_served: bool
+    dealing: Dealing | None
     cached_layers: range
 
 
@@ -66,7 +67,7 @@ class Interpreter:
     ) -> None:
         self._plan, self._executor, self._link, self._reader = plan, executor, link, reader
         self._weights, self._hand_off, self.cache, self.hook = weights, hand_off, cache, hook
-        self._bound: dict[tuple[bool, tuple[Group, ...], Misses], BoundSchedule] = {}
+        self._bound: dict[tuple[bool, tuple[Group, ...], Dealing | None], BoundSchedule] = {}
         self._by_rows: dict[tuple[bool, int], BoundSchedule] = {}
         self._stream: Stream | None = None
         self._flowing: Schedule | None = None
@@ -80,24 +81,33 @@ class Interpreter:
         rows = len(tokens)
         bound = self._by_rows.get((drafting, rows)) or self._choose(drafting, rows)
         cache = self.cache if bound.cached_layers else None
+        hand_off = self._hand_off if bound.is_served or bound.dealing else None
         try:
             if self._in_pass:
                 self._recover()
             self._in_pass, self._left_out = True, ()
             stream = None if drafting else self._begin_lap(bound.schedule)
-            if bound.uses_mailbox and self._hand_off is not None:
-                self._hand_off.begin(rows)
             if cache is not None:
-                cache.begin(batch, bound.cached_layers, bound.misses)
+                cache.begin(batch, bound.cached_layers, bound.dealing)
+            if hand_off is not None:
+                hand_off.begin(rows, serve=bound.is_served)
             self._executor.begin(batch, self._weights.embeddings(tokens))
-            for op, action in bound.actions:
+            posted = 0
+            for op, jobs, action in bound.actions:
                 if op not in self._left_out:
                     action()
+                    posted += jobs
+            if hand_off is not None:
+                hand_off.expect(posted)
             if stream is not None:
                 self.through_ring += bound.streamed_bytes - stream.spared_bytes
             if cache is not None:
                 cache.end(may_swap=not drafting)
+            if hand_off is not None:
+                hand_off.finish()
             result = self._executor.finish()
+            if cache is not None:
+                cache.finish()
             self._in_pass = False
         except BaseException:
             # The rings stand in mid-pass; the next step starts them afresh.
@@ -108,6 +118,9 @@ class Interpreter:
     def drain(self) -> None:
         """Stops streaming and forgets what was fetched ahead."""
         self._flowing = None
+        # First, since the stream's threads may be waiting for a GPU that waits for the CPU.
+        if self._hand_off is not None:
+            self._hand_off.halt()
         # A stream is kept until it has stopped, since stopping can be interrupted too.
         if self._stream is not None:
             self._stream.stop()
@@ -134,57 +147,67 @@ class Interpreter:
         self._stream.begin_pass()
         return self._stream
 
+    def replan(self, plan: Plan) -> None:
+        """The same placement at other rates."""
+        self._plan = plan
+        self._by_rows.clear()
+
     def _choose(self, drafting: bool, rows: int) -> BoundSchedule:
         offloaded = self._plan.offloaded_at(rows) if self._hand_off and not drafting else ()
-        key = drafting, offloaded, self.cache.misses_at(rows) if self.cache else Misses.DEVICE
+        dealing = None
+        if self.cache and self._hand_off:
+            dealing = self._plan.dealing(rows, fetches=self.cache.is_fetchable)
+        key = drafting, offloaded, dealing
         if key not in self._bound:
             self._bound[key] = self._bind(*key)
         self._by_rows[drafting, rows] = self._bound[key]
         return self._bound[key]
 
-    def _bind(self, drafting: bool, offloaded: tuple[Group, ...], misses: Misses) -> BoundSchedule:
+    def _bind(
+        self, drafting: bool, offloaded: tuple[Group, ...], dealing: Dealing | None
+    ) -> BoundSchedule:
         placement, cuts = self._plan.placement, self.hook.cuts if self.hook else ()
-        order = draft_schedule(placement) if drafting else schedule(placement, offloaded, cuts)
+        if drafting:
+            order = draft_schedule(placement, dealing)
+        else:
+            order = schedule(placement, offloaded, cuts, dealing)
         slots = order.disk if self._link is None else order.link
         addresses = dict(self._weights.on_device)
         for slot in slots:
             addresses |= self._weights.in_slot(slot)
+        if self.cache:
+            addresses |= self.cache.addresses(dealt=dealing is not None)
         actions = tuple(
-            (t.at if isinstance(t, Run | HandOver) else None, self._action(t, addresses, misses))
+            (t.at, t.jobs, self._run(t, addresses, dealing is not None))
+            if isinstance(t, Run)
+            else (None, 0, self._action(t))
             for t in order.tasks
         )
-        layers = [task.layer for task in order.tasks if isinstance(task, Supply)]
+        program = (drafting and placement.program.draft) or placement.program
+        layers = [op.layer for op in program.ops if self.cache and isinstance(op, Experts)]
         return BoundSchedule(
             order,
             actions,
             placement.matrix_bytes([slot.op for slot in slots]),
-            bool(offloaded or (layers and misses != Misses.DEVICE)),
-            misses,
+            placement.matrix_bytes(op for group in offloaded for op in group.ops),
+            any(jobs for _, jobs, _ in actions),
+            dealing if layers else None,
             range(layers[0], layers[-1] + 1) if layers else range(0),
         )
 
-    def _action(
-        self, task: Task, addresses: Mapping[str, int], misses: Misses
-    ) -> Callable[[], None]:
-        hand_off, cache = self._hand_off, self.cache
+    def _run(self, task: Run, addresses: Mapping[str, int], dealt: bool) -> Callable[[], None]:
+        if self._hand_off and (dealt or task.jobs):
+            addresses = {**addresses, **self._hand_off.addresses}
+        return self._executor.bind(task.ops, addresses).run
+
+    def _action(self, task: Task) -> Callable[[], None]:
         match task:
-            case Run(ops=ops, on_cpu=True) if hand_off:
-                return hand_off.cpu.bind(ops, self._weights.on_host | hand_off.addresses).run
-            case Run(ops=(Send() | Receive(),) as ops) if hand_off:
-                return self._executor.bind(ops, hand_off.addresses).run
-            case Run(ops=ops):
-                posted = cache.addresses(ops, misses) if cache else {}
-                return self._executor.bind(
-                    ops, {**addresses, **posted} if posted else addresses
-                ).run
-            case HandOver(to_cpu=to_cpu) if hand_off:
-                return hand_off.wait_for_gpu if to_cpu else hand_off.wait_for_cpu
             case Wait():
                 return lambda: self._running().wait_for_slot()
             case Release():
                 return lambda: self._running().release_slot()
-            case Supply(layer=layer) if cache:
-                return partial(cache.supply, layer)
+            case Supply(layer=layer) if self.cache:
+                return partial(self.cache.supply, layer)
             case Call(before=op) if self.hook:
                 return partial(self._call, self.hook, op)
         raise ValueError(f"nothing was loaded that could do {task}")

@@ -56,14 +56,16 @@ class Loader:
         self._buffers.append(HostBuffer(nbytes + READ_PAST_END))
         return self._buffers[-1].address
 
-    def pin(self, address: int, nbytes: int, until: ExitStack | None = None) -> None:
+    def pin(self, address: int, nbytes: int, until: ExitStack | None = None) -> bool:
+        """Whether it is pinned."""
         if self._link is None or not self._pinning or not nbytes:
-            return
+            return False
         if self._link.pin(address, nbytes):
             (until or self._cleanup).callback(self._link.unpin, address)
         else:
             self._pinning = False
             log.warning("The system refused to pin more RAM, so copies to the GPU will be slower.")
+        return self._pinning
 
     def fill(self, tensors: Sequence[Tensor], addresses: Mapping[str, int]) -> Iterator[Tensor]:
         """Yields each tensor once it is in host memory, while the later ones are being read."""

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import numpy as np
 from numpy.typing import NDArray
 
-from ntransformer.devices.base import Device, Executor
+from ntransformer.devices.base import Device, Executor, HostDevice
 from ntransformer.errors import closed_model
 from ntransformer.planning.drafts import ModelDraft
 from ntransformer.planning.plan import Plan, make_plan
@@ -38,7 +38,7 @@ class Runner:
         plan: Plan,
         device: Device,
         reader: Reader,
-        cpu: Device | None = None,
+        cpu: HostDevice | None = None,
         progress: Progress = silent,
         *,
         draft_reader: Reader | None = None,
@@ -72,10 +72,10 @@ class Runner:
             )
             hand_off = cache = None
             if cpu is not None and plan.mailbox_rows:
-                hand_off = HandOff(plan, device, executor, cpu)
+                hand_off = HandOff(plan, weights, device, executor, cpu)
                 cleanup.callback(hand_off.close)
             if (store := weights.experts) and placement.caches_experts:
-                cache = ExpertCache(plan, store, weights, executor, reader, hand_off)
+                cache = ExpertCache(plan, store, weights, device, executor, reader, hand_off)
                 cleanup.callback(cache.halt)
             self.interpreter = Interpreter(
                 plan, executor, device.link, reader, weights, hand_off, cache, hook

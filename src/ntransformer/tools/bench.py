@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
-from itertools import cycle
+from itertools import chain, cycle
 from pathlib import Path
 from statistics import median
 from time import perf_counter
@@ -16,6 +16,7 @@ from typing import cast
 from ntransformer.decoding.loop import Loop, Stepper
 from ntransformer.decoding.sampling import Sampling
 from ntransformer.decoding.sequence import Request, Sequence
+from ntransformer.decoding.shares import most_rows
 from ntransformer.engine.loading import Source
 from ntransformer.engine.speculation import speculation_for
 from ntransformer.engine.wiring import start
@@ -38,6 +39,9 @@ LEAD_IN = 2
 """Untimed passes before each timed decode. They use up the weights fetched during the prefill."""
 
 WARM_UP_TOKENS = 8
+
+GREEDY, WANDERING = Sampling(temperature=0), Sampling(temperature=100, top_k=40, top_p=1)
+"""Greedy text soon repeats itself, and so would a model's own choices of experts."""
 
 IMPOSED_DEPTHS = (3, 8)
 """With imposed acceptance and no --draft-k: of a chain, and the most of a tree of a given size."""
@@ -189,7 +193,8 @@ def bench(
                     "few for these trees. Lower --draft-nodes or --parallel, or allow more memory."
                 )
             stepper = cast("Stepper", AcceptingStepper(stepper, cycle([accept])))
-        timer = _Timer(stepper, speculation, source.vocabulary, parallel, depth)
+        sampling = WANDERING if plan.placement.experts and workload.routing == "own" else GREEDY
+        timer = _Timer(stepper, speculation, sampling, source.vocabulary, parallel, depth)
         total, finished = len(tests) * (1 + workload.repeat), 0
 
         def tick() -> None:
@@ -228,8 +233,8 @@ def _with_room_to_accept(options: Options, accept: int) -> Options:
         raise InputError(f"--accept needs a draft, and --spec {options.spec} loads none.")
     if accept > MAX_DRAFT_DEPTH:
         raise InputError(f"--accept must be from 0 to {MAX_DRAFT_DEPTH}, not {accept}.")
-    chain, tree = IMPOSED_DEPTHS
-    nodes = options.draft_nodes or options.draft_k or max(accept, chain)
+    in_chain, tree = IMPOSED_DEPTHS
+    nodes = options.draft_nodes or options.draft_k or max(accept, in_chain)
     depth = options.draft_k or min(nodes, max(accept, tree))
     if accept > min(nodes, depth):
         flag = "--draft-k" if options.draft_k and accept > depth else "--draft-nodes"
@@ -289,11 +294,11 @@ def _timing(test: _Test, runs: list[_Run], limit: float | None) -> Timing:
 def _with_prediction(timing: Timing, plan: Plan, options: Options, workload: Workload) -> Timing:
     count, even = options.parallel, workload.routing == "uniform"
     if timing.kind == "prefill":
-        total, most = count * timing.tokens, plan.placement.capacity.rows
-        seconds = sum(
-            plan.cost(min(most, total - done), timing.depth + done // count, count).seconds
-            for done in range(0, total, most)
-        )
+        total, done, seconds = count * timing.tokens, 0, 0.0
+        while done < total:
+            rows = min(total - done, most_rows(total - done, plan.placement.capacity, plan.seconds))
+            seconds += plan.cost(rows, timing.depth + done // count, count).seconds
+            done += rows
         return replace(timing, predicted_tok_s=total / seconds)
     depth = timing.depth + timing.tokens // 2
     if timing.rounds is None:
@@ -314,11 +319,13 @@ class _Timer:
         self,
         stepper: Stepper,
         speculation: Speculation | None,
+        sampling: Sampling,
         vocabulary: int,
         parallel: int,
         depth: int,
     ) -> None:
         self._stepper, self._loop = stepper, Loop(stepper, speculation)
+        self._sampling = sampling
         self._speculates = speculation is not None
         self._lead_in_tokens = LEAD_IN * (1 + (speculation.depth or DEPTH) if speculation else 1)
         self._random, self._ids = random.Random(0), range(vocabulary)
@@ -342,7 +349,7 @@ class _Timer:
             Request(
                 prompt=history[:depth] + self._random.choices(self._ids, k=fresh),
                 max_tokens=max_tokens,
-                sampling=Sampling(temperature=0),
+                sampling=replace(self._sampling, seed=self._random.getrandbits(31)),
                 reuse_prefix=depth > 0,
             )
             for history in self._histories
@@ -350,7 +357,11 @@ class _Timer:
         return [Sequence(request, self._loop.context) for request in requests]
 
     def _prefill(self, sequences: list[Sequence]) -> _Run:
-        seconds, streamed, uses = self._finish(self._loop.run(sequences))
+        steps = self._loop.run(sequences)
+        if self._stepper.capacity.borrows(sum(len(each.tokens) for each in sequences)):
+            # The pass after it fills the borrowed memory again, which is part of its cost.
+            steps = chain(steps, self._loop.run(self._sequences(0, 1, 1)[:1]))
+        seconds, streamed, uses = self._finish(steps)
         tokens = sum(each.stats.prompt_tokens - each.stats.cached_tokens for each in sequences)
         return _Run(tokens, seconds, streamed, uses)
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ntransformer.planning.experts import SKEW
+from ntransformer.planning.demand import SKEW
 from ntransformer.program.batch import Batch, Routing, StepResult
 from ntransformer.runtime.runner import Runner
 

@@ -2,7 +2,7 @@
 
 import ctypes
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +16,7 @@ from ntransformer.devices.cpu.recurrent import RecurrentStates
 from ntransformer.devices.cpu.workspace import lay_out_workspace
 from ntransformer.errors import DeviceError
 from ntransformer.program.batch import PAGE_SIZE, Batch, Capacity, Replay, Span, StepResult
+from ntransformer.program.mailbox import ANSWERED, EXPECTED, POSTED
 from ntransformer.program.ops import Op, Program, RopeTable, Value
 from ntransformer.program.sampling import draw_token, rank_tokens
 from ntransformer.storage.memory import HostBuffer
@@ -35,6 +36,22 @@ class CpuSubgraph:
 
     def run(self) -> None:
         self.executor.run(self.calls)
+
+
+class _Server:
+    """It keeps the calls alive."""
+
+    def __init__(self, jobs: Mapping[int, Calls], addresses: Mapping[str, int]) -> None:
+        self._jobs, self._lists = jobs, (C.CallList * (1 + max(jobs)))()
+        for number, calls in jobs.items():
+            address, count = ctypes.addressof(calls.array), len(calls.array)
+            self._lists[number] = C.CallList(calls=address, count=count)
+        self.arguments = C.Server(
+            posted=addresses[POSTED],
+            answered=addresses[ANSWERED],
+            expected=addresses[EXPECTED],
+            jobs=ctypes.addressof(self._lists),
+        )
 
 
 class CpuExecutor:
@@ -82,6 +99,18 @@ class CpuExecutor:
         states = self._states[:], self._open_recurrent().arguments
         lowering = Lowering(self._base, self._layout, *states, self._embedding_tables, addresses)
         return CpuSubgraph(self, self._pool.prepare([lowering.call(op) for op in ops]))
+
+    def server(
+        self, jobs: Mapping[int, Sequence[Op]], addresses: Mapping[str, int]
+    ) -> Callable[[], float]:
+        bound = {number: self.bind(ops, addresses).calls for number, ops in jobs.items()}
+        server = _Server(bound, addresses)
+
+        def serve() -> float:
+            self._open_memory()
+            return self._pool.serve(self._step, server.arguments)
+
+        return serve
 
     def begin(self, batch: Batch, embeddings: NDArray[np.uint8]) -> None:
         rows, capacity = batch.rows, self._capacity

@@ -12,7 +12,7 @@ from ntransformer.errors import ModelError
 from ntransformer.formats.quant import SUPPORTED
 from ntransformer.formats.tensor import Tensor
 from ntransformer.program import ops
-from ntransformer.program.mailbox import CHOICES, FLAGS, INPUTS, RESULTS
+from ntransformer.program.mailbox import CHOICES, INPUTS, RESULTS
 from ntransformer.program.ops import Norm, Op, Value, pointer_table
 from ntransformer.program.states import KvState
 
@@ -78,6 +78,7 @@ class Lowering:
                 return "copy", C.Copy(dst=self.addresses[RESULTS], src=self._at(src), **_shape(src))
             case ops.Receive(dst=dst):
                 return "copy", C.Copy(dst=self._at(dst), src=self.addresses[INPUTS], **_shape(dst))
+        raise TypeError(f"only a GPU runs {op}")
 
     def _at(self, operand: Value | Tensor | None) -> int:
         if isinstance(operand, Value):
@@ -208,7 +209,7 @@ class Lowering:
 
     def _experts(self, op: ops.Experts) -> Any:
         _check_experts(op.count)
-        if FLAGS in self.addresses:
+        if CHOICES in self.addresses:
             parts = {"dst": RESULTS, "src": INPUTS, "choices": CHOICES}
             values = {name: self.addresses[part] for name, part in parts.items()}
         else:

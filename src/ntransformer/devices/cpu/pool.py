@@ -46,15 +46,24 @@ class Pool:
     def run(self, step: ctypes.Structure, calls: Calls) -> None:
         """Returns when all are done. Other Python threads run meanwhile."""
         with self._lock:
-            if not self._stop.alive:
-                raise DeviceError("The CPU device has been closed. Load the model again.")
+            self._check_is_open()
             cursor, count = C.Cursor(), len(calls.array)
             while not self._library.nt_run(step, calls.array, count, cursor, TURN_NANOSECONDS):
                 pass
 
+    def serve(self, step: ctypes.Structure, server: ctypes.Structure) -> float:
+        """Returns the seconds that it spent on jobs. Signals do not end it."""
+        with self._lock:
+            self._check_is_open()
+            return float(self._library.nt_serve(step, server)) / 1e9
+
     def close(self) -> None:
         with self._lock:
             self._stop()
+
+    def _check_is_open(self) -> None:
+        if not self._stop.alive:
+            raise DeviceError("The CPU device has been closed. Load the model again.")
 
 
 def _stop(kernels: ctypes.CDLL, handle: int, owner: int) -> None:

@@ -1,5 +1,6 @@
 """A GPU as a `Device`."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -82,7 +83,8 @@ class CudaDevice:
     def executor(
         self, program: Program, capacity: Capacity, progress: Progress = silent
     ) -> CudaExecutor:
-        return CudaExecutor(self._gpu, program, capacity, progress)
+        link_rate = self._slow_link.rate if self._slow_link else math.inf
+        return CudaExecutor(self._gpu, program, capacity, progress, link_rate)
 
     def close(self) -> None:
         self._gpu.close()

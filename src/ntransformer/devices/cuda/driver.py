@@ -93,6 +93,11 @@ class _Link(_Queue):
         cu.cuCtxSetCurrent(self._context)
         cu.cuMemHostUnregister(address)
 
+    def reaches(self, address: int) -> bool:
+        self.enter()
+        status, there = cu.cuMemHostGetDevicePointer(address, 0)
+        return not status and int(there) == address
+
     def copy(self, dst: int, src: int, nbytes: int) -> None:
         self.enter()
         _call(cu.cuMemcpyHtoDAsync, dst, src, nbytes, self.stream)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import takewhile
 from time import perf_counter
 
@@ -17,7 +17,7 @@ from ntransformer.devices.cuda.step import WIDE_ROWS, Shape, StepWriter
 from ntransformer.devices.cuda.workspace import lay_out
 from ntransformer.errors import ModelError
 from ntransformer.program.batch import MAX_RANKED, PAGE_SIZE, Batch, Capacity, Replay, StepResult
-from ntransformer.program.mailbox import FLAGS
+from ntransformer.program.mailbox import POSTED
 from ntransformer.program.ops import Attention, Op, Program, StoreKv, Value
 from ntransformer.progress import Progress
 from ntransformer.storage.memory import view
@@ -44,8 +44,8 @@ class _Subgraph:
     ) -> None:
         self._executor, self._gpu, self._ops, self._addresses = executor, gpu, ops, addresses
         self._by_shape: dict[Shape, _Lowered] = {}
-        # After a hand-off to the CPU nothing is queued, so the GPU waits for every launch.
-        self._fewest_for_graph = 2 if FLAGS in addresses else FEWEST_FOR_GRAPH
+        # Beside the CPU's work, launches take a core from it or keep the GPU waiting.
+        self._fewest_for_graph = 2 if POSTED in addresses else FEWEST_FOR_GRAPH
 
     def run(self) -> None:
         executor = self._executor
@@ -80,7 +80,9 @@ class _Subgraph:
 
 
 class CudaExecutor:
-    def __init__(self, gpu: Gpu, program: Program, capacity: Capacity, progress: Progress) -> None:
+    def __init__(
+        self, gpu: Gpu, program: Program, capacity: Capacity, progress: Progress, link_rate: float
+    ) -> None:
         attentions = [op for op in program.every_op if isinstance(op, Attention | StoreKv)]
         group = max((op.heads // op.kv.heads for op in attentions), default=1)
         if group > WIDE_ROWS:
@@ -93,7 +95,8 @@ class CudaExecutor:
         step_bytes = workspace.kv - workspace.step
         self._base = base = gpu.allocate(workspace.nbytes)
         gpu.zero(base + workspace.counters, workspace.step - workspace.counters)
-        self._lowering = lowering.Lowering(program, capacity, gpu.traits, base)
+        self._lower = partial(lowering.Lowering, program, capacity, gpu.traits, base, link_rate)
+        self._lowering = self._own = self._borrowing = self._lower()
         self._planes = [p for s in range(len(program.states)) for p in self._lowering.planes(s)]
         planes = b"".join(STRUCTS.KvPlane(slots=at, slot_words=n // 4) for at, n in self._planes)
 
@@ -118,15 +121,17 @@ class CudaExecutor:
         self._writer = StepWriter(view(self._step, step_bytes), group, embedding_bytes, states)
 
         # The GPU idles while these are made, and decoding asks for the same few again and again.
-        lower, sections, step, choices = (
-            self._lowering,
+        at, sections, step, choices = (
+            self._own.step,
             self._writer.sections,
             self._step,
             self._choices,
         )
-        self._fetching = lru_cache(64)(lambda nbytes: [lowering.copy(lower.step, step, nbytes)])
+        self._fetching = lru_cache(64)(lambda nbytes: [lowering.copy(at, step, nbytes)])
         self._sampling = lru_cache(64)(
-            lambda shape, ranked: [lower.sample(shape.outputs, ranked, sections(shape), choices)]
+            lambda lower, shape, ranked: [
+                lower.sample(shape.outputs, ranked, sections(shape), choices)
+            ]
         )
 
         self.set_up_seconds = 0.0
@@ -140,6 +145,9 @@ class CudaExecutor:
 
     def wait_for(self, fence: Fence) -> None:
         self._gpu.wait_for(fence)
+
+    def borrow_from(self, address: int) -> None:
+        self._borrowing = self._lower(address)
 
     def bind(self, ops: Sequence[Op], addresses: Mapping[str, int]) -> _Subgraph:
         self._subgraphs.append(_Subgraph(self, self._gpu, ops, addresses))
@@ -155,12 +163,13 @@ class CudaExecutor:
             self._gpu.synchronize()
         self._idle, self._batch = False, batch
         self.shape, nbytes = self._writer.write(batch, embeddings)
+        self._lowering = self._borrowing if self.capacity.borrows(self.shape.rows) else self._own
         self._gpu.launch(self._fetching(nbytes))
 
     def finish(self) -> StepResult:
         outputs, ranked = self.shape.outputs, max(1, self._batch.ranked)
         if outputs:
-            self._gpu.launch(self._sampling(self.shape, ranked))
+            self._gpu.launch(self._sampling(self._lowering, self.shape, ranked))
         self._gpu.synchronize()
         self._idle = True
         choices = self._drawn[: outputs * ranked].tolist()

@@ -11,7 +11,7 @@ from ntransformer.devices.cuda import linear
 from ntransformer.devices.cuda.gpu import Kernel, Launch, Traits
 from ntransformer.devices.cuda.tilings import EXPERT_TILINGS, NARROW_TOKENS, Tiling
 from ntransformer.devices.cuda.workspace import expert_tiles
-from ntransformer.program.ops import Experts, pointer_table
+from ntransformer.program.ops import Experts
 
 SORT = Kernel("sort_choices")
 SORT_THREADS = 512
@@ -28,7 +28,12 @@ class Buffers(NamedTuple):
 
 
 def launches(
-    op: Experts, rows: int, buffers: Buffers, addresses: Mapping[str, int], traits: Traits
+    op: Experts,
+    rows: int,
+    buffers: Buffers,
+    table: int,
+    addresses: Mapping[str, int],
+    traits: Traits,
 ) -> Iterator[Launch]:
     choices, tiling = rows * op.used, _tiling(op, rows)
     tiles = expert_tiles(op, rows, tiling.tokens)
@@ -53,7 +58,7 @@ def launches(
             dst_width=job.parts[0].weight.rows,
             epsilon=norm.epsilon if norm else 0,
             scale=1,
-            pointer_table=addresses[pointer_table(op.layer)],
+            pointer_table=table,
             choices=buffers.choices,
             sorted=buffers.sorted,
             matrix=matrix,

@@ -16,18 +16,26 @@ from ntransformer.devices.cuda.gpu import STRUCTS, Kernel, Launch, Traits
 from ntransformer.devices.cuda.states import REPLAY
 from ntransformer.devices.cuda.step import Sections, Shape
 from ntransformer.devices.cuda.tilings import TABLE_WORDS
-from ntransformer.devices.cuda.workspace import lay_out
+from ntransformer.devices.cuda.workspace import (
+    SPLIT_COUNTERS,
+    lay_out,
+    lay_out_rows,
+    without_borrowing,
+)
 from ntransformer.formats.tensor import Tensor
 from ntransformer.program import ops
 from ntransformer.program.batch import PAGE_SIZE, Capacity
-from ntransformer.program.mailbox import CHOICES, FLAGS, INPUTS, RESULTS
+from ntransformer.program.mailbox import ANSWERED, CHOICES, FETCHED, INPUTS, POSTED, RESULTS
 from ntransformer.program.memory import RecurrentLayout, align, lay_out_scratch
-from ntransformer.program.ops import Norm, Op, Program, Value, pointer_table
+from ntransformer.program.ops import AT_HAND, FOR_CPU, Norm, Op, Program, Value, pointer_table
 
 COPY, SAMPLE = Kernel("copy"), Kernel("sample")
 MOVE_KV, READ_ALL = Kernel("move_kv"), Kernel("read_all")
 
 SIZES = STRUCTS.constants
+
+FETCHING_BLOCKS = 32
+"""Enough to keep the link full of reads."""
 
 
 def kernels_for(program: Program, capacity: Capacity, traits: Traits) -> set[Kernel]:
@@ -74,20 +82,35 @@ def move_kv(planes: int, plane_count: int, moves: Sequence[tuple[int, int]]) -> 
 
 
 class Lowering:
-    """Knows where everything lies in the workspace at `base`."""
+    """Knows where everything lies in the workspace at `base`, or in memory that is `borrowed`.
 
-    def __init__(self, program: Program, capacity: Capacity, traits: Traits, base: int) -> None:
+    Kernels read weights from RAM no quicker than at the `link_rate`.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        capacity: Capacity,
+        traits: Traits,
+        base: int,
+        link_rate: float = math.inf,
+        borrowed: int = 0,
+    ) -> None:
         self.program, self.capacity, self.traits = program, capacity, traits
         self.base, self.workspace = base, lay_out(program, capacity)
         self.tables, self.recurrents = program.tables, RecurrentLayout.of(program)
-        self._scratch = lay_out_scratch(program, capacity).offsets
+        held = capacity if borrowed else without_borrowing(capacity)
+        self._scratch = lay_out_scratch(program, held).offsets
+        self._values, room = borrowed or base, lay_out_rows(program, held)
+        self.staged, self.hidden = self._values + room.staged, self._values + room.hidden
+        self.sorted, self.link_rate = self._values + room.sorted, link_rate
         self._slots = capacity.pages * PAGE_SIZE
         sizes = (align(self._slots * s.token_bytes(capacity.kv_type)) for s in program.states)
         self._caches = list(accumulate(sizes, initial=base + self.workspace.kv))
         self.step = base + self.workspace.step
 
     def address(self, value: Value) -> int:
-        return self.base + self.workspace.scratch + self._scratch[value]
+        return self._values + self._scratch[value]
 
     def planes(self, state: int) -> list[tuple[int, int]]:
         """The address and the bytes a slot of each plane of a layer's cache: see attention.cuh."""
@@ -164,11 +187,16 @@ class _Step:
             case ops.CombineExperts():
                 return self._combine_experts(op, rows)
             case ops.Send():
-                posted = {"posted": self.addresses[INPUTS], "flags": self.addresses[FLAGS]}
-                threads = SIZES["SEND_THREADS"]
-                return self._launch(op, (rows, 1), threads, 0, width=op.src.width, **posted)
+                fields = {"width": op.src.width, "posted": self.addresses[INPUTS]}
+                return self._launch(op, (rows, 1), SIZES["SEND_THREADS"], 0, **fields)
             case ops.Receive():
-                return self._by_value(op, rows, posted=self.addresses[RESULTS])
+                fields = {"quarters": op.dst.width // 4, "posted": self.addresses[RESULTS]}
+                return self._launch(op, (-(-op.dst.width // 256), rows), 64, 0, **fields)
+            case ops.AwaitHost():
+                posted, answered = self.addresses[POSTED] * op.posts, self.addresses[ANSWERED]
+                return self._launch(op, (1, 1), 32, 0, posted=posted, answered=answered)
+            case ops.Deal():
+                return self._deal(op, rows)
         raise TypeError(f"{op} takes several launches")
 
     def _address(self, operand: Any) -> Any:
@@ -220,8 +248,7 @@ class _Step:
         return self._launch(op, grid, 128, 0, pairs=pairs, tokens=rows, **fields)
 
     def _linear(self, op: ops.Linear, rows: int) -> Iterator[Launch]:
-        staged = self.within.base + self.within.workspace.staged
-        operands = (op.src, op.norm, op.residual, op.dst, staged)
+        operands = (op.src, op.norm, op.residual, op.dst, self.within.staged)
         buffers = linear.Buffers(*(self._address(operand) or 0 for operand in operands))
         return linear.launches(op, rows, buffers, self.addresses, self.within.traits)
 
@@ -289,29 +316,48 @@ class _Step:
         if self.shape.imposed:
             skipped = 4 * op.layer * rows * op.used
             fields["imposed"] = self.within.step + self.sections.routing + skipped
-        if FLAGS in self.addresses:
-            parts = {"posted_flags": FLAGS, "posted_choices": CHOICES, "posted_inputs": INPUTS}
-            fields |= {name: self.addresses[part] for name, part in parts.items()}
+        parts = {"log": ops.choice_log(op.layer), "posted_inputs": INPUTS}
+        fields |= {name: self.addresses.get(part, 0) for name, part in parts.items()}
         threads, shared = SIZES["ROUTE_THREADS"], sizeof(STRUCTS.RouteShared)
         return self._launch(op, (rows, 1), threads, shared, **fields)
 
+    def _deal(self, op: ops.Deal, rows: int) -> Launch:
+        parts = {
+            "resident": pointer_table(op.layer),
+            "in_ram": ops.ram_table(op.layer),
+            "passing": ops.passing_slots(op.layer),
+            "at_hand": AT_HAND,
+            "for_cpu": FOR_CPU,
+            "posted_choices": CHOICES,
+            "posted": POSTED,
+            "posted_fetched": FETCHED,
+        }
+        fields = {name: self.addresses[part] for name, part in parts.items()}
+        fields["slot_nanoseconds"] = round(1e9 * op.slot_bytes / self.within.link_rate)
+        fields["fetched"] = self.within.base + self.within.workspace.counters + 4 * SPLIT_COUNTERS
+        fields |= {"rows": rows, "used": op.choices.width // 2}
+        blocks = min(FETCHING_BLOCKS, self.within.traits.multiprocessors) if op.waves else 1
+        threads, shared = SIZES["DEAL_THREADS"], sizeof(STRUCTS.DealShared)
+        return self._launch(op, (blocks, 1), threads, shared, **fields)
+
     def _experts(self, op: ops.Experts, rows: int) -> Iterator[Launch]:
-        base, workspace = self.within.base, self.within.workspace
+        within, addresses = self.within, self.addresses
         buffers = experts.Buffers(
             src=self._address(op.src),
             choices=self._address(op.choices),
-            hidden=base + workspace.hidden,
+            hidden=within.hidden,
             dst=self._address(op.dst),
-            staged=base + workspace.staged,
-            sorted=base + workspace.sorted,
+            staged=within.staged,
+            sorted=within.sorted,
         )
-        return experts.launches(op, rows, buffers, self.addresses, self.within.traits)
+        table = addresses.get(AT_HAND) or addresses[pointer_table(op.layer)]
+        return experts.launches(op, rows, buffers, table, addresses, within.traits)
 
     def _combine_experts(self, op: ops.CombineExperts, rows: int) -> Launch:
         fields = {"quarters": op.dst.width // 4}
-        if FLAGS in self.addresses:
+        if FOR_CPU in self.addresses:
             fields["posted_results"] = self.addresses[RESULTS]
-            fields["pointer_table"] = self.addresses[pointer_table(op.layer)]
+            fields["for_cpu"] = self.addresses[FOR_CPU]
         return self._launch(op, (-(-op.dst.width // 256), rows), 64, 0, **fields)
 
 

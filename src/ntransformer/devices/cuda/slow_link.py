@@ -24,6 +24,9 @@ class SlowLink:
     def unpin(self, address: int) -> None:
         self._queue.unpin(address)
 
+    def reaches(self, address: int) -> bool:
+        return self._queue.reaches(address)
+
     def copy(self, dst: int, src: int, nbytes: int) -> None:
         with self._lock:
             self._queue.copy(dst, src, nbytes)

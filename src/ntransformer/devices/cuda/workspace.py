@@ -1,7 +1,7 @@
 """How an executor divides its one allocation. Pure, so that a plan can be made without a GPU."""
 
 from ctypes import sizeof
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from ntransformer.devices.cuda.gpu import STRUCTS
@@ -27,20 +27,27 @@ SPLIT_COUNTERS = 512
 
 
 @dataclass(frozen=True, slots=True)
-class Workspace:
-    """Offsets."""
+class RowRoom:
+    """Offsets of what grows with a batch's rows and is of no use to the next. Values come first."""
 
-    scratch: int
     staged: int
     hidden: int
     """Of experts, as are the `sorted` choices."""
     sorted: int
+    nbytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Workspace:
+    """Offsets. The `RowRoom` comes first."""
+
     recurrents: int
     """The live slots, and then the journal."""
     replayed: int
     """Tells `replay` of each recurrent state."""
     partials: int
     counters: int
+    """Attention's, and then that of `Deal`."""
     step: int
     kv: int
     nbytes: int
@@ -59,21 +66,32 @@ def step_bytes(program: Program, capacity: Capacity) -> int:
     return align(capacity.rows * row + capacity.outputs * output + 4 * words + 256)
 
 
-def lay_out(program: Program, capacity: Capacity) -> Workspace:
-    head_sizes = [op.kv.head_size for op in program.every_op if isinstance(op, Attention)]
+def lay_out_rows(program: Program, capacity: Capacity) -> RowRoom:
     sizes = (
         lay_out_scratch(program, capacity).nbytes,
         max(_staged_bytes(op, capacity) for op in program.every_op),
         max((4 * capacity.rows * op.used * op.gate.rows for op in program.experts), default=0),
         max((3 * 4 * _most_places(op, capacity) for op in program.experts), default=0),
+    )
+    return RowRoom(*accumulate(map(align, sizes)))
+
+
+def without_borrowing(capacity: Capacity) -> Capacity:
+    return replace(capacity, rows=capacity.own_rows or capacity.rows, own_rows=0)
+
+
+def lay_out(program: Program, capacity: Capacity) -> Workspace:
+    head_sizes = [op.kv.head_size for op in program.every_op if isinstance(op, Attention)]
+    sizes = (
+        lay_out_rows(program, without_borrowing(capacity)).nbytes,
         RecurrentLayout.of(program).device_bytes(capacity),
         sizeof(STRUCTS.ReplayedState) * len(program.recurrents),
         4 * SPLIT_QUERY_ROWS * (max(head_sizes) + 4) if head_sizes else 0,
-        4 * SPLIT_COUNTERS,
+        4 * (SPLIT_COUNTERS + 1),
         step_bytes(program, capacity),
         kv_bytes(program, capacity),
     )
-    return Workspace(*accumulate(map(align, sizes), initial=0))
+    return Workspace(*accumulate(map(align, sizes)))
 
 
 def workspace_bytes(program: Program, capacity: Capacity) -> int:

@@ -1,47 +1,41 @@
-"""Supplies, layer by layer, the experts that the device does not hold.
+"""Keeps the likeliest experts nearest, and supplies those that the GPU cannot deal out by itself.
 
-A pass is cut after each Experts op, which has then run the experts in the device's pointer table.
-`supply` runs the others. The routers' choices are never changed.
+For that a pass is cut after each Experts op, which has then run the experts in the device's
+pointer table. `supply` runs the others. The routers' choices are never changed.
 """
 
-from collections.abc import Sequence
-from enum import Enum, auto
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ntransformer.devices.base import Executor, Fence
-from ntransformer.planning.experts import reads_ahead
+from ntransformer.devices.base import BorrowingExecutor, Device, Executor, Fence
+from ntransformer.planning.experts import choice_log_bytes, reads_ahead
 from ntransformer.planning.frequencies import ONE_TOKEN, Frequencies, Recency
+from ntransformer.planning.misses import Dealing
 from ntransformer.planning.plan import Plan
 from ntransformer.program.batch import Batch, ExpertUses
-from ntransformer.program.ops import CombineExperts, Op, pointer_table
+from ntransformer.program.ops import choice_log
 from ntransformer.runtime.experts.arrivals import Arrivals
+from ntransformer.runtime.experts.loan import Loan
 from ntransformer.runtime.experts.prefetcher import ExpertPrefetcher
 from ntransformer.runtime.experts.store import Store
 from ntransformer.runtime.experts.swaps import Swaps
 from ntransformer.runtime.experts.workers import (
     InPlace,
     OverLink,
-    Split,
     Worker,
-    bind_layers,
     vectors_of,
 )
 from ntransformer.runtime.hand_off import HandOff
 from ntransformer.runtime.weights import Weights
+from ntransformer.storage.memory import view
 from ntransformer.storage.reader import Reader
 
 FEW_ROWS = 16
 """A pass of more wants so many of a layer's experts that predicting them gains nothing."""
 
-
-class Misses(Enum):
-    """Who computes the experts that the device lacks."""
-
-    DEVICE = auto()
-    CPU = auto()
-    BOTH = auto()
+FADED = 1e-6
 
 
 class ExpertCache:
@@ -52,107 +46,127 @@ class ExpertCache:
         plan: Plan,
         store: Store,
         weights: Weights,
+        device: Device,
         executor: Executor,
         reader: Reader,
         hand_off: HandOff | None,
     ) -> None:
-        self._plan, self._store, self._executor, self._reader = plan, store, executor, reader
+        self._store, self._executor, self._reader = store, executor, reader
         self._frequencies = Frequencies(len(store.ops), store.count)
         self._arrivals = Arrivals(store, reader)
         foresees = reads_ahead(plan.placement.experts)
         self._prefetcher = ExpertPrefetcher(plan.placement.program, reader) if foresees else None
-        self._hand_off = hand_off if plan.cpu_takes_experts else None
-        self._swaps = self._split = None
-        self._workers: dict[Misses, Worker] = {}
+        self._swaps = self._loan = None
+        self._hand_off, self._log = hand_off, {}
+        self.is_fetchable = store.is_fetchable
+        shape = len(store.ops), plan.placement.capacity.rows, store.ops[0].used
         vectors = vectors_of(store, weights.on_device)
+        self._on_device: Worker
         if store.link is None:
-            self._workers[Misses.DEVICE] = InPlace(store, executor, vectors)
+            self._on_device = InPlace(store, executor, vectors)
+            self._choices = np.empty(shape, np.int32)
         else:
-            self._workers[Misses.DEVICE] = copier = OverLink(store, store.link, executor, vectors)
+            self._on_device = self._copier = OverLink(store, store.link, executor, vectors)
             self._swaps = Swaps(store, store.link, executor, plan)
-            if self._hand_off is not None:
-                cpu = self._hand_off.cpu
-                on_host = vectors_of(store, weights.on_host) | self._hand_off.addresses
-                rows = [
-                    store.cpu_table.ctypes.data + store.row_offset(op.layer) for op in store.ops
-                ]
-                self._all_in_ram = bind_layers(store, cpu, on_host, rows)
-                in_place = InPlace(store, cpu, on_host)
-                self._split = Split(store, store.link, executor, in_place, copier)
-                self._workers |= {Misses.CPU: in_place, Misses.BOTH: self._split}
+            nbytes = choice_log_bytes(store.ops, shape[1])
+            self._choices = np.ndarray(
+                shape, np.int32, view(device.allocate_mapped(nbytes), nbytes)
+            )
+            self._log = {choice_log(n): each.ctypes.data for n, each in enumerate(self._choices)}
+            if any(slots.pool.lent for slots in store.slots):
+                self._loan = Loan(store, store.link, cast("BorrowingExecutor", executor))
+        self._worker: Worker = self._on_device
+        self._on_cpu: Worker = self._on_device
+        if hand_off is not None and store.has_disk:
+            on_host = vectors_of(store, weights.on_host) | hand_off.addresses
+            self._on_cpu = InPlace(store, hand_off.cpu, on_host)
         self.uses = ExpertUses()
         self._firsts = store.count * np.arange(len(store.ops))[:, None, None]
-        self._batch, self._chosen = Batch(()), np.empty((0, 0, 0), np.intp)
+        self._batch, self._chosen, self._resident = Batch(()), self._choices, store.vram != 0
         self._layers, self._recency = range(0), ONE_TOKEN
-        self._worker = self._workers[Misses.DEVICE]
-        self._mailed: HandOff | None = None
-        self._from_disk, self._at_once = 0, False
+        self._dealing: Dealing | None = None
+        self._unrecorded: list[tuple[int, NDArray[np.int32], Recency]] = []
+        self._from_disk, self._fetched_bytes, self._is_wide = 0, 0, False
 
     @property
     def streamed_bytes(self) -> int:
         """A running count of what has entered the device's memory."""
-        if isinstance(copier := self._workers[Misses.DEVICE], OverLink) and self._swaps is not None:
-            return copier.moved_bytes + self._swaps.moved_bytes
-        return self._arrivals.read_bytes
+        if self._swaps is None:
+            return self._arrivals.read_bytes
+        moved = self._copier.moved_bytes + self._swaps.moved_bytes + self._fetched_bytes
+        return moved + (self._loan.moved_bytes if self._loan else 0)
 
-    def misses_at(self, rows: int) -> Misses:
-        share = self._plan.cpu_share(rows) if self._hand_off else 0
-        return Misses.DEVICE if share == 0 else Misses.CPU if share == 1 else Misses.BOTH
+    def addresses(self, *, dealt: bool) -> dict[str, int]:
+        """What the device's ops are bound to, beside their weights and the mailbox."""
+        return self._log | self._store.for_dealing if dealt else self._log
 
-    def addresses(self, ops: Sequence[Op], misses: Misses) -> dict[str, int]:
-        """What the device's ops are bound to, beside their weights, if the CPU takes any misses."""
-        if self._hand_off is None or self._split is None or misses == Misses.DEVICE:
-            return {}
-        split = (op for op in ops if misses == Misses.BOTH and isinstance(op, CombineExperts))
-        return self._hand_off.addresses | {
-            pointer_table(op.layer): self._split.table for op in split
-        }
-
-    def begin(self, batch: Batch, layers: range, misses: Misses) -> None:
-        store, rows = self._store, batch.rows
-        self._batch, self._layers, self._from_disk = batch, layers, 0
+    def begin(self, batch: Batch, layers: range, dealing: Dealing | None) -> None:
+        rows = batch.rows
+        self._batch, self._layers, self._dealing, self._from_disk = batch, layers, dealing, 0
         self._recency = Recency.of(batch.spans) if rows > 1 else ONE_TOKEN
-        self._chosen = np.empty((len(store.ops), rows, store.ops[0].used), np.intp)
-        self._worker = self._workers[misses]
-        self._mailed = None if misses == Misses.DEVICE else self._hand_off
-        self._at_once = misses == Misses.CPU and not store.has_disk
+        self._chosen = self._choices[:, :rows]
+        self._worker = self._on_cpu if dealing else self._on_device
+        self._is_wide = self._executor.capacity.borrows(rows)
         if self._swaps is not None:
-            if misses != Misses.CPU:
+            if dealing is None:
                 # This pass needs the spare slots for itself.
                 self._swaps.settle()
             self._swaps.hold_back_executor()
+        if self._loan is not None:
+            if self._is_wide:
+                self._loan.take()
+            elif self._loan.is_out:
+                self._record()
+                self._loan.repay(self._frequencies)
+            self._copier.borrowed = self._loan.stages if self._is_wide else ()
+        self._resident = self._store.vram != 0
 
     def supply(self, layer: int) -> None:
-        if (mailed := self._mailed) is None:
-            op = self._store.ops[layer]
+        store = self._store
+        if self._is_wide:
+            # Nearly all are chosen, and the copies need not wait to learn which.
+            numbers = layer * store.count + np.flatnonzero(
+                store.ram.reshape(-1, store.count)[layer]
+            )
+            self._worker.run(layer, numbers.tolist(), store.ram[numbers].tolist())
+            return
+        if self._dealing and self._hand_off:
+            self._hand_off.wait_for_gpu()
+        else:
+            op = store.ops[layer]
             self._chosen[layer] = self._executor.read(op.choices)[:, : op.used]
-        else:
-            mailed.wait_for_gpu()
-            self._chosen[layer] = mailed.chosen
-        if self._at_once:
-            self._all_in_ram[layer].run()
-        else:
-            self._supply_one_by_one(layer)
+        self._supply_one_by_one(layer)
 
     def end(self, *, may_swap: bool) -> None:
-        """After the pass has been submitted, so this runs while the GPU finishes it."""
-        store, layers = self._store, slice(self._layers.start, self._layers.stop)
+        """After the pass has been submitted, so this runs while the GPU does. Its own choices are
+        not known yet, so the swaps go by those before it."""
+        self._record()
+        if self._store.has_disk:
+            self._arrivals.settle()
+        if self._swaps is not None and may_swap and not self._is_wide:
+            self._swaps.settle()
+            if self._frequencies.time_to_swap():
+                self._swaps.start(self._frequencies)
+
+    def finish(self) -> None:
+        """Once the device has."""
+        layers = slice(self._layers.start, self._layers.stop)
         chosen = self._chosen[layers]
-        if not store.has_disk:
-            self._frequencies.record(layers.start, chosen, self._recency)
-        hits = int(np.count_nonzero(store.vram[chosen + self._firsts[layers]]))
+        numbers = chosen + self._firsts[layers]
+        hits = int(np.count_nonzero(self._resident[numbers]))
         self.uses = ExpertUses(
             self.uses.vram + hits,
             self.uses.ram + chosen.size - hits - self._from_disk,
             self.uses.disk + self._from_disk,
             self._arrivals.read_bytes,
         )
-        if store.has_disk:
-            self._arrivals.settle()
-        if self._swaps is not None and may_swap:
-            self._swaps.settle()
-            if self._frequencies.time_to_swap():
-                self._swaps.start(self._frequencies)
+        if not self._store.has_disk:
+            # Most of a long prompt has faded before its end.
+            rows = np.flatnonzero(self._recency.worth > FADED)
+            recency = self._recency._replace(worth=self._recency.worth[rows])
+            self._unrecorded.append((layers.start, chosen[:, rows], recency))
+        if self._dealing and self._dealing.waves and self._hand_off:
+            self._fetched_bytes += self._hand_off.take_fetched_bytes()
 
     def recover(self) -> None:
         """The last pass failed at some point. Experts on their way stay where they were."""
@@ -161,12 +175,18 @@ class ExpertCache:
         if self._swaps is not None:
             self._swaps.forget()
         self._store.rebuild()
+        if self._loan is not None:
+            self._loan.recover(self._frequencies)
 
     def halt(self) -> None:
         self._reader.cancel()
         for queue in (self._executor, self._store.link):
             if queue is not None:
                 queue.fence().wait()
+
+    def _record(self) -> None:
+        while self._unrecorded:
+            self._frequencies.record(*self._unrecorded.pop(0))
 
     def _supply_one_by_one(self, layer: int) -> None:
         store, arrivals, worker = self._store, self._arrivals, self._worker
@@ -181,9 +201,6 @@ class ExpertCache:
         arrivals.request(cold)
         foreseen = self._foresee(layer + 1)
         arrivals.request(foreseen, early=True)
-        if isinstance(worker, Split):
-            missing, share = in_ram | on_disk, self._plan.cpu_share(self._batch.rows)
-            worker.divide(numbers[missing], uses[missing], share)
         worker.run(layer, numbers[in_ram].tolist(), store.ram[numbers[in_ram]].tolist())
         # A quarter at a time, so that the disk has reads queued while these are multiplied.
         most = max(1, store.slots_of(layer * store.count).pool.spare_ram // 4)
@@ -201,7 +218,8 @@ class ExpertCache:
         store, routing = self._store, self._batch.routing
         if self._prefetcher is None or layer not in self._layers or self._batch.rows > FEW_ROWS:
             return []
-        x = self._mailed.inputs if self._mailed else self._executor.read(store.ops[layer - 1].src)
+        mailed = self._hand_off if self._dealing else None
+        x = mailed.inputs if mailed else self._executor.read(store.ops[layer - 1].src)
         likely: NDArray[np.integer] = self._prefetcher.predict(layer, x)
         numbers = np.unique(routing.foreseen[layer] if routing else likely) + layer * store.count
         on_disk: list[int] = numbers[(store.ram[numbers] | store.vram[numbers]) == 0].tolist()

@@ -16,6 +16,7 @@ from ntransformer.devices.base import WEIGHT_ALIGNMENT, Device, Fence, Link
 from ntransformer.formats.tensor import Tensor
 from ntransformer.planning.experts import (
     ENTRY_BYTES,
+    EXTRA_ROWS,
     ExpertPool,
     matrix_bytes,
     pointer_table_bytes,
@@ -23,7 +24,7 @@ from ntransformer.planning.experts import (
 )
 from ntransformer.planning.frequencies import Numbers
 from ntransformer.planning.packing import BLOCK
-from ntransformer.program.ops import pointer_table
+from ntransformer.program.ops import AT_HAND, FOR_CPU, passing_slots, pointer_table, ram_table
 from ntransformer.runtime.loader import Loader
 from ntransformer.storage.memory import view
 
@@ -40,6 +41,8 @@ class Slots:
     pool: ExpertPool
     members: Numbers
     in_vram: range = range(0)
+    passing: range = range(0)
+    """Of VRAM, beside those. No expert stays in them."""
     in_ram: range = range(0)
     free_vram: list[int] = field(default_factory=list)
     free_ram: deque[tuple[int, Fence | None]] = field(default_factory=deque)
@@ -64,30 +67,46 @@ class Store:
         self._in_ram_slot = np.concatenate([self._places(op.layer) for op in self.ops])
         self._in_vram_slot = self._in_ram_slot // WEIGHT_ALIGNMENT * WEIGHT_ALIGNMENT
 
-        nbytes = pointer_table_bytes(self.ops)
-        self.cpu_table = _entries(loader.host_memory(nbytes), total + 3 * self.count)
-        self.gpu_table = _entries(loader.host_memory(nbytes), total + 3 * self.count)
-        """The host's copy of the one at `on_device`. With no GPU it stays empty."""
-        self.on_device = self.gpu_table.ctypes.data
+        nbytes, layers = pointer_table_bytes(self.ops), len(self.ops)
+        self._table = _entries(loader.host_memory(nbytes), 2 * total + EXTRA_ROWS * self.count)
+        """The host's copy of the one on the device. It has a row of each layer's experts in VRAM,
+        a row of each layer's in RAM, and the extra rows."""
+        self._on_device = self._table.ctypes.data
+        self.is_fetchable = np.array_equal(self._in_ram_slot, self._in_vram_slot)
+        """Whether a kernel can copy any slot of RAM as it is."""
         if self.link is not None:
-            loader.pin(self.on_device, nbytes)
+            loader.pin(self._on_device, nbytes)
             self._load_vram(self.link, device, loader, nbytes)
-        elif not any(pool.spare_ram for pool in pools):
-            self.on_device = self.cpu_table.ctypes.data
+        # With no GPU and no cache, the device computes from RAM.
+        first = 0 if self.link or any(pool.spare_ram for pool in pools) else layers
+        self.pointer_tables = {
+            pointer_table(layer): self._on_device + self._row_offset(first + layer)
+            for layer in range(layers)
+        }
+        """For `Executor.bind`."""
         for slots in self.slots:
             self._load_ram(slots, loader)
         self.rebuild()
 
     @property
-    def pointer_tables(self) -> dict[str, int]:
-        """For `Executor.bind`."""
-        return {
-            pointer_table(op.layer): self.on_device + self.row_offset(op.layer) for op in self.ops
-        }
+    def for_dealing(self) -> dict[str, int]:
+        """What `Deal` is bound to."""
+        found = {AT_HAND: self.extra_row(2)[1], FOR_CPU: self.extra_row(3)[1]}
+        for layer, slots in self._by_layer.items():
+            found[ram_table(layer)] = self._on_device + self._row_offset(len(self.ops) + layer)
+            found[passing_slots(layer)] = slots.passing.start
+        return found
 
-    def row_offset(self, row: int) -> int:
-        """A table has a row for each layer, two for experts passing through, and `Split`'s."""
-        return row * self.count * ENTRY_BYTES
+    def ram_table(self, layer: int) -> int:
+        """On the host."""
+        return self._table.ctypes.data + self._row_offset(len(self.ops) + layer)
+
+    def extra_row(self, index: int) -> tuple[Entries, int]:
+        """The host's copy, and its address on the device. The first two are for `OverLink`."""
+        row = 2 * len(self.ops) + index
+        return self._table[row * self.count :][: self.count], self._on_device + self._row_offset(
+            row
+        )
 
     def slots_of(self, number: int) -> Slots:
         return self._by_layer[number // self.count]
@@ -117,30 +136,33 @@ class Store:
     def set_vram(self, number: int, slot: int) -> None:
         """The GPU learns of it from `publish`."""
         self.vram[number] = slot
-        self.gpu_table[number] = self.in_vram(number, slot) if slot else 0
+        self._table[number] = self.in_vram(number, slot) if slot else 0
 
     def set_ram(self, number: int, slot: int) -> None:
+        """An entry is never cleared, since the CPU may be in the middle of a pass that uses it."""
         self.ram[number] = slot
-        self.cpu_table[number] = self.in_ram(number, slot) if slot else 0
+        if slot:
+            self._table[len(self.ram) + number] = self.in_ram(number, slot)
 
     def publish(self, link: Link) -> Fence:
-        link.copy(self.on_device, self.gpu_table.ctypes.data, self.row_offset(len(self.ops)))
+        link.copy(self._on_device, self._table.ctypes.data, self._row_offset(2 * len(self.ops)))
         return link.fence()
 
     def rebuild(self) -> None:
         """Only while no copy, read or kernel is under way."""
         self.ram[self.vram != 0] = 0
-        for held, places, entries in (
-            (self.vram, self._in_vram_slot, self.gpu_table),
-            (self.ram, self._in_ram_slot, self.cpu_table),
-        ):
-            entries[: len(held)] = np.where(held[:, None] != 0, held[:, None] + places, 0)
+        held = np.concatenate((self.vram, self.ram))[:, None]
+        places = np.concatenate((self._in_vram_slot, self._in_ram_slot))
+        self._table[: len(held)] = np.where(held != 0, held + places, 0)
         for slots in self.slots:
             slots.free_vram = sorted(set(slots.in_vram) - set(self.vram.tolist()))
             free = sorted(set(slots.in_ram) - set(self.ram.tolist()))
             slots.free_ram = deque((slot, None) for slot in free)
         if self.link is not None:
             self.publish(self.link).wait()
+
+    def _row_offset(self, row: int) -> int:
+        return row * self.count * ENTRY_BYTES
 
     def _places(self, layer: int) -> Entries:
         op = self.ops[layer]
@@ -153,10 +175,11 @@ class Store:
     def _load_vram(self, link: Link, device: Device, loader: Loader, reserved: int) -> None:
         pools = [slots.pool for slots in self.slots]
         sizes = [(pool.vram + pool.spare_vram) * pool.slot_bytes for pool in pools]
-        start = self.on_device = device.allocate(reserved + sum(sizes))
+        start = self._on_device = device.allocate(reserved + sum(sizes))
         start += reserved
         for slots, size in zip(self.slots, sizes, strict=True):
-            slots.in_vram = range(start, start + size, slots.pool.slot_bytes)
+            every = range(start, start + size, slots.pool.slot_bytes)
+            slots.passing, slots.in_vram = every[: slots.pool.passing], every[slots.pool.passing :]
             start += size
             numbers = np.sort(slots.members[: slots.pool.vram])
             self.vram[numbers] = slots.in_vram[: len(numbers)]
@@ -164,8 +187,8 @@ class Store:
 
     def _load_ram(self, slots: Slots, loader: Loader) -> None:
         pool, size = slots.pool, slots.pool.slot_bytes
-        start = loader.host_memory((pool.ram + pool.spare_ram) * size)
-        slots.in_ram = range(start, start + (pool.ram + pool.spare_ram) * size, size)
+        start = loader.host_memory(pool.ram_slots * size)
+        slots.in_ram = range(start, start + pool.ram_slots * size, size)
         numbers = np.sort(slots.members[pool.vram :][: pool.ram])
         self.ram[numbers] = slots.in_ram[: len(numbers)]
         # Whole slots at a time, since no copy may span two pinned ranges.
@@ -173,9 +196,15 @@ class Store:
         tensors, addresses = self._targets(numbers, self.ram, self._in_ram_slot)
         for tensor in loader.fill(tensors, addresses):
             if addresses[tensor.name] >= pinned + piece:
-                loader.pin(pinned, piece)
+                self._pin(loader, pinned, piece)
                 pinned += piece
-        loader.pin(pinned, slots.in_ram.stop - pinned)
+        self._pin(loader, pinned, slots.in_ram.stop - pinned)
+
+    def _pin(self, loader: Loader, address: int, nbytes: int) -> None:
+        if nbytes and not (
+            loader.pin(address, nbytes) and self.link and self.link.reaches(address)
+        ):
+            self.is_fetchable = False
 
     def _targets(
         self, numbers: Numbers, held: Entries, places: Entries

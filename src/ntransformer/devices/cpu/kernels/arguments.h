@@ -58,6 +58,18 @@ typedef struct {
     const void *op;
 } Call;
 
+typedef struct {
+    const Call *calls;
+    int32_t count;
+} CallList;
+
+// The mailbox's words, and what each job is, by its number.
+typedef struct {
+    uint32_t *posted, *answered;
+    const uint32_t *expected;
+    const CallList *jobs;
+} Server;
+
 // How far a list of calls has come: to a call, one of its kernel's pool_for loops, and a task.
 typedef struct {
     int32_t call, loop, task;

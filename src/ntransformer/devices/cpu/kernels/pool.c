@@ -57,13 +57,13 @@ struct Pool {
     Worker workers[];
 };
 
-static int64_t now(void) {
+int64_t pool_now(void) {
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
     return time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
 }
 
-static void relax(void) {
+void pool_relax(void) {
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -78,10 +78,10 @@ static unsigned await_change(Counter *counter, unsigned seen, bool yields) {
     int64_t deadline = 0;
     for (unsigned spin = 1;; spin++) {
         if ((value = atomic_load(&counter->value)) != seen) return value;
-        relax();
+        pool_relax();
         if (spin % 128) continue;
-        if (!deadline) deadline = now() + SPIN_NANOSECONDS;
-        else if (now() > deadline) break;
+        if (!deadline) deadline = pool_now() + SPIN_NANOSECONDS;
+        else if (pool_now() > deadline) break;
         else if (yields) sched_yield();
     }
     pthread_mutex_lock(&counter->mutex);
@@ -165,11 +165,13 @@ void pool_for(Pool *pool, Task *task, const void *job, int count) {
         int tasks = MIN(turn->wave, count - cursor->task);
         run_wave(pool, task, job, cursor->task, tasks);
         cursor->task += tasks;
-        if ((turn->paused = cursor->task < count && now() > turn->deadline)) return;
+        if ((turn->paused = cursor->task < count && pool_now() > turn->deadline)) return;
     }
     cursor->loop++;
     cursor->task = 0;
 }
+
+void pool_rouse(Pool *pool) { add_and_wake(&pool->posted, 1); }
 
 int pool_threads(const Pool *pool) { return pool->threads; }
 
@@ -220,19 +222,17 @@ EXPORT Pool *nt_pool_open(int threads, size_t stack_bytes) {
     return NULL;
 }
 
-// Goes on from `cursor`, and returns whether all calls are done. It returns early once
-// `nanoseconds` have passed, so that Python can see a signal. One run at a time for each pool.
 EXPORT bool nt_run(const Step *step, const Call *calls, int count, Cursor *cursor,
                    int64_t nanoseconds) {
     Pool *pool = step->pool;
     int wave = step->rows < MANY_ROWS ? INT32_MAX : WAVE_TASKS_PER_THREAD * pool->threads;
-    int64_t deadline = now() + nanoseconds;
+    int64_t deadline = pool_now() + nanoseconds;
     while (cursor->call < count) {
         pool->turn = (Turn){.cursor = cursor, .deadline = deadline, .wave = wave};
         calls[cursor->call].kernel(step, calls[cursor->call].op);
         if (pool->turn.paused) break;
         *cursor = (Cursor){.call = cursor->call + 1};
-        if (now() > deadline) break;
+        if (pool_now() > deadline) break;
     }
     return cursor->call == count;
 }

@@ -14,3 +14,17 @@ typedef void Task(const void *job, int index);
 void pool_for(Pool *pool, Task *task, const void *job, int count);
 
 int pool_threads(const Pool *pool);
+
+// Has the workers spin for a while longer, for a job that is about to come.
+void pool_rouse(Pool *pool);
+
+// In nanoseconds.
+int64_t pool_now(void);
+
+// Between two polls.
+void pool_relax(void);
+
+// Goes on from `cursor`, and returns whether all calls are done. It returns early once
+// `nanoseconds` have passed, so that Python can see a signal. One run at a time for each pool.
+EXPORT bool nt_run(const Step *step, const Call *calls, int count, Cursor *cursor,
+                   int64_t nanoseconds);

@@ -1,12 +1,13 @@
 // dst = the weighted sum of a token's USED experts and its shared one, plus the residual.
-// Layout: the result of an expert that the pointer table lacks is in the mailbox, if there is one.
+// Layout: the result of an expert that was dealt to the CPU is in the mailbox.
 // Split:  a thread per four values, with all its loads in flight at once.   Limit: latency.
 #include "common.cuh"
+#include "ptx_system.cuh"
 
 struct CombineExperts {
     const Float4* results;
     const Float4* posted_results;
-    const u64* pointer_table;
+    const int* for_cpu;
     const float* choices;
     const Float4* shared;
     const float* shared_gate;
@@ -28,10 +29,13 @@ KERNEL(64, 1) combine_experts(BY_VALUE CombineExperts op) {
     const u64 token = blockIdx.y, at = token * op.quarters + column;
     const float* choices = op.choices + 2 * USED * token;
     Float4 results[USED], sum = {};
+    bool posted[USED];
+#pragma unroll
+    for (int i = 0; i < USED; i++) posted[i] = op.for_cpu && op.for_cpu[(int)choices[i]];
 #pragma unroll
     for (int i = 0; i < USED; i++) {
-        const bool posted = op.posted_results && !op.pointer_table[3 * (int)choices[i]];
-        results[i] = (posted ? op.posted_results : op.results)[(token * USED + i) * op.quarters + column];
+        const u64 place = (token * USED + i) * op.quarters + column;
+        results[i] = posted[i] ? load_from_host(op.posted_results + place) : op.results[place];
     }
 #pragma unroll
     for (int i = 0; i < USED; i++) sum = add_times(sum, results[i], choices[USED + i]);

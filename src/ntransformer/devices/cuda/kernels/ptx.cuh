@@ -36,11 +36,6 @@ DEVICE u32 shuffle(u32 value, int lane) { return __shfl_sync(0xffffffffu, value,
 DEVICE u32 atomic_add(u32* address, u32 value) { return atomicAdd(address, value); }
 DEVICE void fence_device() { __threadfence(); }
 
-// In host memory. Whoever sees it raised also sees all that the block wrote before its last barrier.
-DEVICE void raise_flag_for_host(u32* flag) {
-    asm volatile("fence.acq_rel.sys; st.relaxed.sys.u32 [%0], 1;" :: "l"(flag) : "memory");
-}
-
 // With Hopper's dependent launch a kernel starts while the one before it drains. Until
 // `await_previous_kernel` returns it may write nothing, and read only weights and the step's
 // description. A kernel allows the next only after that, so no more than two overlap; only

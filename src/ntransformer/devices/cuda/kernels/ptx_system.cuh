@@ -9,6 +9,21 @@ DEVICE u32 load_system(const u32* address) {
     return value;
 }
 
+// 16 bytes that the CPU may have changed since an earlier kernel read them.
+template <class T>
+DEVICE T load_from_host(const T* address) {
+    static_assert(sizeof(T) == 16);
+    union {
+        u32 words[4];
+        T value;
+    } loaded;
+    asm volatile("ld.relaxed.sys.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(loaded.words[0]), "=r"(loaded.words[1]), "=r"(loaded.words[2]), "=r"(loaded.words[3])
+                 : "l"(address)
+                 : "memory");
+    return loaded.value;
+}
+
 // Whoever sees the value also sees what this thread wrote, or saw written, before.
 DEVICE void store_system(u32* address, u32 value) {
     asm volatile("st.release.sys.global.u32 [%0], %1;" ::"l"(address), "r"(value) : "memory");

@@ -1,7 +1,8 @@
-// Chooses each token's experts, and posts the token to the mailbox if there is one.
+// Chooses each token's experts, and gives the host the token and the choices if it wants them.
 // Split:  a block per token, a thread per expert. An expert's place is the number that beat it.
 // Needs:  at most 512 experts, and 32 in use.   Limit: latency.
 #include "common.cuh"
+#include "ptx_system.cuh"
 
 struct Route {
     const float* logits;
@@ -9,8 +10,7 @@ struct Route {
     const int* imposed;
     float* dst;
     const float* src;
-    u32* posted_flags;
-    float* posted_choices;
+    int* log;
     float* posted_inputs;
     int experts;
     int used;
@@ -32,7 +32,7 @@ KERNEL(ROUTE_THREADS, 1) route(BY_VALUE Route op) {
     allow_next_kernel();
     const int token = blockIdx.x, expert = threadIdx.x, lane = threadIdx.x % 32;
     auto& [keys, scores, chosen] = *(RouteShared*)shared_memory();
-    if (op.posted_flags)
+    if (op.posted_inputs)
         for (int at = threadIdx.x; at < op.width / 4; at += ROUTE_THREADS)
             ((Float4*)op.posted_inputs)[token * (op.width / 4) + at] = ((const Float4*)op.src)[token * (op.width / 4) + at];
 
@@ -67,9 +67,9 @@ KERNEL(ROUTE_THREADS, 1) route(BY_VALUE Route op) {
         weight = (op.normalized ? weight / most(1e-30f, sum) : weight) * op.scale;
         const int at = 2 * token * op.used + lane;
         if (lane < op.used) op.dst[at] = chosen[lane], op.dst[at + op.used] = weight;
-        if (lane < op.used && op.posted_flags) op.posted_choices[at] = chosen[lane], op.posted_choices[at + op.used] = weight;
+        if (lane < op.used && op.log) op.log[token * op.used + lane] = chosen[lane];
     }
-    if (!op.posted_flags) return;
+    if (!op.posted_inputs) return;
     sync_block();
-    if (threadIdx.x == 0) raise_flag_for_host(op.posted_flags + token);
+    if (threadIdx.x == 0) fence_system();
 }

@@ -1,0 +1,165 @@
+"""What the experts that a GPU lacks cost, and whether the CPU or the link should have them."""
+
+import math
+from collections.abc import Container
+from typing import NamedTuple
+
+import numpy as np
+
+from ntransformer.planning.demand import Demand, demand, usual_skew
+from ntransformer.planning.experts import ExpertPool
+from ntransformer.planning.placement import Placement
+from ntransformer.planning.rates import Rates
+
+HAND_OFF_SECONDS = 2e-5
+"""Posting a layer's job, starting the cores on it, and taking its results."""
+
+HITS_SECONDS = 2e-5
+"""Starting the kernels of the shared and the resident experts, which run meanwhile."""
+
+WAVE_SECONDS = 2e-5
+"""Dealing again, and starting the kernels again."""
+
+CHOICES_SECONDS = 1.5e-4
+"""Reading a router's choices back from the GPU, and starting the copies of its experts."""
+
+SPARE_WAVES = 1.25
+"""There are waves for this many times what the link is expected to take."""
+
+_DEVIATIONS = 3
+
+
+class Dealing(NamedTuple):
+    """The terms of a pass's `Deal` ops. With no waves, every miss is the CPU's."""
+
+    waves: int = 0
+    cpu_first: float = 0.0
+    cpu_more: float = 0.0
+    lead: float = 0.0
+
+
+class ExpertCost(NamedTuple):
+    """Of a pass. The tiers and pipes have bytes of experts."""
+
+    seconds: float = 0.0
+    """That the rest of the pass waits for."""
+    overlapped: float = 0.0
+    """Of copies that run beside the rest of the pass."""
+    vram: float = 0.0
+    cpu: float = 0.0
+    link: float = 0.0
+    disk: float = 0.0
+    before: float = 0.0
+    """Seconds for emptying the slots that are lent, and for filling them again."""
+
+
+def expert_cost(
+    placement: Placement, layers: Container[int], rates: Rates, rows: int, dealing: Dealing | None
+) -> ExpertCost:
+    """With no `dealing`, every miss crosses the link."""
+    totals, borrows = np.zeros(len(ExpertCost._fields)), placement.capacity.borrows(rows)
+    for pool in placement.experts:
+        wanted = _demand(pool, rates, rows)
+        if not placement.on_gpu:
+            cpu, disk = wanted.missed * pool.expert_bytes, wanted.disk * pool.expert_bytes
+            layer = ExpertCost(cpu / rates.cpu_at(wanted.rows_each), cpu=cpu, disk=disk)
+        elif borrows:
+            layer = _swept(pool, wanted, rates)
+        else:
+            layer = (
+                _dealt(pool, wanted, rates, dealing) if dealing else _copied(pool, wanted, rates)
+            )
+        totals += sum(op.layer in layers for op in pool.ops) * np.array(layer)
+        if borrows and pool.ops[0].layer in layers:
+            totals[-1] += 2 * pool.lent * pool.expert_bytes / rates.link
+    return ExpertCost(*totals.tolist())
+
+
+def choose_dealing(
+    placement: Placement, rates: Rates, rows: int, *, fetches: bool = True
+) -> Dealing | None:
+    """The quickest. `fetches` says that the GPU's kernels can read the experts in RAM.
+
+    The CPU's rate is known only if it may take any.
+    """
+    if not placement.on_gpu or rates.cpu == math.inf:
+        return None
+    ways = [None, Dealing()]
+    if fetches and rates.link < math.inf and not placement.experts_on_disk:
+        ways.append(_shared(max(placement.experts, key=lambda pool: pool.count), rates, rows))
+    layers = placement.work.expert_layers
+    return min(ways, key=lambda way: expert_cost(placement, layers, rates, rows, way).seconds)
+
+
+def _demand(pool: ExpertPool, rates: Rates, rows: int) -> Demand:
+    return demand(pool, rows, usual_skew(pool.ops[0].count) if rates.skew is None else rates.skew)
+
+
+def _gpu_seconds(pool: ExpertPool, wanted: Demand, rates: Rates) -> float:
+    """For each expert."""
+    return pool.expert_bytes / rates.gpu_at(wanted.rows_each)
+
+
+def _copied(pool: ExpertPool, wanted: Demand, rates: Rates) -> ExpertCost:
+    hits, missed, disk = (n * pool.expert_bytes for n in (wanted.vram, wanted.missed, wanted.disk))
+    seconds = wanted.vram * _gpu_seconds(pool, wanted, rates)
+    seconds += missed / rates.link + CHOICES_SECONDS if missed else 0
+    return ExpertCost(seconds, vram=hits, link=missed, disk=disk)
+
+
+def _swept(pool: ExpertPool, wanted: Demand, rates: Rates) -> ExpertCost:
+    """All that VRAM lacks is copied, chosen or not, so the link need not wait for the router."""
+    link = (pool.ram + pool.lent) / len(pool.ops) * pool.expert_bytes
+    seconds = (wanted.vram + wanted.missed) * _gpu_seconds(pool, wanted, rates)
+    return ExpertCost(seconds, link / rates.link, wanted.vram * pool.expert_bytes, link=link)
+
+
+def _link_seconds(pool: ExpertPool, wanted: Demand, rates: Rates) -> float:
+    """For each expert, which the GPU first fetches and then multiplies."""
+    return pool.slot_bytes / (rates.link * rates.link_share) + _gpu_seconds(pool, wanted, rates)
+
+
+def _shared(pool: ExpertPool, rates: Rates, rows: int) -> Dealing:
+    wanted = _demand(pool, rates, rows)
+    unit = _link_seconds(pool, wanted, rates)
+    first = pool.expert_bytes / (rates.cpu * rates.cpu_share) / unit
+    more = pool.expert_bytes * rates.cpu_row_seconds / unit
+    hits = wanted.vram * _gpu_seconds(pool, wanted, rates)
+    lead = (hits + HITS_SECONDS - HAND_OFF_SECONDS) / unit
+    unlimited = Dealing(pool.ops[0].count, first, more, lead)
+    fetched = _dealt(pool, wanted, rates, unlimited).link / pool.expert_bytes
+    return unlimited._replace(waves=max(1, math.ceil(SPARE_WAVES * fetched / pool.passing)))
+
+
+def _dealt(pool: ExpertPool, wanted: Demand, rates: Rates, dealing: Dealing) -> ExpertCost:
+    """Experts are dealt whole, so this weighs the best deal for each likely number of misses."""
+    size, width = pool.expert_bytes, max(0.3, wanted.deviation)
+    ends = (max(0, round(wanted.missed + side * _DEVIATIONS * width)) for side in (-1, 1))
+    misses = np.arange(next(ends), next(ends) + 1)[:, None]
+    weights = np.exp(-0.5 * ((misses[:, 0] - wanted.missed) / width) ** 2)
+    weights /= weights.sum()
+    # The bell is cut off at 0, which would otherwise raise its mean.
+    weights *= wanted.missed / max(1e-9, weights @ misses[:, 0])
+    fetched = np.minimum(misses, np.arange(min(misses.max(), dealing.waves * pool.passing) + 1))
+    taken = misses - fetched
+    share = taken / np.maximum(1, misses)
+    rows = misses * np.interp(share, wanted.missed_so_far, wanted.rows_so_far)
+    link = fetched * _link_seconds(pool, wanted, rates)
+    reading = taken * size / rates.cpu
+    # The CPU goes slower only for as long as the link runs too.
+    reading += np.minimum(link, reading / rates.cpu_share) * (1 - rates.cpu_share)
+    cpu = reading + np.maximum(0, rows - taken) * size * rates.cpu_row_seconds
+    hits = wanted.vram * _gpu_seconds(pool, wanted, rates)
+    waves = np.maximum(0, np.ceil(fetched / max(1, pool.passing)) - 1) * WAVE_SECONDS
+    both = np.maximum(cpu + HAND_OFF_SECONDS, link + waves + hits + HITS_SECONDS)
+    best = both.argmin(1)[:, None]
+    seconds, over_link = (np.take_along_axis(x, best, 1)[:, 0] for x in (both, fetched))
+    linked = float(weights @ over_link)
+    least = hits + HITS_SECONDS
+    return ExpertCost(
+        least + float(weights @ (seconds - least)),
+        vram=wanted.vram * size,
+        cpu=(wanted.missed - linked) * size,
+        link=linked * size,
+        disk=wanted.disk * size,
+    )

@@ -1,0 +1,42 @@
+"""How quick each of a machine's pipes is."""
+
+import math
+from dataclasses import dataclass
+
+MANY_ROWS = 16
+"""The row count that `Rates.cpu_many` is measured at."""
+
+NARROW_ROWS = 8
+"""Up to here a GPU's kernels are bound by reading the weights, and beyond it by decoding them."""
+
+
+@dataclass(frozen=True, slots=True)
+class Rates:
+    """Bytes a second. A pipe that a placement does not use need not have been measured."""
+
+    vram: float = math.inf
+    link: float = math.inf
+    disk: float = math.inf
+    ram: float = math.inf
+    """The cores only reading."""
+    cpu: float = math.inf
+    """Of weights multiplied by one row."""
+    cpu_many: float = math.inf
+    link_share: float = 1.0
+    """What is left of `link` while the CPU multiplies too, as both read the same memory."""
+    cpu_share: float = 1.0
+    skew: float | None = None
+    """Of the model's routers, once passes have shown it: see demand.py."""
+
+    def cpu_at(self, rows: float) -> float:
+        extra = self.cpu_row_seconds * (rows - 1)
+        return 1 / (1 / self.cpu + extra) if extra else self.cpu
+
+    @property
+    def cpu_row_seconds(self) -> float:
+        """What each further row adds, for a byte of weights."""
+        return max(0.0, 1 / self.cpu_many - 1 / self.cpu) / (MANY_ROWS - 1)
+
+    def gpu_at(self, rows: float) -> float:
+        """Of weights multiplied by that many rows."""
+        return self.vram / (1 + 0.04 * (rows - 1) if rows <= NARROW_ROWS else 4 + rows / 40)

@@ -1,0 +1,66 @@
+"""Lends part of the cache's VRAM to wide passes, and fills it again for the reply."""
+
+import numpy as np
+
+from ntransformer.devices.base import BorrowingExecutor, Link
+from ntransformer.planning.experts import stage_slots
+from ntransformer.planning.frequencies import Frequencies
+from ntransformer.runtime.experts.store import Store
+
+
+class Loan:
+    """The slots hold two stages and then the scratch. No swap may be under way at any call."""
+
+    def __init__(self, store: Store, link: Link, executor: BorrowingExecutor) -> None:
+        self._store, self._link = store, link
+        self._slots = next(slots for slots in store.slots if slots.pool.lent)
+        self._lent = self._slots.in_vram[: self._slots.pool.lent]
+        pools = [slots.pool for slots in store.slots]
+        size, count = max(pool.slot_bytes for pool in pools), stage_slots(pools)
+        staging = range(self._lent.start, self._lent.start + 2 * count * size, size)
+        self.stages = staging[:count], staging[count:]
+        executor.borrow_from(staging.stop)
+        self.is_out = False
+        self.moved_bytes = 0
+
+    def take(self) -> None:
+        """The experts there move to RAM, since none is held twice."""
+        if self.is_out:
+            return
+        store, slots, self.is_out = self._store, self._slots, True
+        held = store.vram[slots.members]
+        going = slots.members[(self._lent.start <= held) & (held < self._lent.stop)].tolist()
+        moves = [(number, int(store.vram[number]), slots.take_ram()) for number in going]
+        for number, vram, ram in moves:
+            for there, here, size in store.pieces(number, vram, ram):
+                self._link.copy_back(here, there, size)
+        self._link.fence().wait()
+        for number, vram, ram in moves:
+            store.set_ram(number, ram)
+            store.set_vram(number, 0)
+            slots.free_vram.append(vram)
+        store.publish(self._link).wait()
+
+    def repay(self, frequencies: Frequencies) -> None:
+        """With the experts that the end of the prompt has used most."""
+        store, slots = self._store, self._slots
+        lacking = slots.pool.vram - np.count_nonzero(store.vram[slots.members])
+        far = slots.members[store.ram[slots.members] != 0]
+        coming = frequencies.best(far, int(lacking)).tolist()
+        moves = [(number, slots.free_vram.pop(), int(store.ram[number])) for number in coming]
+        for number, vram, ram in moves:
+            for there, here, size in store.pieces(number, vram, ram):
+                self._link.copy(there, here, size)
+        self._link.fence().wait()
+        for number, vram, ram in moves:
+            store.set_vram(number, vram)
+            store.set_ram(number, 0)
+            slots.free_ram.append((ram, None))
+        store.publish(self._link).wait()
+        self.moved_bytes += len(moves) * slots.pool.expert_bytes
+        self.is_out = False
+
+    def recover(self, frequencies: Frequencies) -> None:
+        """After `Store.rebuild`, since a loan may have been only half taken or half repaid."""
+        if self.is_out:
+            self.repay(frequencies)
