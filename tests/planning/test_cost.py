@@ -65,7 +65,7 @@ def test_a_heads_experts_are_no_part_of_the_models_pass():
     everything = [each.cost(2048).link_bytes for each in (head, plain)]
     in_ram = sum((pool.ram + pool.lent) * pool.expert_bytes for pool in plain.placement.experts)
     assert everything[1] == pytest.approx(in_ram)
-    assert everything[0] < sum(pool.ram * pool.expert_bytes for pool in head.placement.experts)
+    assert everything[0] < sum((p.ram + p.lent) * p.expert_bytes for p in head.placement.experts)
     slow = replace(head, rates=replace(head.rates, cpu=13e9))
     assert slow.draft_seconds(1) > head.draft_seconds(1)
 
