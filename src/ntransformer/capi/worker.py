@@ -91,11 +91,12 @@ class _Worker:
 
     def _load(self, name: str, options: dict[str, Any]) -> bytes:
         from ntransformer.engine.loading import Source
-        from ntransformer.sources.ollama import with_store
+        from ntransformer.sources.ollama import chosen_store, with_store
 
         self.close()
         if "draft_model" in options:
             options["draft_model"] = with_store(options["draft_model"], os.environ)
+            options["ollama_store"] = chosen_store(os.environ)
         source = Source(with_store(name, os.environ))
         keywords = _only(options, ("chat_template", "tokenizer_pre", "prompt_cache"))
         self._model = source.load(_engine_options(options), **keywords)

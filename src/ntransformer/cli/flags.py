@@ -78,6 +78,7 @@ _speculation = together(
         metavar="MODEL",
         callback=_with_store,
         help="A small model with the same vocabulary, or the model's mtp- file, to guess ahead. "
+        "auto finds one on the disk, or fetches it. "
         "The model checks every guess, though on a GPU rounding can still change the text.",
     ),
     click.option("--self-spec", is_flag=True, help="The model's resident part guesses ahead."),
@@ -153,8 +154,10 @@ CONTEXT_HELP = "Tokens of context. Default: 4096, at most the model's."
 def read_options(flags: dict[str, Any]) -> "Options":
     from ntransformer.options.gpunvme_variables import with_gpunvme
     from ntransformer.options.loading import Options
+    from ntransformer.sources.ollama import chosen_store
 
     given = {field.name: flags.get(field.name) for field in fields(Options)}
+    given["ollama_store"] = chosen_store(os.environ)
     chosen: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     if flags.get("io") == "cufile" or flags.get("readers"):
         _divert_cufile_log()

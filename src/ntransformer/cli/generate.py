@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, cast
 import click
 
 from ntransformer import __version__
-from ntransformer.cli import console, flags, interrupt, prompting
+from ntransformer.cli import advice, console, flags, interrupt, prompting
 from ntransformer.cli.bars import Bars
 from ntransformer.cli.chat import converse
 from ntransformer.cli.reply import Printer
@@ -94,6 +94,8 @@ def generate(**given: Any) -> None:
             cleanup.enter_context(interrupt.ends_the_process())
         model = cleanup.enter_context(source.load(options, check=check, **loading))
         quiet = given["quiet"] and not given["benchmark"]
+        if not given["quiet"]:
+            advice.tell_once(source, options, model.plan)
         printer = Printer(model, settings, bars, as_json=given["as_json"], quiet=quiet)
         if chat:
             converse(printer, opening, prompt)

@@ -5,12 +5,13 @@ import os
 import shutil
 import sys
 from collections import Counter
+from functools import partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from ntransformer.cli import console, flags
+from ntransformer.cli import advice, console, flags
 from ntransformer.cli.bars import Bars
 
 if TYPE_CHECKING:
@@ -50,22 +51,30 @@ def plan(**given: Any) -> None:
     No weight is loaded, except once to calibrate --skip-threshold. --vram, --ram, --link and
     --disk may describe another machine.
     """
+    from ntransformer.engine.draft_advice import advise
     from ntransformer.engine.loading import Source
     from ntransformer.engine.wiring import plan_model
 
     options = flags.read_options(given)
     with Bars(given["quiet"]) as bars:
         source = Source(given["model"], bars)
-        link, disk, draft = given["link"], given["disk"], source.draft(options)
-        planned = plan_model(source.file, options, link, disk, draft_file=draft, progress=bars)
+        planning = partial(
+            plan_model, source.file, link=given["link"], disk=given["disk"], progress=bars
+        )
+        draft = source.draft(options, partial(planning, quiet=True))
+        planned = planning(options, draft_file=draft)
+    advised = advise(source.file, options, planned)
     if given["as_json"]:
-        console.write_json(describe(planned, options))
+        console.write_json(
+            describe(planned, options) | {"suggested_draft": advice.as_json(advised)}
+        )
         return
     total = planned.vram_bytes + planned.ram_bytes + planned.disk_bytes
     title = f"{source.file.paths[0].name}: {source.spec.layers} layers, {console.size(total)}"
-    text = (
-        "\n\n".join([title, _map(planned), _tiers(planned, total), _speed(planned, options)]) + "\n"
-    )
+    if draft is not None and planned.draft is not None:
+        title += f", with {console.harmless(draft.paths[0].name)}"
+    speed = _speed(planned, options, advice.sentence(advised) if advised else "")
+    text = "\n\n".join([title, _map(planned), _tiers(planned, total), speed]) + "\n"
     coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     console.write(text if coloured else click.unstyle(text))
 
@@ -214,7 +223,7 @@ def _states(plan: "Plan") -> str:
     return ", ".join(f"{what} ({console.size(held[item])})" for item, what in parts if held[item])
 
 
-def _speed(plan: "Plan", options: "Options") -> str:
+def _speed(plan: "Plan", options: "Options", tip: str) -> str:
     rows = {
         "Also held": _beside_weights(plan),
         "States": _states(plan),
@@ -227,6 +236,7 @@ def _speed(plan: "Plan", options: "Options") -> str:
         ),
         "Draft": str(plan.draft or plan.why_no_draft or ""),
         "A round": _round_line(_round(plan, options)),
+        "Tip": tip,
     }
     lines = (*rows.items(), *(("Lossy", loss) for loss in plan.losses))
     return "\n".join(f"{name:<{_LABEL_WIDTH}}{text}" for name, text in lines if text)

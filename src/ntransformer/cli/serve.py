@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ntransformer.cli import console, flags, interrupt, prompting, server_log
+from ntransformer.cli import advice, console, flags, interrupt, prompting, server_log
 from ntransformer.cli.bars import Bars
 
 if TYPE_CHECKING:
@@ -89,6 +89,8 @@ def serve(**given: Any) -> None:
             if given["parallel"] is None:
                 options = source.for_server(options)
             engine = cleanup.enter_context(closing(source.start(options, **loading)))
+        if not given["quiet"]:
+            advice.tell_once(source, options, engine.plan)
         cleanup.enter_context(server_log.in_background(requests=not given["quiet"]))
         service = Service(engine, defaults, access, limits)
         cleanup.enter_context(closing(service.dispatcher))

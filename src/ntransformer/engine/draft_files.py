@@ -1,6 +1,8 @@
 """Finds the file that is to draft for a model, and checks that it can."""
 
+import os
 from dataclasses import replace
+from pathlib import Path
 
 from ntransformer.errors import ModelError
 from ntransformer.formats.gguf.model_file import ModelFile, open_model
@@ -9,8 +11,10 @@ from ntransformer.models.settings import Settings
 from ntransformer.models.spec import Spec, read_spec
 from ntransformer.options.loading import Options
 from ntransformer.progress import Progress
-from ntransformer.sources.resolve import resolve
+from ntransformer.sources.resolve import is_checkpoint, resolve
 from ntransformer.text.vocabulary import Kind, read_numbers, read_strings
+
+AUTO = "auto"
 
 MOST_PADDING = 0.1
 """Sizes of one family pad their vocabularies differently, by up to this share."""
@@ -23,16 +27,40 @@ def open_draft(target: ModelFile, options: Options, progress: Progress) -> Model
     if options.draft_model is None or not options.drafts:
         return None
     draft = open_model(resolve(options.draft_model, progress))
-    if is_side_file(draft):
-        fault = _mismatch(target, draft) or _difference(target, draft)
-        advice = "Use the mtp- file that was made from this model."
-    else:
-        fault, advice = _difference(target, draft), "Choose a draft with the same vocabulary."
-    if fault:
+    if fault := fault_of(target, draft):
+        advice = (
+            "Use the mtp- file that was made from this model."
+            if is_side_file(draft)
+            else "Choose a draft with the same vocabulary."
+        )
         raise ModelError(
             f"{draft.paths[0].name} cannot draft for {target.paths[0].name}: {fault}. {advice}"
         )
     return draft
+
+
+def is_auto(name: object) -> bool:
+    """A model in the current folder that has this name comes first."""
+    return name == AUTO and not (os.path.isfile(AUTO) or is_checkpoint(Path(AUTO)))  # noqa: PTH113
+
+
+def as_found(options: Options, draft: ModelFile | None) -> Options:
+    """If `auto` found nothing, the planner must not insist as it does on a draft that is named."""
+    return replace(options, draft_model=None) if draft is None else options
+
+
+def fault_of(target: ModelFile, draft: ModelFile) -> str | None:
+    """Why it cannot draft for the target."""
+    return (is_side_file(draft) and _mismatch(target, draft)) or _difference(target, draft)
+
+
+def sizes_agree(ours: int, theirs: int) -> bool:
+    """Of two vocabularies."""
+    return abs(ours - theirs) <= MOST_PADDING * max(ours, theirs)
+
+
+def has_head(file: ModelFile) -> bool:
+    return bool(draft_head_tensors(_spec(file), file.tensors))
 
 
 def is_side_file(file: ModelFile) -> bool:
@@ -82,7 +110,7 @@ def _mismatch(target: ModelFile, side: ModelFile) -> str | None:
 def _difference(target: ModelFile, draft: ModelFile) -> str | None:
     """Control and padding tokens may differ: releases rename them, and a draft only guesses."""
     ours, theirs = (read_strings(file.metadata, "tokens") for file in (target, draft))
-    if abs(len(ours) - len(theirs)) > MOST_PADDING * max(len(ours), len(theirs)):
+    if not sizes_agree(len(ours), len(theirs)):
         return f"its vocabulary has {len(theirs):,} tokens, and the model's {len(ours):,}"
     kinds = [
         read_numbers(file.metadata, "token_type", len(texts))

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from ntransformer.decoding.loop import Loop
 from ntransformer.engine.core import Engine
-from ntransformer.engine.draft_files import check_is_whole, open_draft
+from ntransformer.engine.draft_files import as_found, check_is_whole, is_auto, open_draft
 from ntransformer.engine.model import Model
 from ntransformer.engine.prompts import Prompter
 from ntransformer.engine.speculation import speculation_for
@@ -19,11 +19,14 @@ from ntransformer.formats.gguf.model_file import ModelFile, open_model
 from ntransformer.models import trace
 from ntransformer.options.loading import Options
 from ntransformer.planning.batching import Workload, choose_contexts, choose_parallel
-from ntransformer.planning.planner import Hardware, Programs
+from ntransformer.planning.plan import Plan
+from ntransformer.planning.planner import Hardware, Programs, plan
 from ntransformer.progress import Progress, silent
 from ntransformer.sources import ollama
 from ntransformer.sources.resolve import resolve
 from ntransformer.text.files import given_template
+
+T = TypeVar("T")
 
 
 class Source:
@@ -39,6 +42,7 @@ class Source:
         self.vocabulary = program.table.rows
         self._progress = progress
         self._prompters: dict[tuple[str | None, str | None], Prompter] = {}
+        self._auto_drafts: dict[Options, ModelFile | None] = {}
 
     @property
     def name(self) -> str:
@@ -46,9 +50,23 @@ class Source:
             return self._given.removeprefix(ollama.PREFIX).partition("@")[0]
         return re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", self.file.paths[0].name)
 
-    def draft(self, options: Options) -> ModelFile | None:
-        """The draft model or side file that the options name, checked against this model."""
-        return open_draft(self.file, options, self._progress)
+    def draft(
+        self, options: Options, planned: Callable[[Options], Plan] | None = None
+    ) -> ModelFile | None:
+        """The draft model or side file that the options name, checked against this model.
+
+        `auto` chooses by the plan with no draft, which `planned` gives if for another machine.
+        """
+        if not (options.drafts and is_auto(options.draft_model)):
+            return open_draft(self.file, options, self._progress)
+        from ntransformer.engine.auto_draft import choose_draft
+
+        # A server or a batch sizes its KV around the draft, so the choice has to outlast that.
+        key = replace(options, parallel=1, kv_tokens=None)
+        if key not in self._auto_drafts:
+            planned = planned or partial(self._choose, choice=plan)
+            self._auto_drafts[key] = choose_draft(self.file, options, planned, self._progress)
+        return self._auto_drafts[key]
 
     def for_batch(self, options: Options, workload: Workload, parallel: int | None) -> Options:
         """With KV for `parallel` of the workload's sequences, or for as many as are quickest."""
@@ -60,13 +78,12 @@ class Source:
         """With KV for as many contexts as cost a lone user no speed."""
         return replace(options, parallel=self._choose(options, choose_contexts))
 
-    def _choose(
-        self, options: Options, choice: Callable[[Programs, Hardware, Options], int]
-    ) -> int:
+    def _choose(self, options: Options, choice: Callable[[Programs, Hardware, Options], T]) -> T:
         from ntransformer.engine.wiring import as_if_starting
 
-        with as_if_starting(self.file, options, self.draft(options), self._progress) as given:
-            return choice(*given, options)
+        draft = self.draft(options)
+        with as_if_starting(self.file, options, draft, self._progress) as given:
+            return choice(*given, as_found(options, draft))
 
     def load(self, options: Options, **keywords: Any) -> Model:
         return Model(self.start(options, **keywords), self._progress)
@@ -170,6 +187,7 @@ def load(
         io=io,
         spec=spec,
         draft_model=ollama.with_store(draft_model, os.environ),
+        ollama_store=ollama.chosen_store(os.environ),
         self_spec=self_spec,
         draft_k=draft_k,
         draft_nodes=draft_nodes,

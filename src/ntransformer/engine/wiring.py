@@ -12,7 +12,7 @@ from ntransformer.compression.early_exit import EarlyExit
 from ntransformer.compression.requantizer import Requantizer
 from ntransformer.devices.cpu import device as cpu
 from ntransformer.devices.cuda import workspace as cuda
-from ntransformer.engine.draft_files import check_is_whole, is_side_file, with_side_file
+from ntransformer.engine.draft_files import as_found, check_is_whole, is_side_file, with_side_file
 from ntransformer.errors import BudgetError, DeviceError
 from ntransformer.formats.gguf.model_file import ModelFile
 from ntransformer.hardware import readers
@@ -20,6 +20,7 @@ from ntransformer.hardware.budgets import find_budget
 from ntransformer.hardware.machine import Machine
 from ntransformer.models import add_draft_head, draft_head_tensors, trace
 from ntransformer.options.loading import Options, parse_rate, parse_size
+from ntransformer.planning.cost import Rates
 from ntransformer.planning.drafts import ModelDraft, SelfDraft
 from ntransformer.planning.modes import choose_source, fit_modes
 from ntransformer.planning.placement import Budget
@@ -159,18 +160,20 @@ def plan_model(
     *,
     draft_file: ModelFile | None = None,
     progress: Progress = silent,
+    quiet: bool = False,
 ) -> Plan:
     """Budgets may exceed this machine's, and may describe a GPU that it lacks.
 
     Loads nothing, except to calibrate for `skip_threshold` if that has never been done.
     """
+    options = as_found(options, draft_file)
     setup = _Setup.of(file, options, draft_file)
     asked = (("link", link), ("disk", disk))
     given = {name: parse_rate(rate, f"--{name}") for name, rate in asked if rate is not None}
     setup = setup.ready_to_plan(replace(options, vram=None, ram=None), progress)
     imagined = options.device == "auto" and (options.vram is not None or link is not None)
     with ExitStack() as cleanup:
-        gpu = _open_gpu(setup, cleanup, quiet=imagined)
+        gpu = _open_gpu(setup, cleanup, quiet=imagined or quiet)
         budget = find_budget(options, gpu, within_means=False)
         if gpu is None and imagined:
             vram = parse_size(
@@ -179,9 +182,18 @@ def plan_model(
             budget = Budget(budget.ram, vram, ASSUMED_VRAM_OVERHEAD)
             given = dict(ASSUMED_RATES) | given
         planned = plan(setup.programs, setup.hardware(budget, gpu, progress, given), options)
-    for notice in planned.notices:
+    for notice in () if quiet else planned.notices:
         log.warning("%s", notice)
     return planned
+
+
+def plan_again(
+    file: ModelFile, options: Options, draft_file: ModelFile, budget: Budget, rates: Rates
+) -> Plan:
+    """With what another plan has found out, so no device is opened and nothing is measured."""
+    setup = _Setup.of(file, options, draft_file)
+    hardware = replace(setup.hardware(budget, None), rates=lambda _: rates)
+    return plan(setup.programs, hardware, options)
 
 
 @contextmanager
@@ -209,6 +221,7 @@ def start(
     `draft_file` is a draft model or a side file, and is loaded only if `options.drafts`.
     `quiet` is for a load whose warnings another one gives.
     """
+    options = as_found(options, draft_file)
     setup, again = _Setup.of(file, options, draft_file).ready_to_plan(options, progress), quiet
     while True:
         with ExitStack() as cleanup:

@@ -52,6 +52,8 @@ class Options:
     """Not a flag. Sizes the pool in tokens instead, for `parallel` sequences of known lengths."""
     spec: str = "auto"
     draft_model: str | os.PathLike[str] | None = None
+    ollama_store: str | None = None
+    """Not a flag. Where a draft is sought, in place of Ollama's usual stores."""
     self_spec: bool = False
     draft_k: int | None = None
     draft_nodes: int | None = None

@@ -1,9 +1,10 @@
 """Finds the GGUF file of a model that Ollama has pulled. Its store is only read."""
 
+import contextlib
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TypeVar
 
@@ -29,9 +30,13 @@ _MANIFEST_BYTES = 1 << 20
 T = TypeVar("T")
 
 
+def chosen_store(environ: Mapping[str, str]) -> str | None:
+    return environ.get("OLLAMA_MODELS") or None
+
+
 def with_store(model: T, environ: Mapping[str, str]) -> T | str:
     """Writes OLLAMA_MODELS into a name that has no store yet, as ollama:NAME@STORE."""
-    store = environ.get("OLLAMA_MODELS")
+    store = chosen_store(environ)
     if store and isinstance(model, str) and model.startswith(PREFIX) and "@" not in model:
         return f"{model}@{store}"
     return model
@@ -59,6 +64,14 @@ def find_blob(model: str) -> Path:
         f"No Ollama models can be read in {chosen or ' or '.join(STORES[:2])}. Run `ollama pull "
         f"{name}`, join the group ollama, or name the store as in ollama:{name}@FOLDER."
     )
+
+
+def pulled_blobs(chosen: str | None) -> Iterator[tuple[str, Path]]:
+    """The name and the file of every model that can be read, in that store or the usual ones."""
+    for store in map(user_path, [chosen] if chosen else STORES):
+        for key, manifest in sorted(_manifests(store).items()):
+            with contextlib.suppress(ModelError):
+                yield PREFIX + _short(key), _blob(store, manifest, key)
 
 
 def _manifests(store: Path) -> dict[str, Path]:

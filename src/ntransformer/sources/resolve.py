@@ -40,12 +40,12 @@ def resolve(
             raise ModelError(
                 f"{model:.200} is an address. Write hf:OWNER/REPO[:QUANT], or download the file."
             )
-    if _is_checkpoint(path):
+    if is_checkpoint(path):
         return _converted_folder(path, progress, models_folder(cache))
     return path
 
 
-def _is_checkpoint(path: Path) -> bool:
+def is_checkpoint(path: Path) -> bool:
     """Repositories of GGUF files often carry a config.json too."""
     try:
         names = [child.name for child in path.iterdir()]
@@ -133,7 +133,7 @@ def _kept(repo: str, quant: str, folder: Path) -> Path | None:
         with contextlib.suppress(ModelError):
             if files := hub_names.choose_files(repo, quant, names):
                 return place / files[0]
-        if quant.lower() in ("", "q8_0") and _is_checkpoint(place):
+        if quant.lower() in ("", "q8_0") and is_checkpoint(place):
             return place
     return None
 
