@@ -8,7 +8,8 @@ from ntransformer.devices.cuda.device import CudaDevice
 from ntransformer.devices.cuda.gpu import Memory
 from ntransformer.formats.gguf.model_file import open_model
 from ntransformer.hardware import machine, probes
-from ntransformer.hardware.machine import CACHE_NAME, CACHE_SECONDS, Machine
+from ntransformer.hardware.machine import CACHE_NAME, Machine
+from ntransformer.hardware.rate_cache import CACHE_SECONDS
 from ntransformer.models import trace
 from ntransformer.planning.placement import Budget
 from ntransformer.program.batch import Capacity

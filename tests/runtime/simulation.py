@@ -263,6 +263,9 @@ class Device:
 
     allocate_mapped = allocate
 
+    def free(self, address):
+        self.buffers = [buffer for buffer in self.buffers if buffer.address != address]
+
     def executor(self, program, capacity, progress=None):
         self.made = Executor(self._world, program, capacity, self._beside_gpu)
         return self.made

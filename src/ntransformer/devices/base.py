@@ -152,6 +152,9 @@ class Device(Protocol):
         It starts on a 4,096-byte boundary on the CPU, and has `READ_PAST_END` bytes to spare.
         """
 
+    def free(self, address: int) -> None:
+        """What was allocated there, and that no queued work uses."""
+
     def allocate_mapped(self, nbytes: int) -> int:
         """Host memory that the device's kernels reach at the same address, held until `close`."""
 

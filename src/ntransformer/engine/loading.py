@@ -124,7 +124,7 @@ class Source:
             from ntransformer.engine.wiring import start
 
             runner = start(self.file, options, report, draft_file=draft)
-        loop = Loop(runner, speculation_for(runner, options), runner.plan.seconds)
+        loop = Loop(runner, speculation_for(runner, options), runner.seconds)
         saved = None
         if folder is not None:
             from ntransformer.engine.saved_prompts import open_saved_prompts

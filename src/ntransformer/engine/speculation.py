@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any, cast
 
 from ntransformer.options.loading import Options
 from ntransformer.planning.drafts import ModelDraft, SelfDraft
+from ntransformer.planning.promotion import without_draft
 from ntransformer.program.batch import Batch, StepResult
+from ntransformer.speculation.controller import Rent
 from ntransformer.speculation.draft_states import Draft
 from ntransformer.speculation.speculator import Speculation
 
@@ -32,8 +34,12 @@ def speculation_for(runner: "Runner", options: Options) -> Speculation | None:
         if len(sizes) > 1:
             draft = cast("Draft", _WithinVocabulary(draft, min(sizes)))
     own, drafts = runner.executor, (runner.draft or runner).executor
+    rent = None
+    if isinstance(plan.draft, ModelDraft) and not options.draft_nodes:
+        rent = Rent(1 - without_draft(plan).seconds(1) / plan.seconds(1), runner.dismiss_draft)
     return Speculation(
-        predict=plan.seconds,
+        predict=runner.seconds,
+        rent=rent,
         draft=draft,
         predict_draft=plan.draft_seconds,
         depth=options.draft_k,

@@ -20,12 +20,12 @@ from ntransformer.hardware.budgets import find_budget
 from ntransformer.hardware.machine import Machine
 from ntransformer.models import add_draft_head, draft_head_tensors, trace
 from ntransformer.options.loading import Options, parse_rate, parse_size
-from ntransformer.planning.cost import Rates
 from ntransformer.planning.drafts import ModelDraft, SelfDraft
 from ntransformer.planning.modes import choose_source, fit_modes
 from ntransformer.planning.placement import Budget
 from ntransformer.planning.plan import Plan
 from ntransformer.planning.planner import Hardware, Programs, fits, plan
+from ntransformer.planning.rates import Rates
 from ntransformer.program.ops import matrices
 from ntransformer.program.rewrites import Requantized
 from ntransformer.progress import Progress, silent
@@ -149,7 +149,7 @@ class _Setup:
         )
         on_cpu = partial(cpu.workspace_bytes, threads=self.threads)
         workspace = on_cpu if budget.vram is None else cuda.workspace_bytes
-        return Hardware(budget, workspace, rates, tuple(given))
+        return Hardware(budget, workspace, rates, tuple(given), machine.correct)
 
 
 def plan_model(
@@ -235,7 +235,10 @@ def start(
                     _announce(setup, planned, gpu)
                 threshold = options.early_exit
                 hook = EarlyExit(planned.placement.program, threshold) if threshold else None
-                return _load(setup, planned, gpu, cleanup, progress, hook)
+                runner = _load(setup, planned, gpu, cleanup, progress, hook)
+                # A token that leaves early moves fewer bytes than a pass is counted to.
+                runner.on_correction = None if hook else hardware.correct
+                return runner
         # A model that fits needs none, so it is only now known. It takes the device for itself.
         setup, again = setup.calibrated(options, progress), True
 

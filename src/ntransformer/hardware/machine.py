@@ -1,7 +1,5 @@
 """The machine's rates: measured when a plan first needs them, then remembered."""
 
-import contextlib
-import json
 import math
 import os
 import time
@@ -13,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ntransformer.devices.cpu.device import CpuDevice, supported_isas
 from ntransformer.formats.gguf.model_file import ModelFile
+from ntransformer.hardware.rate_cache import Measured, RateCache
 from ntransformer.planning.cost import offloadable
 from ntransformer.planning.experts import as_dense
 from ntransformer.planning.placement import Placement, Tier
@@ -21,20 +20,17 @@ from ntransformer.program.ops import Group, Program, matrices
 from ntransformer.program.rewrites import Requantized
 from ntransformer.progress import Progress, silent
 from ntransformer.storage.files import FileReader
-from ntransformer.stored import atomic_write
 
 if TYPE_CHECKING:
     from ntransformer.devices.cuda.device import CudaDevice
 
-CACHE_NAME = "rates-v1.json"
-CACHE_SECONDS = 7 * 24 * 3600
+CACHE_NAME, ROUTING_NAME = "rates-v1.json", "routing-v1.json"
+DOUBTFUL_SECONDS = 600
 PROBE_BYTES = 512 << 20
 """The most that a probe of the link copies over and over. A GPU's own reads take twice this."""
 
 CPU_PROBE_FACTOR = 4
 """The cores read this many times as much, since a server's cache holds 300 MB."""
-
-Measured = dict[str, float]
 
 
 class _Probe(NamedTuple):
@@ -58,13 +54,14 @@ class Machine:
     ) -> None:
         self._progress, self._isa = progress, isa
         self._gpu, self._threads, self._afresh = gpu, threads, afresh
-        self._path = cache / CACHE_NAME
+        self._cache, self._routing = RateCache(cache / CACHE_NAME), RateCache(cache / ROUTING_NAME)
+        self._keys, self._model = set[str](), ""
 
     def rates(
         self, placement: Placement, file: ModelFile, given: Measured, *, offload: bool, direct: bool
     ) -> Rates:
         """Those that the placement needs. Any that is `given` is not measured."""
-        gpu, found = self._gpu, dict(given)
+        gpu = self._gpu
         needed: list[_Probe] = []
         host = os.uname().nodename
         streamed = placement.passing_vram > 0
@@ -74,7 +71,8 @@ class Machine:
             key = f"vram: {host}, {_scale(room)}"
             needed.append(_Probe(key, ["vram"], lambda: _vram(gpu, room)))
         program, groups = _cpu_work(placement, offload)
-        linked = gpu if streamed and "link" not in given else None
+        slowed = gpu is not None and gpu.slowed_to
+        linked = gpu if streamed and ("link" not in given or (slowed and groups)) else None
         if groups:
             group = groups[len(groups) // 2]
             ops = (program.ops[op] for op in group.ops)
@@ -86,6 +84,7 @@ class Machine:
             key += f", {_scale(span // CPU_PROBE_FACTOR)}"
             if self._isa not in (None, supported_isas()[-1]):
                 key += f", {self._isa}"
+            key += f", slowed to {slowed:.0f}" if linked and slowed else ""
             names = ["cpu", "cpu_many", "ram", *(["link"] if linked else [])]
             measure = partial(self._cpu, placement, program, group, span, linked)
             needed.append(_Probe(key, names, measure))
@@ -95,8 +94,11 @@ class Machine:
         if placement.uses_disk and "disk" not in given:
             key = f"disk: {host}, {file.paths[0].resolve()}, {'direct' if direct else 'buffered'}"
             needed.append(_Probe(key, ["disk"], lambda: _disk(placement, file, direct)))
-        found |= self._recall(needed)
-        if groups and "link" in given:
+        found = self._recall(needed) | given
+        if placement.caches_experts:
+            self._model = f"{file.paths[0].resolve()}, {len(file.tensors)} tensors"
+            found |= self._routing.load().get(self._model, (0, {}))[1]
+        if groups and "link" in given and not linked:
             found["cpu_share"] = max(0.25, 1 - given["link"] / found["ram"])
         return Rates(**found)
 
@@ -123,38 +125,38 @@ class Machine:
                 found["cpu_share"] = min(1.0, cpu_rate / found["cpu"])
         return found
 
+    def correct(self, rates: Rates) -> None:
+        """Remembers them in place of those that were last given out."""
+        entries = self._cache.load()
+        for key in self._keys & entries.keys():
+            when, old = entries[key]
+            self._cache.store(key, {name: getattr(rates, name) for name in old}, when)
+        if rates.skew:
+            self._routing.store(self._model, {"skew": rates.skew})
+
     def _recall(self, needed: list[_Probe]) -> Measured:
-        entries = self._load()
+        entries = {
+            key: rates for key, (when, rates) in self._cache.load().items() if _holds(when, rates)
+        }
         missing = [
             (key, measure)
             for key, names, measure in needed
-            if self._afresh or key not in entries or not entries[key][1].keys() >= set(names)
+            if self._afresh or not entries.get(key, {}).keys() >= set(names)
         ]
         for done, (key, measure) in enumerate(missing):
             self._progress("measure", done, len(missing))
-            entries[key] = (time.time(), measure())
-            # The cache only saves time, so a read-only or full disk is no reason to stop.
-            with contextlib.suppress(OSError):
-                self._store(self._load() | {key: entries[key]})
+            entries[key] = measure()
+            self._cache.store(key, entries[key])
         if missing:
             self._progress("measure", len(missing), len(missing))
-        return {name: rate for probe in needed for name, rate in entries[probe.key][1].items()}
+        self._keys = {probe.key for probe in needed}
+        return {name: rate for probe in needed for name, rate in entries[probe.key].items()}
 
-    def _store(self, entries: dict[str, tuple[float, Measured]]) -> None:
-        with atomic_write(self._path) as file:
-            file.write(json.dumps(entries, indent=1).encode())
 
-    def _load(self) -> dict[str, tuple[float, Measured]]:
-        try:
-            return {
-                key: (when, rates)
-                for key, (when, rates) in json.loads(self._path.read_text()).items()
-                if 0 <= time.time() - when < CACHE_SECONDS
-                and rates.keys() <= Rates.__dataclass_fields__.keys()
-                and all(0 < rate < math.inf for rate in rates.values())
-            }
-        except (OSError, ValueError, TypeError, AttributeError):
-            return {}
+def _holds(when: float, rates: Measured) -> bool:
+    """Cores that look much slower than the link get no work, so no pass could correct them."""
+    is_doubtful = rates.get("cpu", math.inf) < rates.get("link", 0) / 2
+    return not is_doubtful or time.time() - when < DOUBTFUL_SECONDS
 
 
 def _cpu_work(placement: Placement, offload: bool) -> tuple[Program, list[Group]]:

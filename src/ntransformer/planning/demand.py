@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ntransformer.planning.experts import ExpertPool
+from ntransformer.planning.rates import Rates
 
 SKEW = 2.44
 """Makes the likeliest quarter of the experts serve half of the uses, as in Granite 3.1."""
@@ -38,9 +39,11 @@ class Demand(NamedTuple):
         return self.ram + self.disk
 
 
-def usual_skew(count: int) -> float:
+def skew_of(pool: ExpertPool, rates: Rates) -> float:
     """The logarithm of how much likelier a layer's first expert is than its last."""
-    return SKEW_OF_MANY if count >= MANY_EXPERTS else SKEW
+    if rates.skew is not None:
+        return rates.skew
+    return SKEW_OF_MANY if pool.ops[0].count >= MANY_EXPERTS else SKEW
 
 
 def demand(pool: ExpertPool, rows: int, skew: float) -> Demand:

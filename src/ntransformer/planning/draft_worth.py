@@ -1,4 +1,4 @@
-"""Whether a draft is worth its memory. Once loaded it keeps that, however badly it guesses."""
+"""Whether a draft is likely to be worth its memory."""
 
 from itertools import islice
 

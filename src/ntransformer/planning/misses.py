@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ntransformer.planning.demand import Demand, demand, usual_skew
+from ntransformer.planning.demand import Demand, demand, skew_of
 from ntransformer.planning.experts import ExpertPool
 from ntransformer.planning.placement import Placement
 from ntransformer.planning.rates import Rates
@@ -92,7 +92,7 @@ def choose_dealing(
 
 
 def _demand(pool: ExpertPool, rates: Rates, rows: int) -> Demand:
-    return demand(pool, rows, usual_skew(pool.ops[0].count) if rates.skew is None else rates.skew)
+    return demand(pool, rows, skew_of(pool, rates))
 
 
 def _gpu_seconds(pool: ExpertPool, wanted: Demand, rates: Rates) -> float:

@@ -75,6 +75,12 @@ class Plan:
             dealing=self.dealing(rows),
         )
 
+    def at(self, rates: Rates) -> "Plan":
+        """The same placement and draft, priced again."""
+        priced = make_plan(self.placement, rates, self.cpu_assist, self.assumed)
+        kept = ("draft", "why_no_draft", "losses", "notices")
+        return replace(priced, **{name: getattr(self, name) for name in kept})
+
     def seconds(self, rows: int, depth: int = 0, sequences: int = 1) -> float:
         """Of a pass. This and `draft_seconds` are cheap enough to ask at every step."""
         return _recall(self._seconds, self._time_pass, rows, depth, sequences)

@@ -45,6 +45,8 @@ class Hardware:
     rates: Callable[[Placement], Rates]
     """Those that a placement needs."""
     assumed: tuple[str, ...] = ()
+    correct: Callable[[Rates], None] | None = None
+    """Remembers them as passes have shown them to be."""
 
 
 def plan(programs: Programs, hardware: Hardware, options: Options) -> Plan:

@@ -249,14 +249,16 @@ def _split(
         if left >= 0:
             body = [group for group in program.groups if group.kind != "head"]
             for groups in ([g for g in body if g.kind in first], body):
-                chosen = _fill(groups, {op: sizes[op] for op in sizes if op not in kept}, left)
+                chosen = fill_groups(
+                    groups, {op: sizes[op] for op in sizes if op not in kept}, left
+                )
                 left -= sum(sizes[op] for op in chosen)
                 kept = kept | chosen
             return Split(frozenset(kept), ring)
     return None
 
 
-def _fill(groups: Sequence[Group], sizes: Mapping[int, int], room: int) -> set[int]:
+def fill_groups(groups: Sequence[Group], sizes: Mapping[int, int], room: int) -> set[int]:
     """Whole groups, evenly spaced, then single ops for what room is left."""
     members = [ops for group in groups if (ops := [op for op in group.ops if op in sizes])]
     picked = spread([sum(sizes[op] for op in ops) for ops in members], room)

@@ -3,11 +3,15 @@
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
+from time import perf_counter
 from typing import Protocol
 
 from ntransformer.devices.base import Executor, Link
+from ntransformer.planning.corrections import Pass
 from ntransformer.planning.misses import Dealing
+from ntransformer.planning.placement import Tier
 from ntransformer.planning.plan import Plan
+from ntransformer.planning.rates import MANY_ROWS
 from ntransformer.planning.schedule import (
     Call,
     Release,
@@ -65,7 +69,7 @@ class Interpreter:
         cache: ExpertCache | None,
         hook: Hook | None,
     ) -> None:
-        self._plan, self._executor, self._link, self._reader = plan, executor, link, reader
+        self.plan, self._executor, self._link, self._reader = plan, executor, link, reader
         self._weights, self._hand_off, self.cache, self.hook = weights, hand_off, cache, hook
         self._bound: dict[tuple[bool, tuple[Group, ...], Dealing | None], BoundSchedule] = {}
         self._by_rows: dict[tuple[bool, int], BoundSchedule] = {}
@@ -73,11 +77,12 @@ class Interpreter:
         self._flowing: Schedule | None = None
         self._left_out: Collection[int] = ()
         self._in_pass = False
+        self.last_pass: Pass | None = None
         self.through_ring = 0
         """A running count of bytes."""
 
     def step(self, batch: Batch, drafting: bool) -> StepResult:
-        tokens = [token for span in batch.spans for token in span.tokens]
+        began, tokens = perf_counter(), [token for span in batch.spans for token in span.tokens]
         rows = len(tokens)
         bound = self._by_rows.get((drafting, rows)) or self._choose(drafting, rows)
         cache = self.cache if bound.cached_layers else None
@@ -113,6 +118,8 @@ class Interpreter:
             # The rings stand in mid-pass; the next step starts them afresh.
             self.drain()
             raise
+        if not drafting:
+            self.last_pass = self._measured(batch, bound, began)
         return result
 
     def drain(self) -> None:
@@ -137,7 +144,7 @@ class Interpreter:
         now = self._flowing
         if self._stream is None or now is None or (now.link, now.disk) != (order.link, order.disk):
             self.drain()
-            program = self._plan.placement.program
+            program = self.plan.placement.program
             # Kept before it starts, so that Ctrl-C cannot leave a thread that nobody stops.
             self._stream = Stream(
                 program, order, self._weights, self._reader, self._link, self._executor
@@ -148,15 +155,31 @@ class Interpreter:
         return self._stream
 
     def replan(self, plan: Plan) -> None:
-        """The same placement at other rates."""
-        self._plan = plan
+        """Between two passes. Any weights that the plan has moved are in their places."""
+        if plan.placement is not self.plan.placement:
+            self._bound.clear()
+        self.plan = plan
         self._by_rows.clear()
 
+    def _measured(self, batch: Batch, bound: BoundSchedule, began: float) -> Pass:
+        placement, ended, cache = self.plan.placement, perf_counter(), self.cache
+        cpu_bytes, cpu_seconds = float(bound.offloaded_bytes), 0.0
+        if self._hand_off and bound.is_served:
+            cpu_bytes += cache.cpu_bytes if cache else 0
+            cpu_seconds = self._hand_off.busy_seconds
+        elif not (placement.on_gpu or placement.experts):
+            cpu_bytes, cpu_seconds = placement.work.matrix_bytes, ended - began
+        # With no outputs the head is skipped, and a cache does not count a wider pass's misses.
+        cpu_bytes *= bool(batch.outputs) and batch.rows <= MANY_ROWS
+        hits, uses = cache.last_hits if cache and not batch.routing else (0, 0)
+        link, disk = bound.streamed_bytes * placement.on_gpu, placement.tier_bytes[Tier.DISK]
+        return Pass(batch.rows, began, ended, link, disk, cpu_bytes, cpu_seconds, hits, uses)
+
     def _choose(self, drafting: bool, rows: int) -> BoundSchedule:
-        offloaded = self._plan.offloaded_at(rows) if self._hand_off and not drafting else ()
+        offloaded = self.plan.offloaded_at(rows) if self._hand_off and not drafting else ()
         dealing = None
         if self.cache and self._hand_off:
-            dealing = self._plan.dealing(rows, fetches=self.cache.is_fetchable)
+            dealing = self.plan.dealing(rows, fetches=self.cache.is_fetchable)
         key = drafting, offloaded, dealing
         if key not in self._bound:
             self._bound[key] = self._bind(*key)
@@ -166,7 +189,7 @@ class Interpreter:
     def _bind(
         self, drafting: bool, offloaded: tuple[Group, ...], dealing: Dealing | None
     ) -> BoundSchedule:
-        placement, cuts = self._plan.placement, self.hook.cuts if self.hook else ()
+        placement, cuts = self.plan.placement, self.hook.cuts if self.hook else ()
         if drafting:
             order = draft_schedule(placement, dealing)
         else:

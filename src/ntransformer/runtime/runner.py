@@ -1,29 +1,37 @@
 """Loads a plan, and runs it a step at a time."""
 
 import copy
+import logging
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ntransformer.devices.base import Device, Executor, HostDevice
-from ntransformer.errors import closed_model
+from ntransformer.errors import BudgetError, StorageError, closed_model
+from ntransformer.planning.corrections import Corrections
 from ntransformer.planning.drafts import ModelDraft
 from ntransformer.planning.plan import Plan, make_plan
+from ntransformer.planning.promotion import without_draft
+from ntransformer.planning.rates import Rates
 from ntransformer.program.batch import Batch, ExpertUses, Replay, StepResult
 from ntransformer.progress import Progress, silent
 from ntransformer.runtime.experts.cache import ExpertCache
 from ntransformer.runtime.hand_off import HandOff
 from ntransformer.runtime.interpreter import Hook, Interpreter
 from ntransformer.runtime.loader import Requantizer
+from ntransformer.runtime.tenant import Tenant
 from ntransformer.runtime.weights import Weights
 from ntransformer.storage.memory import THREAD_PREFIX
 from ntransformer.storage.reader import Reader
 
 __all__ = ["Hook", "Runner"]
+
+log = logging.getLogger(__name__)
 
 
 class Runner:
@@ -44,22 +52,24 @@ class Runner:
         draft_reader: Reader | None = None,
         requantizer: Requantizer | None = None,
         hook: Hook | None = None,
-        owns_device: bool = True,
     ) -> None:
-        self.plan, self.losses, self.device, self.hook = plan, plan.losses, device, hook
+        self.losses, self.device, self.hook = plan.losses, device, hook
+        self.on_correction: Callable[[Rates], None] | None = None
+        """If this is set, passes correct the plan's rates, and it is told of the new ones."""
+        self._corrections = Corrections()
         self.draft: Runner | None = None
         self.shares_state = False
         placement = plan.placement
 
         with ExitStack() as cleanup:
-            for resource in (device if owns_device else None, cpu, reader, draft_reader):
+            for resource in (device, cpu, reader, draft_reader):
                 if resource is not None:
                     cleanup.callback(resource.close)
             # First, while the RAM that it passes through on its way to a GPU is still free.
             if isinstance(plan.draft, ModelDraft) and draft_reader is not None:
                 resident = make_plan(plan.draft.placement, plan.rates, "off")
                 self.draft = Runner(
-                    resident, device, draft_reader, None, progress, owns_device=False
+                    resident, cast("Device", Tenant(device)), draft_reader, None, progress
                 )
                 cleanup.callback(self.draft.close)
             self._executor = executor = device.executor(
@@ -88,6 +98,11 @@ class Runner:
             self.draft.shares_state = True
 
     @property
+    def plan(self) -> Plan:
+        """As it stands now."""
+        return self.interpreter.plan
+
+    @property
     def executor(self) -> Executor:
         if not self._close.alive:
             raise closed_model()
@@ -108,7 +123,35 @@ class Runner:
     def step(self, batch: Batch) -> StepResult:
         if not self._close.alive:
             raise closed_model()
-        return self.interpreter.step(batch, drafting=self.shares_state)
+        interpreter = self.interpreter
+        result = interpreter.step(batch, drafting=self.shares_state)
+        done = interpreter.last_pass
+        if self.on_correction and done and (rates := self._corrections.after(self.plan, done)):
+            log.debug("Passes have corrected the plan's rates: %s.", rates)
+            interpreter.replan(self.plan.at(rates))
+            self.on_correction(rates)
+        return result
+
+    def seconds(self, rows: int, depth: int = 0, sequences: int = 1) -> float:
+        return self.plan.seconds(rows, depth, sequences)
+
+    def dismiss_draft(self) -> None:
+        """Closes a draft model, and moves streamed weights into the memory that it had."""
+        assert self.draft is not None and not self.shares_state
+        old, new = self.plan.placement, without_draft(self.plan)
+        self.drain()
+        self.draft.close()
+        self.draft = None
+        moved = [op for op, tier in new.placement.tiers.items() if tier != old.tiers[op]]
+        try:
+            self.weights.promote(moved, self.device, old.budget.ram)
+            if cache := self.interpreter.cache:
+                cache.grow(new.placement.experts, self.device)
+        except (BudgetError, StorageError) as error:
+            log.warning("The draft model did not pay, but its memory stays unused. %s", error)
+        else:
+            self.interpreter.replan(new)
+            log.info("%s", new.why_no_draft)
 
     def logits(self, rows: range) -> NDArray[np.float32]:
         """Of these outputs of the last step."""

@@ -1,6 +1,7 @@
 """Reserves each tier's memory and fills it from the file."""
 
 import logging
+from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 
@@ -13,7 +14,7 @@ from ntransformer.planning.packing import BLOCK, footprint, pack
 from ntransformer.planning.placement import Placement, Tier
 from ntransformer.planning.schedule import Slot
 from ntransformer.program.ops import matrices, vectors
-from ntransformer.progress import Progress
+from ntransformer.progress import Progress, silent
 from ntransformer.runtime.experts.store import Store
 from ntransformer.runtime.loader import Loader, Requantizer
 from ntransformer.storage.memory import view
@@ -95,6 +96,21 @@ class Weights:
         for tensor in loader.fill(host, self.on_host):
             if tensors := last_of.get(tensor):
                 loader.pin(self.on_host[tensors[0].name] // BLOCK * BLOCK, footprint(tensors))
+
+    def promote(self, ops: Iterable[int], device: Device, ram: int) -> None:
+        """Reads those ops' matrices onto the device, while nothing streams."""
+        tensors = list(dict.fromkeys(t for op in ops for t in matrices(self._ops[op])))
+        if not tensors:
+            return
+        on_host = self._link is None
+        addresses = pack(tensors, device.allocate(footprint(tensors)), on_host=on_host)
+        with ExitStack() as cleanup:
+            loader = Loader(self._link, self._reader, cleanup, silent, 0, ram, None)
+            if self._link is None:
+                deque(loader.fill(tensors, addresses), 0)
+            else:
+                loader.upload(self._link, tensors, addresses)
+        self.on_device = self.on_device | addresses
 
     def in_slot(self, slot: Slot) -> dict[str, int]:
         """Where a streamed op finds its matrices, in the ring that the device computes from."""

@@ -7,6 +7,10 @@ from ntransformer.speculation.costs import AllowedLoss, Costs, MarginalCosts, di
 HORIZON = 128
 """A budget opens with the allowance for this many tokens, or as many as were asked for."""
 
+TRIAL_TOKENS = 256
+"""Of a lone sequence, before a draft can lose its memory."""
+
+_LEAST_RENT = 0.01
 _MOST_SAVED = 24
 """Plain passes' worth of past gains that may pay for later losses."""
 _BET = 1 / 3
@@ -70,6 +74,25 @@ class OverheadBudget:
     def invest(self, seconds: float) -> None:
         """A cost that is sunk, so it must not stop a draft that pays. It holds back earnings."""
         self._advanced += seconds
+
+
+class Rent:
+    """What a draft's memory costs: the `share` of a plain pass that weights there would save.
+
+    It cannot come back, so all its rounds count, and not only those of one hard stretch of text.
+    """
+
+    def __init__(self, share: float, give_back: Callable[[], None]) -> None:
+        self._share, self.give_back = share, give_back
+        self._tokens, self._balance = 0.0, 0.0
+
+    @property
+    def is_unpaid(self) -> bool:
+        return self._share > _LEAST_RENT and self._tokens >= TRIAL_TOKENS and self._balance < 0
+
+    def charge(self, tokens: float, plain_seconds: float, gain: float) -> None:
+        self._tokens += tokens
+        self._balance += gain - self._share * tokens * plain_seconds
 
 
 class PassTimer:

@@ -13,7 +13,7 @@ from ntransformer.cache.sequence_cache import SequenceCache
 from ntransformer.decoding.sequence import Sequence, Update
 from ntransformer.decoding.step import Part, spare_rows
 from ntransformer.planning.rounds import DEPTH, WIDTH
-from ntransformer.speculation.controller import HORIZON, OverheadBudget, PassTimer
+from ntransformer.speculation.controller import HORIZON, OverheadBudget, PassTimer, Rent
 from ntransformer.speculation.costs import MarginalCosts, doublings
 from ntransformer.speculation.draft_states import Draft
 from ntransformer.speculation.drafter import Drafter
@@ -37,6 +37,8 @@ class Speculation:
     """Of a pass. It decides which sizes of tree there are, and prices them until they are timed."""
     draft: Draft | None = None
     predict_draft: Predict | None = None
+    rent: Rent | None = None
+    """Of the draft, if it can give its memory back."""
     lookup: bool = True
     depth: int | None = None
     nodes: int | None = None
@@ -86,12 +88,17 @@ class Speculator:
             self._proposers.append(Lookup())
         self._timers: dict[tuple[int, int], PassTimer] = {}
         self._round: _Round | None = None
+        self._rent = settings.rent
         self._last_payer: OverheadBudget | None = None
         self._set_up_is_dear = False
         self._proven: set[OverheadBudget] = set()
 
     def propose(self, parts: list[Part]) -> None:
         self._round = None
+        if (rent := self._rent) is not None and rent.is_unpaid:
+            self._rent, self._timers = None, {}
+            del self._proposers[0]
+            rent.give_back()
         decoding = [part for part in parts if part.sequence.is_decoding]
         count = len(decoding)
         room = self._rows - count
@@ -163,8 +170,11 @@ class Speculator:
 
     def _charge(self, round: _Round, pass_seconds: float, tokens: float, verified: bool) -> None:
         plain, drafting = round.plain_seconds, round.proposed - round.began
+        gain = (plain * tokens - pass_seconds if verified else 0) - drafting
         if round.payer is not None:
-            round.payer.settle((plain * tokens - pass_seconds if verified else 0) - drafting, plain)
+            round.payer.settle(gain, plain)
+        if self._rent is not None and round.timer is not None and len(round.parts) == 1:
+            self._rent.charge(tokens, plain, gain * (round.payer is self._proposers[0].budget))
         if self._last_payer is not None and not verified:
             # Going back to a plain pass may restart the prefetch, which is the tree's doing.
             self._last_payer.settle(plain - pass_seconds, plain)

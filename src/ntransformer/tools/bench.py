@@ -206,6 +206,8 @@ def bench(
         # A token that leaves early moves fewer weights than the limit counts.
         bound = None if options.early_exit or accept is not None else limit
         timings = [_timing(test, timer.runs(test, workload.repeat, tick), bound) for test in tests]
+        # How much a model favours some experts cannot be known until it has run.
+        plan = plan.at(replace(plan.rates, skew=runner.plan.rates.skew))
         timings = [_with_prediction(each, plan, options, workload) for each in timings]
         # Memory is reserved at load, so the last figure is the peak.
         peak_vram, peak_rss = process_vram() if plan.placement.on_gpu else 0, _peak_rss()
@@ -357,7 +359,7 @@ class _Timer:
         return [Sequence(request, self._loop.context) for request in requests]
 
     def _prefill(self, sequences: list[Sequence]) -> _Run:
-        steps = self._loop.run(sequences)
+        steps: Iterator[object] = self._loop.run(sequences)
         if self._stepper.capacity.borrows(sum(len(each.tokens) for each in sequences)):
             # The pass after it fills the borrowed memory again, which is part of its cost.
             steps = chain(steps, self._loop.run(self._sequences(0, 1, 1)[:1]))

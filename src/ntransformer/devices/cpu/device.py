@@ -54,6 +54,9 @@ class CpuDevice:
     def allocate_mapped(self, nbytes: int) -> int:
         return self.allocate(nbytes)
 
+    def free(self, address: int) -> None:
+        self._buffers[:] = (buffer for buffer in self._buffers if buffer.address != address)
+
     def executor(
         self, program: Program, capacity: Capacity, progress: Progress = silent
     ) -> CpuExecutor:

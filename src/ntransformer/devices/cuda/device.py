@@ -31,6 +31,10 @@ class CudaDevice:
     def link(self) -> Link:
         return self._slow_link or self._gpu.link
 
+    @property
+    def slowed_to(self) -> float | None:
+        return self._slow_link.rate if self._slow_link else None
+
     def pause_link(self, seconds: float) -> None:
         self._gpu.link.pause(seconds)
 
@@ -53,6 +57,9 @@ class CudaDevice:
 
     def allocate_mapped(self, nbytes: int) -> int:
         return self._gpu.allocate_mapped(nbytes)
+
+    def free(self, address: int) -> None:
+        self._gpu.free(address)
 
     @contextmanager
     def borrow(self, nbytes: int) -> Iterator[int]:
@@ -83,8 +90,7 @@ class CudaDevice:
     def executor(
         self, program: Program, capacity: Capacity, progress: Progress = silent
     ) -> CudaExecutor:
-        link_rate = self._slow_link.rate if self._slow_link else math.inf
-        return CudaExecutor(self._gpu, program, capacity, progress, link_rate)
+        return CudaExecutor(self._gpu, program, capacity, progress, self.slowed_to or math.inf)
 
     def close(self) -> None:
         self._gpu.close()

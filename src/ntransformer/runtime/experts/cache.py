@@ -4,13 +4,14 @@ For that a pass is cut after each Experts op, which has then run the experts in 
 pointer table. `supply` runs the others. The routers' choices are never changed.
 """
 
+from collections.abc import Sequence
 from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ntransformer.devices.base import BorrowingExecutor, Device, Executor, Fence
-from ntransformer.planning.experts import choice_log_bytes, reads_ahead
+from ntransformer.planning.experts import ExpertPool, choice_log_bytes, reads_ahead
 from ntransformer.planning.frequencies import ONE_TOKEN, Frequencies, Recency
 from ntransformer.planning.misses import Dealing
 from ntransformer.planning.plan import Plan
@@ -20,7 +21,7 @@ from ntransformer.runtime.experts.arrivals import Arrivals
 from ntransformer.runtime.experts.loan import Loan
 from ntransformer.runtime.experts.prefetcher import ExpertPrefetcher
 from ntransformer.runtime.experts.store import Store
-from ntransformer.runtime.experts.swaps import Swaps
+from ntransformer.runtime.experts.swaps import Swaps, fill
 from ntransformer.runtime.experts.workers import (
     InPlace,
     OverLink,
@@ -80,7 +81,10 @@ class ExpertCache:
         if hand_off is not None and store.has_disk:
             on_host = vectors_of(store, weights.on_host) | hand_off.addresses
             self._on_cpu = InPlace(store, hand_off.cpu, on_host)
-        self.uses = ExpertUses()
+        self.uses, self.last_hits, self.cpu_bytes = ExpertUses(), (0, 0), 0
+        """The last two are of the last pass: its hits and uses, and what the CPU multiplied."""
+        sizes = [store.slots_of(op.layer * store.count).pool.slot_bytes for op in store.ops]
+        self._sizes = np.repeat(sizes, store.count)
         self._firsts = store.count * np.arange(len(store.ops))[:, None, None]
         self._batch, self._chosen, self._resident = Batch(()), self._choices, store.vram != 0
         self._layers, self._recency = range(0), ONE_TOKEN
@@ -165,8 +169,26 @@ class ExpertCache:
             rows = np.flatnonzero(self._recency.worth > FADED)
             recency = self._recency._replace(worth=self._recency.worth[rows])
             self._unrecorded.append((layers.start, chosen[:, rows], recency))
-        if self._dealing and self._dealing.waves and self._hand_off:
-            self._fetched_bytes += self._hand_off.take_fetched_bytes()
+        self.last_hits = (hits if self._swaps else chosen.size - self._from_disk), chosen.size
+        if self._dealing and self._hand_off:
+            self._fetched_bytes += (fetched := self._hand_off.take_fetched_bytes())
+            if self._batch.rows <= FEW_ROWS:
+                missed = numbers[~self._resident[numbers]]
+                missed = np.unique(missed) if self._batch.rows > 1 else missed
+                self.cpu_bytes = int(self._sizes[missed].sum()) - fetched
+
+    def grow(self, pools: Sequence[ExpertPool], device: Device) -> None:
+        """To those larger shares of VRAM."""
+        if self._swaps is not None and (link := self._store.link) is not None:
+            self._swaps.settle()
+            if self._loan is not None and self._loan.is_out:
+                self._loan.repay(self._frequencies)
+            for slots, pool in zip(self._store.slots, pools, strict=True):
+                if size := (pool.vram - slots.pool.vram) * pool.slot_bytes:
+                    start = device.allocate(size)
+                    slots.gained, slots.pool = range(start, start + size, pool.slot_bytes), pool
+                    slots.free_vram += slots.gained
+                    fill(self._store, link, slots, self._frequencies)
 
     def recover(self) -> None:
         """The last pass failed at some point. Experts on their way stay where they were."""

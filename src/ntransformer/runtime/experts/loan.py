@@ -1,11 +1,10 @@
 """Lends part of the cache's VRAM to wide passes, and fills it again for the reply."""
 
-import numpy as np
-
 from ntransformer.devices.base import BorrowingExecutor, Link
 from ntransformer.planning.experts import stage_slots
 from ntransformer.planning.frequencies import Frequencies
 from ntransformer.runtime.experts.store import Store
+from ntransformer.runtime.experts.swaps import fill
 
 
 class Loan:
@@ -43,21 +42,7 @@ class Loan:
 
     def repay(self, frequencies: Frequencies) -> None:
         """With the experts that the end of the prompt has used most."""
-        store, slots = self._store, self._slots
-        lacking = slots.pool.vram - np.count_nonzero(store.vram[slots.members])
-        far = slots.members[store.ram[slots.members] != 0]
-        coming = frequencies.best(far, int(lacking)).tolist()
-        moves = [(number, slots.free_vram.pop(), int(store.ram[number])) for number in coming]
-        for number, vram, ram in moves:
-            for there, here, size in store.pieces(number, vram, ram):
-                self._link.copy(there, here, size)
-        self._link.fence().wait()
-        for number, vram, ram in moves:
-            store.set_vram(number, vram)
-            store.set_ram(number, 0)
-            slots.free_ram.append((ram, None))
-        store.publish(self._link).wait()
-        self.moved_bytes += len(moves) * slots.pool.expert_bytes
+        self.moved_bytes += fill(self._store, self._link, self._slots, frequencies)
         self.is_out = False
 
     def recover(self, frequencies: Frequencies) -> None:

@@ -43,6 +43,8 @@ class Slots:
     in_vram: range = range(0)
     passing: range = range(0)
     """Of VRAM, beside those. No expert stays in them."""
+    gained: range = range(0)
+    """Of VRAM, from a draft that has given it up."""
     in_ram: range = range(0)
     free_vram: list[int] = field(default_factory=list)
     free_ram: deque[tuple[int, Fence | None]] = field(default_factory=deque)
@@ -155,7 +157,7 @@ class Store:
         places = np.concatenate((self._in_vram_slot, self._in_ram_slot))
         self._table[: len(held)] = np.where(held != 0, held + places, 0)
         for slots in self.slots:
-            slots.free_vram = sorted(set(slots.in_vram) - set(self.vram.tolist()))
+            slots.free_vram = sorted({*slots.in_vram, *slots.gained} - set(self.vram.tolist()))
             free = sorted(set(slots.in_ram) - set(self.ram.tolist()))
             slots.free_ram = deque((slot, None) for slot in free)
         if self.link is not None:

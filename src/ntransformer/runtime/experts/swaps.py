@@ -5,6 +5,8 @@ Both copies go to spare slots, so both experts stay usable where they were until
 
 from typing import NamedTuple
 
+import numpy as np
+
 from ntransformer.devices.base import Executor, Fence, Link
 from ntransformer.planning.frequencies import Frequencies
 from ntransformer.planning.plan import Plan
@@ -16,6 +18,24 @@ class _Swap(NamedTuple):
     vram_slot: int
     going: int
     ram_slot: int
+
+
+def fill(store: Store, link: Link, slots: Slots, frequencies: Frequencies) -> int:
+    """Brings the most used experts from RAM until VRAM has its share, and returns their bytes."""
+    lacking = slots.pool.vram - int(np.count_nonzero(store.vram[slots.members]))
+    far = slots.members[store.ram[slots.members] != 0]
+    coming = frequencies.best(far, min(lacking, len(far))).tolist()
+    moves = [(number, slots.free_vram.pop(), int(store.ram[number])) for number in coming]
+    for number, vram, ram in moves:
+        for there, here, size in store.pieces(number, vram, ram):
+            link.copy(there, here, size)
+    link.fence().wait()
+    for number, vram, ram in moves:
+        store.set_vram(number, vram)
+        store.set_ram(number, 0)
+        slots.free_ram.append((ram, None))
+    store.publish(link).wait()
+    return len(moves) * slots.pool.expert_bytes
 
 
 class Swaps:
