@@ -119,7 +119,8 @@ def moe_decode(table: Table, model: Path, routing: str) -> None:
         op.used * sum(matrix_bytes(op)) for op in trace(file.metadata, file.tensors)[1].experts
     )
     missed = (1 - hits) * used / report["host_read_bytes_s"]
-    note = f"{hits:.0%} hits; a token takes {1e3 / test['tok_s']:.2f} ms, reading its misses {1e3 * missed:.2f}"
+    note = f"{hits:.0%} hits; a token takes {1e3 / test['tok_s']:.2f} ms"
+    note += f", and reading its misses would take {1e3 * missed:.2f}"
     table.row(f"35B MoE, {routing}: plain", test, table.theirs(model, [EXPERT_CACHE], 128, 3), note)
 
 

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 import pytest
 
 import ntransformer
+from ntransformer.devices.cpu import device as cpu
 from ntransformer.devices.cpu.device import CpuDevice
 from ntransformer.devices.cuda import compiler
 from ntransformer.devices.cuda.gpu import Kernel
@@ -49,6 +50,9 @@ def staged(folder):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(hashlib, "sha256", portable)
         patch.setattr(CpuDevice, "name", "A processor")
+        # The logits were recorded with sums of eight lanes, and AVX-512 has sixteen.
+        narrow = [isa for isa in cpu.supported_isas() if isa != "avx512"]
+        patch.setattr(cpu, "supported_isas", lambda: narrow)
         patch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
         patch.chdir(folder)
         yield
