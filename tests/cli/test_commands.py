@@ -67,6 +67,15 @@ def test_bench_as_a_table(cli, on_cpu):
     assert re.findall(r"^(\w+) 4 +(\d+) .*%$", out, re.M) == [("decode", "0"), ("decode", "32")]
 
 
+def test_bench_as_a_report_to_paste(cli, tiny, tmp_path):
+    (model := tmp_path / "a|b <i>.gguf").symlink_to(tiny)
+    flags = ("--device", "cpu", "--prompt-tokens", 8, "-n", 4, "--markdown")
+    out, _ = cli("bench", "-m", model, *flags)
+    assert "- Model: a\\|b \\<i\\>.gguf\n" in out and str(tmp_path) not in out
+    rows = re.findall(r"^\| (\w+ \d) \| 0 \| [\d,.]+ \| [\d,.]+ \|", out, re.M)
+    assert rows == ["prefill 8", "decode 4"]
+
+
 def test_perplexity(cli, on_cpu, tmp_path):
     (tmp_path / "text").write_text("0123456789" * 30)
     out, _ = cli("perplexity", *on_cpu, "-f", tmp_path / "text", "-c", 32, "--chunks", 2, "--json")

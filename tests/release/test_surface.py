@@ -33,7 +33,7 @@ FLAGS = {
     "batch": f"{MODEL} {MACHINE} {TEXT} {VOICE} source -o/--output --parallel --ray --json",
     "plan": f"{MODEL} {MACHINE} {VOICE} --link --disk --cpu-kernels --json",
     "bench": f"{MODEL} {MACHINE} {VOICE} --prompt-tokens -n/--n-tokens --depth --parallel "
-    "--repeat --routing --link --cpu-kernels --accept --readers --json",
+    "--repeat --routing --link --cpu-kernels --accept --readers --markdown --json",
     "perplexity": f"{MODEL} {MACHINE} {VOICE} -f/--file --chunks --tokenizer-pre --json",
     "tokenize": f"{MODEL} {VOICE} -p/--prompt -f/--file --no-bos --no-parse-special "
     "--tokenizer-pre --json",

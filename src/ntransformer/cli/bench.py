@@ -1,10 +1,12 @@
 """The `bench` command."""
 
+import re
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from ntransformer import __version__
 from ntransformer.cli import console, flags, interrupt
 from ntransformer.cli.bars import Bars
 from ntransformer.cli.plan import PIPES, describe, rates_line
@@ -68,6 +70,7 @@ def _counts(_context: click.Context, _flag: click.Parameter, value: str) -> tupl
     help="Impose acceptance: keep N guesses of each round, whatever they are.",
 )
 @click.option("--readers", is_flag=True, help="Time each way to read the model, and nothing else.")
+@click.option("--markdown", is_flag=True, help="Print a table to paste into a report.")
 @flags.machine("Tokens of context. Default: what the tests need.")
 @flags.as_json
 @flags.verbosity
@@ -77,6 +80,8 @@ def bench(**given: Any) -> None:
     from ntransformer.tools import bench as engine
 
     options = flags.read_options(given)
+    if given["markdown"] and (given["as_json"] or given["readers"]):
+        raise click.UsageError("--markdown goes with neither --json nor --readers.")
     if given["readers"]:
         _bench_readers(given, options)
         return
@@ -95,6 +100,8 @@ def bench(**given: Any) -> None:
             report = engine.bench(source, options, workload, bars)
     if given["as_json"]:
         console.write_json(_as_json(report, options))
+    elif given["markdown"]:
+        console.write(_as_markdown(report, source.file.paths[0].name, options.parallel))
     else:
         console.write(_as_text(report, options.parallel))
 
@@ -168,22 +175,51 @@ def _imposed(report: "Report") -> list[str]:
     return lines
 
 
-def _as_text(report: "Report", parallel: int) -> str:
+def _facts(report: "Report", parallel: int) -> list[tuple[str, str]]:
     plan = report.plan
     tiers = (("VRAM", plan.vram_bytes), ("RAM", plan.ram_bytes), ("disk", plan.disk_bytes))
     peaks = (("VRAM", report.peak_vram_bytes), ("RAM", report.peak_rss_bytes))
-    lines = [
-        f"Device     {report.device}" + (f", {parallel} sequences at once" if parallel > 1 else ""),
-        f"Host       {_host_line(report)}",
-        f"Weights    {', '.join(f'{console.size(n)} in {name}' for name, n in tiers if n)}",
-        f"Peak       {', '.join(f'{console.size(n)} of {name}' for name, n in peaks if n)}",
-        f"Ceilings   {rates_line(plan)}",
-        f"Decoding   at most {console.rate(report.limit_tok_s)} tok/s; predicted "
-        f"{console.rate(report.predicted_tok_s)}, bound by {PIPES[report.bottleneck]}",
-        *(f"Imposed    {line}" for line in _imposed(report)),
-        "",
-        f"{'Test':<14}{'Depth':>7}{'tok/s':>10}{'Range':>20}{'Of limit':>10}",
+    decoding = (
+        f"at most {console.rate(report.limit_tok_s)} tok/s; predicted "
+        f"{console.rate(report.predicted_tok_s)}, bound by {PIPES[report.bottleneck]}"
+    )
+    return [
+        ("Device", report.device + (f", {parallel} sequences at once" if parallel > 1 else "")),
+        ("Host", _host_line(report)),
+        ("Weights", ", ".join(f"{console.size(n)} in {name}" for name, n in tiers if n)),
+        ("Peak", ", ".join(f"{console.size(n)} of {name}" for name, n in peaks if n)),
+        ("Ceilings", rates_line(plan)),
+        ("Decoding", decoding),
+        *(("Imposed", line) for line in _imposed(report)),
     ]
+
+
+def _as_markdown(report: "Report", name: str, parallel: int) -> str:
+    """It names no folder, host name or user."""
+    facts = [("NTransformer", __version__), ("Model", name), *_facts(report, parallel)]
+    lines = [f"- {what}: {_as_plain_text(text)}" for what, text in facts]
+    lines += ["", "| Test | Depth | tok/s | Predicted | Expert hits | A round |", "|---" * 6 + "|"]
+    for each in report.timings:
+        hits, rounds = each.experts, each.rounds
+        cells = (
+            f"{each.kind} {each.tokens}",
+            str(each.depth),
+            console.rate(each.tok_s),
+            console.rate(each.predicted_tok_s) if each.predicted_tok_s else "",
+            f"{getattr(hits, report.plan.placement.device_tier):.0%}" if hits else "",
+            f"{rounds.seconds * 1000:.1f} ms, {rounds.tokens:.2f} tokens" if rounds else "",
+        )
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines) + "\n"
+
+
+def _as_plain_text(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&~@#$])", r"\\\1", " ".join(console.harmless(text).split()))
+
+
+def _as_text(report: "Report", parallel: int) -> str:
+    lines = [f"{what:<11}{text}" for what, text in _facts(report, parallel)]
+    lines += ["", f"{'Test':<14}{'Depth':>7}{'tok/s':>10}{'Range':>20}{'Of limit':>10}"]
     for timing in report.timings:
         spread = f"{console.rate(min(timing.runs))} - {console.rate(max(timing.runs))}"
         share = "" if timing.share_of_limit is None else f"{timing.share_of_limit:>10.0%}"

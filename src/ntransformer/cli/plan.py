@@ -35,6 +35,7 @@ _MARKS = MappingProxyType(
     }
 )
 _LABEL_WIDTH = 11
+_PROMPTS = (512, 8192)
 
 
 @click.command()
@@ -88,6 +89,7 @@ def describe(plan: "Plan", options: "Options") -> dict[str, object]:
         "predicted_decode_tok_s": plan.predicted_decode_tok_s,
         "bottleneck": plan.bottleneck,
         "predicted_full_context_tok_s": _at_full_context(plan),
+        "predicted_prefill": [{"tokens": n, "tok_s": rate} for n, rate in _prefill(plan).items()],
         "ctx_size": capacity.context,
         "kv_bytes": plan.kv_bytes,
         "draft_bytes": plan.draft_bytes,
@@ -133,6 +135,14 @@ def _round_line(found: "Round | None") -> str:
 
 def _at_full_context(plan: "Plan") -> float:
     return 1 / plan.cost(1, plan.placement.capacity.context - 1).seconds
+
+
+def _prefill(plan: "Plan") -> dict[int, float]:
+    from ntransformer.decoding.shares import prompt_seconds
+
+    capacity = plan.placement.capacity
+    lengths = (min(tokens, capacity.context) for tokens in _PROMPTS)
+    return {n: n / prompt_seconds(n, capacity, plan.seconds) for n in lengths}
 
 
 def _memory(plan: "Plan") -> dict[str, Counter[str]]:
@@ -233,6 +243,10 @@ def _speed(plan: "Plan", options: "Options", tip: str) -> str:
             f"{console.rate(plan.predicted_decode_tok_s)} tok/s, decoding one sequence"
             + " without the draft" * (plan.draft is not None)
             + f"; {console.rate(_at_full_context(plan))} at the end of the context"
+        ),
+        "Prompts": "; ".join(
+            f"{console.rate(rate)} tok/s for {tokens} tokens"
+            for tokens, rate in _prefill(plan).items()
         ),
         "Draft": str(plan.draft or plan.why_no_draft or ""),
         "A round": _round_line(_round(plan, options)),

@@ -73,9 +73,10 @@ class Printer:
             console.tell(console.dim(_statistics(result)))
 
     def _prefill_seconds(self, tokens: int) -> float:
+        from ntransformer.decoding.shares import prompt_seconds
+
         plan = self._model.plan
-        passes = -(-tokens // plan.placement.capacity.rows)
-        return passes * plan.seconds(tokens // passes)
+        return prompt_seconds(tokens, plan.placement.capacity, plan.seconds)
 
     def _show_reasoning(self, text: str) -> None:
         if not (self.quiet or self._as_json):

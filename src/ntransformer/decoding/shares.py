@@ -1,6 +1,7 @@
 """Divides a step's rows among the owners that have places in it."""
 
 from collections.abc import Callable
+from functools import partial
 
 from ntransformer.decoding.step import Part
 from ntransformer.program.batch import Capacity
@@ -60,6 +61,22 @@ def most_rows(wanted: int, capacity: Capacity, seconds: Callable[[int], float]) 
         return own or capacity.rows
     apart = rows // own * seconds(own) + (seconds(rows % own) if rows % own else 0)
     return own if apart < seconds(rows) else capacity.rows
+
+
+def prompt_seconds(
+    tokens: int, capacity: Capacity, predict: Predict, depth: int = 0, sequences: int = 1
+) -> float:
+    """Of the steps that read so many in all."""
+    done, seconds = 0, 0.0
+    while done < tokens:
+        each = partial(_at_depth, predict, depth + done // sequences, sequences)
+        rows = min(tokens - done, most_rows(tokens - done, capacity, each))
+        done, seconds = done + rows, seconds + each(rows)
+    return seconds
+
+
+def _at_depth(predict: Predict, depth: int, sequences: int, rows: int) -> float:
+    return predict(rows, depth, sequences)
 
 
 def equal_shares(demands: list[int], total: int) -> list[int]:

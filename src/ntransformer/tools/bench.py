@@ -16,7 +16,7 @@ from typing import cast
 from ntransformer.decoding.loop import Loop, Stepper
 from ntransformer.decoding.sampling import Sampling
 from ntransformer.decoding.sequence import Request, Sequence
-from ntransformer.decoding.shares import most_rows
+from ntransformer.decoding.shares import prompt_seconds
 from ntransformer.engine.loading import Source
 from ntransformer.engine.speculation import speculation_for
 from ntransformer.engine.wiring import start
@@ -296,11 +296,8 @@ def _timing(test: _Test, runs: list[_Run], limit: float | None) -> Timing:
 def _with_prediction(timing: Timing, plan: Plan, options: Options, workload: Workload) -> Timing:
     count, even = options.parallel, workload.routing == "uniform"
     if timing.kind == "prefill":
-        total, done, seconds = count * timing.tokens, 0, 0.0
-        while done < total:
-            rows = min(total - done, most_rows(total - done, plan.placement.capacity, plan.seconds))
-            seconds += plan.cost(rows, timing.depth + done // count, count).seconds
-            done += rows
+        total, capacity = count * timing.tokens, plan.placement.capacity
+        seconds = prompt_seconds(total, capacity, plan.seconds, timing.depth, count)
         return replace(timing, predicted_tok_s=total / seconds)
     depth = timing.depth + timing.tokens // 2
     if timing.rounds is None:
