@@ -26,13 +26,13 @@ from ntransformer.planning.experts import matrix_bytes
 NT = (sys.executable, "-m", "ntransformer")
 FAST, SLOW = "--link 26GB/s", "--link 6.5GB/s --cpu-kernels avx2"
 LINKS = {"26 GB/s": FAST, "6.5 GB/s, AVX2": SLOW}
-EXPERT_CACHE = "-ngl 99 -cmoe --moe-cache-mib 7000 --moe-cache-cpu-share 0.5"
+EXPERT_CACHE = "-ngl 99 -cmoe --moe-cache-mib 7000 --moe-cache-cpu-share 0.5 -lm none"
 
 
 def imposed(guesses: int, kept: int) -> str:
-    """llama.cpp's flags. Its length counts the token that the model draws itself."""
-    counts = f"--spec-draft-n-max {guesses} --spec-draft-n-min {guesses}"
-    return f"{counts} --spec-draft-p-min 0 --spec-synth-len {kept + 1}"
+    """llama.cpp's flags. Its --spec-synth-len would keep that many only on average."""
+    rates = ",".join("1" if place < kept else "0" for place in range(guesses))
+    return f"--spec-draft-n-max {guesses} --spec-draft-p-min 0 --spec-synth-rates {rates}"
 
 
 class Table:
@@ -140,7 +140,7 @@ def moe(table: Table) -> None:
             "tests"
         ]
         for test, settings in zip(tests, ("-ncmoe 33", "-ncmoe 99 -b 8192 -ub 8192"), strict=True):
-            theirs = table.theirs(model, [settings], test["tokens"], 2, prompt=True)
+            theirs = table.theirs(model, [f"{settings} -lm none"], test["tokens"], 2, prompt=True)
             table.row(f"35B MoE, full link: prefill {test['tokens']}", test, theirs)
 
 

@@ -87,7 +87,9 @@ def replay(plan: Plan, chosen: np.ndarray) -> tuple[float, float]:
             swap
             for pool, own in zip(pools, members, strict=True)
             if is_time
-            for swap in frequencies.swaps(own[~near[own]], own[near[own]], plan.most_swaps(pool))
+            for swap in frequencies.swaps(
+                own[~near[own]], own[near[own]], plan.most_swaps(pool), pool.swapping
+            )
         ]
         swapped += len(under_way)
     return hits / chosen.size, swapped / tokens

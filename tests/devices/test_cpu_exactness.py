@@ -241,6 +241,9 @@ def test_an_experts_row_ignores_its_batch_the_pointer_table_and_the_mailbox(
     box = np.frombuffer(view(address, layout.nbytes), np.float32)
     for offset, posted in ((layout.inputs, x[:3]), (layout.choices, choices[:3])):
         box[offset // 4 :][: posted.size] = posted.ravel()
-    begin(executor, program, chain(3))
-    executor.bind([op], table | layout.addresses(address)).run()
-    assert_same_bits(box[layout.results // 4 :][: expected[:3].size], expected[:3].ravel())
+    for some in (3, 1):
+        box[layout.results // 4 :] = 0
+        begin(executor, program, chain(some))
+        executor.bind([op], table | layout.addresses(address)).run()
+        found = box[layout.results // 4 :][: expected[:some].size]
+        assert_same_bits(found, expected[:some].ravel())

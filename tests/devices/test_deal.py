@@ -1,4 +1,4 @@
-"""`Deal` and `AwaitHost`, which only a GPU has."""
+"""`Deal`, `Foresee` and `AwaitHost`, which only a GPU has."""
 
 import ctypes
 import threading
@@ -16,6 +16,7 @@ from ntransformer.program.ops import (
     FOR_CPU,
     AwaitHost,
     Deal,
+    Foresee,
     Value,
     passing_slots,
     pointer_table,
@@ -127,3 +128,26 @@ def test_the_gpu_waits_for_the_answer_to_its_own_job(gpu, answer):
     executor.finish()
     assert answered.value == answer
     thread.join()
+
+
+@pytest.mark.parametrize(("count", "used", "biased"), [(60, 4, False), (512, 10, True)])
+def test_the_likely_experts_that_are_lacking_are_named(gpu, rng, count, used, biased):
+    sketch, bias = Sketch(32), rng.normal(0, 0.2, count).astype(np.float32)
+    op = Foresee(
+        sketch.input(count), NOTHING, 0, JOB, used, sketch.vector(bias) if biased else None
+    )
+    program, layout = sketch.program(), Mailbox.of(2, 32, used)
+    addresses = layout.addresses(gpu.device.allocate_mapped(layout.nbytes))
+    resident = mapped(gpu, (count, 3), np.int64)
+    resident[:] = rng.random((count, 1)) < 0.4
+    addresses |= {pointer_table(0): resident.ctypes.data}
+    addresses |= {name: gpu.place(data) for name, data in sketch.stored.items()}
+    logits = rng.standard_normal((2, count), np.float32)
+    executor = gpu.executor(program, capacity_for(2))
+    begin(executor, program, chain(2))
+    executor.write(op.logits, logits)
+    executor.bind([op], addresses).run()
+    executor.finish()
+    likely = np.argsort(-(1 / (1 + np.exp(-logits[0])) + bias * biased))[:used]
+    named = np.frombuffer(view(addresses[mailbox.FORESEEN], 4 + 4 * used), np.int32)
+    assert named.tolist() == [JOB, *np.where(resident[likely, 0], -1, likely)]

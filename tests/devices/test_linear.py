@@ -152,7 +152,7 @@ def test_large_activations(rig, rng, type, inputs):
 @pytest.mark.parametrize(
     ("type", "columns", "outputs"),
     [
-        (F16, 32, 1), (F32, 96, 33), (BF16, 2304, 7), (F16, 576, 259),
+        (F16, 32, 1), (F32, 96, 33), (F32, 96, 515), (BF16, 2304, 7), (F16, 576, 259),
         (Q8_0, 96, 1031), (Q8_0, 576, 259), (Q4_K, 2304, 67),
         *slow_if_emulated(
             (Q8_0, 32, 1), (Q8_0, 2304, 17),

@@ -48,7 +48,7 @@ def test_equal_scores_go_by_their_order():
     far, near = numbers[:3000], numbers[3000:]
     frequencies.scores[far] = 5
     frequencies.scores[far[-1]] = 6
-    assert frequencies.swaps(far, near, 20) == list(
+    assert frequencies.swaps(far, near, 20, 20) == list(
         zip([far[-1], *far[:19]], near[:20], strict=True)
     )
     assert frequencies.weaker(far[0], near) == near[0]
@@ -57,11 +57,11 @@ def test_equal_scores_go_by_their_order():
 def test_frequency_outweighs_one_recent_use_and_then_fades():
     frequencies, near, far = Frequencies(1, 3), np.array([0]), np.array([1, 2])
     record(frequencies, [0] * 20 + [1], chain(21))
-    assert frequencies.swaps(far, near, 2) == []
+    assert frequencies.swaps(far, near, 2, 2) == []
     for _ in range(20):
         record(frequencies, [2], chain(1))
-    assert frequencies.swaps(far, near, 2) == [(2, 0)]
-    assert frequencies.swaps(far, near, 0) == []
+    assert frequencies.swaps(far, near, 2, 2) == [(2, 0)]
+    assert frequencies.swaps(far, near, 0, 2) == []
 
 
 @pytest.mark.parametrize("local", [False, True])
@@ -75,10 +75,17 @@ def test_swaps_go_on_only_while_they_pay(local):
         frequencies.record(0, chosen[:, token : token + 1], ONE_TOKEN)
         pairs = []
         if frequencies.time_to_swap():
-            pairs = frequencies.swaps(numbers[~near], numbers[near], most)
+            pairs = frequencies.swaps(numbers[~near], numbers[near], most, most)
         for coming, going in pairs:
             near[coming], near[going] = True, False
         swaps.append(len(pairs))
     assert (np.mean(swaps[:60]) > most / 2) == local
     assert np.mean(swaps[-100:]) < most / 4
     assert np.mean(hits[-100:]) == pytest.approx(0.48 if local else 0.25, abs=0.02)
+
+
+def test_clear_leaders_may_come_in_greater_numbers():
+    frequencies, far, near = Frequencies(1, 16), np.arange(8), np.arange(8, 16)
+    frequencies.scores[:8] = [9, 8, 7, 6, 2, 2, 2, 2]
+    counts = [len(frequencies.swaps(far, near, *each)) for each in ((1, 8), (2, 8), (2, 3), (6, 8))]
+    assert counts == [3, 4, 3, 6]

@@ -8,13 +8,10 @@ from typing import NamedTuple
 
 from ntransformer.planning.misses import Dealing, expert_cost
 from ntransformer.planning.placement import Placement, Tier
-from ntransformer.planning.rates import Rates
+from ntransformer.planning.rates import KERNEL_SECONDS, Rates
 from ntransformer.planning.tiering import spread
 from ntransformer.planning.work import Work
 from ntransformer.program.ops import Group
-
-KERNEL_SECONDS = 3e-6
-"""What a GPU kernel costs beyond its bytes, in starting and draining."""
 
 FFN_HAND_OFF_SECONDS = 1e-4
 """Passing activations to the CPU and back, and starting both again from cold caches."""

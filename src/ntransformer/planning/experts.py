@@ -40,6 +40,11 @@ class ExpertPool:
         return self.spare_vram // 2
 
     @property
+    def swapping(self) -> int:
+        """The most swaps that there are slots for. Reads from the disk keep half of RAM's."""
+        return min(self.spare_vram - self.passing, self.spare_ram // (2 if self.disk else 1))
+
+    @property
     def ram_slots(self) -> int:
         return self.ram + self.spare_ram + self.lent
 

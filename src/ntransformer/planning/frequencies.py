@@ -20,6 +20,9 @@ DECAY = 0.97
 MARGIN = 1.0
 """A swap costs as much as two misses, so the newcomer must lead by this many uses."""
 
+CLEAR_MARGIN, HURRY = 3.0, 3
+"""Newcomers that lead by this much, as after a change of subject, may be so many times as many."""
+
 PAYING = 2 * (1 - DECAY)
 """The extra hits in each pass with which a swap wins those two misses back in time."""
 
@@ -92,16 +95,17 @@ class Frequencies:
         )
         return paying or self._passes % PROBE_PASSES == 0
 
-    def swaps(self, far: Numbers, near: Numbers, most: int) -> list[tuple[int, int]]:
+    def swaps(self, far: Numbers, near: Numbers, most: int, slots: int) -> list[tuple[int, int]]:
         """Pairs of one to bring near and one to give way, the most rewarding first. Make them."""
-        most = min(most, len(far), len(near))
+        usual, most = most, min(HURRY * most, len(far), len(near), slots)
         if not most:
             return []
         coming, going = (
             _lowest(far, -self.scores[far], most),
             _lowest(near, self.scores[near], most),
         )
-        worthwhile = self.scores[coming] > self.scores[going] + MARGIN
+        margins = np.where(np.arange(most) < usual, MARGIN, CLEAR_MARGIN)
+        worthwhile = self.scores[coming] > self.scores[going] + margins
         coming, going = coming[worthwhile], going[worthwhile]
         self._moved[coming] += 1
         self._moved[going] -= 1

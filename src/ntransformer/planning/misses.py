@@ -9,7 +9,8 @@ import numpy as np
 from ntransformer.planning.demand import Demand, demand, skew_of
 from ntransformer.planning.experts import ExpertPool
 from ntransformer.planning.placement import Placement
-from ntransformer.planning.rates import Rates
+from ntransformer.planning.rates import KERNEL_SECONDS, Rates
+from ntransformer.program.mailbox import FORESEEN_ROWS
 
 HAND_OFF_SECONDS = 2e-5
 """Posting a layer's job, starting the cores on it, and taking its results."""
@@ -26,6 +27,9 @@ CHOICES_SECONDS = 1.5e-4
 SPARE_WAVES = 1.25
 """There are waves for this many times what the link is expected to take."""
 
+FORESEEN_SHARE, WARM_SAVING = 0.8, 0.7
+"""Of the misses, those that are foreseen, and of their time, what reading them ahead saves."""
+
 _DEVIATIONS = 3
 
 
@@ -36,6 +40,7 @@ class Dealing(NamedTuple):
     cpu_first: float = 0.0
     cpu_more: float = 0.0
     lead: float = 0.0
+    foresees: bool = False
 
 
 class ExpertCost(NamedTuple):
@@ -63,16 +68,20 @@ def expert_cost(
         if not placement.on_gpu:
             cpu, disk = wanted.missed * pool.expert_bytes, wanted.disk * pool.expert_bytes
             layer = ExpertCost(cpu / rates.cpu_at(wanted.rows_each), cpu=cpu, disk=disk)
+        elif dealing:
+            layer = _dealt(pool, wanted, rates, dealing, _ahead(placement, rates, rows, dealing))
         elif borrows:
             layer = _swept(pool, wanted, rates)
         else:
-            layer = (
-                _dealt(pool, wanted, rates, dealing) if dealing else _copied(pool, wanted, rates)
-            )
+            layer = _copied(pool, wanted, rates)
         totals += sum(op.layer in layers for op in pool.ops) * np.array(layer)
         if borrows and pool.ops[0].layer in layers:
             totals[-1] += 2 * pool.lent * pool.expert_bytes / rates.link
     return ExpertCost(*totals.tolist())
+
+
+def all_for_cpu(placement: Placement, rows: int) -> Dealing:
+    return Dealing(foresees=rows <= FORESEEN_ROWS and not placement.experts_on_disk)
 
 
 def choose_dealing(
@@ -84,9 +93,12 @@ def choose_dealing(
     """
     if not placement.on_gpu or rates.cpu == math.inf:
         return None
-    ways = [None, Dealing()]
+    alone = all_for_cpu(placement, rows)
+    ways = [None, alone]
     if fetches and rates.link < math.inf and not placement.experts_on_disk:
-        ways.append(_shared(max(placement.experts, key=lambda pool: pool.count), rates, rows))
+        pool = max(placement.experts, key=lambda pool: pool.count)
+        shared = _shared(pool, rates, rows, _ahead(placement, rates, rows, alone))
+        ways.append(shared._replace(foresees=alone.foresees))
     layers = placement.work.expert_layers
     return min(ways, key=lambda way: expert_cost(placement, layers, rates, rows, way).seconds)
 
@@ -119,19 +131,28 @@ def _link_seconds(pool: ExpertPool, wanted: Demand, rates: Rates) -> float:
     return pool.slot_bytes / (rates.link * rates.link_share) + _gpu_seconds(pool, wanted, rates)
 
 
-def _shared(pool: ExpertPool, rates: Rates, rows: int) -> Dealing:
+def _ahead(placement: Placement, rates: Rates, rows: int, dealing: Dealing) -> float:
+    """The seconds for which the CPU reads ahead between two jobs: those of the GPU's own work."""
+    work = placement.work
+    between = work.matrix_bytes / rates.gpu_at(rows) + work.kernels * KERNEL_SECONDS
+    return dealing.foresees * between / len(work.expert_layers)
+
+
+def _shared(pool: ExpertPool, rates: Rates, rows: int, ahead: float) -> Dealing:
     wanted = _demand(pool, rates, rows)
     unit = _link_seconds(pool, wanted, rates)
     first = pool.expert_bytes / (rates.cpu * rates.cpu_share) / unit
     more = pool.expert_bytes * rates.cpu_row_seconds / unit
     hits = wanted.vram * _gpu_seconds(pool, wanted, rates)
-    lead = (hits + HITS_SECONDS - HAND_OFF_SECONDS) / unit
+    lead = (hits + HITS_SECONDS - HAND_OFF_SECONDS + WARM_SAVING * ahead) / unit
     unlimited = Dealing(pool.ops[0].count, first, more, lead)
-    fetched = _dealt(pool, wanted, rates, unlimited).link / pool.expert_bytes
+    fetched = _dealt(pool, wanted, rates, unlimited, ahead).link / pool.expert_bytes
     return unlimited._replace(waves=max(1, math.ceil(SPARE_WAVES * fetched / pool.passing)))
 
 
-def _dealt(pool: ExpertPool, wanted: Demand, rates: Rates, dealing: Dealing) -> ExpertCost:
+def _dealt(
+    pool: ExpertPool, wanted: Demand, rates: Rates, dealing: Dealing, ahead: float
+) -> ExpertCost:
     """Experts are dealt whole, so this weighs the best deal for each likely number of misses."""
     size, width = pool.expert_bytes, max(0.3, wanted.deviation)
     ends = (max(0, round(wanted.missed + side * _DEVIATIONS * width)) for side in (-1, 1))
@@ -146,6 +167,7 @@ def _dealt(pool: ExpertPool, wanted: Demand, rates: Rates, dealing: Dealing) -> 
     rows = misses * np.interp(share, wanted.missed_so_far, wanted.rows_so_far)
     link = fetched * _link_seconds(pool, wanted, rates)
     reading = taken * size / rates.cpu
+    reading -= WARM_SAVING * np.minimum(FORESEEN_SHARE * reading, ahead)
     # The CPU goes slower only for as long as the link runs too.
     reading += np.minimum(link, reading / rates.cpu_share) * (1 - rates.cpu_share)
     cpu = reading + np.maximum(0, rows - taken) * size * rates.cpu_row_seconds

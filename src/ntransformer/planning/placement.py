@@ -6,11 +6,11 @@ from enum import StrEnum
 from functools import cached_property
 
 from ntransformer.formats.tensor import Tensor
-from ntransformer.planning.experts import ExpertPool
+from ntransformer.planning.experts import ExpertPool, routers
 from ntransformer.planning.packing import footprint
 from ntransformer.planning.work import Work
 from ntransformer.program.batch import Capacity
-from ntransformer.program.ops import Program, matrices
+from ntransformer.program.ops import Linear, Program, Route, matrices
 
 
 class Tier(StrEnum):
@@ -111,6 +111,12 @@ class Placement:
     @cached_property
     def work(self) -> Work:
         return Work.of(self.program, self.capacity.kv_type)
+
+    @cached_property
+    def resident_routers(self) -> dict[int, tuple[Linear, Route]]:
+        """By layer, of the model's own pass."""
+        resident = {self.program.ops[op].dst for op in self.ops_in(Tier.VRAM)}
+        return {r.layer: (op, r) for op, r in routers(self.program) if op.dst in resident}
 
     def ops_in(self, *tiers: Tier) -> list[int]:
         return [op for op, tier in self.tiers.items() if tier in tiers]

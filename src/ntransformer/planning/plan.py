@@ -8,7 +8,7 @@ from ntransformer.planning.account import Line, account, driver_line
 from ntransformer.planning.cost import Cost, Step, choose_offloaded, cost, draft_cost
 from ntransformer.planning.drafts import Draft, ModelDraft
 from ntransformer.planning.experts import ExpertPool
-from ntransformer.planning.misses import Dealing, choose_dealing
+from ntransformer.planning.misses import Dealing, all_for_cpu, choose_dealing
 from ntransformer.planning.placement import Placement, Tier
 from ntransformer.planning.rates import MANY_ROWS, Rates
 from ntransformer.planning.tiering import MAILBOX_ROWS
@@ -133,11 +133,10 @@ class Plan:
         return [line for line in lines if line.nbytes]
 
     def most_swaps(self, pool: ExpertPool) -> int:
-        """Between RAM and VRAM during one pass. Reads from the disk keep half of the spare RAM."""
+        """Between RAM and VRAM during one pass, as a rule."""
         share = SWAP_SHARE * len(pool.ops) / len(self.placement.program.experts)
         affordable = share * self.decode.seconds * self.rates.link / (2 * pool.expert_bytes)
-        spare_ram = pool.spare_ram // 2 if pool.disk else pool.spare_ram
-        return int(min(max(1, affordable), pool.spare_vram - pool.passing, spare_ram))
+        return int(min(max(1, affordable), pool.swapping))
 
     @property
     def draft_bytes(self) -> int:
@@ -286,7 +285,11 @@ def _dealing(
     if cpu_assist == "off" or rows > placement.mailbox_rows or not placement.caches_experts:
         return None
     forced = cpu_assist == "on" and rows <= MANY_ROWS
-    return Dealing() if forced else choose_dealing(placement, rates, rows, fetches=fetches)
+    return (
+        all_for_cpu(placement, rows)
+        if forced
+        else choose_dealing(placement, rates, rows, fetches=fetches)
+    )
 
 
 def _recall(

@@ -3,6 +3,9 @@
 import math
 from dataclasses import dataclass
 
+KERNEL_SECONDS = 3e-6
+"""What a GPU kernel costs beyond its bytes, in starting and draining."""
+
 MANY_ROWS = 16
 """The row count that `Rates.cpu_many` is measured at."""
 

@@ -1,7 +1,7 @@
 """The tasks of one pass, and the ring slot of each streamed op. It repeats for every pass."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from ntransformer.planning.misses import Dealing
@@ -12,6 +12,7 @@ from ntransformer.program.ops import (
     AwaitHost,
     Deal,
     Experts,
+    Foresee,
     Group,
     Op,
     Receive,
@@ -157,12 +158,20 @@ def _dealt(placement: Placement, op: Op, dealing: Dealing, served: bool) -> Iter
     def deal(layer: int, choices: Value, wave: int) -> Deal:
         pool = next(p for p in placement.experts if any(each.layer == layer for each in p.ops))
         shape = pool.ops[0].count, pool.passing, pool.slot_bytes
-        terms = dealing._asdict()
-        return Deal(choices, _NOTHING, layer, job_number(choices), *shape, wave=wave, **terms)
+        first = Deal(choices, _NOTHING, layer, job_number(choices), *shape, dealing.waves, wave)
+        return replace(
+            first, cpu_first=dealing.cpu_first, cpu_more=dealing.cpu_more, lead=dealing.lead
+        )
 
     yield op
     if isinstance(op, Route):
         yield deal(op.layer, op.dst, 0)
+        if dealing.foresees and (coming := placement.resident_routers.get(op.layer + 1)):
+            # No later op has written over this layer's logits yet, and none will read them.
+            router, route = coming
+            bias = route.bias if route.sigmoid else None
+            yield replace(router, src=op.src, dst=op.logits)
+            yield Foresee(op.logits, _NOTHING, route.layer, job_number(route.dst), op.used, bias)
     elif isinstance(op, Experts) and served:
         for wave in range(1, dealing.waves):
             yield from (deal(op.layer, op.choices, wave), op)

@@ -16,12 +16,15 @@ from dataclasses import dataclass
 from ntransformer.program.memory import ALIGNMENT, align
 from ntransformer.program.ops import Value
 
-POSTED, ANSWERED, EXPECTED, FETCHED, CHOICES, INPUTS, RESULTS = PARTS = tuple(
-    f"mailbox {part}"
-    for part in ("posted", "answered", "expected", "fetched", "choices", "inputs", "results")
-)
-"""The first four are 32-bit words. `EXPECTED` is the count of jobs after which the CPU stops, and
-`FETCHED` a running count of the pages of experts that deals have copied."""
+_WORDS = ("posted", "answered", "expected", "fetched", "foreseen")
+PARTS = tuple(f"mailbox {part}" for part in (*_WORDS, "choices", "inputs", "results"))
+POSTED, ANSWERED, EXPECTED, FETCHED, FORESEEN, CHOICES, INPUTS, RESULTS = PARTS
+"""The first five are 32-bit words. `EXPECTED` is the count of jobs after which the CPU stops, and
+`FETCHED` a running count of the pages of experts that deals have copied. `FORESEEN` is the number
+of a coming job, and its likely experts follow it, with -1 for those that the GPU holds."""
+
+FORESEEN_ROWS = 8
+"""In a pass of more, what the CPU's caches hold is too small a part of its work."""
 
 GIVEN_UP = 0xFFFFFFFF
 """In `ANSWERED`, it ends every wait, so that a pass that has failed can drain."""
@@ -44,7 +47,7 @@ class Mailbox:
     @classmethod
     def of(cls, rows: int, width: int, used: int = 1) -> "Mailbox":
         """`used` is the number of experts that a row chooses."""
-        choices = 4 * ALIGNMENT
+        choices = len(_WORDS) * ALIGNMENT
         inputs = choices + align(4 * rows * 2 * used)
         results = inputs + 4 * rows * width
         return cls(choices, inputs, results, results + 4 * rows * used * width)

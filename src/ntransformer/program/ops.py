@@ -416,6 +416,22 @@ class Deal:
     lead: float = 0.0
 
 
+@dataclass(frozen=True, slots=True)
+class Foresee:
+    """Names to the CPU the experts that a GPU lacks and that its `job` is likely to want.
+
+    `logits` are those of that layer's router, run early. Only the first row counts, and `bias` is
+    added to its sigmoids. The CPU only reads them into its caches, so no result can change.
+    """
+
+    logits: Value
+    dst: Value
+    layer: int
+    job: int
+    used: int
+    bias: Tensor | None = None
+
+
 Op = (
     Embed
     | RopeTable
@@ -441,6 +457,7 @@ Op = (
     | Receive
     | AwaitHost
     | Deal
+    | Foresee
 )
 
 

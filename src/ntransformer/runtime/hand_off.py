@@ -22,6 +22,7 @@ from ntransformer.program.mailbox import (
     ANSWERED,
     EXPECTED,
     FETCHED,
+    FORESEEN,
     GIVEN_UP,
     POSTED,
     Mailbox,
@@ -60,8 +61,9 @@ class HandOff:
         self._inputs = np.ndarray((rows, width), np.float32, box, layout.inputs)
         words = (self.addresses[name] for name in (POSTED, ANSWERED, EXPECTED))
         self._posted, self._answered, self._expected = map(ctypes.c_uint32.from_address, words)
-        self._fetched = ctypes.c_uint32.from_address(self.addresses[FETCHED])
-        self._fetched.value = self._fetched_before = 0
+        words = (self.addresses[name] for name in (FETCHED, FORESEEN))
+        self._fetched, self._foreseen = map(ctypes.c_uint32.from_address, words)
+        self._fetched.value = self._fetched_before = self.fetched_bytes = 0
 
         # Experts use the mailbox in place of their values, so those need room only once.
         alike = (
@@ -92,7 +94,7 @@ class HandOff:
         """While the GPU is idle. Without `serve`, the caller runs each job by itself."""
         self.cpu.begin(Batch((Span((0,) * rows, 0, ()),)), np.empty((rows, 0), np.uint8))
         self.inputs = self._inputs[:rows]
-        self._posted.value = self._answered.value = 0
+        self._posted.value = self._answered.value = self._foreseen.value = 0
         if serve:
             self._expected.value, self._serving = GIVEN_UP, True
             self._errands.put(self._serve)
@@ -113,10 +115,12 @@ class HandOff:
                 raise outcome
             self.busy_seconds, self._serving = outcome, False
 
-    def take_fetched_bytes(self) -> int:
-        """That deals have copied since this was last asked."""
+    def count_fetched(self) -> int:
+        """Once the GPU is idle: the bytes that the pass's deals have copied."""
         before, self._fetched_before = self._fetched_before, self._fetched.value
-        return (self._fetched_before - before) % (1 << 32) * BLOCK
+        nbytes = (self._fetched_before - before) % (1 << 32) * BLOCK
+        self.fetched_bytes += nbytes
+        return nbytes
 
     def wait_for_gpu(self) -> None:
         """Returns once the last job that was submitted has been posted."""

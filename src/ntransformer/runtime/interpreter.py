@@ -110,16 +110,17 @@ class Interpreter:
                 cache.end(may_swap=not drafting)
             if hand_off is not None:
                 hand_off.finish()
-            result = self._executor.finish()
             if cache is not None:
-                cache.finish()
+                cache.count()
+            result = self._executor.finish()
+            fetched = hand_off.count_fetched() if hand_off else 0
             self._in_pass = False
         except BaseException:
             # The rings stand in mid-pass; the next step starts them afresh.
             self.drain()
             raise
         if not drafting:
-            self.last_pass = self._measured(batch, bound, began)
+            self.last_pass = self._measured(batch, bound, began, fetched)
         return result
 
     def drain(self) -> None:
@@ -161,11 +162,11 @@ class Interpreter:
         self.plan = plan
         self._by_rows.clear()
 
-    def _measured(self, batch: Batch, bound: BoundSchedule, began: float) -> Pass:
+    def _measured(self, batch: Batch, bound: BoundSchedule, began: float, fetched: int) -> Pass:
         placement, ended, cache = self.plan.placement, perf_counter(), self.cache
         cpu_bytes, cpu_seconds = float(bound.offloaded_bytes), 0.0
         if self._hand_off and bound.is_served:
-            cpu_bytes += cache.cpu_bytes if cache else 0
+            cpu_bytes += cache.missed_bytes - fetched if cache and bound.dealing else 0
             cpu_seconds = self._hand_off.busy_seconds
         elif not (placement.on_gpu or placement.experts):
             cpu_bytes, cpu_seconds = placement.work.matrix_bytes, ended - began

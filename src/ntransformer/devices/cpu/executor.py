@@ -16,7 +16,7 @@ from ntransformer.devices.cpu.recurrent import RecurrentStates
 from ntransformer.devices.cpu.workspace import lay_out_workspace
 from ntransformer.errors import DeviceError
 from ntransformer.program.batch import PAGE_SIZE, Batch, Capacity, Replay, Span, StepResult
-from ntransformer.program.mailbox import ANSWERED, EXPECTED, POSTED
+from ntransformer.program.mailbox import ANSWERED, EXPECTED, FORESEEN, POSTED
 from ntransformer.program.ops import Op, Program, RopeTable, Value
 from ntransformer.program.sampling import draw_token, rank_tokens
 from ntransformer.storage.memory import HostBuffer
@@ -41,7 +41,9 @@ class CpuSubgraph:
 class _Server:
     """It keeps the calls alive."""
 
-    def __init__(self, jobs: Mapping[int, Calls], addresses: Mapping[str, int]) -> None:
+    def __init__(
+        self, jobs: Mapping[int, Calls], warm: Calls, addresses: Mapping[str, int]
+    ) -> None:
         self._jobs, self._lists = jobs, (C.CallList * (1 + max(jobs)))()
         for number, calls in jobs.items():
             address, count = ctypes.addressof(calls.array), len(calls.array)
@@ -50,7 +52,9 @@ class _Server:
             posted=addresses[POSTED],
             answered=addresses[ANSWERED],
             expected=addresses[EXPECTED],
+            foreseen=addresses[FORESEEN],
             jobs=ctypes.addressof(self._lists),
+            warm=warm.array[0],
         )
 
 
@@ -104,7 +108,7 @@ class CpuExecutor:
         self, jobs: Mapping[int, Sequence[Op]], addresses: Mapping[str, int]
     ) -> Callable[[], float]:
         bound = {number: self.bind(ops, addresses).calls for number, ops in jobs.items()}
-        server = _Server(bound, addresses)
+        server = _Server(bound, self._pool.prepare([("warm_experts", C.WarmExperts())]), addresses)
 
         def serve() -> float:
             self._open_memory()

@@ -12,7 +12,7 @@ from ntransformer.errors import ModelError
 from ntransformer.formats.quant import SUPPORTED
 from ntransformer.formats.tensor import Tensor
 from ntransformer.program import ops
-from ntransformer.program.mailbox import CHOICES, INPUTS, RESULTS
+from ntransformer.program.mailbox import CHOICES, FORESEEN_ROWS, INPUTS, RESULTS
 from ntransformer.program.ops import Norm, Op, Value, pointer_table
 from ntransformer.program.states import KvState
 
@@ -222,6 +222,7 @@ class Lowering:
             count=op.count,
             used=op.used,
             activation=op.activation,
+            warmed_rows=FORESEEN_ROWS * (CHOICES in self.addresses),
         )
 
     def _combine_experts(self, op: ops.CombineExperts) -> Any:

@@ -17,7 +17,7 @@ from ntransformer.devices.cuda.tilings import (
     Tiling,
 )
 from ntransformer.devices.cuda.workspace import TOKEN_TILE
-from ntransformer.formats.quant import QuantType
+from ntransformer.formats.quant import F32, QuantType
 from ntransformer.formats.tensor import Tensor
 from ntransformer.program.memory import align
 from ntransformer.program.ops import Activation, Linear
@@ -228,6 +228,11 @@ def _split(job: Job, tokens: int, traits: Traits) -> Split:
     if job.types[0].is_float:
         blocks = job.blocks(tilings.FLOAT_MATMUL_ROWS)
         token_blocks = -(-tokens // tilings.FLOAT_MATMUL_TOKENS)
+        is_router = job.types == [F32] and sum(blocks) <= tilings.ROUTER_BLOCKS
+        if is_router and 3 * sum(blocks) * token_blocks <= traits.multiprocessors:
+            # So few blocks would each go through a whole row alone, while most SMs stand idle.
+            narrow = _matvec_float(job, NARROW_TOKENS)
+            return replace(narrow, token_blocks=-(-tokens // NARROW_TOKENS))
         return Split(job.kernel("matmul_float"), blocks, 128, 0, token_blocks)
     for tiling in tilings.TILINGS:
         split = matmul(job, tiling, tokens)

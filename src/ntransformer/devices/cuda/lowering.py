@@ -25,7 +25,15 @@ from ntransformer.devices.cuda.workspace import (
 from ntransformer.formats.tensor import Tensor
 from ntransformer.program import ops
 from ntransformer.program.batch import PAGE_SIZE, Capacity
-from ntransformer.program.mailbox import ANSWERED, CHOICES, FETCHED, INPUTS, POSTED, RESULTS
+from ntransformer.program.mailbox import (
+    ANSWERED,
+    CHOICES,
+    FETCHED,
+    FORESEEN,
+    INPUTS,
+    POSTED,
+    RESULTS,
+)
 from ntransformer.program.memory import RecurrentLayout, align, lay_out_scratch
 from ntransformer.program.ops import AT_HAND, FOR_CPU, Norm, Op, Program, Value, pointer_table
 
@@ -197,6 +205,11 @@ class _Step:
                 return self._launch(op, (1, 1), 32, 0, posted=posted, answered=answered)
             case ops.Deal():
                 return self._deal(op, rows)
+            case ops.Foresee():
+                resident = self.addresses[pointer_table(op.layer)]
+                fields = {"resident": resident, "foreseen": self.addresses[FORESEEN]}
+                threads, experts = SIZES["FORESEE_THREADS"], op.logits.width
+                return self._launch(op, (1, 1), threads, 4 * threads, experts=experts, **fields)
         raise TypeError(f"{op} takes several launches")
 
     def _address(self, operand: Any) -> Any:

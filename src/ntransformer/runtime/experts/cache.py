@@ -81,8 +81,8 @@ class ExpertCache:
         if hand_off is not None and store.has_disk:
             on_host = vectors_of(store, weights.on_host) | hand_off.addresses
             self._on_cpu = InPlace(store, hand_off.cpu, on_host)
-        self.uses, self.last_hits, self.cpu_bytes = ExpertUses(), (0, 0), 0
-        """The last two are of the last pass: its hits and uses, and what the CPU multiplied."""
+        self.uses, self.last_hits, self.missed_bytes = ExpertUses(), (0, 0), 0
+        """The last two are of the last pass: its hits and uses, and the slots that it missed."""
         sizes = [store.slots_of(op.layer * store.count).pool.slot_bytes for op in store.ops]
         self._sizes = np.repeat(sizes, store.count)
         self._firsts = store.count * np.arange(len(store.ops))[:, None, None]
@@ -90,14 +90,15 @@ class ExpertCache:
         self._layers, self._recency = range(0), ONE_TOKEN
         self._dealing: Dealing | None = None
         self._unrecorded: list[tuple[int, NDArray[np.int32], Recency]] = []
-        self._from_disk, self._fetched_bytes, self._is_wide = 0, 0, False
+        self._from_disk, self._is_wide = 0, False
 
     @property
     def streamed_bytes(self) -> int:
         """A running count of what has entered the device's memory."""
         if self._swaps is None:
             return self._arrivals.read_bytes
-        moved = self._copier.moved_bytes + self._swaps.moved_bytes + self._fetched_bytes
+        moved = self._copier.moved_bytes + self._swaps.moved_bytes
+        moved += self._hand_off.fetched_bytes if self._hand_off else 0
         return moved + (self._loan.moved_bytes if self._loan else 0)
 
     def addresses(self, *, dealt: bool) -> dict[str, int]:
@@ -152,8 +153,10 @@ class ExpertCache:
             if self._frequencies.time_to_swap():
                 self._swaps.start(self._frequencies)
 
-    def finish(self) -> None:
-        """Once the device has."""
+    def count(self) -> None:
+        """Once the CPU has done its part, by when every router has run unless the pass is wide."""
+        if self._is_wide:
+            self._executor.fence().wait()
         layers = slice(self._layers.start, self._layers.stop)
         chosen = self._chosen[layers]
         numbers = chosen + self._firsts[layers]
@@ -170,12 +173,10 @@ class ExpertCache:
             recency = self._recency._replace(worth=self._recency.worth[rows])
             self._unrecorded.append((layers.start, chosen[:, rows], recency))
         self.last_hits = (hits if self._swaps else chosen.size - self._from_disk), chosen.size
-        if self._dealing and self._hand_off:
-            self._fetched_bytes += (fetched := self._hand_off.take_fetched_bytes())
-            if self._batch.rows <= FEW_ROWS:
-                missed = numbers[~self._resident[numbers]]
-                missed = np.unique(missed) if self._batch.rows > 1 else missed
-                self.cpu_bytes = int(self._sizes[missed].sum()) - fetched
+        if self._dealing and self._batch.rows <= FEW_ROWS:
+            missed = numbers[~self._resident[numbers]]
+            missed = np.unique(missed) if self._batch.rows > 1 else missed
+            self.missed_bytes = int(self._sizes[missed].sum())
 
     def grow(self, pools: Sequence[ExpertPool], device: Device) -> None:
         """To those larger shares of VRAM."""

@@ -98,4 +98,4 @@ class Swaps:
     def _choose(self, slots: Slots, frequencies: Frequencies) -> list[tuple[int, int]]:
         store, members = self._store, slots.members
         far, near = members[store.ram[members] != 0], members[store.vram[members] != 0]
-        return frequencies.swaps(far, near, self._limits[slots])
+        return frequencies.swaps(far, near, self._limits[slots], slots.pool.swapping)

@@ -66,8 +66,9 @@ typedef struct {
 // The mailbox's words, and what each job is, by its number.
 typedef struct {
     uint32_t *posted, *answered;
-    const uint32_t *expected;
+    const uint32_t *expected, *foreseen;
     const CallList *jobs;
+    Call warm; // its op is left to the server
 } Server;
 
 // How far a list of calls has come: to a call, one of its kernel's pool_for loops, and a task.
@@ -233,7 +234,14 @@ typedef struct {
     Norm norm;
     Matrix stacks[3]; // gate, up and down, without data and with the biases of all experts
     int32_t count, used, activation;
+    int32_t warmed_rows; // up to which each thread takes the slices that it may have warmed
 } Experts;
+
+typedef struct {
+    const Experts *experts;
+    const uint32_t *foreseen; // `used` of their numbers; those past `count` are passed over
+    const uint32_t *posted;   // it stops once this is set
+} WarmExperts;
 
 typedef struct {
     float *dst;

@@ -21,6 +21,7 @@ _Static_assert(sizeof(int32_t) + sizeof(Group) == USE_BYTES, "the workspace is s
 typedef struct {
     const Experts *op;
     int uses, groups;
+    int slices;     // of each matrix; the tasks go through all groups for one, then for the next
     int parts;      // tasks for each tile of gate and up
     int32_t *order; // token * used + i of each sorted use
     Group *group;
@@ -62,6 +63,15 @@ static Matrix matrix_of(const Experts *op, int expert, int which) {
     return matrix;
 }
 
+// The group of a task, if each has that many `tiles`, and in `*tile` which of them it is.
+static Group group_of(const Job *job, int index, int tiles, int *tile) {
+    int slice = ((index / job->groups + 1) * job->slices - 1) / tiles;
+    int first = slice * tiles / job->slices, length = (slice + 1) * tiles / job->slices - first;
+    index -= first * job->groups;
+    *tile = first + index % length;
+    return job->group[index / length];
+}
+
 static void stage_src(const void *context, int use) {
     const Job *job = context;
     size_t token = job->order[use] / job->op->used;
@@ -71,13 +81,13 @@ static void stage_src(const void *context, int use) {
 static void run_hidden_tile(const void *context, int task) {
     const Job *job = context;
     const Experts *op = job->op;
-    int tiles = tiles_of(&op->stacks[GATE]), index = task / job->parts;
-    Group group = job->group[index / tiles];
+    int tile;
+    Group group = group_of(job, task / job->parts, tiles_of(&op->stacks[GATE]), &tile);
     Matrix gate = matrix_of(op, group.expert, GATE), up = matrix_of(op, group.expert, UP);
     int token = job->src.tokens == 1 ? 0 : group.first;
     Choice choice;
     Products gates[TILE_TOKENS], ups[TILE_TOKENS];
-    choose_rows(&gate, group.count, index % tiles, &choice);
+    choose_rows(&gate, group.count, tile, &choice);
     if (job->parts == 2) keep_half(&gate, task % 2, &choice);
     multiply(&gate, &choice, &job->src, token, group.count, gates);
     multiply(&up, &choice, &job->src, token, group.count, ups);
@@ -99,12 +109,12 @@ static void stage_hidden(const void *context, int index) {
 static void run_down_tile(const void *context, int index) {
     const Job *job = context;
     const Experts *op = job->op;
-    int tiles = tiles_of(&op->stacks[DOWN]);
-    Group group = job->group[index / tiles];
+    int tile;
+    Group group = group_of(job, index, tiles_of(&op->stacks[DOWN]), &tile);
     Matrix down = matrix_of(op, group.expert, DOWN);
     Choice choice;
     Products products[TILE_TOKENS];
-    choose_rows(&down, group.count, index % tiles, &choice);
+    choose_rows(&down, group.count, tile, &choice);
     multiply(&down, &choice, &job->staged_hidden, group.first, group.count, products);
     for (int t = 0; t < group.count; t++) {
         float *dst = op->dst + (size_t)job->order[group.first + t] * down.rows;
@@ -119,6 +129,7 @@ EXPORT void ISA(nt_experts)(const Step *step, const Experts *op) {
     job.group = (Group *)(job.order + most_uses);
     sort_uses(&job, step->rows);
     if (!job.uses) return;
+    job.slices = step->rows <= op->warmed_rows ? pool_threads(step->pool) : 1;
 
     int width = op->stacks[DOWN].rows, hidden = op->stacks[GATE].rows;
     size_t tables = most_uses * USE_BYTES;
@@ -137,4 +148,46 @@ EXPORT void ISA(nt_experts)(const Step *step, const Experts *op) {
     pool_for(step->pool, run_hidden_tile, &job, hidden_tiles * job.parts);
     pool_for(step->pool, stage_hidden, &job, CEIL_DIV(job.uses, FEW_USES));
     pool_for(step->pool, run_down_tile, &job, job.groups * tiles_of(&op->stacks[DOWN]));
+}
+
+typedef struct {
+    const WarmExperts *op;
+    int slices;
+} Warming;
+
+// Reads a byte of each cache line of the tile's rows, several rows at a time as the matmul does.
+// A prefetch would be dropped whenever the core's queue is full. False if the job has come.
+static bool warm_tile(const Matrix *matrix, int tile, const uint32_t *posted) {
+    Choice choice;
+    choose_rows(matrix, 1, tile, &choice);
+    for (int first = 0; first < TILE_ROWS; first += 8) {
+        if (__atomic_load_n(posted, __ATOMIC_RELAXED)) return false;
+        const volatile uint8_t *rows[8];
+        for (int i = 0; i < 8; i++)
+            rows[i] = matrix->data + MIN(choice.rows[first + i], matrix->rows - 1) * matrix->row_bytes;
+        for (size_t at = 0; at < matrix->row_bytes; at += CACHE_LINE)
+            UNROLL for (int i = 0; i < 8; i++) (void)rows[i][at];
+    }
+    return true;
+}
+
+static void warm_slice(const void *context, int slice) {
+    const Warming *job = context;
+    const Experts *op = job->op->experts;
+    for (int i = 0; i < op->used; i++) {
+        uint32_t expert = __atomic_load_n(job->op->foreseen + i, __ATOMIC_RELAXED);
+        if (expert >= (uint32_t)op->count || !op->pointer_table[STACKS * expert]) continue;
+        for (int which = 0; which < STACKS; which++) {
+            Matrix matrix = matrix_of(op, (int)expert, which);
+            int tiles = tiles_of(&matrix), end = (slice + 1) * tiles / job->slices;
+            for (int tile = slice * tiles / job->slices; tile < end; tile++)
+                if (!warm_tile(&matrix, tile, job->op->posted)) return;
+        }
+    }
+}
+
+// Brings experts into the caches, each slice into that of the core which would multiply it.
+EXPORT void ISA(nt_warm_experts)(const Step *step, const WarmExperts *op) {
+    Warming job = {op, pool_threads(step->pool)};
+    pool_for(step->pool, warm_slice, &job, job.slices);
 }

@@ -1,7 +1,7 @@
-// matvec.cu for unquantized weights, and up to TOKENS rows of x, which stays F32.
+// matvec.cu for unquantized weights. x stays F32.
 // Layout: W row-major in TYPE.
 // Split:  a warp per pair of rows, lanes across runs of 8 values, x through L1.
-//         With TOKENS of 1, each row of the grid does that for one token or choice.
+//         Each row of the grid does that for TOKENS tokens, or for one choice.
 // Needs:  K a multiple of 8.   Limit: VRAM bandwidth.
 #include "float_formats.cuh"
 #include "linear.cuh"
@@ -44,7 +44,11 @@ DEVICE void multiply(const Linear& op, const Part& part) {
 
 KERNEL(32 * WARPS, 4) matvec_float(BY_VALUE Linear op) {
     await_previous_kernel();
-    if (!EXPERTS) return multiply(TOKENS == 1 ? narrowed_to(op, blockIdx.y) : op, part_of(op, blockIdx.x));
+    if (!EXPERTS) {
+        Linear some = narrowed_to(op, TOKENS * blockIdx.y);
+        some.tokens = least(TOKENS, op.tokens - TOKENS * (int)blockIdx.y);
+        return multiply(some, part_of(op, blockIdx.x));
+    }
     const Part part = part_of_expert(op, expert_of(op, blockIdx.y));
     if (part.weights) multiply(narrowed_to(op, blockIdx.y), part);
 }
