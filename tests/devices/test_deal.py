@@ -18,6 +18,7 @@ from ntransformer.program.ops import (
     Deal,
     Foresee,
     Value,
+    foreseen_places,
     passing_slots,
     pointer_table,
     ram_table,
@@ -56,7 +57,7 @@ def quickest_split(uses, op):
     ("rows", "count", "used", "terms"),
     [
         (1, 64, 8, {}),
-        (1, 256, 8, {"waves": 1, "cpu_first": 0.8, "lead": 0.3}),
+        (1, 256, 8, {"waves": 1, "cpu_first": 0.8, "lead": 0.3, "foreseen": True}),
         (5, 60, 4, {"waves": 2, "cpu_first": 0.5, "cpu_more": 0.4}),
         (70, 512, 10, {"waves": 3, "cpu_first": 9.0, "cpu_more": 1.0}),
     ],
@@ -74,8 +75,10 @@ def test_each_chosen_expert_goes_to_one_side(gpu, rng, rows, count, used, terms)
     starts = ram.ctypes.data + -ram.ctypes.data % BLOCK + SLOT * rng.permutation(count)
     in_ram[:] = starts[:, None] + BLOCK * np.arange(3) + 16 * rng.integers(0, 250, (count, 3))
     resident[:] = (rng.random((count, 1)) < 0.3) * rng.integers(1, 1 << 40, (count, 3))
-    names = pointer_table(0), ram_table(0), AT_HAND, FOR_CPU, passing_slots(0)
-    arrays = resident, in_ram, at_hand, for_cpu, passing
+    places = mapped(gpu, count, np.int32)
+    places[:] = rng.integers(0, 32, count) * op.foreseen
+    names = pointer_table(0), ram_table(0), AT_HAND, FOR_CPU, passing_slots(0), foreseen_places(0)
+    arrays = resident, in_ram, at_hand, for_cpu, passing, places
     addresses |= {name: each.ctypes.data for name, each in zip(names, arrays, strict=True)}
     chosen = rng.random((rows, count)).argsort()[:, :used]
     uses = np.bincount(chosen.ravel(), minlength=count)
@@ -100,7 +103,8 @@ def test_each_chosen_expert_goes_to_one_side(gpu, rng, rows, count, used, terms)
 
     missed, taken = np.flatnonzero((uses > 0) & ~held), np.flatnonzero(for_cpu)
     assert sorted([*fetched, *taken]) == missed.tolist() and bool(fetched) == bool(op.waves)
-    assert uses[taken].max() <= uses[fetched].min(initial=rows)
+    order = 32 * uses + places
+    assert order[taken].max() <= order[fetched].min(initial=order.max())
     np.testing.assert_array_equal(posted[:, :used], np.where(for_cpu[chosen], chosen, -1))
     if op.waves:
         ends, soonest = quickest_split(sorted(uses[missed]), op)
@@ -140,7 +144,8 @@ def test_the_likely_experts_that_are_lacking_are_named(gpu, rng, count, used, bi
     addresses = layout.addresses(gpu.device.allocate_mapped(layout.nbytes))
     resident = mapped(gpu, (count, 3), np.int64)
     resident[:] = rng.random((count, 1)) < 0.4
-    addresses |= {pointer_table(0): resident.ctypes.data}
+    places = mapped(gpu, count, np.int32)
+    addresses |= {pointer_table(0): resident.ctypes.data, foreseen_places(0): places.ctypes.data}
     addresses |= {name: gpu.place(data) for name, data in sketch.stored.items()}
     logits = rng.standard_normal((2, count), np.float32)
     executor = gpu.executor(program, capacity_for(2))
@@ -151,3 +156,4 @@ def test_the_likely_experts_that_are_lacking_are_named(gpu, rng, count, used, bi
     likely = np.argsort(-(1 / (1 + np.exp(-logits[0])) + bias * biased))[:used]
     named = np.frombuffer(view(addresses[mailbox.FORESEEN], 4 + 4 * used), np.int32)
     assert named.tolist() == [JOB, *np.where(resident[likely, 0], -1, likely)]
+    assert places[likely].tolist() == list(range(used)) and np.sum(places < used) == used

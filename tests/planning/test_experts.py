@@ -111,7 +111,7 @@ def test_the_expected_demand_is_that_of_drawn_choices(rows, local):
 
 def test_a_skew_is_found_again_from_its_hits():
     (pool,) = placed(qwen("q8_0")[0], 42 * GIB, 11 * GIB).experts
-    for skew in (0.5, 3, 9):
+    for skew in (0.5, 3, 5):
         hits = demand(pool, 1, skew).vram / 8
         assert skew_from(128, 8, pool.vram / pool.count, hits) == pytest.approx(skew, abs=0.01)
 

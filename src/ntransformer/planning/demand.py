@@ -13,8 +13,11 @@ from ntransformer.planning.rates import Rates
 SKEW = 2.44
 """Makes the likeliest quarter of the experts serve half of the uses, as in Granite 3.1."""
 
-MANY_EXPERTS, SKEW_OF_MANY = 64, 5.0
-"""Models with so many have more marked favourites: a third take about 82% of the uses."""
+MANY_EXPERTS, SKEW_OF_MANY = 64, 3.2
+"""Models with so many have more marked favourites: a third take about 85% of the uses."""
+
+TAIL = 5.0
+"""Beyond `SKEW`, the last experts fade faster than the rest. Fitted to the routers of `synth`."""
 
 MOST_SKEW = 16.0
 
@@ -40,7 +43,7 @@ class Demand(NamedTuple):
 
 
 def skew_of(pool: ExpertPool, rates: Rates) -> float:
-    """The logarithm of how much likelier a layer's first expert is than its last."""
+    """How steeply the chances of a layer's experts fall, from the likeliest on. 0 is even."""
     if rates.skew is not None:
         return rates.skew
     return SKEW_OF_MANY if pool.ops[0].count >= MANY_EXPERTS else SKEW
@@ -85,7 +88,8 @@ def _demand(count: int, used: int, rows: int, skew: float, near: float, in_ram: 
 @lru_cache(64)
 def _chances(count: int, used: int, skew: float) -> NDArray[np.float64]:
     """That a row chooses each expert, the likeliest first. What exceeds 1 goes to the others."""
-    weights = np.exp(-skew * np.arange(count) / count)
+    place = np.arange(count) / count
+    weights = np.exp(-skew * place - TAIL * max(0.0, skew - SKEW) * place**2)
     sure = next(n for n in range(used) if (used - n) * weights[n] <= weights[n:].sum())
     chances: NDArray[np.float64] = (used - sure) * weights / weights[sure:].sum()
     return chances.clip(max=1)

@@ -27,7 +27,7 @@ CHOICES_SECONDS = 1.5e-4
 SPARE_WAVES = 1.25
 """There are waves for this many times what the link is expected to take."""
 
-FORESEEN_SHARE, WARM_SAVING = 0.8, 0.7
+FORESEEN_SHARE, WARM_SAVING = 0.8, 0.4
 """Of the misses, those that are foreseen, and of their time, what reading them ahead saves."""
 
 _DEVIATIONS = 3

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-KERNEL_SECONDS = 3e-6
+KERNEL_SECONDS = 3.7e-6
 """What a GPU kernel costs beyond its bytes, in starting and draining."""
 
 MANY_ROWS = 16

@@ -159,9 +159,9 @@ def _dealt(placement: Placement, op: Op, dealing: Dealing, served: bool) -> Iter
         pool = next(p for p in placement.experts if any(each.layer == layer for each in p.ops))
         shape = pool.ops[0].count, pool.passing, pool.slot_bytes
         first = Deal(choices, _NOTHING, layer, job_number(choices), *shape, dealing.waves, wave)
-        return replace(
-            first, cpu_first=dealing.cpu_first, cpu_more=dealing.cpu_more, lead=dealing.lead
-        )
+        foreseen = dealing.foresees and layer > 0 and layer in placement.resident_routers
+        first = replace(first, cpu_first=dealing.cpu_first, cpu_more=dealing.cpu_more)
+        return replace(first, lead=dealing.lead, foreseen=foreseen)
 
     yield op
     if isinstance(op, Route):

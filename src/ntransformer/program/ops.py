@@ -395,7 +395,8 @@ class Deal:
     The CPU takes the least used, since its time grows with an expert's rows and the link's does
     not. In units of the link's time for one expert, it needs `cpu_first` for an expert's first row
     and `cpu_more` for each other, and the link starts `lead` later. It takes each expert that it
-    would have done no later than the link would, and any beyond `waves` times `slots`.
+    would have done no later than the link would, and any beyond `waves` times `slots`. If the
+    layer was `foreseen`, the likeliest among equals are the CPU's, since it has read those ahead.
 
     Each `wave` copies that many more from `ram_table(layer)` to `passing_slots(layer)`, and lists
     them in `AT_HAND` for the next `Experts`. The first lists the resident ones too, and marks the
@@ -414,6 +415,7 @@ class Deal:
     cpu_first: float = 0.0
     cpu_more: float = 0.0
     lead: float = 0.0
+    foreseen: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -422,6 +424,7 @@ class Foresee:
 
     `logits` are those of that layer's router, run early. Only the first row counts, and `bias` is
     added to its sigmoids. The CPU only reads them into its caches, so no result can change.
+    Each expert's place goes to `foreseen_places(layer)`, for `Deal`.
     """
 
     logits: Value
@@ -521,6 +524,11 @@ def ram_table(layer: int) -> str:
 
 def passing_slots(layer: int) -> str:
     return f"slots for experts of {layer}"
+
+
+def foreseen_places(layer: int) -> str:
+    """Neighbouring layers' are in use at once."""
+    return f"foreseen places {layer % 2}"
 
 
 def choice_log(layer: int) -> str:

@@ -208,6 +208,7 @@ class _Step:
             case ops.Foresee():
                 resident = self.addresses[pointer_table(op.layer)]
                 fields = {"resident": resident, "foreseen": self.addresses[FORESEEN]}
+                fields["places"] = self.addresses[ops.foreseen_places(op.layer)]
                 threads, experts = SIZES["FORESEE_THREADS"], op.logits.width
                 return self._launch(op, (1, 1), threads, 4 * threads, experts=experts, **fields)
         raise TypeError(f"{op} takes several launches")
@@ -345,6 +346,7 @@ class _Step:
             "posted": POSTED,
             "posted_fetched": FETCHED,
         }
+        parts |= {"places": ops.foreseen_places(op.layer)} if op.foreseen else {}
         fields = {name: self.addresses[part] for name, part in parts.items()}
         fields["slot_nanoseconds"] = round(1e9 * op.slot_bytes / self.within.link_rate)
         fields["fetched"] = self.within.base + self.within.workspace.counters + 4 * SPLIT_COUNTERS

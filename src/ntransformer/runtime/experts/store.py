@@ -24,7 +24,14 @@ from ntransformer.planning.experts import (
 )
 from ntransformer.planning.frequencies import Numbers
 from ntransformer.planning.packing import BLOCK
-from ntransformer.program.ops import AT_HAND, FOR_CPU, passing_slots, pointer_table, ram_table
+from ntransformer.program.ops import (
+    AT_HAND,
+    FOR_CPU,
+    foreseen_places,
+    passing_slots,
+    pointer_table,
+    ram_table,
+)
 from ntransformer.runtime.loader import Loader
 from ntransformer.storage.memory import view
 
@@ -94,6 +101,7 @@ class Store:
     def for_dealing(self) -> dict[str, int]:
         """What `Deal` is bound to."""
         found = {AT_HAND: self.extra_row(2)[1], FOR_CPU: self.extra_row(3)[1]}
+        found |= {foreseen_places(n): found[FOR_CPU] + 4 * self.count * (1 + n) for n in range(2)}
         for layer, slots in self._by_layer.items():
             found[ram_table(layer)] = self._on_device + self._row_offset(len(self.ops) + layer)
             found[passing_slots(layer)] = slots.passing.start

@@ -7,7 +7,7 @@
 
 enum {
     FEW_TOKENS = 16,  // up to which reading the weights shows in the time
-    BAND_AHEAD = 384, // bytes that each band is prefetched by
+    BAND_AHEAD = 384, // the fewest bytes that each band is prefetched by
 };
 
 // Rows of activations as F32, for the float types, or as Slabs for one quantized type.
@@ -142,13 +142,20 @@ static void add_bias(const Matrix *matrix, const Choice *choice, int tokens, Pro
         for (int half = 0; half < 2; half++) products[t][half] += load(biases + half * LANES);
 }
 
+// The rows take turns to prefetch a slab each, so the last one's lead is a slab shorter than this.
+static size_t band_ahead(const Matrix *matrix) {
+    if (is_float(matrix->type)) return BAND_AHEAD;
+    Format format = ISA(quant_types)[matrix->type].format;
+    return MAX(BAND_AHEAD, 11 * format.bytes * (is_small(format) ? SLAB / 32 : 1) / 4);
+}
+
 // The chosen rows times up to TILE_TOKENS staged ones from `token` on, plus the matrix's bias.
 static void multiply(const Matrix *matrix, const Choice *choice, const Staged *staged, int token,
                      int tokens, Products *products) {
     Tile tile; // Not zeroed, which would show in the time of a short row.
     tile.columns = staged->columns;
     tile.tokens = tokens;
-    tile.ahead = choice->tokens <= FEW_TOKENS ? BAND_AHEAD : TILE_ROWS * matrix->row_bytes;
+    tile.ahead = choice->tokens <= FEW_TOKENS ? band_ahead(matrix) : TILE_ROWS * matrix->row_bytes;
     for (int i = 0; i < TILE_ROWS; i++)
         tile.rows[i] = matrix->data + MIN(choice->rows[i], matrix->rows - 1) * matrix->row_bytes;
     const void *form = find_form(staged, matrix);

@@ -11,6 +11,7 @@ struct Deal {
     const float* choices;
     const u64* resident;
     const u64* in_ram;
+    const u32* places;  // In what was foreseen, up to 31.
     u64* at_hand;
     int* for_cpu;
     float* posted_choices;
@@ -73,7 +74,7 @@ KERNEL(DEAL_THREADS, 1) deal(BY_VALUE Deal op) {
         atomic_add(shared.uses + (int)op.choices[place_of(choice)], 1);
     sync_block();
     const bool missed = shared.uses[expert] && !resident[0];
-    const u32 key = shared.uses[expert] * DEAL_THREADS + expert;
+    const u32 key = (shared.uses[expert] * 32 + (missed && op.places ? op.places[expert] : 0)) * DEAL_THREADS + expert;
     if (missed) shared.misses[atomic_add(&shared.miss_count, 1)] = key;
     sync_block();
 
@@ -82,7 +83,7 @@ KERNEL(DEAL_THREADS, 1) deal(BY_VALUE Deal op) {
     if (missed) {
         int taken = 0, uses = 0;
         for (u32 i = 0; i < shared.miss_count; i++)
-            if (const u32 other = shared.misses[i]; other <= key) taken++, uses += other / DEAL_THREADS;
+            if (const u32 other = shared.misses[i]; other <= key) taken++, uses += other / (32 * DEAL_THREADS);
         const int busier = shared.miss_count - taken;
         is_cpus = busier >= op.waves * op.slots || taken * op.cpu_first + (uses - taken) * op.cpu_more <= busier + 1 + op.lead;
         if (!is_cpus && busier / op.slots == op.wave) {

@@ -9,6 +9,7 @@ struct Foresee {
     const float* bias;
     const u64* resident;
     u32* foreseen;
+    u32* places;
     u32 job;
     int experts;
     int used;
@@ -30,6 +31,7 @@ KERNEL(FORESEE_THREADS, 1) foresee(BY_VALUE Foresee op) {
 #pragma unroll 8
         for (int other = 0; other < op.experts; other++) place += other < expert ? keys[other] >= key : keys[other] > key;
         if (place < op.used) op.foreseen[1 + place] = lacked ? expert : ~0u;
+        op.places[expert] = least(place, 31);
     }
     sync_block();
     if (threadIdx.x == 0) store_system(op.foreseen, op.job);
