@@ -26,7 +26,8 @@ from ntransformer.planning.experts import matrix_bytes
 NT = (sys.executable, "-m", "ntransformer")
 FAST, SLOW = "--link 26GB/s", "--link 6.5GB/s --cpu-kernels avx2"
 LINKS = {"26 GB/s": FAST, "6.5 GB/s, AVX2": SLOW}
-EXPERT_CACHE = "-ngl 99 -cmoe --moe-cache-mib 7000 --moe-cache-cpu-share 0.5 -lm none"
+EXPERT_CACHE = "-ngl 99 -cmoe -lm none --moe-cache-cpu-share 0.5 --moe-cache-mib"
+"""Its sizes, and the counts of layers, are those with which llama.cpp just fits the budget."""
 
 
 def imposed(guesses: int, kept: int) -> str:
@@ -95,9 +96,9 @@ class Table:
 
 def dense_70b(table: Table) -> None:
     with table.model("llama-70b", "q4_k_m") as model, table.model("llama-1b", "q4_k_m") as draft:
-        plain = table.theirs(model, ["-ngl 44 --no-host", "-ngl 99 -ncffn 48"], 8, 1)
+        plain = table.theirs(model, ["-ngl 44 --no-host", "-ngl 99 -ncffn 44 --no-host"], 8, 1)
         drafted = f"-md {draft} -ngld 99 --spec-type draft-simple {imposed(7, 4)}"
-        guessing = table.theirs(model, [f"-ngl 99 -ncffn 51 {drafted}"], 21, 1)
+        guessing = table.theirs(model, [f"-ngl 99 -ncffn 47 --no-host {drafted}"], 21, 1)
         for name, link in LINKS.items():
             usual = f"--vram 23GiB --prompt-tokens 0 --repeat 1 {link}"
             (token,) = table.ours(model, f"{usual} -n 8")["tests"]
@@ -121,7 +122,12 @@ def moe_decode(table: Table, model: Path, routing: str) -> None:
     missed = (1 - hits) * used / report["host_read_bytes_s"]
     note = f"{hits:.0%} hits; a token takes {1e3 / test['tok_s']:.2f} ms"
     note += f", and reading its misses would take {1e3 * missed:.2f}"
-    table.row(f"35B MoE, {routing}: plain", test, table.theirs(model, [EXPERT_CACHE], 128, 3), note)
+    table.row(
+        f"35B MoE, {routing}: plain",
+        test,
+        table.theirs(model, [f"{EXPERT_CACHE} 7900"], 128, 3),
+        note,
+    )
 
 
 def moe(table: Table) -> None:
@@ -133,7 +139,7 @@ def moe(table: Table) -> None:
         head = "--spec mtp --draft-k 3 --accept 2"
         flags = f"--prompt-tokens 0 --routing own -n 192 --vram 11GiB {FAST} {head}"
         theirs = table.theirs(
-            model, [f"{EXPERT_CACHE} --spec-type draft-mtp {imposed(3, 2)}"], 128, 3
+            model, [f"{EXPERT_CACHE} 7300 --spec-type draft-mtp {imposed(3, 2)}"], 128, 3
         )
         table.row("35B MoE, skewed: head, 2 of 3 kept", *table.ours(model, flags)["tests"], theirs)
         tests = table.ours(model, "--prompt-tokens 512,8192 -n 0 --routing own --vram 11GiB")[
@@ -152,10 +158,10 @@ def uniform_moe(table: Table) -> None:
 def hybrid_27b(table: Table) -> None:
     with table.model("qwen35-27b", "q4_k_m") as model:
         usual = f"--prompt-tokens 0 -n 24 --repeat 1 --vram 11GiB {FAST}"
-        theirs = table.theirs(model, ["-ngl 99 -ncffn 40"], 16, 1)
+        theirs = table.theirs(model, ["-ngl 99 -ncffn 34 --no-host"], 16, 1)
         table.row("27B: plain", *table.ours(model, usual)["tests"], theirs)
         theirs = table.theirs(
-            model, [f"-ngl 99 -ncffn 44 --spec-type draft-mtp {imposed(3, 2)}"], 37, 1
+            model, [f"-ngl 99 -ncffn 40 --no-host --spec-type draft-mtp {imposed(3, 2)}"], 37, 1
         )
         report = table.ours(model, f"{usual} --spec mtp --draft-k 3 --accept 2")
         table.row("27B: head, 2 of 3 kept", *report["tests"], theirs)

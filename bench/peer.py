@@ -47,7 +47,7 @@ def decode(llama: Path, model: Path, settings: str, tokens: int, repeat: int) ->
         try:
             while not _is_up(address):
                 if run.poll() is not None:
-                    raise OSError("it has ended")
+                    raise OSError(f"it has ended with status {run.returncode}")
                 time.sleep(0.2)
             complete(WARM_UP_TOKENS)
             runs = [complete(tokens) for _ in range(repeat)]

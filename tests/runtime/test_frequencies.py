@@ -29,17 +29,18 @@ def test_a_chain_counts_as_its_tokens_one_by_one():
     np.testing.assert_allclose(together.scores, singly.scores)
 
 
-@pytest.mark.parametrize("rows", [1, 4, 257])
-def test_a_tree_counts_as_one_token(rows):
-    frequencies = Frequencies(1, 2)
-    frequencies.scores[0] = 10
-    record(frequencies, [1] * rows, tree(rows))
-    np.testing.assert_allclose(frequencies.scores, [10 * DECAY, 1])
+@pytest.mark.parametrize(("rows", "tokens"), [(1, 1), (4, 3), (257, 3)])
+def test_a_tree_counts_as_a_few_tokens(rows, tokens):
+    found, expected = Frequencies(1, 2), Frequencies(1, 2)
+    found.scores[0] = expected.scores[0] = 10
+    record(found, [1] * rows, tree(rows))
+    record(expected, [1] * tokens, chain(tokens))
+    np.testing.assert_allclose(found.scores, expected.scores)
 
 
 def test_a_sequences_place_in_the_batch_does_not_count():
     frequencies = Frequencies(1, 200)
-    record(frequencies, [*range(199), 199, 199], *[chain(1)] * 199, tree(2))
+    record(frequencies, range(200), *[chain(1)] * 198, tree(2))
     np.testing.assert_allclose(frequencies.scores, (1 - DECAY**200) / (1 - DECAY) / 200)
 
 

@@ -17,6 +17,9 @@ from ntransformer.program.batch import Span
 DECAY = 0.97
 """What a use is worth one token later."""
 
+TREE_TOKENS = 3
+"""What a round of speculation usually gives."""
+
 MARGIN = 1.0
 """A swap costs as much as two misses, so the newcomer must lead by this many uses."""
 
@@ -42,15 +45,18 @@ class Recency(NamedTuple):
 
     @classmethod
     def of(cls, spans: Sequence[Span]) -> "Recency":
-        """Scores age by tokens, not by rows: a tree is sure of only one, which its nodes share.
+        """Scores age by tokens, not by rows: a tree gives only a few, which its nodes share.
 
         Sequences run side by side, so the last in the batch counts no more than the first.
         """
         tokens, worth = 0, list[float]()
         for span in spans:
             rows = len(span.tokens)
-            tokens += rows if span.parents is None else 1
-            worth += _powers(rows)[::-1] if span.parents is None else [1 / rows] * rows
+            if span.parents is None:
+                tokens, worth = tokens + rows, worth + _powers(rows)[::-1]
+            else:
+                kept = min(rows, TREE_TOKENS)
+                tokens, worth = tokens + kept, worth + [kept / rows] * rows
         *fading, decay = _powers(tokens + 1)
         return cls(decay, np.array(worth) * (math.fsum(fading) / math.fsum(worth)))
 

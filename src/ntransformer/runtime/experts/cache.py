@@ -151,7 +151,7 @@ class ExpertCache:
         if self._swaps is not None and may_swap and not self._is_wide:
             self._swaps.settle()
             if self._frequencies.time_to_swap():
-                self._swaps.start(self._frequencies)
+                self._swaps.start(self._frequencies, self._batch.rows)
 
     def count(self) -> None:
         """Once the CPU has done its part, by when every router has run unless the pass is wide."""

@@ -77,11 +77,11 @@ class Swaps:
             self._executor.wait_for(self._published)
             self._published = None
 
-    def start(self, frequencies: Frequencies) -> None:
-        """After `settle`."""
+    def start(self, frequencies: Frequencies, rows: int) -> None:
+        """After `settle`. A pass of more rows takes longer, and so has time for more."""
         store, link = self._store, self._link
         for slots in store.slots:
-            for coming, going in self._choose(slots, frequencies):
+            for coming, going in self._choose(slots, frequencies, rows):
                 swap = _Swap(coming, slots.free_vram.pop(), going, slots.take_ram())
                 self._under_way.append(swap)
                 for there, here, size in store.pieces(coming, swap.vram_slot, store.ram[coming]):
@@ -95,7 +95,7 @@ class Swaps:
     def forget(self) -> None:
         self._under_way, self._copied = [], None
 
-    def _choose(self, slots: Slots, frequencies: Frequencies) -> list[tuple[int, int]]:
+    def _choose(self, slots: Slots, frequencies: Frequencies, rows: int) -> list[tuple[int, int]]:
         store, members = self._store, slots.members
         far, near = members[store.ram[members] != 0], members[store.vram[members] != 0]
-        return frequencies.swaps(far, near, self._limits[slots], slots.pool.swapping)
+        return frequencies.swaps(far, near, rows * self._limits[slots], slots.pool.swapping)
