@@ -6,6 +6,7 @@ import pytest
 
 from ntransformer.options.loading import Options
 from ntransformer.planning import plan as plans
+from ntransformer.planning.cost import STEP_SECONDS
 from ntransformer.planning.planner import plan
 from ntransformer.program.memory import RecurrentLayout
 from tests.planning.models import GAMING_PC, described, hardware, with_draft_model
@@ -51,7 +52,7 @@ def test_rows_cost_arithmetic_on_a_gpu_unless_the_link_hides_it():
 def test_a_drafts_step_costs_its_own_weights():
     head = resident("qwen35-27b")
     output = head.placement.matrix_bytes([max(g.ops) for g in head.placement.program.groups[-2:-1]])
-    read = (output + head.draft.nbytes) / GAMING_PC.vram
+    read = (output + head.draft.nbytes) / GAMING_PC.vram + STEP_SECONDS
     assert read < head.draft_seconds(1) < 1.1 * read < head.seconds(1) / 8
 
     both = plan(with_draft_model(described("llama-70b")), hardware(), Options())

@@ -13,7 +13,10 @@ from ntransformer.planning.tiering import spread
 from ntransformer.planning.work import Work
 from ntransformer.program.ops import Group
 
-FFN_HAND_OFF_SECONDS = 1e-4
+STEP_SECONDS, SERVING_SECONDS = 2e-4, 3e-4
+"""The host's own work for a GPU's step, and what starting the CPU on its misses adds to that."""
+
+FFN_HAND_OFF_SECONDS = 2.5e-4
 """Passing activations to the CPU and back, and starting both again from cold caches."""
 
 ATTENTION_ROWS, RECURRENT_ROWS = 16, 4
@@ -139,7 +142,7 @@ def _beside_weights(work: Work, rates: Rates, step: Step, on_gpu: bool) -> float
     if not on_gpu:
         return sequences * (seconds + work.state_bytes * (1 + rows) / rates.cpu)
     seconds += work.state_bytes * (2 + (rows - 1) / RECURRENT_ROWS) / rates.vram
-    return sequences * seconds + work.kernels * KERNEL_SECONDS
+    return sequences * seconds + work.kernels * KERNEL_SECONDS + STEP_SECONDS
 
 
 def _dense(placement: Placement, rates: Rates, step: Step, offloaded: Sequence[int]) -> Cost:
@@ -182,7 +185,7 @@ def _with_experts(
     floor = max(hits, own.cpu / rates.ram, own.link / rates.link)
     floor = max(dense.floor_seconds, floor) if own.overlapped else dense.floor_seconds + floor
     pipe = "cpu" if own.cpu > own.link else "link" if own.link else "vram"
-    seconds = dense.seconds + own.seconds
+    seconds = dense.seconds + own.seconds + (SERVING_SECONDS if dealing else 0)
     bottleneck = pipe if own.seconds > max(dense.seconds, hits) else dense.bottleneck
     if own.overlapped:
         bottleneck = "link" if own.overlapped > seconds else dense.bottleneck
