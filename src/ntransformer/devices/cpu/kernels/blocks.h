@@ -51,7 +51,8 @@ typedef struct {
     const uint8_t *const *rows;
     size_t at;    // of the block, in each row
     int block;    // within the slab
-    size_t ahead; // how far past the slab to prefetch
+    const uint8_t *const *ahead;
+    size_t ahead_at; // what to prefetch for each row
     Panel *panel;
     bool multiplies;
     const Slab *x;
@@ -119,10 +120,10 @@ INLINE void look_ahead(Sink *sink, int bytes) {
     int before = MIN(sink->fetched, block_bytes), lanes = CEIL_DIV(LANES, blocks);
     sink->fetched += bytes;
     int after = MIN(sink->fetched, block_bytes);
-    size_t at = sink->at - (size_t)sink->block * block_bytes + sink->ahead;
     UNROLL for (int i = before * lanes / block_bytes; i < after * lanes / block_bytes; i++) {
         unsigned row = (unsigned)(sink->block * lanes + i) % LANES;
-        if (sink->multiplies || row % 2 == 0) prefetch(sink->rows[row] + at, blocks * block_bytes);
+        if (sink->multiplies || row % 2 == 0)
+            prefetch(sink->ahead[row] + sink->ahead_at, blocks * block_bytes);
     }
 }
 

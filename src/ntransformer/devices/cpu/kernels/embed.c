@@ -42,7 +42,7 @@ static void embed_tokens(const void *context, int index) {
     const Type *type = &ISA(quant_types)[op->type];
     Panel panel;
     for (int column = 0; column < op->width; column++) {
-        if (column % SLAB == 0) type->unpack(rows, 0, column / SLAB, op->width, &panel);
+        if (column % SLAB == 0) type->unpack(rows, rows, 0, column / SLAB, op->width, &panel);
         vf values = weights_at(type->format, &panel, column % SLAB) * op->scale;
         for (int t = 0; t < tokens; t++) dst[(size_t)t * op->width + column] = values[t];
     }

@@ -164,7 +164,8 @@ static bool warm_tile(const Matrix *matrix, int tile, const uint32_t *posted) {
         if (__atomic_load_n(posted, __ATOMIC_RELAXED)) return false;
         const volatile uint8_t *rows[8];
         for (int i = 0; i < 8; i++)
-            rows[i] = matrix->data + MIN(choice.rows[first + i], matrix->rows - 1) * matrix->row_bytes;
+            rows[i] = matrix->data +
+                      MIN(choice.rows[first + i], matrix->rows - 1) * matrix->row_bytes;
         for (size_t at = 0; at < matrix->row_bytes; at += CACHE_LINE)
             UNROLL for (int i = 0; i < 8; i++) (void)rows[i][at];
     }

@@ -6,7 +6,7 @@
 #include "types.h"
 
 enum {
-    FEW_TOKENS = 16,  // up to which reading the weights shows in the time
+    FEW_TOKENS = 16,  // up to which reading float weights shows in the time
     BAND_AHEAD = 384, // the fewest bytes that each band is prefetched by
 };
 
@@ -109,9 +109,8 @@ static int tiles_of(const Matrix *matrix) { return CEIL_DIV(matrix->rows, TILE_R
 
 // As many as the matmul reads side by side.
 static int bands_of(const Matrix *matrix, int tokens) {
-    if (tokens > FEW_TOKENS) return 1;
-    if (is_float(matrix->type)) return FLOAT_ROWS_AT_ONCE;
-    return tokens == 1 ? LANES : TILE_ROWS;
+    if (is_float(matrix->type)) return tokens > FEW_TOKENS ? 1 : FLOAT_ROWS_AT_ONCE;
+    return tokens == 1 ? LANES : 1;
 }
 
 // Neighbouring rows, read side by side, defeat the hardware's prefetcher. So a tile takes its rows
@@ -142,11 +141,22 @@ static void add_bias(const Matrix *matrix, const Choice *choice, int tokens, Pro
         for (int half = 0; half < 2; half++) products[t][half] += load(biases + half * LANES);
 }
 
-// The rows take turns to prefetch a slab each, so the last one's lead is a slab shorter than this.
-static size_t band_ahead(const Matrix *matrix) {
-    if (is_float(matrix->type)) return BAND_AHEAD;
+// Bands are each prefetched a little way ahead. Otherwise it is the next rows, from first to last.
+static void plan_prefetches(const Matrix *matrix, const Choice *choice, Tile *tile) {
     Format format = ISA(quant_types)[matrix->type].format;
-    return MAX(BAND_AHEAD, 11 * format.bytes * (is_small(format) ? SLAB / 32 : 1) / 4);
+    size_t slab = (size_t)format.bytes * (is_small(format) ? SLAB / 32 : 1);
+    if (bands_of(matrix, choice->tokens) > 1) {
+        // The rows take turns, so the last one's lead is a slab shorter than this.
+        size_t lead = MAX(BAND_AHEAD, 11 * slab / 4);
+        for (int i = 0; i < TILE_ROWS; i++) tile->ahead.starts[i] = tile->rows[i] + lead;
+        tile->ahead.step = slab;
+        return;
+    }
+    // The even rows' turns come while unpacking, and the odd rows' after that.
+    const uint8_t *next = tile->rows[0] + TILE_ROWS * matrix->row_bytes;
+    for (int i = 0; i < TILE_ROWS; i++)
+        tile->ahead.starts[i] = next + (i / 2 + i % 2 * LANES) * slab;
+    tile->ahead.step = TILE_ROWS * slab;
 }
 
 // The chosen rows times up to TILE_TOKENS staged ones from `token` on, plus the matrix's bias.
@@ -155,7 +165,6 @@ static void multiply(const Matrix *matrix, const Choice *choice, const Staged *s
     Tile tile; // Not zeroed, which would show in the time of a short row.
     tile.columns = staged->columns;
     tile.tokens = tokens;
-    tile.ahead = choice->tokens <= FEW_TOKENS ? band_ahead(matrix) : TILE_ROWS * matrix->row_bytes;
     for (int i = 0; i < TILE_ROWS; i++)
         tile.rows[i] = matrix->data + MIN(choice->rows[i], matrix->rows - 1) * matrix->row_bytes;
     const void *form = find_form(staged, matrix);
@@ -164,6 +173,7 @@ static void multiply(const Matrix *matrix, const Choice *choice, const Staged *s
         ISA(multiply_floats)(matrix->type, &tile, products);
     } else {
         const Type *type = &ISA(quant_types)[matrix->type];
+        plan_prefetches(matrix, choice, &tile);
         tile.slabs = (const Slab *)form + token;
         tile.slab_stride = staged->tokens;
         if (tokens > 1) type->multiply_many(&tile, products);

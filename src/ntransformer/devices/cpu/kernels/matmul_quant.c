@@ -10,8 +10,8 @@
 #include "types.h"
 
 typedef void Decoder(Sink *sink);
-typedef void Unpacker(const uint8_t *const rows[LANES], size_t ahead, int slab, int columns,
-                      Panel *panel);
+typedef void Unpacker(const uint8_t *const rows[LANES], const uint8_t *const ahead[LANES],
+                      size_t step, int slab, int columns, Panel *panel);
 
 enum { TOKENS_AT_ONCE = 4 };
 
@@ -19,27 +19,29 @@ INLINE int blocks_in(Format format, int slab, int columns) {
     return is_small(format) ? MIN(SLAB, columns - slab * SLAB) / format.size : 1;
 }
 
-INLINE Sink sink_for(Format format, const uint8_t *const *rows, size_t ahead, int slab, int block,
-                     Panel *panel) {
+INLINE Sink sink_for(Format format, const uint8_t *const *rows, const uint8_t *const *ahead,
+                     size_t step, int slab, int block, Panel *panel) {
     size_t at = ((size_t)slab * (SLAB / format.size) + block) * format.bytes;
-    return (Sink){format, rows, at, block, ahead, .panel = panel};
+    return (Sink){format, rows, at, block, ahead, slab * step, .panel = panel};
 }
 
-INLINE void unpack(Format format, Decoder *decode, const uint8_t *const *rows, size_t ahead,
-                   int slab, int columns, Panel *restrict panel) {
+INLINE void unpack(Format format, Decoder *decode, const uint8_t *const *rows,
+                   const uint8_t *const *ahead, size_t step, int slab, int columns,
+                   Panel *restrict panel) {
     for (int block = 0; block < blocks_in(format, slab, columns); block++) {
-        Sink sink = sink_for(format, rows, ahead, slab, block, panel);
+        Sink sink = sink_for(format, rows, ahead, step, slab, block, panel);
         decode(&sink);
     }
 }
 
 INLINE vf multiply_one(Format format, Decoder *decode, const Tile *tile, int half) {
+    const uint8_t *const *rows = tile->rows + half * LANES;
+    const uint8_t *const *ahead = tile->ahead.starts + half * LANES;
     vf sum = {0};
     for (int slab = 0; slab * SLAB < tile->columns; slab++) {
         for (int block = 0; block < blocks_in(format, slab, tile->columns); block++) {
             Panel scales;
-            Sink sink =
-                sink_for(format, tile->rows + half * LANES, tile->ahead, slab, block, &scales);
+            Sink sink = sink_for(format, rows, ahead, tile->ahead.step, slab, block, &scales);
             sink.multiplies = true;
             sink.x = tile->slabs + slab * tile->slab_stride;
             decode(&sink);
@@ -80,10 +82,10 @@ INLINE void multiply_group(Format format, const Panel panels[2], size_t group, c
 // stand idle while a few tokens are multiplied, and the two times would add up.
 INLINE void prefetch_odd_rows(Format format, const Tile *tile, int slab, unsigned group) {
     int groups = SLAB / format.group, each = CEIL_DIV(LANES, groups), every = groups * each / LANES;
-    size_t bytes = SLAB / format.size * format.bytes, at = slab * bytes + tile->ahead;
+    size_t bytes = SLAB / format.size * format.bytes, at = slab * tile->ahead.step;
     if (group % every) return;
     UNROLL for (int i = 0; i < each; i++)
-        prefetch(tile->rows[2 * (group / every * each + i) + 1] + at, bytes);
+        prefetch(tile->ahead.starts[2 * (group / every * each + i) + 1] + at, bytes);
 }
 
 INLINE void multiply_panels(Format format, const Panel panels[2], const Tile *tile, int slab,
@@ -112,7 +114,8 @@ INLINE void multiply_many(Format format, Unpacker *unpack_slab, const Tile *tile
     for (int slab = 0; slab * SLAB < tile->columns; slab++) {
         Panel panels[2];
         for (int half = 0; half < 2; half++)
-            unpack_slab(tile->rows + half * LANES, tile->ahead, slab, tile->columns, &panels[half]);
+            unpack_slab(tile->rows + half * LANES, tile->ahead.starts + half * LANES,
+                        tile->ahead.step, slab, tile->columns, &panels[half]);
         int t = 0;
         for (; t + TOKENS_AT_ONCE <= tile->tokens; t += TOKENS_AT_ONCE)
             multiply_panels(format, panels, tile, slab, t, TOKENS_AT_ONCE, products);
@@ -124,8 +127,9 @@ INLINE void multiply_many(Format format, Unpacker *unpack_slab, const Tile *tile
 
 #define DEFINE_TYPE(name, code, ...)                                                           \
     static __attribute__((noinline)) void unpack_##name(                                       \
-        const uint8_t *const rows[LANES], size_t ahead, int slab, int columns, Panel *panel) { \
-        unpack((Format){__VA_ARGS__}, decode_##name, rows, ahead, slab, columns, panel);       \
+        const uint8_t *const rows[LANES], const uint8_t *const ahead[LANES], size_t step,      \
+        int slab, int columns, Panel *panel) {                                                 \
+        unpack((Format){__VA_ARGS__}, decode_##name, rows, ahead, step, slab, columns, panel); \
     }                                                                                          \
     static vf multiply_one_##name(const Tile *tile, int half) {                                \
         return multiply_one((Format){__VA_ARGS__}, decode_##name, tile, half);                 \

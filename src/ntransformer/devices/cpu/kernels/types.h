@@ -35,10 +35,16 @@ enum {
     FLOAT_ROWS_AT_ONCE = 4,
 };
 
+// While slab s is read, each row has a slab's worth of bytes prefetched, from its start + s * step.
+typedef struct {
+    const uint8_t *starts[TILE_ROWS];
+    size_t step;
+} Ahead;
+
 // TILE_ROWS rows of a matrix and some rows of activations. Those are called tokens here.
 typedef struct {
     const uint8_t *rows[TILE_ROWS]; // past the end of the matrix, its last row again
-    size_t ahead;                   // how far past each read to prefetch
+    Ahead ahead;                    // of a quantized matrix
     int columns, tokens;
     const Slab *slabs; // [slab][token] for a quantized type
     size_t slab_stride;
@@ -47,8 +53,8 @@ typedef struct {
 
 typedef struct {
     Format format; // all 0 for a float type
-    void (*unpack)(const uint8_t *const rows[LANES], size_t ahead, int slab, int columns,
-                   Panel *panel);
+    void (*unpack)(const uint8_t *const rows[LANES], const uint8_t *const ahead[LANES], size_t step,
+                   int slab, int columns, Panel *panel);
     vf (*multiply_one)(const Tile *tile, int half); // for a batch of one token
     void (*multiply_many)(const Tile *tile, vf products[][2]);
 } Type;
