@@ -6,7 +6,8 @@
 #include "types.h"
 
 enum {
-    FEW_TOKENS = 16,  // up to which reading float weights shows in the time
+    FEW_TOKENS = 16,  // up to which reading the weights shows in the time
+    SHORT_ROW = 4096, // bytes up to which a tile is small enough to be prefetched whole
     BAND_AHEAD = 384, // the fewest bytes that each band is prefetched by
 };
 
@@ -109,8 +110,10 @@ static int tiles_of(const Matrix *matrix) { return CEIL_DIV(matrix->rows, TILE_R
 
 // As many as the matmul reads side by side.
 static int bands_of(const Matrix *matrix, int tokens) {
-    if (is_float(matrix->type)) return tokens > FEW_TOKENS ? 1 : FLOAT_ROWS_AT_ONCE;
-    return tokens == 1 ? LANES : 1;
+    if (tokens > FEW_TOKENS) return 1;
+    if (is_float(matrix->type)) return FLOAT_ROWS_AT_ONCE;
+    if (tokens == 1) return LANES;
+    return matrix->row_bytes <= SHORT_ROW ? 1 : TILE_ROWS;
 }
 
 // Neighbouring rows, read side by side, defeat the hardware's prefetcher. So a tile takes its rows
