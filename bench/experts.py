@@ -79,7 +79,8 @@ def replay(plan: Plan, chosen: np.ndarray) -> tuple[float, float]:
     hits, swapped, under_way = 0, 0, []
     for token in range(tokens):
         hits += near[chosen[:, token] + count * np.arange(layers)[:, None]].sum()
-        frequencies.record(0, chosen[:, token : token + 1], ONE_TOKEN)
+        if token:  # A pass's swaps are chosen while it runs, before its own choices are known.
+            frequencies.record(0, chosen[:, token - 1 : token], ONE_TOKEN)
         for coming, going in under_way:
             near[coming], near[going] = True, False
         is_time = frequencies.time_to_swap()

@@ -85,8 +85,6 @@ q6() {
 
 experts() {
     use qwen3-30b-a3b q8_0
-    bench -m "$model" --vram 11GiB --routing local
-    bench -m "$model" --vram 11GiB --prompt-tokens 0 -n 64
     on_disk --vram 11GiB --ram 12GiB -n 8
 }
 
