@@ -22,6 +22,7 @@ from ntransformer.storage.files import FileReader
 from tests.engine.test_drafts import streaming
 from tests.runtime.test_drafting import RATES, placed, step
 from tests.runtime.test_exactness import CPU, TOKENS, assert_same_bits, cuda_targets, open_device
+from tests.runtime.test_streaming import interrupt_at
 from tests.support.tiny import write_tiny
 
 pytestmark = pytest.mark.usefixtures("cache_home")
@@ -100,6 +101,28 @@ def test_weights_take_a_drafts_vram(files, target, how):
     assert_dismissal_keeps_the_bits(with_draft(files, how[0], target, *how[1:]))
 
 
+@cuda_targets
+def test_ctrl_c_while_experts_take_a_drafts_vram(files, target, monkeypatch):
+    with closing(with_draft(files, "moe", target, "V", 0.25, 0.75)) as runner:
+        expected, store = step(runner, TOKENS[:8], 0), runner.weights.experts
+        monkeypatch.setattr(store, "publish", interrupt_at(0, store.publish))
+        with pytest.raises(KeyboardInterrupt):
+            runner.dismiss_draft()
+        assert_same_bits(step(runner, TOKENS[:8], 0), expected)
+
+
+@cuda_targets
+def test_new_rates_leave_no_graphs_of_the_old_ones(files, target):
+    with closing(with_draft(files, "moe", target, "V", 0.25, 0.75, offload="auto")) as runner:
+        counts = []
+        for skew in (1.0, 2.0, 3.0):
+            runner.interpreter.replan(runner.plan.at(replace(RATES, vram=1e12, skew=skew)))
+            step_of(runner, 0)
+            assert runner.plan.dealing(1).waves
+            counts.append(len(runner.executor.subgraphs))
+    assert len(set(counts)) == 1
+
+
 def test_the_model_goes_on_if_the_weights_cannot_be_read(files, monkeypatch, caplog):
     def fail(*_):
         raise StorageError("The drive failed.")
@@ -133,4 +156,5 @@ def test_a_draft_that_is_always_wrong_loses_its_memory_and_the_text_stays(files,
     for each in (options, replace(options, spec="off")):
         with source.load(each) as model:
             texts += [model.generate(p, max_tokens=30, temperature=1).text for p in ("Hi", "Ho")]
+            assert model.plan.draft is None
     assert texts[:2] == texts[2:] and len(dismissed) == 1

@@ -155,6 +155,9 @@ class Subgraph:
     def __init__(self, run):
         self.run = run
 
+    def close(self):
+        self.run = None
+
 
 class Executor(Queue):
     def __init__(self, world, program, capacity, beside_gpu):

@@ -34,13 +34,13 @@ CHUNKS = (18, 1, 1, 1, 1, 3, 1)
 LAYERS, EXPERTS, USED = 3, 8, 2
 
 
+def type_of(name):
+    return Q4_0 if name.startswith("blk.2.ffn_down") else Q8_0
+
+
 @pytest.fixture(scope="module")
 def path(tmp_path_factory):
     """The last layer's experts are smaller, which makes two pools."""
-
-    def type_of(name):
-        return Q4_0 if name.startswith("blk.2.ffn_down") else Q8_0
-
     folder = tmp_path_factory.mktemp("experts")
     shape = {"layers": LAYERS, "experts": EXPERTS, "used": USED, "expert_ffn": 96}
     return write_tiny(folder / "m.gguf", family="qwen3moe", type=type_of, alignment=8, **shape)
@@ -54,7 +54,8 @@ def aligned(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def many(tmp_path_factory):
-    shape = {"layers": LAYERS, "experts": 64, "used": USED, "expert_ffn": 96}
+    """Two pools again. The one that lends has the larger slots."""
+    shape = {"layers": LAYERS, "experts": 64, "used": USED, "expert_ffn": 96, "type": type_of}
     return write_tiny(tmp_path_factory.mktemp("many") / "m.gguf", family="qwen3moe", **shape)
 
 
@@ -218,8 +219,8 @@ def test_a_wide_pass_borrows_the_cache_and_leaves_it_warm(many, target):
             assert_same_bits(step(runner, *each), logits)
             hits.append(runner.expert_uses.since(before).vram)
             assert ((store.vram != 0) ^ (store.ram != 0)).all()
-        assert hits[:2] == [0, LAYERS * USED]
-        assert np.count_nonzero(store.vram) == runner.plan.placement.experts[0].vram
+        assert hits[:2] == [0, USED * len(store.slots[0].pool.ops)]
+        assert np.count_nonzero(store.vram) == sum(each.pool.vram for each in store.slots)
 
 
 @cuda_targets

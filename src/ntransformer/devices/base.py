@@ -66,6 +66,9 @@ class Subgraph(Protocol):
     def run(self) -> None:
         """Submits the ops for the batch that has begun. Ops with no rows do nothing."""
 
+    def close(self) -> None:
+        """Frees what the device has recorded for it, before the executor would."""
+
 
 class Executor(Queue, Protocol):
     """Holds the scratch and the states of one program and its draft.

@@ -1,6 +1,6 @@
 """A loaded model as the front ends see it: the Python API, the server and batch jobs."""
 
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -21,8 +21,13 @@ class Engine:
     name: str
     loop: Loop
     prompter: Prompter
-    plan: Plan
+    current_plan: Callable[[], Plan]
     saved: "SavedPrompts | None" = None
+
+    @property
+    def plan(self) -> Plan:
+        """Passes correct its rates, and a draft may give up its memory."""
+        return self.current_plan()
 
     def run(self, generations: Iterable[Generation]) -> Generator[list[Delta], None, None]:
         """Finishes the generations, and yields what each step adds to them.

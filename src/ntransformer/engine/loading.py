@@ -130,7 +130,7 @@ class Source:
             from ntransformer.engine.saved_prompts import open_saved_prompts
 
             saved = open_saved_prompts(folder, self.file, options, loop, runner)
-        return Engine(self.name, loop, prepared.result(), runner.plan, saved)
+        return Engine(self.name, loop, prepared.result(), lambda: runner.plan, saved)
 
     def prompter(self, *, pre: str | None, chat_template: str | None = None) -> Prompter:
         if known := self._prompters.get((pre, chat_template)):

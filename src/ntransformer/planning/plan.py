@@ -92,6 +92,9 @@ class Plan:
     def offloaded_at(self, rows: int) -> tuple[Group, ...]:
         return next((self.offloaded[most] for most in self.offloaded if rows <= most), ())
 
+    assisted_at = offloaded_at
+    """Its name in release 0.1.0."""
+
     def dealing(self, rows: int, *, fetches: bool = True) -> Dealing | None:
         """How the CPU and the link share the experts that a GPU lacks. None: the link has all.
 

@@ -1,12 +1,13 @@
 """Carries out schedules: binds the tasks to addresses once, and calls them at each step."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
 from typing import Protocol
 
-from ntransformer.devices.base import Executor, Link
+from ntransformer.devices.base import Executor, Link, Subgraph
 from ntransformer.planning.corrections import Pass
 from ntransformer.planning.misses import Dealing
 from ntransformer.planning.placement import Tier
@@ -48,6 +49,7 @@ class BoundSchedule:
     schedule: Schedule
     actions: tuple[tuple[int | None, int, Callable[[], None]], ...]
     """Of each task, after the op by which it can be left out and the jobs that it posts."""
+    subgraphs: tuple[Subgraph, ...]
     streamed_bytes: int
     offloaded_bytes: int
     is_served: bool
@@ -157,10 +159,24 @@ class Interpreter:
 
     def replan(self, plan: Plan) -> None:
         """Between two passes. Any weights that the plan has moved are in their places."""
-        if plan.placement is not self.plan.placement:
-            self._bound.clear()
-        self.plan = plan
+        moved = plan.placement is not self.plan.placement
         self._by_rows.clear()
+        for key, bound in list(self._bound.items()):
+            # A deal's terms follow every rate, so the old ones would never be asked for again.
+            if moved or (bound.dealing and bound.dealing.waves):
+                for subgraph in self._bound.pop(key).subgraphs:
+                    subgraph.close()
+        self.plan = plan
+
+    @contextmanager
+    def moving_weights(self) -> Iterator[None]:
+        """If that is cut short, the next step first mends the cache, as after a failed pass."""
+        if self._in_pass:
+            self._recover()
+        self.drain()
+        self._in_pass = True
+        yield
+        self._in_pass = False
 
     def _measured(self, batch: Batch, bound: BoundSchedule, began: float, fetched: int) -> Pass:
         placement, ended, cache = self.plan.placement, perf_counter(), self.cache
@@ -201,10 +217,13 @@ class Interpreter:
             addresses |= self._weights.in_slot(slot)
         if self.cache:
             addresses |= self.cache.addresses(dealt=dealing is not None)
+        runs = {
+            id(task): self._subgraph(task, addresses, dealing is not None)
+            for task in order.tasks
+            if isinstance(task, Run)
+        }
         actions = tuple(
-            (t.at, t.jobs, self._run(t, addresses, dealing is not None))
-            if isinstance(t, Run)
-            else (None, 0, self._action(t))
+            (t.at, t.jobs, runs[id(t)].run) if isinstance(t, Run) else (None, 0, self._action(t))
             for t in order.tasks
         )
         program = (drafting and placement.program.draft) or placement.program
@@ -212,6 +231,7 @@ class Interpreter:
         return BoundSchedule(
             order,
             actions,
+            tuple(runs.values()),
             placement.matrix_bytes([slot.op for slot in slots]),
             placement.matrix_bytes(op for group in offloaded for op in group.ops),
             any(jobs for _, jobs, _ in actions),
@@ -219,10 +239,10 @@ class Interpreter:
             range(layers[0], layers[-1] + 1) if layers else range(0),
         )
 
-    def _run(self, task: Run, addresses: Mapping[str, int], dealt: bool) -> Callable[[], None]:
+    def _subgraph(self, task: Run, addresses: Mapping[str, int], dealt: bool) -> Subgraph:
         if self._hand_off and (dealt or task.jobs):
             addresses = {**addresses, **self._hand_off.addresses}
-        return self._executor.bind(task.ops, addresses).run
+        return self._executor.bind(task.ops, addresses)
 
     def _action(self, task: Task) -> Callable[[], None]:
         match task:

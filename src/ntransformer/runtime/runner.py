@@ -139,14 +139,14 @@ class Runner:
         """Closes a draft model, and moves streamed weights into the memory that it had."""
         assert self.draft is not None and not self.shares_state
         old, new = self.plan.placement, without_draft(self.plan)
-        self.drain()
         self.draft.close()
         self.draft = None
         moved = [op for op, tier in new.placement.tiers.items() if tier != old.tiers[op]]
         try:
-            self.weights.promote(moved, self.device, old.budget.ram)
-            if cache := self.interpreter.cache:
-                cache.grow(new.placement.experts, self.device)
+            with self.interpreter.moving_weights():
+                self.weights.promote(moved, self.device)
+                if cache := self.interpreter.cache:
+                    cache.grow(new.placement.experts, self.device)
         except (BudgetError, StorageError) as error:
             log.warning("The draft model did not pay, but its memory stays unused. %s", error)
         else:

@@ -97,7 +97,7 @@ class Weights:
             if tensors := last_of.get(tensor):
                 loader.pin(self.on_host[tensors[0].name] // BLOCK * BLOCK, footprint(tensors))
 
-    def promote(self, ops: Iterable[int], device: Device, ram: int) -> None:
+    def promote(self, ops: Iterable[int], device: Device) -> None:
         """Reads those ops' matrices onto the device, while nothing streams."""
         tensors = list(dict.fromkeys(t for op in ops for t in matrices(self._ops[op])))
         if not tensors:
@@ -105,7 +105,8 @@ class Weights:
         on_host = self._link is None
         addresses = pack(tensors, device.allocate(footprint(tensors)), on_host=on_host)
         with ExitStack() as cleanup:
-            loader = Loader(self._link, self._reader, cleanup, silent, 0, ram, None)
+            # RAM is full by now, so they pass through the fewest pieces of it.
+            loader = Loader(self._link, self._reader, cleanup, silent, 0, ram=0, requantizer=None)
             if self._link is None:
                 deque(loader.fill(tensors, addresses), 0)
             else:

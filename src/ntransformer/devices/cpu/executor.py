@@ -37,6 +37,9 @@ class CpuSubgraph:
     def run(self) -> None:
         self.executor.run(self.calls)
 
+    def close(self) -> None:
+        """Its calls go with it."""
+
 
 class _Server:
     """It keeps the calls alive."""

@@ -77,6 +77,7 @@ class _Subgraph:
     def close(self) -> None:
         while self._by_shape:
             self._by_shape.popitem()[1].close()
+        self._executor.subgraphs.discard(self)
 
 
 class CudaExecutor:
@@ -138,7 +139,7 @@ class CudaExecutor:
         self.shape = Shape()
         self._batch = Batch(())
         self._idle = True
-        self._subgraphs: list[_Subgraph] = []
+        self.subgraphs: set[_Subgraph] = set()
 
     def fence(self) -> Fence:
         return self._gpu.fence()
@@ -150,8 +151,8 @@ class CudaExecutor:
         self._borrowing = self._lower(address)
 
     def bind(self, ops: Sequence[Op], addresses: Mapping[str, int]) -> _Subgraph:
-        self._subgraphs.append(_Subgraph(self, self._gpu, ops, addresses))
-        return self._subgraphs[-1]
+        self.subgraphs.add(subgraph := _Subgraph(self, self._gpu, ops, addresses))
+        return subgraph
 
     def lower(self, ops: Sequence[Op], addresses: Mapping[str, int]) -> list[Launch]:
         """For the batch that has begun."""
@@ -232,7 +233,7 @@ class CudaExecutor:
 
     def close(self) -> None:
         if self._base:
-            for subgraph in self._subgraphs:
+            for subgraph in list(self.subgraphs):
                 subgraph.close()
             self._gpu.free(self._base)
             self._gpu.free(self._step)
