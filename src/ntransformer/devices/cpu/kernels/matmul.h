@@ -108,11 +108,20 @@ static void stage_row(const Staged *staged, int token, const float *row, Norm no
 
 static int tiles_of(const Matrix *matrix) { return CEIL_DIV(matrix->rows, TILE_ROWS); }
 
+// For one token, Zen is up to a quarter quicker with one stream of prefetches than with bands.
+static bool prefers_one_stream(void) {
+#if defined(__AVX2__)
+    return __builtin_cpu_is("amd");
+#else
+    return false;
+#endif
+}
+
 // As many as the matmul reads side by side.
 static int bands_of(const Matrix *matrix, int tokens) {
     if (tokens > FEW_TOKENS) return 1;
     if (is_float(matrix->type)) return FLOAT_ROWS_AT_ONCE;
-    if (tokens == 1) return LANES;
+    if (tokens == 1) return prefers_one_stream() ? 1 : LANES;
     return matrix->row_bytes <= SHORT_ROW ? 1 : TILE_ROWS;
 }
 
@@ -153,6 +162,13 @@ static void plan_prefetches(const Matrix *matrix, const Choice *choice, Tile *ti
         size_t lead = MAX(BAND_AHEAD, 11 * slab / 4);
         for (int i = 0; i < TILE_ROWS; i++) tile->ahead.starts[i] = tile->rows[i] + lead;
         tile->ahead.step = slab;
+        return;
+    }
+    if (choice->tokens == 1) { // Half of the tile is read at a time.
+        for (int i = 0; i < TILE_ROWS; i++)
+            tile->ahead.starts[i] =
+                tile->rows[i / LANES * LANES] + LANES * matrix->row_bytes + i % LANES * slab;
+        tile->ahead.step = LANES * slab;
         return;
     }
     // The even rows' turns come while unpacking, and the odd rows' after that.
