@@ -24,22 +24,19 @@ from ntransformer.program.ops import (
     ram_table,
 )
 from ntransformer.storage.memory import view
+from tests.runtime.test_exactness import cuda_targets
 from tests.support.devices import Sketch, begin, capacity_for, chain
 
 NOTHING, JOB, SLOT = Value(-1, 0), 77, 3 * BLOCK
 word = ctypes.c_uint32.from_address
 
 
-@pytest.fixture
-def gpu(rig):
-    if not rig.target.is_cuda:
-        pytest.skip("only a GPU deals")
-    return rig
+pytestmark = cuda_targets
 
 
-def mapped(gpu, shape, dtype):
+def mapped(rig, shape, dtype):
     nbytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    return np.ndarray(shape, dtype, view(gpu.device.allocate_mapped(nbytes), nbytes))
+    return np.ndarray(shape, dtype, view(rig.device.allocate_mapped(nbytes), nbytes))
 
 
 def quickest_split(uses, op):
@@ -62,20 +59,20 @@ def quickest_split(uses, op):
         (70, 512, 10, {"waves": 3, "cpu_first": 9.0, "cpu_more": 1.0}),
     ],
 )
-def test_each_chosen_expert_goes_to_one_side(gpu, rng, rows, count, used, terms):
+def test_each_chosen_expert_goes_to_one_side(rig, rng, rows, count, used, terms):
     sketch, slots = Sketch(32), 3
     op = Deal(sketch.input(2 * used), NOTHING, 0, JOB, count, slots, SLOT, **terms)
     program, layout = sketch.program(), Mailbox.of(rows, 32, used)
-    addresses = layout.addresses(gpu.device.allocate_mapped(layout.nbytes))
+    addresses = layout.addresses(rig.device.allocate_mapped(layout.nbytes))
     posted = np.ndarray((rows, 2 * used), "f", view(addresses[mailbox.CHOICES], 8 * rows * used))
-    resident, in_ram, at_hand = mapped(gpu, (3, count, 3), np.int64)
-    for_cpu, passing = mapped(gpu, count, np.int32), mapped(gpu, slots * SLOT, np.uint8)
-    ram = mapped(gpu, (count + 1) * SLOT, np.uint8)
+    resident, in_ram, at_hand = mapped(rig, (3, count, 3), np.int64)
+    for_cpu, passing = mapped(rig, count, np.int32), mapped(rig, slots * SLOT, np.uint8)
+    ram = mapped(rig, (count + 1) * SLOT, np.uint8)
     ram[:] = rng.integers(0, 256, len(ram), np.uint8)
     starts = ram.ctypes.data + -ram.ctypes.data % BLOCK + SLOT * rng.permutation(count)
     in_ram[:] = starts[:, None] + BLOCK * np.arange(3) + 16 * rng.integers(0, 250, (count, 3))
     resident[:] = (rng.random((count, 1)) < 0.3) * rng.integers(1, 1 << 40, (count, 3))
-    places = mapped(gpu, count, np.int32)
+    places = mapped(rig, count, np.int32)
     places[:] = rng.integers(0, 32, count) * op.foreseen
     names = pointer_table(0), ram_table(0), AT_HAND, FOR_CPU, passing_slots(0), foreseen_places(0)
     arrays = resident, in_ram, at_hand, for_cpu, passing, places
@@ -83,7 +80,7 @@ def test_each_chosen_expert_goes_to_one_side(gpu, rng, rows, count, used, terms)
     chosen = rng.random((rows, count)).argsort()[:, :used]
     uses = np.bincount(chosen.ravel(), minlength=count)
 
-    executor = gpu.executor(program, capacity_for(rows))
+    executor = rig.executor(program, capacity_for(rows))
     begin(executor, program, chain(rows))
     executor.write(op.choices, np.hstack([chosen, chosen * 0.0]))
     fetched = []
@@ -113,9 +110,9 @@ def test_each_chosen_expert_goes_to_one_side(gpu, rng, rows, count, used, terms)
 
 
 @pytest.mark.parametrize("answer", [JOB, mailbox.GIVEN_UP])
-def test_the_gpu_waits_for_the_answer_to_its_own_job(gpu, answer):
+def test_the_gpu_waits_for_the_answer_to_its_own_job(rig, answer):
     program, layout = Sketch(32).program(), Mailbox.of(1, 32)
-    addresses = layout.addresses(gpu.device.allocate_mapped(layout.nbytes))
+    addresses = layout.addresses(rig.device.allocate_mapped(layout.nbytes))
     posted, answered = word(addresses[mailbox.POSTED]), word(addresses[mailbox.ANSWERED])
     posted.value, answered.value = 0, JOB - 1
 
@@ -125,7 +122,7 @@ def test_the_gpu_waits_for_the_answer_to_its_own_job(gpu, answer):
         time.sleep(0.02)
         answered.value = answer
 
-    executor, thread = gpu.executor(program, capacity_for(1)), threading.Thread(target=serve)
+    executor, thread = rig.executor(program, capacity_for(1)), threading.Thread(target=serve)
     begin(executor, program, chain(1))
     executor.bind([AwaitHost(NOTHING, JOB, posts=True)], addresses).run()
     thread.start()
@@ -135,20 +132,20 @@ def test_the_gpu_waits_for_the_answer_to_its_own_job(gpu, answer):
 
 
 @pytest.mark.parametrize(("count", "used", "biased"), [(60, 4, False), (512, 10, True)])
-def test_the_likely_experts_that_are_lacking_are_named(gpu, rng, count, used, biased):
+def test_the_likely_experts_that_are_lacking_are_named(rig, rng, count, used, biased):
     sketch, bias = Sketch(32), rng.normal(0, 0.2, count).astype(np.float32)
     op = Foresee(
         sketch.input(count), NOTHING, 0, JOB, used, sketch.vector(bias) if biased else None
     )
     program, layout = sketch.program(), Mailbox.of(2, 32, used)
-    addresses = layout.addresses(gpu.device.allocate_mapped(layout.nbytes))
-    resident = mapped(gpu, (count, 3), np.int64)
+    addresses = layout.addresses(rig.device.allocate_mapped(layout.nbytes))
+    resident = mapped(rig, (count, 3), np.int64)
     resident[:] = rng.random((count, 1)) < 0.4
-    places = mapped(gpu, count, np.int32)
+    places = mapped(rig, count, np.int32)
     addresses |= {pointer_table(0): resident.ctypes.data, foreseen_places(0): places.ctypes.data}
-    addresses |= {name: gpu.place(data) for name, data in sketch.stored.items()}
+    addresses |= {name: rig.place(data) for name, data in sketch.stored.items()}
     logits = rng.standard_normal((2, count), np.float32)
-    executor = gpu.executor(program, capacity_for(2))
+    executor = rig.executor(program, capacity_for(2))
     begin(executor, program, chain(2))
     executor.write(op.logits, logits)
     executor.bind([op], addresses).run()
