@@ -1,4 +1,4 @@
-"""Draws docs/performance.svg from the rows of docs/performance.md that have a ratio.
+"""Draws docs/performance.svg from the rows of docs/performance.md that have a ratio: the lowest of each.
 
 python bench/chart.py      (needs matplotlib)
 """
@@ -10,7 +10,8 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
-ROW = re.compile(r"^\| ([^|]+) \| ([^|]+) \|.*\*\*([\d.]+) ×\*\*", re.MULTILINE)
+ROW = re.compile(r"^\| ([^|]+) \| ([^|]+) \|(.*×\*\*)", re.MULTILINE)
+RATIO = re.compile(r"\*\*([\d.]+) ×")
 
 
 def main() -> None:
@@ -20,7 +21,8 @@ def main() -> None:
         axes = figure.subplots()
         colours = ["#e09f3e" if "prefill" in test else "#33658a" for _, test, _ in rows]
         labels = [f"{model}, {test}" for model, test, _ in rows]
-        bars = axes.barh(labels, [float(ratio) for *_, ratio in rows], color=colours)
+        ratios = [min(map(float, RATIO.findall(cells))) for *_, cells in rows]
+        bars = axes.barh(labels, ratios, color=colours)
         axes.bar_label(bars, fmt="%.2f ×", padding=3)
         axes.axvline(1, color="black", linewidth=1)
         axes.set_xlabel("Speed as a multiple of llama.cpp's")
