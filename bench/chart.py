@@ -1,4 +1,4 @@
-"""Draws docs/performance.svg from the rows of docs/performance.md that have a ratio: the lowest of each.
+"""Draws docs/performance.svg from the lowest ratio in each row of docs/performance.md.
 
 python bench/chart.py      (needs matplotlib)
 """
