@@ -128,7 +128,7 @@ def test_threads_take_turns(engine, expect):
     [
         (("text", None), b"NULL"),
         (("text", b"caf\xe9"), b"UTF-8"),
-        (("text", b"?" * 5000), b"5000 tokens"),
+        (("text", b"?" * 70000), b"70000 tokens"),
         (("text", b"Hi", -1), b"0 or more"),
         (("text", b"Hi", 8, float("nan")), b"temperature"),
         (("text", b"Hi", 8, 0.7, -1), b"Top-k"),

@@ -34,7 +34,7 @@ def test_a_prompt_past_the_context(cli, on_cpu):
 
 
 def test_a_budget_too_small_names_one_that_works(cli, on_cpu):
-    least = re.search(r"--ram (\d+MiB)", refusal(cli, *on_cpu, "--ram", "1MiB", "-p", "Hi"))
+    least = re.search(r"--ram (\d+MiB)", refusal(cli, *on_cpu, "--ram", "300KiB", "-p", "Hi"))
     out, _ = cli(*on_cpu, "--ram", least[1], "-p", "Hi", "-n", 3)
     assert out.strip()
 

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 
 from ntransformer.decoding.sampling import Sampler
-from ntransformer.program.batch import PAGE_SIZE, ExpertUses, StepResult
+from ntransformer.program.batch import PAGE_SIZE, ExpertUses, StepResult, pages_for
 from ntransformer.program.sampling import draw_token
 
 VOCABULARY = 5
@@ -69,7 +69,10 @@ class FakeStepper:
         self.batches = []
         self.fail_with = None
         self.closed = 0
-        self._kv = [None] * (capacity.pages * PAGE_SIZE)
+        self._kv = [None] * ((capacity.pages + capacity.idle_pages) * PAGE_SIZE)
+        self.windows = set()
+        """The pages that have their windowed layers' KV."""
+        self.shed = None
         self._states = [None] * (capacity.states + capacity.checkpoints)
         self._journal = [None] * capacity.journal
         self._checked = {}
@@ -96,6 +99,9 @@ class FakeStepper:
 
     def move_kv(self, moves):
         for source, target in moves:
+            if self.capacity.windows:
+                assert source // PAGE_SIZE in self.windows, "moved a window that has gone"
+                self.windows.add(target // PAGE_SIZE)
             self._kv[target] = self._kv[source]
 
     def replay(self, paths):
@@ -108,10 +114,28 @@ class FakeStepper:
         self._states[target] = () if source is None else self._states[source]
 
     def read_page(self, page):
-        return self._kv[page * PAGE_SIZE : (page + 1) * PAGE_SIZE]
+        return self._kv[page * PAGE_SIZE : (page + 1) * PAGE_SIZE], page in self.windows
 
-    def write_page(self, page, data):
-        self._kv[page * PAGE_SIZE : (page + 1) * PAGE_SIZE] = data
+    def write_page(self, page, data, *, window):
+        self._kv[page * PAGE_SIZE : (page + 1) * PAGE_SIZE], had_window = data
+        if window and had_window:
+            self.windows.add(page)
+
+    def discard(self, page):
+        self._kv[page * PAGE_SIZE : (page + 1) * PAGE_SIZE] = [None] * PAGE_SIZE
+        self.discard_window(page)
+
+    def discard_window(self, page):
+        self.windows.discard(page)
+
+    def hand_over_window(self, source, target):
+        assert target not in self.windows
+        self.windows.remove(source)
+        self.windows.add(target)
+
+    def forget_pages(self, shed):
+        self._kv[:], self.shed = [None] * len(self._kv), shed
+        self.windows.clear()
 
     def read_state(self, slot):
         return self._states[slot]
@@ -136,6 +160,10 @@ class FakeStepper:
     def _write(self, span):
         chain, start = span.chain_length, span.start
         assert chain <= start or span.parents is None
+        if room := self.capacity.windows:
+            seen = span.pages[room.first_page(min(start, chain)) : pages_for(start)]
+            assert self.windows.issuperset(seen) or room.tokens == 1, "read a window that has gone"
+            self.windows.update(span.pages[start // PAGE_SIZE : pages_for(span.end)])
         paths = {-1: ()}
         for index, slot in zip(range(span.end), slots_of(span), strict=True):
             parent = index - 1 if index < chain else chain + span.parents[index - chain]
@@ -196,6 +224,7 @@ class FakeDraft(FakeStepper):
         self.shares_state = target is not None
         if target is not None:
             self._kv, self._states, self._journal = target._kv, target._states, target._journal
+            self.windows = target.windows
 
     def _answer(self, batch, rows):
         ranked = []

@@ -16,17 +16,19 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from ntransformer.cache import recurrent, sequence_cache
+from ntransformer.cache import recurrent, sequence_cache, windows
 from ntransformer.cache.pool import PagePool
 from ntransformer.decoding.loop import Loop
 from ntransformer.decoding.sampling import Sampling
 from ntransformer.decoding.sequence import Request, Sequence
 from ntransformer.errors import StorageError
-from ntransformer.program.batch import Capacity
+from ntransformer.program.batch import Capacity, WindowRoom, pages_for
 from ntransformer.speculation.speculator import Speculation
 from tests.decoding.fake import FakeDraft, FakeStepper, NoRepeats, expected, logits_of
 
 SETTINGS = settings(stateful_step_count=30, deadline=None, suppress_health_check=list(HealthCheck))
+
+WINDOWS = (WindowRoom(2, 3, 40.0), WindowRoom(17, 4, 8.0), WindowRoom(40, 9, 0.0))
 
 capacities = st.builds(
     Capacity,
@@ -35,6 +37,8 @@ capacities = st.builds(
     sequences=st.integers(1, 4),
     context=st.sampled_from([50, 64, 100]),
     pages=st.integers(3, 12),
+    idle_pages=st.sampled_from([0, 0, 9]),
+    windows=st.sampled_from([None, None, *WINDOWS]),
 )
 recurrent_states = st.fixed_dictionaries(
     {
@@ -53,7 +57,10 @@ def close_checkpoints(monkeypatch):
     monkeypatch.setattr(recurrent, "INTERVAL", 32)
     monkeypatch.setattr(recurrent, "SLACK", 20)
     monkeypatch.setattr(sequence_cache, "SLACK", 20)
-    monkeypatch.setattr(recurrent, "_GENERATION_PROMPT", 2)
+    monkeypatch.setattr(recurrent, "GENERATION_PROMPT", 2)
+    monkeypatch.setattr(windows, "GENERATION_PROMPT", 2)
+    monkeypatch.setattr(windows, "INTERVAL", 32)
+    monkeypatch.setattr(windows, "_FEWEST_SPARE", 1)
 
 
 @st.composite
@@ -168,13 +175,25 @@ class Callers(RuleBasedStateMachine):
         self.stepper.fail_with = None
         self.callers.remove(caller)
 
+    @rule(anything=st.booleans(), times=st.sampled_from([1, 5]))
+    def run_short_of_memory(self, anything, times):
+        for _ in range(times):
+            self.stepper.shed(anything)
+
     @invariant()
     def pages_and_slots_are_counted(self):
         cache, states = self.loop.cache, [each.state for each in self.loop.scheduler.sequences]
         held = Counter(page for state in states for page in state.pages)
-        pages = range(cache.capacity.pages)
+        pages = range(cache.capacity.pages + cache.capacity.idle_pages)
         assert [cache._paged.pool.holders(page) for page in pages] == [held[page] for page in pages]
-        assert cache.held_pages == len(held)
+        assert cache.held_pages == len(held) <= cache.capacity.pages
+        if (manager := cache._paged.windows) is not None:
+            seen = Counter(state.pages[n] for state in states for n in state.window)
+            assert manager._holders == seen
+            assert all(page in manager for page in self.stepper.windows)
+            assert self.stepper.windows >= {*manager._kept, *manager._spare}
+            written = [s.pages[s.window.start : pages_for(s.computed)] for s in states]
+            assert len(set().union(*written)) <= cache.capacity.windows.pages
         if manager := cache._recurrent:
             kept = [*manager._checkpoints, *(each for state in states for each in state.unfiled)]
             slots = [each.slot for each in (*states, *kept) if each.slot is not None]
@@ -196,7 +215,7 @@ class SpeculatingCallers(Callers):
         capacity=capacities.map(lambda each: replace(each, outputs=max(4, each.outputs))),
         states=either_kind,
         draft_states=either_kind,
-        source=st.sampled_from(["none", "model", "model", "small model", "self"]),
+        source=st.sampled_from(["none", "model", "model", "small model", "short model", "self"]),
         right=st.sampled_from([0, 0.7, 1]),
         lookup=st.booleans(),
         depth=st.sampled_from([None, 1, 5]),
@@ -208,6 +227,7 @@ class SpeculatingCallers(Callers):
         limits = {"rows": 3, "outputs": 2, "sequences": 2} if source == "small model" else {}
         shared = self.stepper if source == "self" else None
         limits |= states if shared else draft_states
+        limits |= {"context": 48} if source == "short model" else {}
         self.draft = FakeDraft(replace(capacity, **limits), right, shared)
         ticks = itertools.count()
         speculation = Speculation(
@@ -240,12 +260,10 @@ class Pool(RuleBasedStateMachine):
         self.held = []
         self.idle = []
 
-    @precondition(lambda self: len(set(self.held)) < 4)
+    @precondition(lambda self: self.pool.has_empty)
     @rule()
     def take(self):
         page = self.pool.take()
-        if len({*self.held, *self.idle}) == 4:
-            assert page == self.idle.pop(0)
         assert page not in self.held + self.idle
         self.held.append(page)
 
@@ -269,6 +287,7 @@ class Pool(RuleBasedStateMachine):
     @invariant()
     def all_that_is_not_held_is_available(self):
         assert self.pool.available == 4 - len(set(self.held))
+        assert [self.pool.oldest] == (self.idle[:1] or [None])
 
 
 TestCallers = Callers.TestCase

@@ -19,13 +19,14 @@ class Layers:
     def __init__(
         self, rig, rng, kv_type="f16", *, heads=4, kv_heads=2, head_size=64,
         rotated=None, layers=1, sequences=1, context=160, rows=130, window=None, sinks=False,
+        temperature=(),
     ):  # fmt: skip
         sketch, self._rng, self._kv_type = Sketch(32), rng, kv_type
         self._rope = Rope(rotated or head_size, 1e4)
         angles = sketch.add(RopeTable(self._rope, sketch.value(self._rope.dims))).dst
         kv, ops = KvState(kv_heads, head_size, window), []
         self._sinks = rng.normal(3, 2, heads).astype(np.float32) if sinks else None
-        held = (head_size**-0.5, sketch.vector(self._sinks) if sinks else None)
+        held = (head_size**-0.5, sketch.vector(self._sinks) if sinks else None, *temperature)
         for state in range(layers):
             qkv = sketch.input((heads + 2 * kv_heads) * head_size)
             dst = sketch.value(heads * head_size)
@@ -116,6 +117,12 @@ def test_every_row_count(rig, rng, kv_type):
 
 def test_decoding_across_page_and_tile_borders(rig, rng):
     Layers(rig, rng).extend(0, 14, 1, 1, 1, 45, 1, 1, 1, 61, 1, 1, 1)
+
+
+def test_queries_grow_with_their_positions(rig, rng):
+    layers = Layers(rig, rng, temperature=(0.5, 20))
+    layers.extend(0, 19, 1, 1, 36)
+    layers.step(layers.span(57, 9, parents=random_tree(rng, 9)))
 
 
 def test_scores_far_beyond_the_range_of_exp(rig, rng):

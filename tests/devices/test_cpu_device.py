@@ -23,7 +23,8 @@ from ntransformer.formats.quant import F16, F32, Q4_K, Q6_K, Q8_0, SUPPORTED
 from ntransformer.formats.synth.random_blocks import random_rows
 from ntransformer.formats.tensor import Tensor
 from ntransformer.program.batch import Batch, Capacity, Replay, Span
-from ntransformer.program.memory import kv_bytes, lay_out_scratch
+from ntransformer.program.frames import kv_bytes
+from ntransformer.program.memory import lay_out_scratch
 from ntransformer.program.ops import Linear, Program, Value
 from ntransformer.program.states import History, KvState
 from tests.devices.programs import hybrid_with_head, transformer

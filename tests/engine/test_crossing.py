@@ -17,12 +17,12 @@ from ntransformer.engine.loading import Source
 from ntransformer.engine.model import Model
 from ntransformer.engine.wiring import plan_model
 from ntransformer.options.loading import Options
-from ntransformer.planning.account import total
 from ntransformer.planning.placement import Tier
 from ntransformer.program.sampling import draw_token
 from ntransformer.progress import silent
 from ntransformer.storage.memory import HostBuffer
 from ntransformer.text.grammar import Grammars
+from tests.planning.models import needed
 from tests.support.devices import Target
 from tests.support.guessable import write_guessable
 from tests.support.tiny import write_tiny
@@ -107,7 +107,7 @@ def reaching(tier, source, options):
 
     whole, tiers = plan(options), list(Tier)[options.device == "cpu" :]
     for memory, below in pairwise(tiers):
-        budget = total(plan(options).account, memory) + (1 << 20)
+        budget = needed(plan(options), memory) + (1 << 20)
         options = replace(options, **{memory: budget})
         while below in tiers[: tiers.index(tier) + 1] and not held(plan(options), below):
             budget -= (whole.vram_bytes + whole.ram_bytes) // 4

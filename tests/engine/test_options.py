@@ -84,5 +84,5 @@ def test_a_bad_option_names_its_flag(name, values):
 
 
 def test_the_context_is_at_most_the_models():
-    assert [Options().context(trained) for trained in (2048, 131072)] == [2048, 4096]
+    assert [Options().context(trained) for trained in (2048, 131072)] == [2048, 131072]
     assert [Options(ctx_size=9000).context(trained) for trained in (2048, 131072)] == [2048, 9000]

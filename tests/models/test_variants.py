@@ -73,9 +73,26 @@ def test_glm_files_that_do_not_name_their_gating_use_the_sigmoid(traced):
     assert traced("glm4moe", {"expert_gating_func": None}) == traced("glm4moe")
 
 
-def test_the_context_ends_where_ministral_3_would_scale_its_queries(traced):
-    assert traced("mistral3")[0].context == 512
-    assert traced("mistral3", {"attention.temperature_scale": None})[0].context == 2048
+def test_ministral_3_scales_its_queries_past_its_original_context(traced):
+    spec, program = traced("mistral3")
+    op = first(program, ops.Attention)
+    assert (spec.context, op.period, op.growth) == (2048, 512, pytest.approx(0.1))
+
+
+def test_yarn_attn_factor_counts_only_in_files_of_the_first_converter(converted, traced):
+    def magnitude(settings, **general):
+        file, prefixed = (
+            converted("qwen2").file,
+            {f"qwen2.rope.scaling.{k}": v for k, v in settings.items()},
+        )
+        program = trace(file.metadata | prefixed | general, file.tensors)[1]
+        return first(program, ops.RopeTable).rope.magnitude
+
+    stated, usual = {"yarn_attn_factor": 0.878}, pytest.approx(1.139, abs=1e-3)
+    released = stated | {"yarn_beta_fast": 32.0, "yarn_beta_slow": 1.0}
+    assert magnitude(stated) == magnitude(released, **{"general.size_label": "8B"}) == usual
+    assert magnitude(released) == 0.878
+    assert magnitude({"attn_factor": 0.878}) == pytest.approx(1.0, abs=1e-3)
 
 
 def test_yarn_extends_a_context_that_was_left_as_it_was(traced):

@@ -11,6 +11,7 @@ from ntransformer.formats.quant import F32, Q8_0
 from ntransformer.formats.synth import shapes as synth
 from ntransformer.formats.tensor import Tensor
 from ntransformer.models import add_draft_head, draft_head_tensors, trace
+from ntransformer.planning.account import total
 from ntransformer.planning.layout import Modes, lay_out
 from ntransformer.planning.placement import Budget, Placement, Tier, op_sizes
 from ntransformer.planning.planner import Hardware, Programs
@@ -64,6 +65,11 @@ def hardware(vram=23, ram=42, rates=GAMING_PC):
         return Hardware(Budget(int(ram * GIB)), workspace, lambda _: rates)
     budget = Budget(int(ram * GIB), int(vram * GIB), 700 << 20)
     return Hardware(budget, cuda.workspace_bytes, lambda _: rates)
+
+
+def needed(plan, memory):
+    """Without what it takes only because nothing else wants it."""
+    return total((line for line in plan.account if line.item != "idle KV"), memory)
 
 
 def by_hand(program, capacity, pattern, *, on_gpu, depth=2):

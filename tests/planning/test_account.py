@@ -11,13 +11,15 @@ from ntransformer.errors import BudgetError
 from ntransformer.formats.gguf.model_file import open_model
 from ntransformer.options.loading import Options
 from ntransformer.planning.account import total
+from ntransformer.planning.capacity import frames_needed
 from ntransformer.planning.drafts import ModelDraft
+from ntransformer.planning.growth import room
 from ntransformer.planning.placement import Budget, Tier
 from ntransformer.planning.planner import plan
 from ntransformer.planning.schedule import schedule
 from ntransformer.program.memory import RecurrentLayout
 from ntransformer.program.ops import matrices
-from tests.planning.models import GIB, described, hardware, programs_of, with_draft_model
+from tests.planning.models import GIB, described, hardware, needed, programs_of, with_draft_model
 from tests.support.tiny import WITH_HEADS, write_tiny
 
 FAMILIES = ("llama", "gpt-oss", "qwen3moe", "qwen35", "qwen35moe", "glm4moe")
@@ -30,7 +32,9 @@ def tiny(tmp_path_factory):
     folder = tmp_path_factory.mktemp("account")
     files = {
         family: open_model(
-            write_tiny(folder / f"{family}.gguf", family=family, head=family in WITH_HEADS)
+            write_tiny(
+                folder / f"{family}.gguf", family=family, context=20_000, head=family in WITH_HEADS
+            )
         )
         for family in FAMILIES
     }
@@ -38,6 +42,13 @@ def tiny(tmp_path_factory):
 
 
 def check(planned, machine):
+    for level in range(planned.placement.top.level + 1):
+        check_level(planned.at_level(level), machine)
+    top = planned.placement.top
+    assert room(top) >= frames_needed(top.work.frames, top.capacity)
+
+
+def check_level(planned, machine):
     budget, lines = machine.budget, planned.account
     assert {line.memory for line in lines} <= budget.limits.keys()
     assert all(line.nbytes > 0 for line in lines)
@@ -55,6 +66,8 @@ def check(planned, machine):
         for tensor, tier in tensors.items():
             held[tier] += tensor.nbytes
         held[device] += machine.workspace(program, each.capacity)
+        held[device] += (each.frames - each.capacity.frames) * each.work.frames.nbytes
+        held[Tier.RAM] += each.growth.far_frames * each.work.frames.nbytes
         held[Tier.VRAM] += each.link_ring
         held[Tier.RAM] += each.disk_ring
         held[Tier.RAM] += RecurrentLayout.of(program).checkpoint_bytes(each.capacity)
@@ -78,7 +91,7 @@ def test_every_plan_keeps_to_its_budget_or_names_one_that_works(tiny, family, dr
         programs = replace(programs, draft_model=tiny[draft].model)
     for on_gpu in (False, True) * 3:
         options = Options(
-            ctx_size=draw.choice([32, 256]),
+            ctx_size=draw.choice([32, 256, None]),
             parallel=draw.choice([1, 3]),
             spec={"none": draw.choice(["off", "lookup"]), "head": "mtp"}.get(draft, "auto"),
             self_spec=draft == "self",
@@ -87,11 +100,11 @@ def test_every_plan_keeps_to_its_budget_or_names_one_that_works(tiny, family, dr
             max_vram_layers=draw.choice([None, None, 1]) if draft != "self" else None,
         )
         machine = hardware(1 if on_gpu else None, 1)
-        roomy = plan(programs, machine, options).account
-        needed = total(roomy, Tier.RAM) + total(roomy, Tier.VRAM) - machine.budget.vram_overhead
-        sizes = {"ram": int(needed * draw.uniform(0, 0.5 if on_gpu else 1.1))}
+        roomy = plan(programs, machine, options)
+        whole = needed(roomy, Tier.RAM) + needed(roomy, Tier.VRAM) - machine.budget.vram_overhead
+        sizes = {"ram": int(whole * draw.uniform(0, 0.5 if on_gpu else 1.1))}
         if on_gpu:
-            sizes |= {"vram": int(needed * draw.uniform(0.3, 1.1)) + MIB, "vram_overhead": MIB}
+            sizes |= {"vram": int(whole * draw.uniform(0.3, 1.1)) + MIB, "vram_overhead": MIB}
         refused = set()
         while True:
             machine = replace(machine, budget=Budget(**sizes))

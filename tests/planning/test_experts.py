@@ -13,6 +13,7 @@ from ntransformer.errors import BudgetError
 from ntransformer.formats.synth import shapes as synth
 from ntransformer.models import trace
 from ntransformer.planning import experts
+from ntransformer.planning.cost import Step
 from ntransformer.planning.demand import SKEW, demand, skew_from
 from ntransformer.planning.packing import footprint
 from ntransformer.planning.placement import Budget, Tier, op_sizes
@@ -131,13 +132,14 @@ def test_a_long_prompt_moves_each_expert_once_in_memory_that_it_borrows(mix):
     stages = 128 * max(pool.slot_bytes for pool in pools)
     scratch = lay_out_rows(placement.program, capacity).nbytes
     assert stages + scratch <= lender.lent * lender.slot_bytes < 1.1 * (stages + scratch)
-    moved = sum((pool.ram + pool.lent) * pool.expert_bytes for pool in pools)
-    assert make_plan(placement, GAMING_PC).cost(8192).link_bytes == pytest.approx(moved)
+    deep = make_plan(placement, GAMING_PC).for_step(Step(8192))
+    moved = sum((pool.ram + pool.lent) * pool.expert_bytes for pool in deep.placement.experts)
+    assert deep.cost(8192).link_bytes == pytest.approx(moved)
 
 
 def test_nothing_is_lent_if_that_would_push_an_expert_to_the_disk():
     ample = wide(42 * GIB)
-    needed = sum((pool.ram + pool.spare_ram) * pool.slot_bytes for pool in ample.experts)
+    needed = sum((pool.ram + pool.spare_ram) * pool.slot_bytes for pool in ample.top.experts)
     tight = wide(needed + (600 << 20))
     assert not tight.uses_disk and not tight.capacity.own_rows and not tight.experts[0].lent
 

@@ -36,18 +36,18 @@ def test_a_hybrid_gets_states_by_its_budget():
 
 
 def test_spare_states_do_not_make_a_model_stream():
-    ample = hybrid(23)
+    ample = hybrid(23, ctx_size=4096)
     vram = total(ample.account, Tier.VRAM) - held(ample, "scratch") * 3 // 4
-    lean = hybrid((vram - held(ample, "journal") // 2) / GIB)
+    lean = hybrid((vram - held(ample, "journal") // 2) / GIB, ctx_size=4096)
     assert ample.placement.capacity.states > lean.placement.capacity.states == 2
     assert lean.draft and not lean.placement.link_ring
 
 
 def test_spare_states_do_not_push_experts_into_the_cache():
     programs = described("qwen35-35b-a3b")
-    ample = plan(programs, hardware(23), Options())
+    ample = plan(programs, hardware(23), Options(ctx_size=4096))
     vram = total(ample.account, Tier.VRAM) - held(ample, "scratch") - held(ample, "journal") // 2
-    lean = plan(programs, hardware(vram / GIB), Options())
+    lean = plan(programs, hardware(vram / GIB), Options(ctx_size=4096))
     assert lean.placement.capacity.states == 2 and not lean.placement.caches_experts
 
 
@@ -65,7 +65,7 @@ def test_checkpoints_follow_the_pool_and_give_way_to_weights():
     assert checkpoints(ctx_size=4096) == (13, False)
     assert checkpoints(ctx_size=32_768) == (32, False)
     assert checkpoints(11, 4) == (4, True)
-    count, on_disk = checkpoints(11, 8.5)
+    count, on_disk = checkpoints(11, 8.5, ctx_size=4096)
     assert 4 < count < 10 and not on_disk
     assert [checkpoints(ram=ram)[0] for ram in (0.4, 0.2, 0.1)] == [2, 1, 0]
 
@@ -116,10 +116,12 @@ def test_a_draft_model_wins_over_the_head_and_has_states_of_its_own():
 
 
 def test_a_refusal_names_what_would_fit():
-    programs, machine = described("llama-70b"), hardware()
-    machine = replace(machine, budget=replace(machine.budget, vram_overhead=400 << 20))
-    with pytest.raises(BudgetError, match=r"--vram 42\d\d\dMiB.*--kv-type q8_0") as refusal:
+    programs, machine = described("llama-70b"), hardware(ram=8)
+    with pytest.raises(BudgetError, match=r"--vram \d+MiB.*--kv-type q8_0") as refusal:
         plan(programs, machine, Options(ctx_size=131_072))
+    least = int(re.search(r"--vram (\d+)", str(refusal.value))[1]) / 1024
+    assert fits(programs, hardware(least, 8), Options(ctx_size=131_072))
+    assert not fits(programs, hardware(least - 0.1, 8), Options(ctx_size=131_072))
     longest = int(re.search(r"-c (\d+)", str(refusal.value))[1])
     assert fits(programs, machine, Options(ctx_size=longest))
     assert not fits(programs, machine, Options(ctx_size=longest + 1024))
@@ -131,7 +133,7 @@ def test_a_refusal_names_nothing_that_would_not():
     with pytest.raises(BudgetError, match=r"works is --vram \d+MiB\.$"):
         plan(programs, hardware(0.7), Options())
     with pytest.raises(BudgetError, match="with --parallel 1, or a shorter context"):
-        plan(programs, hardware(4), Options(parallel=64))
+        plan(programs, hardware(4, 8), Options(parallel=64))
 
 
 @pytest.mark.parametrize("vram", [None, 1 << 30, 6 << 20])

@@ -2,7 +2,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ntransformer.program.batch import Capacity
-from ntransformer.program.memory import ALIGNMENT, kv_bytes, lay_out_scratch
+from ntransformer.program.frames import kv_bytes
+from ntransformer.program.memory import ALIGNMENT, lay_out_scratch
 from ntransformer.program.ops import Linear, Program, Value, inputs
 from tests.planning.models import llama, llama_70b
 

@@ -15,9 +15,11 @@ from functools import partial
 
 import numpy as np
 
+from ntransformer.devices.pages import PageTable
 from ntransformer.planning.packing import BLOCK
 from ntransformer.planning.placement import Tier
 from ntransformer.program.batch import StepResult
+from ntransformer.program.frames import FrameLayout
 from ntransformer.program.mailbox import ANSWERED, EXPECTED, GIVEN_UP, INPUTS, POSTED, RESULTS
 from ntransformer.program.memory import align
 from ntransformer.program.ops import AwaitHost, Receive, Send, matrices, vectors
@@ -163,6 +165,7 @@ class Executor(Queue):
     def __init__(self, world, program, capacity, beside_gpu):
         super().__init__(world)
         self._program, self.capacity, self._beside_gpu = program, capacity, beside_gpu
+        self.pages = PageTable(FrameLayout.of(program, capacity.kv_type), capacity, 1 << 60)
         self.computed = 0
         self.closed = self._given_up = False
         self.before_op = lambda: None

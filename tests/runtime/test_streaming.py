@@ -207,7 +207,7 @@ def test_other_threads_run_while_the_mailbox_is_polled(monkeypatch):
     monkeypatch.setattr(hand_off, "POLLS", 10**7)
     interval, go, slept = sys.getswitchinterval(), threading.Event(), []
     with closing(Rig(True, "VVRR", offload=True)) as rig, monkeypatch.context() as patch:
-        mailbox = rig.runner.interpreter._hand_off
+        mailbox = rig.runner.interpreter.hand_off
         posted = simulation.word(mailbox.addresses[POSTED])
         thread = threading.Thread(target=lambda: go.wait() and setattr(posted, "value", 5))
         patch.setattr(rig.device.made, "fence", lambda: slept.append(True) or Reached())

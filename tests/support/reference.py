@@ -209,12 +209,14 @@ class KvCache:
         self._slots = {}
 
     def store(self, op, batch, qkv, rotation):
-        """Returns the rotated queries."""
+        """Returns the queries, rotated and scaled by their positions."""
         heads = qkv.reshape(len(qkv), -1, op.kv.head_size)
         queries, keys, values = np.split(heads, [op.heads, op.heads + op.kv.heads], axis=1)
         slots = [span.slot(index) for span in batch.spans for index in range(span.start, span.end)]
         self._slots.update(zip(slots, np.stack([rotate(keys, rotation), values], 1), strict=True))
-        return rotate(queries, rotation)
+        steps = np.array(positions(batch)) // getattr(op, "period", 1)
+        sharper = 1 + getattr(op, "growth", 0) * np.log1p(steps)
+        return rotate(queries, rotation) * sharper[:, None, None]
 
     def move(self, moves):
         for source, target in moves:

@@ -8,6 +8,9 @@ from enum import Enum, auto
 INTERVAL = 1024
 """Tokens between regular checkpoints, and so the most that an edit costs beyond what follows it."""
 
+GENERATION_PROMPT = 32
+"""The end of a prompt that the next turn may not share, as when its template drops reasoning."""
+
 _LIKELY = 4
 """How much more a checkpoint is worth if the next request is expected to start from it."""
 

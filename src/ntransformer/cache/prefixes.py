@@ -23,6 +23,9 @@ class PrefixIndex:
     def __contains__(self, page: int) -> bool:
         return page in self._keys
 
+    def __len__(self) -> int:
+        return len(self._keys)
+
     def match(self, tokens: list[int], limit: int) -> list[int]:
         """The pages of the longest known prefix of `tokens[:limit]`."""
         pages = [ROOT]

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ntransformer.cache.checkpoints import (
+    GENERATION_PROMPT,
     INTERVAL,
     Checkpoint,
     Checkpoints,
@@ -17,9 +18,6 @@ from ntransformer.program.batch import PAGE_SIZE, Replay
 SLACK = 64
 """So few tokens cost less to compute again than a checkpoint does to keep."""
 
-_GENERATION_PROMPT = 32
-"""The end of a prompt that the next turn may not share, as when its template drops reasoning."""
-
 
 class RecurrentStates:
     """A checkpoint hangs on the page of its last token, and goes when that page is reused.
@@ -33,7 +31,7 @@ class RecurrentStates:
         self._slots = list(reversed(range(capacity.states)))
         spare = range(capacity.states, capacity.states + capacity.checkpoints)
         self._checkpoints = Checkpoints(spare, self._discard_tail)
-        paged.on_reuse = self._checkpoints.forget
+        paged.on_eviction.append(self._checkpoints.forget)
 
     @property
     def is_full(self) -> bool:
@@ -47,7 +45,10 @@ class RecurrentStates:
             if checkpoint.length > limit or number > len(pages):
                 return False
             own = tuple(tokens[number * PAGE_SIZE : checkpoint.length])
-            return self._paged.index.find(page_before(pages, number), own) == checkpoint.page
+            page = self._paged.index.find(page_before(pages, number), own)
+            return page == checkpoint.page and self._paged.resumes(
+                (*pages[:number], checkpoint.page), checkpoint.length
+            )
 
         return sorted(filter(is_on_path, self._checkpoints), key=lambda each: each.length)
 
@@ -58,7 +59,7 @@ class RecurrentStates:
         start, end = found[-1].length if found else 0, len(state.tokens)
         state.due = {}
         if end - start > SLACK:
-            turn = (end - _GENERATION_PROMPT) // PAGE_SIZE * PAGE_SIZE
+            turn = (end - GENERATION_PROMPT) // PAGE_SIZE * PAGE_SIZE
             if start + SLACK <= (fork := len(pages) * PAGE_SIZE) <= turn:
                 state.due[fork] = Occasion.FORK
             state.due.setdefault(turn, Occasion.PROMPT)
@@ -75,11 +76,7 @@ class RecurrentStates:
         if state.computed:
             self._memory.copy_state(state.slot, start.slot if start else None)
         if start is not None and (tail := start.length % PAGE_SIZE):
-            self._paged.refresh(start.page)
-            self._paged.extend(state, start.length)
-            if (own := state.pages[-1]) != start.page:
-                moves = [(start.page * PAGE_SIZE + i, own * PAGE_SIZE + i) for i in range(tail)]
-                self._memory.move_kv(moves)
+            self._paged.fork(state, start.page, tail)
 
     def expect(self, state: SequenceState, end: int) -> tuple[tuple[int, int], ...]:
         """The checkpoints that a chain to `end` is to write, as `Span` takes them."""

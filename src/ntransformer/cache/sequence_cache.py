@@ -1,12 +1,14 @@
 """One face for every kind of state, so that no caller needs to know which kinds a model has."""
 
+import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 
-from ntransformer.cache.paged import PagedStates, pages_for
+from ntransformer.cache.paged import PagedStates
 from ntransformer.cache.recurrent import SLACK, RecurrentStates
 from ntransformer.cache.snapshots import Snapshot
 from ntransformer.cache.state import SequenceState, StateMemory
-from ntransformer.program.batch import PAGE_SIZE, Span
+from ntransformer.program.batch import PAGE_SIZE, Span, pages_for
 
 
 class SequenceCache:
@@ -21,9 +23,11 @@ class SequenceCache:
         self.capacity = capacity = memory.capacity
         self._needs_checkpoint = capacity.states > 0 and not capacity.states_only_guess
         self._can_reuse = capacity.checkpoints > 0 or not self._needs_checkpoint
-        self.tree_rows = capacity.journal if capacity.states else capacity.pages * PAGE_SIZE
+        self.tree_rows = capacity.journal if capacity.states else capacity.tree_nodes
         """The nodes of all trees that are open at once, with their roots."""
         self._held: dict[SequenceState, None] = {}
+        self.on_eviction: Callable[[SequenceCache, list[int]], None] | None = None
+        """Is given each text that a sequence has left, before the first of its pages goes."""
         self.reset()
 
     def reset(self) -> None:
@@ -35,7 +39,11 @@ class SequenceCache:
         self._held = {}
         self._running: dict[SequenceState, None] = {}
         self._guessing: list[SequenceState] = []
-        self._paged = PagedStates(self.capacity.pages)
+        self._memory.forget_pages(self._shed)
+        self._paged = PagedStates(self._memory)
+        self._texts: dict[int, list[int]] = {}
+        # Weakly, since a model that is dropped unclosed should go at once.
+        self._paged.on_eviction.append(partial(SequenceCache._evict_text, weakref.proxy(self)))
         self._recurrent = (
             RecurrentStates(self._memory, self._paged) if self.capacity.states else None
         )
@@ -49,7 +57,7 @@ class SequenceCache:
         """How many tokens `match` would find."""
         pages = self._paged.index.match(tokens, limit)
         if self._recurrent is None or not self._needs_checkpoint:
-            return len(pages) * PAGE_SIZE
+            return self._paged.resumable(pages)
         return max((each.length for each in self._recurrent.along(tokens, pages, limit)), default=0)
 
     def match(self, state: SequenceState, limit: int) -> None:
@@ -62,21 +70,21 @@ class SequenceCache:
         if not state.reusable:
             return
         pages = self._paged.index.match(state.tokens, limit)
-        state.computed = len(pages) * PAGE_SIZE
         if self._recurrent is not None and self._needs_checkpoint:
             state.computed = self._recurrent.match(state, pages, limit)
-        self._paged.share(state, pages[: state.computed // PAGE_SIZE])
+        else:
+            state.computed = self._paged.resumable(pages)
+        self._paged.share(state, pages)
 
     def reserve(self, state: SequenceState, spare: int = 0) -> bool:
         """Room for all of its tokens, so that no prefill stalls halfway, or else nothing.
 
         It takes no pages unless `spare` more would be left.
         """
-        missing = pages_for(len(state.tokens)) - len(state.pages)
-        if missing <= 0:
+        if pages_for(len(state.tokens)) <= len(state.pages):
             return True
         recurrent = self._recurrent
-        if self._paged.pool.available < missing + spare:
+        if not self._paged.has_room(state, len(state.tokens), self._held, spare):
             return False
         if recurrent is not None and state.slot is None:
             if recurrent.is_full:
@@ -94,16 +102,19 @@ class SequenceCache:
         end = min(limit, source.computed)
         if self._needs_checkpoint or not state.reusable or not 0 < end - start < PAGE_SIZE:
             return
-        ours, theirs = (each.pages[start // PAGE_SIZE] * PAGE_SIZE for each in (state, source))
-        self._memory.move_kv([(theirs + n, ours + n) for n in range(end - start)])
+        theirs = source.pages[start // PAGE_SIZE]
+        if self._paged.windows is not None and theirs not in self._paged.windows:
+            return
+        state.computed = end
+        self._paged.fork(state, theirs, end - start)
         if state.slot is not None and not start:
             self._memory.copy_state(state.slot, None)
-        state.computed = end
 
     def chain(self, state: SequenceState, end: int) -> Span:
         """Its next tokens, up to index `end`."""
         start = state.computed
         tokens = tuple(state.tokens[start:end])
+        self._paged.will_write(state, end)
         if self._recurrent is None:
             return Span(tokens, start, state.pages)
         self._running[state] = None
@@ -113,9 +124,7 @@ class SequenceCache:
     def commit(self, state: SequenceState, end: int) -> None:
         """Records that its chain has run."""
         start, state.computed = state.computed, end
-        if state.reusable:
-            for number in range(start // PAGE_SIZE, end // PAGE_SIZE):
-                self._paged.publish(state, number)
+        self._paged.commit(state, start)
         if self._recurrent is not None:
             self._recurrent.commit(state)
             self._running.pop(state, None)
@@ -133,7 +142,10 @@ class SequenceCache:
         """How many of these more nodes its tree has room for. No other sequence gives way."""
         used = state.computed + len(state.tree)
         end = min(used + nodes, state.computed + state.most_nodes, self.capacity.context)
-        if end > len(state.pages) * PAGE_SIZE:
+        windows = self._paged.windows
+        if end > len(state.pages) * PAGE_SIZE and (
+            windows is None or windows.has_room(state, pages_for(end), self._held)
+        ):
             was_dirty, self.dirty = self.dirty, True
             self._paged.extend(state, end)
             self.dirty = was_dirty
@@ -142,6 +154,10 @@ class SequenceCache:
     def branch(self, state: SequenceState, tokens: Sequence[int], parents: Sequence[int]) -> Span:
         """More nodes for its tree. A parent is an earlier node's number, or -1."""
         start, tree = state.computed + len(state.tree), (*state.tree, *parents)
+        if self._paged.windows is not None:
+            was_dirty, self.dirty = self.dirty, True
+            self._paged.will_write(state, start + len(tokens))
+            self.dirty = was_dirty
         # Where nothing changes in place, a tree without forks can run as a chain, with no mask.
         is_chain = self._recurrent is None and tree == tuple(range(-1, len(tokens) - 1))
         state.tree, shape = tree, None if is_chain else tree
@@ -178,6 +194,8 @@ class SequenceCache:
             if state.reusable and self._needs_checkpoint and state not in self._running:
                 self._recurrent.leave_checkpoint(state, 0 if will_resume else SLACK - PAGE_SIZE)
             self._recurrent.free(state)
+        if self.on_eviction is not None and state.reusable:
+            self._remember_text(state)
         self._paged.trim(state, 0)
         state.clear()
         self._running.pop(state, None)
@@ -185,16 +203,27 @@ class SequenceCache:
 
     def snapshot(self, tokens: list[int]) -> Snapshot:
         """Of as much of these tokens as is cached. It holds only until the cache next changes."""
-        pages, slots = self._paged.index.match(tokens, len(tokens)), {}
+        pages, windows = self._paged.index.match(tokens, len(tokens)), self._paged.windows
+        slots: dict[int, int | None] | None = None
         if self._recurrent is not None and self._needs_checkpoint:
             found = self._recurrent.along(tokens, pages, len(tokens))
             slots = {each.length: each.slot for each in found if each.length % PAGE_SIZE == 0}
+        elif windows is not None:
+            slots = dict.fromkeys(windows.lengths(pages))
+        if slots is not None:
             del pages[max(slots, default=0) // PAGE_SIZE :]
+
+        def read_checkpoint(length: int) -> bytes:
+            return (
+                b"" if not slots or (at := slots[length]) is None else self._memory.read_state(at)
+            )
+
         return Snapshot(
             len(pages),
-            list(slots),
+            list(slots or ()),
             lambda number: self._memory.read_page(pages[number]),
-            lambda length: self._memory.read_state(slots[length]),
+            read_checkpoint,
+            windows is not None,
         )
 
     def restore(self, tokens: list[int], snapshot: Snapshot) -> None:
@@ -202,14 +231,19 @@ class SequenceCache:
 
         If a part cannot be read, those before it stay.
         """
-        end = snapshot.pages * PAGE_SIZE
-        if self._needs_checkpoint and end not in snapshot.checkpoints:
+        end, room = snapshot.pages * PAGE_SIZE, self.capacity.windows
+        if (self._needs_checkpoint or snapshot.checkpoints) and end not in snapshot.checkpoints:
             return
         if not self._can_reuse or self.cached(tokens, end) == end:
             return
-        state, paged, self.dirty = SequenceState(tokens), self._paged, True
-        paged.share(state, paged.index.match(tokens, end))
-        state.computed = len(state.pages) * PAGE_SIZE
+        state, paged, self.dirty = SequenceState(tokens[:end]), self._paged, True
+        pages = paged.index.match(tokens, end)
+        state.computed = paged.resumable(pages)
+        paged.share(state, pages)
+        if room is not None and (first := room.first_page(end)) > len(state.pages):
+            assert paged.windows is not None
+            paged.windows.trim(state, 0)
+            state.window = range(first, first)
 
         def read(part: Callable[[int], bytes], name: int) -> bytes:
             try:
@@ -219,15 +253,34 @@ class SequenceCache:
                 self.dirty = False
                 raise
 
-        while state.computed < end and paged.pool.available:
-            data = read(snapshot.read_page, len(state.pages))
+        held = (*self._held, state)
+        while state.computed < end and paged.has_room(state, state.computed + PAGE_SIZE, held):
+            data = read(snapshot.read_page, number := len(state.pages))
             paged.extend(state, state.computed + PAGE_SIZE)
-            self._memory.write_page(state.pages[-1], data)
+            paged.will_write(state, state.computed + PAGE_SIZE)
+            self._memory.write_page(state.pages[-1], data, window=number in state.window)
             self.commit(state, state.computed + PAGE_SIZE)
         if self._recurrent is not None and self._needs_checkpoint and state.computed == end:
             self._recurrent.restore(state, read(snapshot.read_checkpoint, end))
         paged.trim(state, 0)
         self.dirty = False
+
+    def _shed(self, anything: bool) -> bool:
+        was_dirty, self.dirty, windows = self.dirty, True, self._paged.windows
+        found = self._paged.shed() or (anything and windows is not None and windows.shed())
+        self.dirty = was_dirty
+        return found
+
+    def _remember_text(self, state: SequenceState) -> None:
+        """By its last whole page. It takes the place of the earlier turns that it goes on from."""
+        if pages := state.pages[: state.computed // PAGE_SIZE]:
+            for page in self._texts.keys() & pages:
+                del self._texts[page]
+            self._texts[pages[-1]] = state.tokens[: len(pages) * PAGE_SIZE]
+
+    def _evict_text(self, page: int) -> None:
+        if (text := self._texts.pop(page, None)) and self.on_eviction is not None:
+            self.on_eviction(self, text)
 
     def _close_trees(self) -> None:
         for state in self._guessing:

@@ -16,9 +16,13 @@ class Snapshot(NamedTuple):
     """By its number."""
     read_checkpoint: Callable[[int], bytes]
     """By its length."""
+    is_windowed: bool = False
+    """Its pages have the windowed layers' KV only where one of its checkpoints needs it."""
 
     def inheriting(self, start: "Snapshot") -> "Snapshot":
         """With the regular checkpoints that only a snapshot of its start has."""
+        if self.is_windowed:
+            return self
         lacking = {n for n in start.checkpoints if n % INTERVAL == 0} - set(self.checkpoints)
         return self._replace(
             checkpoints=sorted({*self.checkpoints, *lacking}),

@@ -1,6 +1,6 @@
 """One sequence's share of a model's state, and the memory in which all of it lies."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -9,7 +9,7 @@ from ntransformer.program.batch import Capacity, Replay
 
 
 class StateMemory(Protocol):
-    """As `Executor` has these."""
+    """As `Executor` and `Pager` have these. A page gets memory when it is first written."""
 
     @property
     def capacity(self) -> Capacity: ...
@@ -18,7 +18,18 @@ class StateMemory(Protocol):
 
     def read_page(self, page: int) -> bytes: ...
 
-    def write_page(self, page: int, data: bytes) -> None: ...
+    def write_page(self, page: int, data: bytes, *, window: bool) -> None:
+        """Without `window`, the windowed layers' KV is left out."""
+
+    def discard(self, page: int) -> None: ...
+
+    def discard_window(self, page: int) -> None: ...
+
+    def hand_over_window(self, source: int, target: int) -> None: ...
+
+    def forget_pages(self, shed: Callable[[bool], bool]) -> None:
+        """Discards them all. From now on `shed`, a method, is asked to discard an idle one when
+        room is short, and with True anything that it can. It says whether it has."""
 
     def replay(self, paths: Sequence[Replay]) -> None: ...
 
@@ -40,6 +51,13 @@ class SequenceState:
     computed: int = 0
     pages: tuple[int, ...] = ()
 
+    window: range = range(0)
+    """The numbers of the pages whose windowed KV it holds."""
+    shared: int = 0
+    """The pages that it was matched to."""
+    anchors: tuple[int, int, int] = (0, 0, 0)
+    """Where it resumed, where it parted from all known text, and where its prompt ended."""
+
     tree: tuple[int, ...] = ()
     """The parents of the guesses that have run after the computed tokens."""
     most_nodes: int = 0
@@ -58,7 +76,8 @@ class SequenceState:
         return bool(self.pages)
 
     def clear(self) -> None:
-        self.computed = self.most_nodes = 0
+        self.computed = self.most_nodes = self.shared = 0
+        self.window, self.anchors = range(0), (0, 0, 0)
         self.pages = self.tree = ()
         self.slot = self.checkpoint = None
         self.due, self.unfiled = {}, []

@@ -148,7 +148,7 @@ def machine(context_help: str) -> Callable[[Command], Command]:
     )
 
 
-CONTEXT_HELP = "Tokens of context. Default: 4096, at most the model's."
+CONTEXT_HELP = "The most tokens of context. Default: the model's own, as far as memory holds it."
 
 
 def read_options(flags: dict[str, Any]) -> "Options":

@@ -5,13 +5,13 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from itertools import zip_longest
 
-from ntransformer.cache.paged import pages_for
 from ntransformer.cache.sequence_cache import SequenceCache
+from ntransformer.decoding.crowd import Crowd
 from ntransformer.decoding.sequence import Sequence
 from ntransformer.decoding.shares import Predict, share_out
 from ntransformer.decoding.step import Part
 from ntransformer.decoding.turns import Turns
-from ntransformer.program.batch import PAGE_SIZE
+from ntransformer.program.batch import PAGE_SIZE, pages_for
 
 DUPLICATE_TOKENS = 4 * PAGE_SIZE
 """A prompt sits out a pass if another is computing it, and would spare it at least this much."""
@@ -94,6 +94,7 @@ class Scheduler:
         cache, capacity = self._cache, self._cache.capacity
         parts: list[Part] = []
         prompts: list[Part] = []
+        crowd = Crowd(capacity, self._predict)
         # Matching a prompt takes time, so after one has found no room only far shorter ones try.
         too_long = math.inf
         for index, (rank, claim, sequence) in enumerate(order):
@@ -114,6 +115,11 @@ class Scheduler:
                     cache.free(state)
                     claim.follows = True
                     continue
+            if not crowd.admits(state):
+                if arriving:
+                    cache.free(state)
+                claim.lacks_room = True
+                continue
             # Without a page to spare for each that still grows, a newcomer is evicted at once.
             spare = sum(_will_grow(part.sequence) for part in parts) if arriving else 0
             if not cache.reserve(state, spare):
@@ -133,6 +139,7 @@ class Scheduler:
             start = state.computed
             end = min(len(sequence.tokens), start + claim.rows, wanted + claim.outputs)
             parts.append(part := Part(sequence, end))
+            crowd.add(state)
             claim.parts.append(part)
             if end - start > 1:
                 prompts.append(part)

@@ -9,6 +9,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from ntransformer.devices.pages import PageTable
 from ntransformer.errors import DeviceError
 from ntransformer.program.batch import Batch, Capacity, Replay, StepResult
 from ntransformer.program.ops import Op, Program, Value
@@ -81,6 +82,10 @@ class Executor(Queue, Protocol):
         """As asked for, but with fewer checkpoints if the system would not pin them all."""
 
     @property
+    def pages(self) -> PageTable:
+        """It may change between two steps."""
+
+    @property
     def set_up_seconds(self) -> float:
         """A running count of what it has spent on preparing for shapes of batch new to it."""
 
@@ -97,10 +102,13 @@ class Executor(Queue, Protocol):
         """Copies KV from slot to slot in every layer, one (source, target) after the other."""
 
     def read_page(self, page: int) -> bytes:
-        """The page's KV in every layer. The layout is this kind of device's own."""
+        """Its KV in every layer, with zeros where it has no frame. The layout is the device's."""
 
     def write_page(self, page: int, data: bytes) -> None:
-        """Takes what `read_page` gave, for the same program and KV type."""
+        """Takes what `read_page` gave, into the frames that the page has on the device."""
+
+    def copy_frame(self, target: int, source: int) -> None:
+        """Between two addresses in the device's memory."""
 
     def replay(self, paths: Sequence[Replay]) -> None:
         """Brings the states to where they would be, to the bit, had the paths run as chains."""

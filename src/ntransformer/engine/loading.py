@@ -172,7 +172,7 @@ def load(
 ) -> Model:
     """Loads a GGUF model, or with None a small default one. The keywords mirror the flags.
 
-    All memory is reserved here. `streaming` is accepted and changes nothing, since tiering is
+    All memory is set aside here. `streaming` is accepted and changes nothing, since tiering is
     automatic. `progress` is called with a stage, the amount done and the total.
     """
     options = Options(

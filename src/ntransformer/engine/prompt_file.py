@@ -95,7 +95,7 @@ def write_prompt(
         data = snapshot.read_page(number)
         file.writelines((_checksum(_own(tokens, number), data), data))
     for length in snapshot.checkpoints:
-        data = snapshot.read_checkpoint(length)
+        data = snapshot.read_checkpoint(length).ljust(sizes.checkpoint, b"\0")
         file.writelines((_checksum(tokens[:length], data), data))
 
 

@@ -135,7 +135,7 @@ def open_saved_prompts(
     lossy = (options.skip_threshold, options.early_exit, runner.plan.losses)
     facts = (STATE_LAYOUT, identify(file), runner.device.name, options.kv_type, lossy)
     layout = RecurrentLayout.of(runner.plan.placement.program)
-    sizes = Sizes(len(runner.read_page(0)), layout.slot_bytes)
+    sizes = Sizes(runner.executor.pages.layout.page_bytes, layout.slot_bytes)
     return SavedPrompts(folder, repr(facts), loop, sizes)
 
 

@@ -261,11 +261,14 @@ def _needs_calibration(plan: Plan) -> bool:
 
 
 def _announce(setup: _Setup, plan: Plan, gpu: "CudaDevice | None") -> None:
-    options = setup.options
+    options, context = setup.options, plan.placement.capacity.context
+    own = options.context(setup.programs.context)
     log.info(
-        "%s: %.2f GB of weights in VRAM, %.2f in RAM and %.2f on the disk. Predicted: %.3g tok/s.",
+        "%s: %.2f GB of weights in VRAM, %.2f in RAM and %.2f on the disk. Context: %s. "
+        "Predicted: %.3g tok/s.",
         "CPU" if gpu is None else gpu.name,
         *(nbytes / 1e9 for nbytes in (plan.vram_bytes, plan.ram_bytes, plan.disk_bytes)),
+        f"{context:,} tokens" + f", all that memory holds of {own:,}" * (context < own),
         plan.predicted_decode_tok_s,
     )
     for warning in (*plan.notices, *plan.losses):
@@ -315,11 +318,12 @@ def _load(
         if setup.draft_file is not None and isinstance(plan.draft, ModelDraft):
             draft_reader = readers.open_file_reader(setup.draft_file.paths, options, plan)
             cleanup.callback(draft_reader.close)
+        offloads = plan.mailbox_rows or plan.top.mailbox_rows
         runner = Runner(
             plan,
             gpu or cpu.CpuDevice(setup.threads, options.cpu_kernels),
             reader,
-            cpu.CpuDevice(setup.threads, options.cpu_kernels) if plan.mailbox_rows else None,
+            cpu.CpuDevice(setup.threads, options.cpu_kernels) if offloads else None,
             progress,
             draft_reader=draft_reader,
             requantizer=requantizer,

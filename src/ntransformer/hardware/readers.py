@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 def open_file_reader(paths: Sequence[Path], options: Options, plan: Plan) -> FileReader:
     # A model that is read only once may stay cached for the next start, if that is free.
     size = plan.vram_bytes + plan.ram_bytes + plan.disk_bytes + 2 * plan.draft_bytes
-    cached = not plan.placement.uses_disk and size + plan.ram_bytes < 0.8 * available.free_ram()
+    cached = not plan.placement.top.uses_disk and size + plan.ram_bytes < 0.8 * available.free_ram()
     direct = not cached if options.io == "auto" else options.io != "buffered"
     return FileReader(paths, direct=direct, keep_cached=cached)
 
@@ -41,7 +41,7 @@ def open_reader(
     name = options.reader.name
     if name in ("auto", "direct", "buffered"):
         return open_file_reader(paths, options, plan)
-    if not plan.placement.disk_ring:
+    if not plan.placement.top.disk_ring:
         log.warning("No layer streams from the disk, so nothing is read through --io %s.", name)
         # A raw drive is opened all the same, so that a small model can try out its set-up.
         if name == "cufile":

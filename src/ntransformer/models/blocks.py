@@ -6,7 +6,7 @@ from dataclasses import replace
 from ntransformer.formats.tensor import Tensor
 from ntransformer.models.delta_net import gated_delta_net
 from ntransformer.models.experts import mixture
-from ntransformer.models.rope import read_rope
+from ntransformer.models.rope import original_context, read_rope
 from ntransformer.models.scope import Scope
 from ntransformer.program.ops import Activation, Rope
 from ntransformer.program.states import KvState
@@ -50,7 +50,9 @@ class Block(Scope):
         moved = rope.dims if halves else 0
         qkv = tracer.qk_norm(projected, heads, kv, moved, (query_norm, key_norm), gated)
         scores = self.vector("attn_sinks.weight", heads) if sinks else None
-        mixed = tracer.attend(qkv, heads, kv, rope, scale or size**-0.5, scores)
+        mixed = tracer.attend(
+            qkv, heads, kv, rope, scale or size**-0.5, scores, self._temperature()
+        )
         if gated:
             mixed = tracer.gate(mixed, projected, size)
         return self._end("attention", self.project(mixed, attn_output=x.width))
@@ -74,6 +76,12 @@ class Block(Scope):
         if self.settings.has("expert_count") and self.layer >= first:
             return self._end("experts", mixture(self, x, sigmoid, normalized, activation))
         return self._end("ffn", self.gated_ffn(x, activation))
+
+    def _temperature(self) -> tuple[float, int]:
+        """Past its original context, Ministral 3 makes each query sharper by its position."""
+        if not (growth := self.settings.number("attention.temperature_scale", 0.0)):
+            return 0.0, 1
+        return growth, min(original_context(self.settings), 1 << 30)
 
     def _window(self, full_every: int) -> int | None:
         settings, key = self.settings, "attention.sliding_window"

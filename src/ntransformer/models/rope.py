@@ -28,9 +28,12 @@ def read_rope(settings: Settings, head_size: int, whole_pairs: bool) -> Rope:
     return Rope(dims, base, 1 / factor, ramp=ramp, magnitude=_magnitude(settings, factor))
 
 
+def original_context(settings: Settings) -> int:
+    return settings.count("rope.scaling.original_context_length", settings.count("context_length"))
+
+
 def _ramp(settings: Settings, dims: int, base: float, whole_pairs: bool) -> tuple[float, float]:
-    context = settings.count("context_length")
-    original = settings.count("rope.scaling.original_context_length", context)
+    original = original_context(settings)
 
     def pair_that_turns(times: float) -> float:
         return dims / 2 * math.log(original / (2 * math.pi * times), base)
@@ -46,5 +49,13 @@ def _ramp(settings: Settings, dims: int, base: float, whole_pairs: bool) -> tupl
 def _magnitude(settings: Settings, factor: float) -> float:
     growth = 0.1 * math.log(max(factor, 1.0))
     usual = (1 + growth) / (1 + growth * settings.number("rope.scaling.yarn_log_multiplier", 0.0))
-    stated = settings.number("rope.scaling.yarn_attn_factor", usual)
-    return stated * settings.number("rope.scaling.attn_factor", 1.0)
+    if _is_from_first_converter(settings):
+        usual = settings.number("rope.scaling.yarn_attn_factor", usual)
+    return usual * settings.number("rope.scaling.attn_factor", 1.0)
+
+
+def _is_from_first_converter(settings: Settings) -> bool:
+    """Release 0.1.0 stored the whole magnitude in `yarn_attn_factor`. llama.cpp's converter stores
+    either that or a multiplier there, so in its files the key is ignored, as llama.cpp does."""
+    betas = (f"rope.scaling.yarn_beta_{speed}" for speed in ("fast", "slow"))
+    return all(map(settings.has, betas)) and not settings.has_size_label

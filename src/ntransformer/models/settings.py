@@ -12,6 +12,8 @@ class Settings:
     def __init__(self, metadata: Mapping[str, object], architecture: str) -> None:
         self.architecture = architecture
         self._metadata = metadata
+        self.has_size_label = "general.size_label" in metadata
+        """llama.cpp's converter always writes one, and ours never does."""
 
     def number(self, key: str, default: float | None = None) -> float:
         """A positive one. Where there is a default, files may store 0 to ask for it."""

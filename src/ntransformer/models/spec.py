@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ntransformer.models.rope import original_context
 from ntransformer.models.settings import Settings, require
 
 MAX_LAYERS = 1024
@@ -46,11 +47,8 @@ def read_spec(settings: Settings) -> Spec:
 
 def _context(settings: Settings) -> int:
     context = settings.count("context_length")
-    original = settings.count("rope.scaling.original_context_length", context)
-    if settings.has("attention.temperature_scale"):
-        # Past its original context Ministral 3 scales each query by its position, and no op does.
-        return min(context, original)
     if settings.text("rope.scaling.type", "") == "yarn":
+        factor = settings.number("rope.scaling.factor", 1.0)
         # Qwen's instructions add YaRN to a configuration and leave its context as it was.
-        return max(context, round(original * settings.number("rope.scaling.factor", 1.0)))
+        return max(context, round(original_context(settings) * factor))
     return context

@@ -10,7 +10,6 @@ from ntransformer.errors import InputError
 from ntransformer.program.states import KV_TYPES
 from ntransformer.storage.nvme.address import parse_address
 
-DEFAULT_CONTEXT = 4096
 MAX_THREADS = 1024
 MAX_PARALLEL = 2048
 MAX_DRAFT_DEPTH = 256
@@ -146,8 +145,8 @@ class Options:
         return replace(self, skip_threshold=None, early_exit=None, requant_q4k=False)
 
     def context(self, trained: int) -> int:
-        """The context that a model trained on `trained` tokens gets."""
-        return min(self.ctx_size or DEFAULT_CONTEXT, trained)
+        """The context that a model trained on `trained` tokens gets, if memory holds it."""
+        return min(self.ctx_size or trained, trained)
 
 
 def parse_size(size: str | int, flag: str, whole: int | None = None) -> int:

@@ -7,8 +7,9 @@ from ntransformer.planning import experts
 from ntransformer.planning.packing import BLOCK, footprint
 from ntransformer.planning.placement import Budget, Placement, Tier, draft_matrices
 from ntransformer.program.batch import Capacity
+from ntransformer.program.frames import kv_bytes
 from ntransformer.program.mailbox import Mailbox
-from ntransformer.program.memory import ALIGNMENT, RecurrentLayout, align, kv_bytes
+from ntransformer.program.memory import ALIGNMENT, RecurrentLayout, align
 from ntransformer.program.ops import Program, matrices, vectors
 
 
@@ -75,6 +76,15 @@ def mailbox_bytes(program: Program, rows: int) -> int:
 
 def account(placement: Placement) -> list[Line]:
     """All but the driver's line, which a model and its draft model share."""
+    lines = _at_level(placement)
+    # Weights that have stepped down once keep their copies in RAM.
+    if placement.on_gpu and placement.top is not placement:
+        later = total(_at_level(placement.top), Tier.RAM) - total(lines, Tier.RAM)
+        lines.append(Line(Tier.RAM, "room to step down", later))
+    return [line for line in lines if line.nbytes]
+
+
+def _at_level(placement: Placement) -> list[Line]:
     program, device, pools = placement.program, placement.device_tier, placement.experts
     lines = reservations(program, device, placement.capacity, placement.workspace)
     held = {
@@ -89,6 +99,13 @@ def account(placement: Placement) -> list[Line]:
         Line(Tier.RAM, "ring", placement.disk_ring),
         Line(Tier.RAM, "experts", experts.ram_taken(program, pools)),
     )
+    frames, growth = placement.work.frames, placement.growth
+    gained = placement.frames - frames.own_frames(placement.capacity)
+    lines += (
+        Line(device, "KV", gained * frames.nbytes),
+        Line(Tier.RAM, "KV", (growth.far_frames - growth.idle_frames) * frames.nbytes),
+        Line(Tier.RAM, "idle KV", growth.idle_frames * frames.nbytes),
+    )
     if placement.on_gpu:
         away, rows = placement.ops_in(Tier.RAM, Tier.DISK), placement.capacity.rows
         lines += (
@@ -96,7 +113,7 @@ def account(placement: Placement) -> list[Line]:
             *host_reservations(program, away, rows, caches_experts=placement.caches_experts),
             Line(Tier.RAM, "mailbox", mailbox_bytes(program, placement.mailbox_rows)),
         )
-    return [line for line in lines if line.nbytes]
+    return lines
 
 
 def _bookkeeping_bytes(program: Program) -> int:

@@ -16,8 +16,8 @@ from ntransformer.planning.planner import Hardware, Programs, plan
 from ntransformer.planning.tiering import RING_DEPTH
 from ntransformer.program.batch import PAGE_SIZE
 
-BATCH_SIZES = (256, 192, 128, 96, 64, 48, 32, 24, 16, 8, 4, 2)
-"""Beyond the first a pass is bound by arithmetic, so more would only cost memory."""
+BATCH_SIZES = (1024, 768, 512, 384, 256, 192, 128, 96, 64, 48, 32, 24, 16, 8, 4, 2)
+"""Beyond the first a pass is bound by arithmetic or by its KV, so more would only cost memory."""
 
 MOST_CONTEXTS = 8
 TOLERANCE = 1.03
@@ -65,7 +65,7 @@ def choose_parallel(
 
 
 def choose_contexts(programs: Programs, hardware: Hardware, options: Options) -> int:
-    """For a server: as many whole contexts as leave a lone user's speeds all but unchanged."""
+    """For a server: as many contexts as cost a lone user neither speed nor length."""
     alone, candidate = _candidates(programs, hardware, replace(options, parallel=1))
     for contexts in range(MOST_CONTEXTS, 1, -1):
         planned = candidate(replace(options, parallel=contexts))
@@ -73,6 +73,8 @@ def choose_contexts(programs: Programs, hardware: Hardware, options: Options) ->
             planned is not None
             and type(planned.draft) is type(alone.draft)
             and planned.placement.capacity.rows >= alone.placement.capacity.rows
+            and planned.placement.capacity.context == alone.placement.capacity.context
+            and planned.placement.top.uses_disk <= alone.placement.top.uses_disk
             and planned.seconds(1) <= TOLERANCE * alone.seconds(1)
         ):
             return contexts

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from ntransformer.options.loading import Options
 from ntransformer.planning.modes import suits_kv_type
-from ntransformer.program.batch import PAGE_SIZE, Capacity
+from ntransformer.program.batch import PAGE_SIZE, SPARE_WINDOWS, Capacity, WindowRoom, pages_for
+from ntransformer.program.frames import FrameLayout
 from ntransformer.program.memory import RecurrentLayout
 from ntransformer.program.ops import Convolve, DeltaRule, Program
 
@@ -16,6 +17,12 @@ DRAFT_ROWS, DRAFT_OUTPUTS = 256, 64
 """A draft model's largest batch: a chunk of the prompt, and a level of a tree."""
 
 SEQUENCES = 64
+
+BASE_TOKENS = 4096
+"""KV for so many comes before the weights. More takes their place only while it is in use."""
+
+DRAFT_CONTEXT = 8192
+"""A draft model reads only the end of a longer text, since its KV never gives way."""
 
 FEWEST_STATES, MOST_STATES, STATE_SHARE = 2, 8, 0.02
 """Beyond `parallel`, live slots may take this share of the device's budget."""
@@ -43,6 +50,34 @@ def wanted_capacity(options: Options, context: int, *, on_gpu: bool) -> Capacity
         pages=max(pages, -(-tokens // PAGE_SIZE)) if tokens else pages * parallel,
         kv_type=options.kv_type,
     )
+
+
+def with_pages(capacity: Capacity, layout: FrameLayout, pages: int, parallel: int) -> Capacity:
+    """With the windows that `parallel` sequences need, and a share for prefixes to resume from."""
+    if not layout.windowed:
+        return replace(capacity, pages=pages, windows=None)
+    room = WindowRoom(layout.window, 0, layout.full / layout.windowed)
+    needed = parallel * room.lease
+    needed += int(SPARE_WINDOWS * (room.ratio * pages + needed))
+    free = (pages_for(BASE_TOKENS) * layout.parts - pages * layout.full) // layout.windowed
+    return replace(
+        capacity, pages=pages, windows=room._replace(pages=min(pages, max(needed, free)))
+    )
+
+
+def frames_needed(layout: FrameLayout, capacity: Capacity, *, in_pass: bool = True) -> int:
+    """For all that sequences may hold. A pass writes its rows' windows before old ones can go."""
+    windows = capacity.windows.pages if capacity.windows else capacity.pages
+    windows += in_pass * (pages_for(capacity.rows) + pages_for(capacity.outputs))
+    return layout.full * capacity.pages + layout.windowed * min(capacity.pages, windows)
+
+
+def with_frames(capacity: Capacity, program: Program, parallel: int, tokens: int) -> Capacity:
+    """With frames of its own for at most so many tokens in every layer."""
+    layout = FrameLayout.of(program, capacity.kv_type)
+    capacity = with_pages(capacity, layout, capacity.pages, parallel)
+    frames = min(frames_needed(layout, capacity), pages_for(tokens) * layout.parts)
+    return replace(capacity, frames=frames)
 
 
 def with_states(
@@ -77,11 +112,18 @@ def with_checkpoints(capacity: Capacity, parallel: int, most: int) -> Capacity:
     return replace(capacity, checkpoints=min(most, intervals + CHECKPOINTS_IN_CHAT * chats))
 
 
-def for_draft_model(capacity: Capacity, program: Program) -> Capacity:
-    """The journal stays as it is, since it gathers a whole tree over several steps."""
-    return replace(
+def for_draft_model(capacity: Capacity, program: Program, parallel: int, tokens: int) -> Capacity:
+    """With KV for so many `tokens`, or for a context of its own.
+
+    The journal stays as it is, since it gathers a whole tree over several steps.
+    """
+    context = min(capacity.context, DRAFT_CONTEXT)
+    own = replace(
         capacity,
+        context=context,
+        pages=min(capacity.pages, pages_for(max(context, tokens))),
         rows=min(capacity.rows, max(DRAFT_ROWS, capacity.sequences)),
         outputs=min(capacity.outputs, max(DRAFT_OUTPUTS, capacity.sequences)),
         kv_type=capacity.kv_type if suits_kv_type(program, capacity.kv_type) else "f16",
     )
+    return with_frames(own, program, parallel, own.pages * PAGE_SIZE)

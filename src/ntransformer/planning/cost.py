@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
+from ntransformer.planning.capacity import frames_needed
 from ntransformer.planning.misses import Dealing, expert_cost
 from ntransformer.planning.placement import Placement, Tier
 from ntransformer.planning.rates import KERNEL_SECONDS, Rates
@@ -21,6 +22,9 @@ FFN_HAND_OFF_SECONDS = 2.5e-4
 
 ATTENTION_ROWS, RECURRENT_ROWS = 16, 4
 """So many more rows of a sequence take a GPU as long as reading its KV, or its states, again."""
+
+FAR_LINK, FAR_SHARE = 25e9, 0.8
+"""The link's rate if the weights gave no cause to measure it, and what kernels get of that."""
 
 WORTHWHILE = 0.96
 """Unless asked for, offloading must cut the time to this share: it occupies every core."""
@@ -64,8 +68,26 @@ def cost(
     """Of a pass. With no `dealing`, every expert that a GPU lacks crosses the link."""
     work, step = placement.work, Step(rows, depth, sequences)
     shares = [placement.matrix_bytes(group.ops) for group in offloaded]
-    dense = _dense(placement, rates, step, shares)
+    dense = _dense(placement, rates, step, shares, far_bytes(placement, step))
     return _with_experts(dense, placement, work, rates, rows, dealing)
+
+
+def frames_read(placement: Placement, step: Step) -> int:
+    """By a pass whose sequences share no page."""
+    layout, sequences = placement.work.frames, min(step.sequences, step.rows)
+    rows = -(-step.rows // sequences)
+    most = frames_needed(layout, placement.capacity)
+    return min(most, sequences * layout.frames_read(step.depth + rows, rows))
+
+
+def far_bytes(placement: Placement, step: Step) -> int:
+    """Of the KV that a pass reads, what lies in RAM beside a GPU."""
+    far = max(0, frames_read(placement, step) - placement.frames) if placement.on_gpu else 0
+    return far * placement.work.frames.nbytes
+
+
+def far_rate(rates: Rates) -> float:
+    return FAR_SHARE * (rates.link if rates.link < math.inf else FAR_LINK)
 
 
 def draft_cost(
@@ -145,7 +167,9 @@ def _beside_weights(work: Work, rates: Rates, step: Step, on_gpu: bool) -> float
     return sequences * seconds + work.kernels * KERNEL_SECONDS + STEP_SECONDS
 
 
-def _dense(placement: Placement, rates: Rates, step: Step, offloaded: Sequence[int]) -> Cost:
+def _dense(
+    placement: Placement, rates: Rates, step: Step, offloaded: Sequence[int], far: int = 0
+) -> Cost:
     """`offloaded` has the bytes of each group that the CPU takes."""
     held, on_gpu, cpu_rate = placement.tier_bytes, placement.on_gpu, rates.cpu_at(step.rows)
     total, disk_bytes = sum(held.values()), held[Tier.DISK]
@@ -165,13 +189,15 @@ def _dense(placement: Placement, rates: Rates, step: Step, offloaded: Sequence[i
     # The GPU and the CPU take turns, since each needs the other's result.
     compute = gpu + cpu + len(offloaded) * FFN_HAND_OFF_SECONDS
     compute += _beside_weights(placement.work, rates, step, on_gpu)
+    # Attention waits for its far pages, and the ring for the link meanwhile.
+    compute, link = compute + far / far_rate(rates), link + far / far_rate(rates)
     pipes = {"cpu" if cpu > gpu else "vram": compute, "link": link, "disk": disk}
     bottleneck = max(pipes, key=pipes.__getitem__)
     # With no GPU the cores serve the reads too, so only about half of the shorter job is hidden.
     seconds = pipes[bottleneck] + (0 if on_gpu else min(cpu, disk) / 2)
     ahead = {"link": placement.link_ring / rates.link, "disk": placement.disk_ring / rates.disk}
     slack = min(ahead.get(bottleneck, 0.0), pipes[bottleneck] - compute)
-    return Cost(seconds, floor, bottleneck, link_bytes, cpu_bytes, disk_bytes, slack)
+    return Cost(seconds, floor, bottleneck, link_bytes + far, cpu_bytes, disk_bytes, slack)
 
 
 def _with_experts(

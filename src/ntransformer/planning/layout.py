@@ -1,6 +1,6 @@
 """Fits the model, its draft and what is requantized into the one budget."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -9,21 +9,21 @@ from ntransformer.errors import BudgetError
 from ntransformer.formats.quant import Q4_K
 from ntransformer.planning.account import (
     Line,
-    account,
-    checkpoint_bytes,
     driver_line,
     reservations,
     total,
 )
 from ntransformer.planning.capacity import (
+    BASE_TOKENS,
     FEW_CHECKPOINTS,
     JOURNAL_SHARE,
-    MOST_CHECKPOINTS,
     STATE_SHARE,
     for_draft_model,
     with_checkpoints,
+    with_frames,
     with_states,
 )
+from ntransformer.planning.context import Demand, grow
 from ntransformer.planning.drafts import (
     Draft,
     HeadDraft,
@@ -35,13 +35,11 @@ from ntransformer.planning.drafts import (
 )
 from ntransformer.planning.lending import wide_capacities, with_loan
 from ntransformer.planning.packing import footprint
-from ntransformer.planning.placement import Budget, Placement, Tier, op_sizes, ops_reading
+from ntransformer.planning.placement import Budget, Placement, Tier, Workspace, op_sizes
 from ntransformer.planning.tiering import CHUNK_SHARE, Split, TooSmallError, divide_device, settle
 from ntransformer.program.batch import PAGE_SIZE, Capacity
 from ntransformer.program.ops import Program
 from ntransformer.program.rewrites import with_matrices
-
-Workspace = Callable[[Program, Capacity], int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +57,11 @@ class Modes:
     offload: bool = True
     layer_caps: Mapping[Tier, int] = field(default_factory=dict)
     """A tier holds at most so many layers' worth of weights."""
+    draft_tokens: int = 0
+    """That a draft model should have KV for."""
+    least_pages: int | None = None
+    idle_share: float = 0.0
+    """Both are `Demand`'s."""
 
 
 PLAIN = Modes()
@@ -67,25 +70,54 @@ PLAIN = Modes()
 def lay_out(
     program: Program, budget: Budget, wanted: Capacity, workspace: Workspace, modes: Modes = PLAIN
 ) -> tuple[Placement, Draft | None]:
-    """Adds recurrent states to `wanted`, and may cut its rows. `program` may have a draft head.
+    """Adds states to `wanted`, and may cut its rows and pages. `program` may have a draft head.
 
     There is no `SelfDraft` if the whole model is resident, since it would be the model.
     """
     wanted = replace(
         wanted, rows=max(wanted.rows, modes.tree_rows), outputs=max(wanted.outputs, modes.tree_rows)
     )
+    demand = Demand(modes.parallel, modes.least_pages, modes.idle_share)
+    least = PAGE_SIZE * (modes.least_pages or wanted.pages)
+    base = partial(_with_base, program, budget, wanted, workspace, modes)
+    refusal = None
+    # Less KV comes before the weights only if they leave no room, and more only if it cannot grow.
+    lower = (BASE_TOKENS >> n for n in range(4) if not n or BASE_TOKENS >> n >= least)
+    higher = (BASE_TOKENS << n for n in range(1, (least // BASE_TOKENS).bit_length()))
+    for tokens in (*lower, *higher, least):
+        try:
+            placement, draft = base(tokens)
+        except TooSmallError as error:
+            refusal = error
+            continue
+        model = draft if isinstance(draft, ModelDraft) else None
+        if grown := grow(placement, model, workspace, demand):
+            return grown[0], grown[1] or draft
+    assert refusal is not None
+    raise refusal
+
+
+def _with_base(
+    program: Program,
+    budget: Budget,
+    wanted: Capacity,
+    workspace: Workspace,
+    modes: Modes,
+    tokens: int,
+) -> tuple[Placement, Draft | None]:
+    """The weights, beside KV for so many tokens."""
 
     def attempt(ample: int, checkpoints: int) -> tuple[Placement, Draft | None]:
-        within = partial(_lay_out, program, budget, workspace, modes, ample, checkpoints)
+        within = partial(_lay_out, program, budget, workspace, modes, ample, checkpoints, tokens)
         placement, draft = within(wanted)
         for wide in wide_capacities(placement, wanted, wanted.pages * PAGE_SIZE):
             with suppress(TooSmallError):
                 wider, its_draft = within(wide)
-                scratch = replace(wider.capacity, own_rows=0, pages=0, states=0, journal=0)
+                scratch = replace(wider.capacity, own_rows=0, frames=0, states=0, journal=0)
                 if lending := with_loan(wider, workspace(wider.program, scratch)):
                     placement, draft = lending, its_draft
                     break
-        return _with_spare_ram(placement, draft, modes.parallel)
+        return placement, draft
 
     if not (program.recurrents or (modes.draft_model and modes.draft_model.recurrents)):
         return attempt(0, 0)
@@ -118,6 +150,7 @@ def _lay_out(
     modes: Modes,
     ample: int,
     checkpoints: int,
+    tokens: int,
     wanted: Capacity,
 ) -> tuple[Placement, Draft | None]:
     """States beyond the fewest are sized for a device of `ample` bytes."""
@@ -126,13 +159,14 @@ def _lay_out(
 
     def sized(each: Program, capacity: Capacity) -> Capacity:
         capacity = with_states(capacity, each, modes.parallel, modes.guesses, ample)
-        return with_checkpoints(capacity, modes.parallel, checkpoints)
+        capacity = with_checkpoints(capacity, modes.parallel, checkpoints)
+        return with_frames(capacity, each, modes.parallel, tokens)
 
     @cache
     def draft_model(capacity: Capacity) -> ModelDraft | None:
         if (second := modes.draft_model) is None:
             return None
-        own = for_draft_model(sized(second, capacity), second)
+        own = for_draft_model(sized(second, capacity), second, modes.parallel, modes.draft_tokens)
         return place_model_draft(second, budget, own, workspace(second, own))
 
     @cache
@@ -222,29 +256,3 @@ def _with_self_draft(
         if needed <= reserved:
             return final, Split(kept, split.ring), draft
         room, reserved = room - (needed - reserved), needed
-
-
-def _with_spare_ram(
-    target: Placement, draft: Draft | None, parallel: int
-) -> tuple[Placement, Draft | None]:
-    """What the matrices have left goes to the embedding tables, and then to checkpoints."""
-    placements = [target, *([draft.placement] if isinstance(draft, ModelDraft) else [])]
-    spare = target.budget.ram - sum(total(account(each), Tier.RAM) for each in placements)
-    for index, each in enumerate(placements):
-        tiers = each.table_tiers
-        for table in tiers:
-            if not ops_reading(each.program, table) and footprint((table,)) <= spare:
-                tiers[table], spare = Tier.RAM, spare - footprint((table,))
-        first, *others = tiers.values()
-        last = others[0] if others else Tier.DISK
-        placements[index] = replace(each, table_tier=first, head_table_tier=last)
-
-    # A prefix is resumed where both models have a checkpoint, so both get more alike.
-    held = [each for each in placements if each.capacity.checkpoints]
-    if slot := sum(checkpoint_bytes(each.program) for each in held):
-        most = min(MOST_CHECKPOINTS, held[0].capacity.checkpoints + spare // slot)
-        placements = [
-            replace(each, capacity=with_checkpoints(each.capacity, parallel, most))
-            for each in placements
-        ]
-    return placements[0], ModelDraft(placements[1]) if placements[1:] else draft

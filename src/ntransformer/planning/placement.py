@@ -1,9 +1,10 @@
 """Where each weight lies, and what else is held beside the weights."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
+from typing import NamedTuple
 
 from ntransformer.formats.tensor import Tensor
 from ntransformer.planning.experts import ExpertPool, routers
@@ -11,6 +12,8 @@ from ntransformer.planning.packing import footprint
 from ntransformer.planning.work import Work
 from ntransformer.program.batch import Capacity
 from ntransformer.program.ops import Linear, Program, Route, matrices
+
+Workspace = Callable[[Program, Capacity], int]
 
 
 class Tier(StrEnum):
@@ -37,6 +40,39 @@ class Budget:
         return Tier.RAM if self.vram is None else Tier.VRAM
 
 
+class Level(NamedTuple):
+    """What differs between a placement's levels."""
+
+    frames: int
+    """Of KV, on the device."""
+    ops: int
+    """So many of `Growth.order` have stepped down."""
+    experts: tuple[ExpertPool, ...]
+    link_ring: int
+    disk_ring: int
+    mailbox_rows: int
+
+    @classmethod
+    def of(cls, base: "Placement") -> "Level":
+        return cls(base.frames, 0, base.experts, base.link_ring, base.disk_ring, base.mailbox_rows)
+
+
+@dataclass(frozen=True, slots=True)
+class Growth:
+    """How a placement makes room for KV: see growth.py."""
+
+    order: tuple[tuple[int, Tier], ...] = ()
+    """Ops, and where each goes."""
+    levels: tuple[Level, ...] = ()
+    far_frames: int = 0
+    """In RAM, outside the workspace. Only beside a GPU are they any slower."""
+    idle_frames: int = 0
+    """Of those, the ones that are there only for conversations to wait in."""
+    offloads: bool = False
+    is_capped: bool = False
+    """The tiers' shares of the layers were given, so none may change."""
+
+
 @dataclass(frozen=True)
 class Placement:
     program: Program
@@ -58,6 +94,47 @@ class Placement:
     """The most that there is room to hand to the CPU."""
     head_table_tier: Tier = Tier.DISK
     """Of a draft head's own embedding table, if it has one."""
+    growth: Growth = field(default_factory=Growth)
+    level: int = 0
+
+    @property
+    def frames(self) -> int:
+        """Of KV, on the device."""
+        levels = self.growth.levels
+        return levels[self.level].frames if levels else self.work.frames.own_frames(self.capacity)
+
+    @property
+    def top(self) -> "Placement":
+        """With the most room for KV."""
+        return self.at(max(0, len(self.growth.levels) - 1))
+
+    def at(self, level: int) -> "Placement":
+        if level == self.level:
+            return self
+        if level not in self._levels:
+            order, there = self.growth.order, self.growth.levels[level]
+            tiers = {**self.tiers, **dict.fromkeys((op for op, _ in order), self.device_tier)}
+            found = replace(
+                self,
+                tiers=tiers | dict(order[: there.ops]),
+                experts=there.experts,
+                link_ring=there.link_ring,
+                disk_ring=there.disk_ring,
+                mailbox_rows=there.mailbox_rows,
+                level=level,
+            )
+            vars(found).update(_levels=self._levels, work=self.work)
+            self._levels[level] = found
+        return self._levels[level]
+
+    def level_with(self, frames: int) -> int:
+        """The lowest that has so many on the device, or else the top."""
+        levels = self.growth.levels
+        return next((n for n, each in enumerate(levels) if each.frames >= frames), self.top.level)
+
+    @cached_property
+    def _levels(self) -> dict[int, "Placement"]:
+        return {self.level: self}
 
     @property
     def caches_experts(self) -> bool:

@@ -5,15 +5,24 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from ntransformer.planning.account import Line, account, driver_line
-from ntransformer.planning.cost import Cost, Step, choose_offloaded, cost, draft_cost
+from ntransformer.planning.capacity import frames_needed
+from ntransformer.planning.cost import (
+    Cost,
+    Step,
+    choose_offloaded,
+    cost,
+    draft_cost,
+    far_rate,
+    frames_read,
+)
 from ntransformer.planning.drafts import Draft, ModelDraft
 from ntransformer.planning.experts import ExpertPool
+from ntransformer.planning.growth import room
 from ntransformer.planning.misses import Dealing, all_for_cpu, choose_dealing
 from ntransformer.planning.placement import Placement, Tier
 from ntransformer.planning.rates import MANY_ROWS, Rates
 from ntransformer.planning.tiering import MAILBOX_ROWS
 from ntransformer.planning.work import Work
-from ntransformer.program.memory import kv_bytes
 from ntransformer.program.ops import Experts, Group, matrices
 from ntransformer.program.rewrites import Requantized
 
@@ -65,19 +74,48 @@ class Plan:
 
         `even` says that no expert is likelier than another, which a trained router never does.
         """
+        plan = self.for_step(Step(rows, depth, sequences))
         return cost(
-            self.placement,
+            plan.placement,
             replace(self.rates, skew=0.0) if even else self.rates,
-            self.offloaded_at(rows),
+            plan.offloaded_at(rows),
             rows,
             depth=depth,
             sequences=sequences,
-            dealing=self.dealing(rows),
+            dealing=plan.dealing(rows),
         )
+
+    def for_step(self, step: Step) -> "Plan":
+        """At the level that such a pass runs at."""
+        return self.at_level(self.level_for(frames_read(self.placement, step)))
+
+    def level_for(self, frames: int) -> int:
+        """The quickest for a pass that reads so many. A few in RAM may beat another level."""
+        placement = self.placement
+        if not (level := placement.level_with(frames)) or frames > placement.top.frames:
+            return level
+        below, there = self.at_level(level - 1), self.at_level(level)
+        far = (frames - below.placement.frames) * placement.work.frames.nbytes
+        saved = there.decode.seconds - below.decode.seconds - far / far_rate(self.rates)
+        return level - 1 if saved > 0 and frames <= room(below.placement) else level
+
+    @property
+    def top(self) -> "Plan":
+        return self.at_level(self.placement.top.level)
+
+    def at_level(self, level: int) -> "Plan":
+        if level not in self._levels:
+            found = self._with(self.placement.at(level), self.rates)
+            vars(found)["_levels"] = self._levels
+            self._levels[level] = found
+        return self._levels[level]
 
     def at(self, rates: Rates) -> "Plan":
         """The same placement and draft, priced again."""
-        priced = make_plan(self.placement, rates, self.cpu_assist, self.assumed)
+        return self._with(self.placement, rates)
+
+    def _with(self, placement: Placement, rates: Rates) -> "Plan":
+        priced = make_plan(placement, rates, self.cpu_assist, self.assumed)
         kept = ("draft", "why_no_draft", "losses", "notices")
         return replace(priced, **{name: getattr(self, name) for name in kept})
 
@@ -148,7 +186,9 @@ class Plan:
 
     @property
     def kv_bytes(self) -> int:
-        return kv_bytes(self.placement.program, self.placement.capacity)
+        """The most that sequences hold between two passes, in whichever memory."""
+        layout = self.placement.work.frames
+        return frames_needed(layout, self.placement.capacity, in_pass=False) * layout.nbytes
 
     def shares(self) -> list[Share]:
         """The map of the tiers. Cached experts are shown as if spread evenly over the layers."""
@@ -182,6 +222,10 @@ class Plan:
         return dense + experts
 
     @cached_property
+    def _levels(self) -> dict[int, "Plan"]:
+        return {self.placement.level: self}
+
+    @cached_property
     def _seconds(self) -> dict[Step, float]:
         return {}
 
@@ -209,6 +253,7 @@ class Plan:
     def _time_draft(self, step: Step) -> float:
         if isinstance(self.draft, ModelDraft):
             placement = self.draft.placement
+            step = step._replace(depth=min(step.depth, placement.capacity.context))
             return draft_cost(placement, placement.work, self.rates, step, None).seconds
         if self._draft_work is None:
             return 0.0

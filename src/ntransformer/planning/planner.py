@@ -6,23 +6,33 @@ from dataclasses import dataclass, field, replace
 
 from ntransformer.errors import BudgetError, ModelError
 from ntransformer.options.loading import Options
-from ntransformer.planning.capacity import wanted_capacity
+from ntransformer.planning.capacity import BASE_TOKENS, wanted_capacity
 from ntransformer.planning.draft_worth import objection
 from ntransformer.planning.drafts import Draft, Importance
-from ntransformer.planning.layout import Modes, Workspace, lay_out
+from ntransformer.planning.layout import Modes, lay_out
 from ntransformer.planning.losses import describe_losses, redundant_layers
 from ntransformer.planning.modes import DraftSource, choose_source, fit_modes, suits_kv_type
-from ntransformer.planning.placement import Budget, Placement, Tier
+from ntransformer.planning.placement import Budget, Placement, Tier, Workspace
 from ntransformer.planning.plan import Plan, make_plan
 from ntransformer.planning.rates import Rates
 from ntransformer.planning.rounds import MOST_NODES
 from ntransformer.planning.tiering import TooSmallError
-from ntransformer.program.batch import PAGE_SIZE
+from ntransformer.program.batch import PAGE_SIZE, pages_for
+from ntransformer.program.memory import align
 from ntransformer.program.ops import Program
 from ntransformer.program.rewrites import without_layers
 
 CONTEXT_STEPS = 128
 """A refusal names the longest context that fits, to within this part of the one asked for."""
+
+VRAM_STEP = 64 << 20
+"""Where it has to be searched for, the smallest budget is found to within this."""
+
+LEAST_CONTEXT = 512
+"""With no -c, a budget that holds less is refused."""
+
+IDLE_SHARE = 0.5
+"""With no --ram, idle conversations leave the rest of the spare RAM to other programs."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +71,7 @@ def plan(programs: Programs, hardware: Hardware, options: Options) -> Plan:
             if source is not None and source.optional(options):
                 raise
             raise _refusal(programs, hardware, options, source, error) from None
-        rates = rates or hardware.rates(placement)
+        rates = rates or hardware.rates(placement.top)
         return replace(
             make_plan(placement, rates, options.cpu_assist, hardware.assumed),
             draft=draft,
@@ -139,9 +149,21 @@ def _place(
         guesses=None if options.spec == "off" else options.draft_nodes or 0,
         offload=options.cpu_assist != "off",
         layer_caps={tier: cap for tier, cap in caps.items() if cap is not None},
+        draft_tokens=options.kv_tokens or options.parallel * min(context, BASE_TOKENS),
+        least_pages=_least_pages(options, context),
+        idle_share=0 if options.kv_tokens else IDLE_SHARE if options.ram is None else 1,
     )
     wanted = wanted_capacity(options, context, on_gpu=budget.vram is not None)
     return lay_out(program, budget, wanted, hardware.workspace, modes)
+
+
+def _least_pages(options: Options, context: int) -> int | None:
+    if options.ctx_size is not None:
+        return None
+    if options.kv_tokens:
+        return pages_for(max(options.kv_tokens, min(context, BASE_TOKENS)))
+    each = LEAST_CONTEXT if options.parallel == 1 else BASE_TOKENS
+    return options.parallel * pages_for(min(context, each))
 
 
 def _refusal(
@@ -158,8 +180,34 @@ def _refusal(
             _place(programs, hardware, options.exact(), source)
         except TooSmallError as exact:
             options, error = options.exact(), exact
+    error = _lowered(programs, hardware, options, source, error)
     ways = list(_ways_to_fit(programs, hardware, options))
     return BudgetError(f"{error} This one is enough with {', or '.join(ways)}." if ways else error)
+
+
+def _lowered(
+    programs: Programs,
+    hardware: Hardware,
+    options: Options,
+    source: DraftSource | None,
+    error: TooSmallError,
+) -> TooSmallError:
+    """The error counts on VRAM for all KV, but RAM can take what lies beyond the base."""
+    budget = hardware.budget
+    if error.memory != Tier.VRAM or options.parallel * (options.ctx_size or 0) <= BASE_TOKENS:
+        return error
+
+    def works(vram: int) -> bool:
+        try:
+            _place(programs, replace(hardware, budget=replace(budget, vram=vram)), options, source)
+        except TooSmallError:
+            return False
+        return True
+
+    given = budget.limits[Tier.VRAM]
+    sizes = range(align(given, VRAM_STEP), error.least, VRAM_STEP)
+    found = sizes[bisect_left(sizes, True, key=works) :]
+    return TooSmallError(Tier.VRAM, given, found[0], error.beside) if found else error
 
 
 def _ways_to_fit(programs: Programs, hardware: Hardware, options: Options) -> Iterator[str]:
@@ -176,7 +224,8 @@ def _ways_to_fit(programs: Programs, hardware: Hardware, options: Options) -> It
     fewer = replace(options, parallel=1, kv_tokens=None)
     if options.parallel > 1 and fits(programs, hardware, fewer):
         yield "--parallel 1"
-    context = options.context(programs.context)
+    context = options.ctx_size or LEAST_CONTEXT
+    context = min(context, programs.context)
     step = PAGE_SIZE * max(1, context // (PAGE_SIZE * CONTEXT_STEPS))
     shorter = range(step, context, step)
     if shorter and fits_in(shorter[0]):

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from ntransformer.planning.experts import ExpertPool
 from ntransformer.planning.placement import Tier, op_sizes
 from ntransformer.planning.plan import Plan, make_plan
 from ntransformer.planning.tiering import fill_groups
@@ -11,7 +12,7 @@ from ntransformer.program.rewrites import Requantized
 
 def without_draft(plan: Plan) -> Plan:
     """Nothing moves but toward the device. What dense ops leave goes to a GPU's expert cache."""
-    placement, room = plan.placement, plan.draft_bytes
+    placement, room = plan.placement.at(0), plan.draft_bytes
     program, tiers = placement.program, dict(placement.tiers)
     sizes = {
         op: size
@@ -22,13 +23,25 @@ def without_draft(plan: Plan) -> Plan:
         there = {op: size for op, size in sizes.items() if tiers[op] == tier}
         for op in fill_groups(program.groups, there, room):
             tiers[op], room = placement.device_tier, room - sizes[op]
-    pools = []
+    gains = []
     for pool in placement.experts:
         more = min(pool.ram, room // pool.slot_bytes) if pool.spare_vram else 0
         room -= more * pool.slot_bytes
-        ram, spare_ram = pool.ram - more, pool.spare_ram + more
-        pools.append(replace(pool, vram=pool.vram + more, ram=ram, spare_ram=spare_ram))
-    placement = replace(placement, tiers=tiers, experts=tuple(pools))
+        gains.append(more)
+    levels = tuple(
+        level._replace(experts=tuple(map(_gaining, level.experts, gains)))
+        for level in placement.growth.levels
+    )
+    pools = map(_gaining, placement.experts, gains)
+    growth = replace(placement.growth, levels=levels)
+    placement = replace(placement, tiers=tiers, experts=tuple(pools), growth=growth)
+    placement = placement.at(plan.placement.level)
     plain = make_plan(placement, plan.rates, plan.cpu_assist, plan.assumed)
     why = "The draft model did not pay, and has given its memory to the weights."
     return replace(plain, why_no_draft=why, losses=plan.losses)
+
+
+def _gaining(pool: ExpertPool, more: int) -> ExpertPool:
+    return replace(
+        pool, vram=pool.vram + more, ram=pool.ram - more, spare_ram=pool.spare_ram + more
+    )

@@ -9,6 +9,7 @@ from ntransformer.planning.account import Line, host_reservations, mailbox_bytes
 from ntransformer.planning.packing import BLOCK
 from ntransformer.planning.placement import (
     Budget,
+    Growth,
     Placement,
     Tier,
     op_sizes,
@@ -44,7 +45,7 @@ class TooSmallError(BudgetError):
             f"{given / 2**20:,.0f} MiB of {memory.upper()} is too little for this model{beside}. "
             f"The smallest budget that works is --{memory} {-(-least // 2**20)}MiB."
         )
-        self.memory = memory
+        self.memory, self.least, self.beside = memory, least, beside
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,9 +130,7 @@ def settle(
         if offload and (rest or cached):
             lacking = sum((p.count - p.vram + p.spare_vram) * p.slot_bytes for p in pools)
             idle = room[Tier.RAM] - sum(rest.values()) - (lacking if cached else 0)
-            most = EXPERT_MAILBOX_ROWS if cached else MAILBOX_ROWS
-            rows = min(most, capacity.own_rows or most, capacity.rows)
-            mailbox_rows = _mailbox_rows(program, rows, idle, spare)
+            mailbox_rows = fitting_mailbox(program, capacity, idle, spare, cached=cached)
             room[Tier.RAM] -= mailbox_bytes(program, mailbox_rows)
         found = _split(program, rest, rest, room[Tier.RAM] - for_experts, 1, ())
         if found is None:
@@ -144,9 +143,9 @@ def settle(
         tiers |= dict.fromkeys(device.kept, Tier.VRAM)
     tied = next((tiers[op] for op in ops_reading(program, program.table)), Tier.DISK)
     rings = (device.ring if on_gpu else 0, host.ring)
-    return Placement(
-        program, budget, capacity, workspace, tiers, tied, *rings, tuple(pools), mailbox_rows
-    )
+    growth = Growth(offloads=offload, is_capped=bool(layer_caps))
+    held = (tiers, tied, *rings, tuple(pools), mailbox_rows)
+    return Placement(program, budget, capacity, workspace, *held, growth=growth)
 
 
 def spread(sizes: Sequence[int], room: int) -> list[int]:
@@ -164,8 +163,12 @@ def spread(sizes: Sequence[int], room: int) -> list[int]:
     return chosen
 
 
-def _mailbox_rows(program: Program, rows: int, idle: int, spare: int) -> int:
+def fitting_mailbox(
+    program: Program, capacity: Capacity, idle: int, spare: int, *, cached: bool
+) -> int:
     """A large one only in RAM that no weight wants, and none if the model could not run with it."""
+    most = EXPERT_MAILBOX_ROWS if cached else MAILBOX_ROWS
+    rows = min(most, capacity.own_rows or most, capacity.rows)
     while rows > SMALL_MAILBOX_ROWS and mailbox_bytes(program, rows) > idle:
         rows = max(SMALL_MAILBOX_ROWS, rows // 2)
     while rows and mailbox_bytes(program, rows) > spare:

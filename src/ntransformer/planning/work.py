@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from ntransformer.program.frames import FrameLayout
 from ntransformer.program.ops import (
     Attention,
     Convolve,
@@ -36,6 +37,7 @@ class Work:
     state_bytes: int
     """Of one sequence's recurrent states."""
     expert_layers: range
+    frames: FrameLayout
 
     @classmethod
     def of(cls, program: Program, kv_type: str) -> "Work":
@@ -52,4 +54,5 @@ class Work:
             ),
             sum(4 * program.recurrents[state].values for state in written),
             range(layers[0], layers[-1] + 1) if layers else range(0),
+            FrameLayout.of(program, kv_type),
         )

@@ -14,10 +14,39 @@ MAX_PENALIZED = 64
 
 MAX_RANKED = 16
 
+MOST_TREE_NODES, MOST_LISTED_PAGES = 1 << 14, 1 << 18
+"""Of all spans of a batch together. The second gives way to a pool that is larger still."""
+
+SPARE_WINDOWS = 0.15
+"""Beside the state that sequences need, the share that windows may take for prefixes' sake."""
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_SIZE)
+
+
+class WindowRoom(NamedTuple):
+    """For the layers that see only the latest tokens."""
+
+    tokens: int
+    pages: int
+    """Whose windowed KV all sequences may hold between two steps."""
+    ratio: float
+    """Of a page's bytes in the full layers to those in these."""
+
+    @property
+    def lease(self) -> int:
+        """The most pages that one sequence holds between two steps."""
+        return pages_for(self.tokens) + 2
+
+    def first_page(self, computed: int) -> int:
+        """That a token sees if it follows so many."""
+        return max(0, computed + 1 - self.tokens) // PAGE_SIZE
+
 
 @dataclass(frozen=True, slots=True)
 class Capacity:
-    """The largest batch an executor accepts. All memory for it is reserved at load."""
+    """The largest batch an executor accepts. All memory for it is set aside at load."""
 
     rows: int
     outputs: int
@@ -25,7 +54,7 @@ class Capacity:
     context: int
     """Tokens in one sequence."""
     pages: int
-    """In the pool that all sequences share."""
+    """That all sequences may hold at once."""
     kv_type: str = "f16"
     states: int = 0
     """Slots for the recurrent states of running sequences, if the model has any."""
@@ -38,6 +67,21 @@ class Capacity:
     own_rows: int = 0
     """If given, scratch is reserved for only so many, and a larger batch borrows the expert
     cache's memory."""
+    frames: int | None = None
+    """Of KV, in the workspace. If given, they belong to no page until the page table says so."""
+    idle_pages: int = 0
+    """Further pages, for what no sequence holds but a later one may start from."""
+    windows: WindowRoom | None = None
+
+    @property
+    def tree_nodes(self) -> int:
+        return min(self.sequences * self.context, MOST_TREE_NODES)
+
+    @property
+    def listed_pages(self) -> int:
+        """The most that a batch's chains may have, counting one that they share for each."""
+        each = pages_for(self.context)
+        return min(self.sequences * each, max(MOST_LISTED_PAGES, self.pages, each))
 
     def borrows(self, rows: int) -> bool:
         return 0 < self.own_rows < rows

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from ntransformer.program.batch import PAGE_SIZE, Capacity
+from ntransformer.program.batch import Capacity
 from ntransformer.program.ops import Op, Program, Value, inputs
 
 ALIGNMENT = 256
@@ -58,11 +58,6 @@ def _lay_out(
         live.append((offset, offset + size, last_reader.get(op.dst, index)))
         total = max(total, offset + size)
     return total
-
-
-def kv_bytes(program: Program, capacity: Capacity) -> int:
-    tokens = capacity.pages * PAGE_SIZE
-    return sum(align(tokens * state.token_bytes(capacity.kv_type)) for state in program.states)
 
 
 @dataclass(frozen=True, slots=True)

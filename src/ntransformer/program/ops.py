@@ -174,6 +174,9 @@ class Attention:
     scale: float
     sinks: Tensor | None = None
     """For each head, a score that joins the softmax but has no value."""
+    growth: float = 0.0
+    period: int = 1
+    """A query at position p is also multiplied by 1 + growth · ln(1 + floor(p / period))."""
 
 
 @dataclass(frozen=True, slots=True)

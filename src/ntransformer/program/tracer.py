@@ -143,14 +143,23 @@ class Tracer:
         return self._emit(QkNorm(qkv.value, dst, heads, kv, halves, *norms, gated))
 
     def attend(
-        self, qkv: Node, heads: int, kv: KvState, rope: Rope, scale: float, sinks: Tensor | None
+        self,
+        qkv: Node,
+        heads: int,
+        kv: KvState,
+        rope: Rope,
+        scale: float,
+        sinks: Tensor | None,
+        temperature: tuple[float, int] = (0.0, 1),
     ) -> Node:
+        """`temperature` is `Attention`'s growth and period."""
         if rope not in self._angles:
             self._angles[rope] = self._emit(RopeTable(rope, self._value(rope.dims))).value
         self._states.append(kv)
         dst, state = self._value(heads * kv.head_size), len(self._states) - 1
         angles = self._angles[rope]
-        return self._emit(Attention(qkv.value, angles, dst, heads, kv, state, scale, sinks))
+        op = Attention(qkv.value, angles, dst, heads, kv, state, scale, sinks, *temperature)
+        return self._emit(op)
 
     def gate(self, x: Node, gates: Node, head_size: int) -> Node:
         return self._emit(Gate(x.value, gates.value, self._value(x.width), head_size))

@@ -15,7 +15,7 @@ import numpy as np
 from ntransformer.devices.base import Device, Executor, HostDevice
 from ntransformer.planning.cost import offloadable
 from ntransformer.planning.packing import BLOCK
-from ntransformer.planning.plan import Plan
+from ntransformer.planning.placement import Placement
 from ntransformer.planning.schedule import through_mailbox
 from ntransformer.program.batch import Batch, Capacity, Span
 from ntransformer.program.mailbox import (
@@ -48,12 +48,17 @@ _Errand = Callable[[], float]
 
 class HandOff:
     def __init__(
-        self, plan: Plan, weights: Weights, gpu: Device, executor: Executor, cpu: HostDevice
+        self,
+        placement: Placement,
+        weights: Weights,
+        gpu: Device,
+        executor: Executor,
+        cpu: HostDevice,
     ) -> None:
-        program, rows = plan.placement.program, plan.placement.mailbox_rows
-        groups = (g.ops for g in offloadable(plan.placement))
+        program, rows = placement.program, placement.mailbox_rows
+        groups = (g.ops for g in offloadable(placement))
         ffns = [through_mailbox(program.ops[ops.start : ops.stop]) for ops in groups]
-        experts = program.experts if plan.placement.caches_experts else []
+        experts = program.experts if placement.caches_experts else []
         width = program.table.columns
         layout = Mailbox.of(rows, width, experts[0].used if experts else 1)
         self.addresses = layout.addresses(gpu.allocate_mapped(layout.nbytes))

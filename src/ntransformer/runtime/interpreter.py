@@ -67,12 +67,12 @@ class Interpreter:
         link: Link | None,
         reader: Reader,
         weights: Weights,
-        hand_off: HandOff | None,
-        cache: ExpertCache | None,
         hook: Hook | None,
     ) -> None:
         self.plan, self._executor, self._link, self._reader = plan, executor, link, reader
-        self._weights, self._hand_off, self.cache, self.hook = weights, hand_off, cache, hook
+        self._weights, self.hook = weights, hook
+        self.hand_off: HandOff | None = None
+        self.cache: ExpertCache | None = None
         self._bound: dict[tuple[bool, tuple[Group, ...], Dealing | None], BoundSchedule] = {}
         self._by_rows: dict[tuple[bool, int], BoundSchedule] = {}
         self._stream: Stream | None = None
@@ -88,7 +88,7 @@ class Interpreter:
         rows = len(tokens)
         bound = self._by_rows.get((drafting, rows)) or self._choose(drafting, rows)
         cache = self.cache if bound.cached_layers else None
-        hand_off = self._hand_off if bound.is_served or bound.dealing else None
+        hand_off = self.hand_off if bound.is_served or bound.dealing else None
         try:
             if self._in_pass:
                 self._recover()
@@ -129,8 +129,8 @@ class Interpreter:
         """Stops streaming and forgets what was fetched ahead."""
         self._flowing = None
         # First, since the stream's threads may be waiting for a GPU that waits for the CPU.
-        if self._hand_off is not None:
-            self._hand_off.halt()
+        if self.hand_off is not None:
+            self.hand_off.halt()
         # A stream is kept until it has stopped, since stopping can be interrupted too.
         if self._stream is not None:
             self._stream.stop()
@@ -181,21 +181,23 @@ class Interpreter:
     def _measured(self, batch: Batch, bound: BoundSchedule, began: float, fetched: int) -> Pass:
         placement, ended, cache = self.plan.placement, perf_counter(), self.cache
         cpu_bytes, cpu_seconds = float(bound.offloaded_bytes), 0.0
-        if self._hand_off and bound.is_served:
+        if self.hand_off and bound.is_served:
             cpu_bytes += cache.missed_bytes - fetched if cache and bound.dealing else 0
-            cpu_seconds = self._hand_off.busy_seconds
+            cpu_seconds = self.hand_off.busy_seconds
         elif not (placement.on_gpu or placement.experts):
             cpu_bytes, cpu_seconds = placement.work.matrix_bytes, ended - began
         # With no outputs the head is skipped, and a cache does not count a wider pass's misses.
         cpu_bytes *= bool(batch.outputs) and batch.rows <= MANY_ROWS
-        hits, uses = cache.last_hits if cache and not batch.routing else (0, 0)
+        hits, uses = (
+            cache.last_hits if cache and bound.cached_layers and not batch.routing else (0, 0)
+        )
         link, disk = bound.streamed_bytes * placement.on_gpu, placement.tier_bytes[Tier.DISK]
         return Pass(batch.rows, began, ended, link, disk, cpu_bytes, cpu_seconds, hits, uses)
 
     def _choose(self, drafting: bool, rows: int) -> BoundSchedule:
-        offloaded = self.plan.offloaded_at(rows) if self._hand_off and not drafting else ()
+        offloaded = self.plan.offloaded_at(rows) if self.hand_off and not drafting else ()
         dealing = None
-        if self.cache and self._hand_off:
+        if self.cache and self.hand_off:
             dealing = self.plan.dealing(rows, fetches=self.cache.is_fetchable)
         key = drafting, offloaded, dealing
         if key not in self._bound:
@@ -215,7 +217,8 @@ class Interpreter:
         addresses = dict(self._weights.on_device)
         for slot in slots:
             addresses |= self._weights.in_slot(slot)
-        if self.cache:
+        is_cached = self.cache is not None and placement.caches_experts
+        if self.cache and is_cached:
             addresses |= self.cache.addresses(dealt=dealing is not None)
         runs = {
             id(task): self._subgraph(task, addresses, dealing is not None)
@@ -227,7 +230,7 @@ class Interpreter:
             for t in order.tasks
         )
         program = (drafting and placement.program.draft) or placement.program
-        layers = [op.layer for op in program.ops if self.cache and isinstance(op, Experts)]
+        layers = [op.layer for op in program.ops if is_cached and isinstance(op, Experts)]
         return BoundSchedule(
             order,
             actions,
@@ -240,8 +243,8 @@ class Interpreter:
         )
 
     def _subgraph(self, task: Run, addresses: Mapping[str, int], dealt: bool) -> Subgraph:
-        if self._hand_off and (dealt or task.jobs):
-            addresses = {**addresses, **self._hand_off.addresses}
+        if self.hand_off and (dealt or task.jobs):
+            addresses = {**addresses, **self.hand_off.addresses}
         return self._executor.bind(task.ops, addresses)
 
     def _action(self, task: Task) -> Callable[[], None]:

@@ -1,4 +1,4 @@
-"""Brings tensors from the file into host memory or onto the device, once, at load."""
+"""Brings tensors from the file into host memory or onto the device."""
 
 import logging
 from collections import deque
@@ -49,7 +49,7 @@ class Loader:
         self._buffers: list[HostBuffer] = []
         cleanup.callback(self._buffers.clear)
         cleanup.callback(reader.cancel)
-        self._pinning = True
+        self._pinning, self._pinned = True, set[int]()
         self._advance(0)
 
     def host_memory(self, nbytes: int) -> int:
@@ -60,7 +60,10 @@ class Loader:
         """Whether it is pinned."""
         if self._link is None or not self._pinning or not nbytes:
             return False
+        if until is None and address in self._pinned:
+            return True
         if self._link.pin(address, nbytes):
+            self._pinned.update([address] * (until is None))
             (until or self._cleanup).callback(self._link.unpin, address)
         else:
             self._pinning = False

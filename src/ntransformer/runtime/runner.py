@@ -12,19 +12,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ntransformer.devices.base import Device, Executor, HostDevice
-from ntransformer.errors import BudgetError, StorageError, closed_model
+from ntransformer.errors import closed_model
 from ntransformer.planning.corrections import Corrections
 from ntransformer.planning.drafts import ModelDraft
 from ntransformer.planning.plan import Plan, make_plan
-from ntransformer.planning.promotion import without_draft
 from ntransformer.planning.rates import Rates
 from ntransformer.program.batch import Batch, ExpertUses, Replay, StepResult
 from ntransformer.progress import Progress, silent
-from ntransformer.runtime.experts.cache import ExpertCache
-from ntransformer.runtime.hand_off import HandOff
-from ntransformer.runtime.interpreter import Hook, Interpreter
+from ntransformer.runtime.interpreter import Hook
 from ntransformer.runtime.loader import Requantizer
+from ntransformer.runtime.pager import Pager
+from ntransformer.runtime.state_room import StateRoom
 from ntransformer.runtime.tenant import Tenant
+from ntransformer.runtime.tiers import Tiers
 from ntransformer.runtime.weights import Weights
 from ntransformer.storage.memory import THREAD_PREFIX
 from ntransformer.storage.reader import Reader
@@ -77,20 +77,14 @@ class Runner:
             )
             cleanup.callback(executor.close)
             self.capacity = executor.capacity
+            pager = Pager(executor, device.link, placement.growth.far_frames)
+            cleanup.callback(pager.close)
             self.weights = weights = Weights(
                 placement, device, reader, cleanup, progress, requantizer
             )
-            hand_off = cache = None
-            if cpu is not None and plan.mailbox_rows:
-                hand_off = HandOff(plan, weights, device, executor, cpu)
-                cleanup.callback(hand_off.close)
-            if (store := weights.experts) and placement.caches_experts:
-                cache = ExpertCache(plan, store, weights, device, executor, reader, hand_off)
-                cleanup.callback(cache.halt)
-            self.interpreter = Interpreter(
-                plan, executor, device.link, reader, weights, hand_off, cache, hook
-            )
-            cleanup.callback(self.interpreter.drain)
+            self._tiers = Tiers(plan, weights, device, executor, reader, cpu, hook, cleanup)
+            self.interpreter = self._tiers.interpreter
+            self.room = StateRoom(pager, self._tiers)
             # A runner that is dropped unclosed must still stop its threads before its memory goes.
             self._close = weakref.finalize(self, _release, cleanup.pop_all())
         if placement.program.draft:
@@ -124,6 +118,7 @@ class Runner:
         if not self._close.alive:
             raise closed_model()
         interpreter = self.interpreter
+        self.room.before_step(batch)
         result = interpreter.step(batch, drafting=self.shares_state)
         done = interpreter.last_pass
         if self.on_correction and done and (rates := self._corrections.after(self.plan, done)):
@@ -138,33 +133,39 @@ class Runner:
     def dismiss_draft(self) -> None:
         """Closes a draft model, and moves streamed weights into the memory that it had."""
         assert self.draft is not None and not self.shares_state
-        old, new = self.plan.placement, without_draft(self.plan)
         self.draft.close()
         self.draft = None
-        moved = [op for op, tier in new.placement.tiers.items() if tier != old.tiers[op]]
-        try:
-            with self.interpreter.moving_weights():
-                self.weights.promote(moved, self.device)
-                if cache := self.interpreter.cache:
-                    cache.grow(new.placement.experts, self.device)
-        except (BudgetError, StorageError) as error:
-            log.warning("The draft model did not pay, but its memory stays unused. %s", error)
-        else:
-            self.interpreter.replan(new)
-            log.info("%s", new.why_no_draft)
+        self._tiers.take_drafts_memory()
 
     def logits(self, rows: range) -> NDArray[np.float32]:
         """Of these outputs of the last step."""
         return self.executor.read(self.plan.placement.program.logits, rows)
 
     def move_kv(self, moves: Sequence[tuple[int, int]]) -> None:
-        self.executor.move_kv(moves)
+        executor = self.executor
+        if moves:
+            self.room.before_moves(moves)
+            executor.move_kv(moves)
 
     def read_page(self, page: int) -> bytes:
         return self.executor.read_page(page)
 
-    def write_page(self, page: int, data: bytes) -> None:
-        self.executor.write_page(page, data)
+    def write_page(self, page: int, data: bytes, *, window: bool = True) -> None:
+        executor = self.executor
+        self.room.before_writing(page, window=window)
+        executor.write_page(page, data)
+
+    def discard(self, page: int) -> None:
+        self.room.discard(page)
+
+    def discard_window(self, page: int) -> None:
+        self.room.discard(page, only_window=True)
+
+    def hand_over_window(self, source: int, target: int) -> None:
+        self.room.hand_over_window(source, target)
+
+    def forget_pages(self, shed: Callable[[bool], bool]) -> None:
+        self.room.forget(shed)
 
     def replay(self, paths: Sequence[Replay]) -> None:
         self.executor.replay(paths)

@@ -13,9 +13,12 @@ from ntransformer.program.batch import Batch, Span, StepResult
 SHORT_LAG = 2
 """Tokens that a draft model lacks after a round: the one drawn, and a leaf that it never ran."""
 
+SINKS = 4
+"""Attention leans on a text's first tokens, however far back they are."""
+
 
 class Draft(StateMemory, Protocol):
-    """A cheaper program with the model's vocabulary and context."""
+    """A cheaper program with the model's vocabulary."""
 
     @property
     def shares_state(self) -> bool:
@@ -55,12 +58,17 @@ class SharedStates:
 
 
 class OwnStates:
-    """For a draft model. It reads a text only once it is about to guess at it."""
+    """For a draft model. It reads a text only once it is about to guess at it.
+
+    Of one that is too long for it, it reads the first few tokens and the end.
+    """
 
     root = -1
 
-    def __init__(self, draft: Draft) -> None:
-        self._draft, self.cache = draft, SequenceCache(draft)
+    def __init__(self, draft: Draft, context: int) -> None:
+        self._draft, self.cache, own = draft, SequenceCache(draft), draft.capacity.context
+        self._longest = own if own >= context else own - own // 16
+        self._skipped: dict[Sequence, int] = {}
         self._states: dict[Sequence, SequenceState] = {}
         self._cached: dict[Sequence, int] = {}
 
@@ -69,7 +77,7 @@ class OwnStates:
         self._tidy()
         unread = 0
         for sequence in sequences:
-            state, length = self.of(sequence), len(sequence.tokens)
+            length = len((state := self.of(sequence)).tokens)
             if sequence not in self._cached:
                 known = self.cache.cached(state.tokens, length - 1) if state.reusable else 0
                 self._cached[sequence] = known
@@ -82,7 +90,7 @@ class OwnStates:
         cache, rows = self.cache, self.cache.capacity.rows
         short = SHORT_LAG if SHORT_LAG * len(sequences) <= rows else 1
         for sequence in sequences:
-            state, last = self.of(sequence), len(sequence.tokens) - 1
+            last = len((state := self.of(sequence)).tokens) - 1
             if not self._allocate(state, sequences) or last - state.computed < short:
                 continue
             while state.computed < last:
@@ -93,9 +101,16 @@ class OwnStates:
                     cache.commit(state, span.end)
 
     def of(self, sequence: Sequence) -> SequenceState:
+        text = sequence.tokens
         if sequence not in self._states:
-            self._states[sequence] = SequenceState(sequence.tokens, sequence.request.reuse_prefix)
-        return self._states[sequence]
+            self._skipped[sequence] = skipped = self._to_skip(sequence)
+            tokens = text[:SINKS] if skipped else text
+            self._states[sequence] = SequenceState(tokens, sequence.request.reuse_prefix)
+        state = self._states[sequence]
+        if skipped := self._skipped[sequence]:
+            del state.tokens[len(text) - skipped :]
+            state.tokens += text[skipped + len(state.tokens) :]
+        return state
 
     def start(self, states: list[SequenceState]) -> list[Span]:
         with self._bookkeeping():
@@ -116,11 +131,17 @@ class OwnStates:
         if self.cache.dirty:
             self.cache.reset()
         self.cache.roll_back()
-        for sequence in [each for each in self._states if not each.state.is_held]:
-            with self._bookkeeping():
-                self.cache.free(self._states[sequence])
-                self._cached.pop(sequence, None)
-                del self._states[sequence]
+        for sequence in list(self._states):
+            if not sequence.state.is_held or self._to_skip(sequence) != self._skipped[sequence]:
+                with self._bookkeeping():
+                    self.cache.free(self._states[sequence])
+                    self._cached.pop(sequence, None)
+                    del self._states[sequence], self._skipped[sequence]
+
+    def _to_skip(self, sequence: Sequence) -> int:
+        """In long strides, so that a chat's next turn mostly finds what its last one has left."""
+        stride = self._longest // 2
+        return max(0, -(-(len(sequence.tokens) - self._longest) // stride)) * stride
 
     def _allocate(self, state: SequenceState, round: list[Sequence]) -> bool:
         cache = self.cache

@@ -47,7 +47,8 @@ class Drafter:
         self.budget = OverheadBudget(_OVERHEAD, _SET_UP_RESERVE)
         self._draft, self._clock = draft, clock
         self._predict, self._predict_draft = predict, predict_draft
-        self._states = SharedStates(cache) if draft.shares_state else OwnStates(draft)
+        context = cache.capacity.context
+        self._states = SharedStates(cache) if draft.shares_state else OwnStates(draft, context)
         self._calibration = Calibration()
         self._costs: dict[int, Costs] = {}
         self._rows = min(draft.capacity.rows, draft.capacity.outputs)

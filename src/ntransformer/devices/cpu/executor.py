@@ -2,7 +2,7 @@
 
 import ctypes
 from array import array
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,12 +14,14 @@ from ntransformer.devices.cpu.lowering import Lowering, check_state
 from ntransformer.devices.cpu.pool import Calls, Pool
 from ntransformer.devices.cpu.recurrent import RecurrentStates
 from ntransformer.devices.cpu.workspace import lay_out_workspace
+from ntransformer.devices.pages import PageTable
 from ntransformer.errors import DeviceError
-from ntransformer.program.batch import PAGE_SIZE, Batch, Capacity, Replay, Span, StepResult
+from ntransformer.program.batch import Batch, Capacity, Replay, Span, StepResult
+from ntransformer.program.frames import FrameLayout
 from ntransformer.program.mailbox import ANSWERED, EXPECTED, FORESEEN, POSTED
 from ntransformer.program.ops import Op, Program, RopeTable, Value
 from ntransformer.program.sampling import draw_token, rank_tokens
-from ntransformer.storage.memory import HostBuffer
+from ntransformer.storage.memory import HostBuffer, view
 
 
 class Reached:
@@ -81,9 +83,12 @@ class CpuExecutor:
         self._base = base = buffer.address
         room = buffer.array[layout.recurrents.start : layout.recurrents.stop]
         self._recurrent: RecurrentStates | None = RecurrentStates(pool, program, capacity, room)
+        frames = FrameLayout.of(program, capacity.kv_type)
+        self.pages = PageTable(frames, capacity, base + layout.kv)
         self._states = (C.Kv * len(program.states))()
-        for kv, state, at in zip(self._states, program.states, layout.states, strict=True):
-            kv.pages, kv.heads, kv.head_size = base + at, state.heads, state.head_size
+        for kv, state, place in zip(self._states, program.states, frames.places, strict=True):
+            kv.part, kv.in_frame = place.part, place.offset
+            kv.heads, kv.head_size = state.heads, state.head_size
             kv.quantized = capacity.kv_type == "q8_0"
         self._step = C.Step(
             pool=pool.handle,
@@ -159,26 +164,33 @@ class CpuExecutor:
         return StepResult([best[0][0] for best in ranked], ranked)
 
     def move_kv(self, moves: Sequence[tuple[int, int]]) -> None:
-        if not moves:
-            return
-        slots = array("i", [slot for move in moves for slot in move])
-        if min(slots) < 0 or max(slots) >= self._capacity.pages * PAGE_SIZE:
-            raise ValueError("a slot lies outside the pool")
-        job = C.Moves(
-            layers=ctypes.addressof(self._states),
-            slots=slots.buffer_info()[0],
-            layer_count=len(self._states),
-            count=len(moves),
-        )
-        self.run(self._pool.prepare([("move_kv", job)]))
+        for part, slots in enumerate(self.pages.slots(moves) if moves else ()):
+            job = C.Moves(
+                layers=ctypes.addressof(self._states),
+                slots=slots.ctypes.data,
+                layer_count=len(self._states),
+                part=part,
+                count=len(slots),
+            )
+            self.run(self._pool.prepare([("move_kv", job)]))
 
     def read_page(self, page: int) -> bytes:
-        return b"".join(part.tobytes() for part in self._parts_of(page))
+        self._open_memory()
+        return b"".join(
+            view(at, size) if at else bytes(size) for at, size in self.pages.pieces(page)
+        )
 
     def write_page(self, page: int, data: bytes) -> None:
-        left = np.frombuffer(data, np.uint8)
-        for part in self._parts_of(page):
-            part[:], left = left[: len(part)], left[len(part) :]
+        self._open_memory()
+        left = memoryview(data)
+        for address, size in self.pages.pieces(page):
+            if address:
+                view(address, size)[:] = left[:size]
+            left = left[size:]
+
+    def copy_frame(self, target: int, source: int) -> None:
+        self._open_memory()
+        ctypes.memmove(target, source, self.pages.layout.nbytes)
 
     def replay(self, paths: Sequence[Replay]) -> None:
         self._open_recurrent().replay(paths)
@@ -218,13 +230,6 @@ class CpuExecutor:
             raise _closed()
         return self._recurrent
 
-    def _parts_of(self, page: int) -> Iterator[NDArray[np.uint8]]:
-        if not 0 <= page < self._capacity.pages:
-            raise ValueError("a page lies outside the pool")
-        for state, start in zip(self._program.states, self._layout.states, strict=True):
-            size = PAGE_SIZE * state.token_bytes(self._capacity.kv_type)
-            yield self._open_memory()[start + page * size :][:size]
-
     def _rows(self, value: Value) -> NDArray[np.float32]:
         shape = (self._step.outputs if value.per_output else self._step.rows, value.width)
         return np.ndarray(shape, np.float32, self._open_memory().data, self._layout.values[value])
@@ -243,29 +248,28 @@ class CpuExecutor:
         spans: list[ctypes.Structure] = []
         positions: list[int] = []
         lists: list[int] = []
-        pool, recurrent = self._capacity.pages, self._open_recurrent()
-        for span in batch.spans:
+        recurrent, listed = self._open_recurrent(), self.pages.listed(batch.spans)
+        self._frames = self.pages.addresses(listed)
+        self._step.frames, self._step.listed_pages = self._frames.ctypes.data, len(listed.pages)
+        for span, first_page in zip(batch.spans, listed.starts, strict=False):
             _check_shape(span)
-            needed = -(-span.end // PAGE_SIZE) if self._program.states else 0
-            pages, parents = span.pages[:needed], span.parents or ()
-            if len(pages) < needed or (pages and not 0 <= min(pages) <= max(pages) < pool):
-                raise ValueError("a span's pages lie outside the pool")
+            parents = span.parents or ()
             checkpoints = recurrent.checkpoints_of(span)
             described = C.Span(
                 first_row=len(positions),
                 rows=len(span.tokens),
                 start=span.start,
                 chain_length=span.chain_length,
-                pages=len(lists),
-                parents=len(lists) + len(pages),
-                checkpoints=len(lists) + len(pages) + len(parents),
+                pages=first_page,
+                parents=len(lists),
+                checkpoints=len(lists) + len(parents),
                 checkpoint_count=len(checkpoints) // 2,
                 recurrent=span.recurrent,
                 journal=span.journal,
             )
             spans.append(described)
             positions += span.positions()
-            lists += (*pages, *parents, *checkpoints)
+            lists += (*parents, *checkpoints)
         return spans, positions, lists
 
 

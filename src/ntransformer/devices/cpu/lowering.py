@@ -168,6 +168,7 @@ class Lowering:
     def _attention(self, op: ops.Attention) -> Any:
         arguments = self._store_kv(op)
         arguments.window, arguments.scale = min(op.kv.window or NO_WINDOW, NO_WINDOW), op.scale
+        arguments.growth, arguments.period = op.growth, op.period
         return arguments
 
     def _gate(self, op: ops.Gate) -> Any:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from ntransformer.devices.base import READ_PAST_END
 from ntransformer.devices.cpu.library import C
 from ntransformer.formats.tensor import Tensor
-from ntransformer.program.batch import PAGE_SIZE, Capacity
+from ntransformer.program.batch import Capacity
+from ntransformer.program.frames import kv_bytes
 from ntransformer.program.memory import RecurrentLayout, align, lay_out_scratch
 from ntransformer.program.ops import Attention, Experts, Linear, Op, Program, Value, inputs
 
@@ -24,7 +25,7 @@ class Workspace:
     values: Mapping[Value, int]
     embeddings: range
     staging: range
-    states: tuple[int, ...]
+    kv: int
     recurrents: range
     """The live slots, and then the journal."""
     nbytes: int
@@ -48,11 +49,9 @@ def lay_out_workspace(program: Program, capacity: Capacity, threads: int) -> Wor
     staging = reserve(
         max((_staging_bytes(op, capacity, threads) for op in program.every_op), default=0)
     )
-    slots = capacity.pages * PAGE_SIZE
-    states = [reserve(slots * state.token_bytes(capacity.kv_type)) for state in program.states]
+    kv = reserve(kv_bytes(program, capacity)).start
     recurrents = reserve(RecurrentLayout.of(program).device_bytes(capacity))
-    pages = tuple(state.start for state in states)
-    return Workspace(values, embeddings, staging, pages, recurrents, end)
+    return Workspace(values, embeddings, staging, kv, recurrents, end)
 
 
 def workspace_bytes(program: Program, capacity: Capacity, threads: int) -> int:

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ntransformer.devices.cuda.gpu import Kernel, Launch, Traits
+from ntransformer.devices.cuda.gpu import STRUCTS, Kernel, Launch, Traits
 from ntransformer.devices.cuda.step import TILE_ROWS, WIDE_ROWS, Shape
 from ntransformer.devices.cuda.workspace import SPLIT_COUNTERS, SPLIT_QUERY_ROWS
 from ntransformer.program.batch import Capacity
+from ntransformer.program.frames import Place
 from ntransformer.program.ops import Attention, StoreKv
 
 LEAST_RANGE = 256
@@ -14,6 +15,8 @@ LEAST_RANGE = 256
 
 MOST_RANGES = 32
 MOST_WARPS = 4
+
+STAGE_KV, STAGING_BLOCKS = Kernel("stage_kv"), 64
 
 
 def kernels(op: Attention, capacity: Capacity) -> set[Kernel]:
@@ -48,6 +51,14 @@ def launches(
     yield Launch(kernel, grid, 32 * warps, max(stages, results), arguments)
 
 
+def stage(tables: int, place: Place) -> Launch:
+    arguments = STRUCTS.StageKv(
+        tables=tables, part=place.part, in_frame=place.offset, pieces=place.nbytes // 16
+    )
+    threads = STRUCTS.constants["STAGE_KV_THREADS"]
+    return Launch(STAGE_KV, (STAGING_BLOCKS, 1, 1), threads, 0, bytes(arguments))
+
+
 def store_kernel(op: Attention | StoreKv, capacity: Capacity) -> Kernel:
     int8 = int(capacity.kv_type == "q8_0")
     sizes = (("HEAD_SIZE", op.kv.head_size), ("ROTATED_PAIRS", op.angles.width // 2))
@@ -67,6 +78,7 @@ def _attention_kernel(op: Attention, capacity: Capacity, tile_rows: int) -> Kern
         ("KEY_WARPS", min(keys // 16, MOST_WARPS // query_warps)),
         ("STORES", int(tile_rows < WIDE_ROWS)),
         ("LEAST_RANGE", LEAST_RANGE),
+        ("GROWS", int(op.growth != 0)),
         ("WINDOW", op.kv.window or 0),
     )
     return replace(store, name="attention", defines=store.defines + defines)

@@ -12,11 +12,13 @@ from numpy.typing import NDArray
 from ntransformer.devices.base import Fence, non_finite_logits
 from ntransformer.devices.cuda import lowering
 from ntransformer.devices.cuda.gpu import STRUCTS, Gpu, Graph, Launch
+from ntransformer.devices.cuda.planes import KvPlanes
 from ntransformer.devices.cuda.states import RecurrentStates
 from ntransformer.devices.cuda.step import WIDE_ROWS, Shape, StepWriter
 from ntransformer.devices.cuda.workspace import lay_out
+from ntransformer.devices.pages import PageTable
 from ntransformer.errors import ModelError
-from ntransformer.program.batch import MAX_RANKED, PAGE_SIZE, Batch, Capacity, Replay, StepResult
+from ntransformer.program.batch import MAX_RANKED, Batch, Capacity, Replay, StepResult
 from ntransformer.program.mailbox import POSTED
 from ntransformer.program.ops import Attention, Op, Program, StoreKv, Value
 from ntransformer.progress import Progress
@@ -98,16 +100,18 @@ class CudaExecutor:
         gpu.zero(base + workspace.counters, workspace.step - workspace.counters)
         self._lower = partial(lowering.Lowering, program, capacity, gpu.traits, base, link_rate)
         self._lowering = self._own = self._borrowing = self._lower()
-        self._planes = [p for s in range(len(program.states)) for p in self._lowering.planes(s)]
-        planes = b"".join(STRUCTS.KvPlane(slots=at, slot_words=n // 4) for at, n in self._planes)
+        self.pages = PageTable(self._own.frames, capacity, base + workspace.kv)
+        planes = KvPlanes(program, self._own.frames, capacity.kv_type)
 
         # Host memory that kernels reach: the step, values in transit, the draws and the planes.
         choice_bytes = CHOICE.itemsize * MAX_RANKED * capacity.outputs
-        self._step = gpu.allocate_mapped(step_bytes + EXCHANGE_BYTES + choice_bytes + len(planes))
+        self._step = gpu.allocate_mapped(
+            step_bytes + EXCHANGE_BYTES + choice_bytes + len(planes.table)
+        )
         self._exchange = self._step + step_bytes
         self._choices = self._exchange + EXCHANGE_BYTES
-        self._plane_table = self._choices + choice_bytes
-        view(self._plane_table, len(planes))[:] = planes
+        view(self._choices + choice_bytes, len(planes.table))[:] = planes.table
+        self._moves = partial(planes.moves, self._choices + choice_bytes)
         self._exchanged = np.frombuffer(view(self._exchange, EXCHANGE_BYTES), np.uint8)
         self._drawn = np.frombuffer(view(self._choices, choice_bytes), CHOICE)
 
@@ -119,7 +123,9 @@ class CudaExecutor:
             gpu.zero(base + workspace.recurrents, workspace.replayed - workspace.recurrents)
             self._upload(self._replayed, np.frombuffer(states.table, np.uint8))
         embedding_bytes = [table.row_bytes for table in program.tables]
-        self._writer = StepWriter(view(self._step, step_bytes), group, embedding_bytes, states)
+        self._writer = StepWriter(
+            view(self._step, step_bytes), group, embedding_bytes, states, self.pages
+        )
 
         # The GPU idles while these are made, and decoding asks for the same few again and again.
         at, sections, step, choices = (
@@ -183,22 +189,29 @@ class CudaExecutor:
         return StepResult(tokens, [list(takewhile(lambda c: c[0] >= 0, each)) for each in lists])
 
     def move_kv(self, moves: Sequence[tuple[int, int]]) -> None:
-        if moves and self._planes:
-            self._gpu.launch(list(lowering.move_kv(self._plane_table, len(self._planes), moves)))
+        if moves and (launches := list(self._moves(self.pages.slots(moves)))):
+            self._gpu.launch(launches)
 
     def read_page(self, page: int) -> bytes:
-        parts = []
-        for address, slot_bytes in self._planes:
-            parts.append(part := np.empty(PAGE_SIZE * slot_bytes, np.uint8))
-            self._gpu.download(part.ctypes.data, address + page * len(part), len(part))
-        return b"".join(part.tobytes() for part in parts)
+        self._gpu.synchronize()
+        data = left = np.zeros(self.pages.layout.page_bytes, np.uint8)
+        for address, size in self.pages.pieces(page):
+            if address in self.pages.far:
+                left[:size] = view(address, size)
+            elif address:
+                self._gpu.download(left.ctypes.data, address, size)
+            left = left[size:]
+        return data.tobytes()
 
     def write_page(self, page: int, data: bytes) -> None:
         left = np.frombuffer(data, np.uint8)
-        for address, slot_bytes in self._planes:
-            size = PAGE_SIZE * slot_bytes
-            self._upload(address + page * size, left[:size])
+        for address, size in self.pages.pieces(page):
+            if address:
+                self._upload(address, left[:size])
             left = left[size:]
+
+    def copy_frame(self, target: int, source: int) -> None:
+        self._gpu.launch([lowering.copy(target, source, self.pages.layout.nbytes)])
 
     def replay(self, paths: Sequence[Replay]) -> None:
         if launches := list(self._states.replay(paths, self._replayed)):

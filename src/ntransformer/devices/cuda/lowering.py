@@ -7,8 +7,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from ctypes import sizeof
-from dataclasses import dataclass
-from itertools import accumulate
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ntransformer.devices.cuda import attention, experts, linear
@@ -24,7 +23,8 @@ from ntransformer.devices.cuda.workspace import (
 )
 from ntransformer.formats.tensor import Tensor
 from ntransformer.program import ops
-from ntransformer.program.batch import PAGE_SIZE, Capacity
+from ntransformer.program.batch import Capacity
+from ntransformer.program.frames import FrameLayout
 from ntransformer.program.mailbox import (
     ANSWERED,
     CHOICES,
@@ -34,11 +34,11 @@ from ntransformer.program.mailbox import (
     POSTED,
     RESULTS,
 )
-from ntransformer.program.memory import RecurrentLayout, align, lay_out_scratch
+from ntransformer.program.memory import RecurrentLayout, lay_out_scratch
 from ntransformer.program.ops import AT_HAND, FOR_CPU, Norm, Op, Program, Value, pointer_table
 
 COPY, SAMPLE = Kernel("copy"), Kernel("sample")
-MOVE_KV, READ_ALL = Kernel("move_kv"), Kernel("read_all")
+READ_ALL = Kernel("read_all")
 
 SIZES = STRUCTS.constants
 
@@ -80,15 +80,6 @@ def copy(dst: int, src: int | None, nbytes: int) -> Launch:
     return Launch(COPY, (-(-words // 256), 1, 1), 256, 0, arguments)
 
 
-def move_kv(planes: int, plane_count: int, moves: Sequence[tuple[int, int]]) -> Iterator[Launch]:
-    """`planes` is the address of that many `KvPlane`s."""
-    for first in range(0, len(moves), SIZES["MOST_MOVES"]):
-        some = moves[first : first + SIZES["MOST_MOVES"]]
-        structs = tuple(STRUCTS.KvMove(source=source, target=target) for source, target in some)
-        arguments = STRUCTS.MoveKv(planes=planes, count=len(some), moves=structs)
-        yield Launch(MOVE_KV, (plane_count, 1, 1), 256, 0, bytes(arguments))
-
-
 class Lowering:
     """Knows where everything lies in the workspace at `base`, or in memory that is `borrowed`.
 
@@ -112,21 +103,11 @@ class Lowering:
         self._values, room = borrowed or base, lay_out_rows(program, held)
         self.staged, self.hidden = self._values + room.staged, self._values + room.hidden
         self.sorted, self.link_rate = self._values + room.sorted, link_rate
-        self._slots = capacity.pages * PAGE_SIZE
-        sizes = (align(self._slots * s.token_bytes(capacity.kv_type)) for s in program.states)
-        self._caches = list(accumulate(sizes, initial=base + self.workspace.kv))
+        self.frames = FrameLayout.of(program, capacity.kv_type)
         self.step = base + self.workspace.step
 
     def address(self, value: Value) -> int:
         return self._values + self._scratch[value]
-
-    def planes(self, state: int) -> list[tuple[int, int]]:
-        """The address and the bytes a slot of each plane of a layer's cache: see attention.cuh."""
-        kv, start = self.program.states[state], self._caches[state]
-        values = 2 * kv.heads * kv.head_size
-        if self.capacity.kv_type == "f16":
-            return [(start, 2 * values)]
-        return [(start, values), (start + self._slots * values, values // 16)]
 
     def launches(
         self, run: Sequence[Op], addresses: Mapping[str, int], shape: Shape, sections: Sections
@@ -279,18 +260,27 @@ class _Step:
 
     def _attention(self, op: ops.Attention | ops.StoreKv) -> Iterator[Launch]:
         within = self.within
-        planes, workspace = within.planes(op.state), within.workspace
+        place, tables = within.frames.places[op.state], within.step + self.sections.tables
         fields = {
-            "cache": planes[0][0],
-            "cache_scales": planes[-1][0],
+            "positions": within.step + self.sections.positions,
             "tiles": within.step + self.sections.tiles,
-            "tables": within.step + self.sections.tables,
-            "partials": within.base + workspace.partials,
-            "counters": within.base + workspace.counters,
+            "tables": tables,
+            "partials": within.base + within.workspace.partials,
+            "counters": within.base + within.workspace.counters,
             "kv_heads": op.kv.heads,
+            "part": place.part,
+            "in_frame": place.offset,
         }
         arguments = self._arguments(STRUCTS.Attention, op, fields)
-        return attention.launches(op, self.shape, arguments, within.capacity, within.traits)
+        *storing, last = attention.launches(
+            op, self.shape, arguments, within.capacity, within.traits
+        )
+        yield from storing
+        if self.shape.staged and isinstance(op, ops.Attention):
+            yield attention.stage(tables, place)
+            fields["part"] = within.frames.parts + place.part
+            last = replace(last, arguments=self._arguments(STRUCTS.Attention, op, fields))
+        yield last
 
     def _recurrent(self, state: int) -> Any:
         layout = self.within.recurrents

@@ -18,7 +18,8 @@ from numpy.typing import NDArray
 from ntransformer.devices.cuda.gpu import STRUCTS
 from ntransformer.devices.cuda.states import RecurrentStates
 from ntransformer.devices.cuda.walks import paths
-from ntransformer.program.batch import PAGE_SIZE, Batch, SamplingParams, Span
+from ntransformer.devices.pages import Addresses, Listed, PageTable
+from ntransformer.program.batch import Batch, SamplingParams, Span
 from ntransformer.program.memory import align
 
 NARROW_ROWS, MIDDLE_ROWS, WIDE_ROWS = TILE_ROWS = (16, 32, 64)
@@ -39,6 +40,8 @@ class Shape(NamedTuple):
     """At least as many as the batch has."""
     imposed: int = 0
     """The numbers in the batch's `Routing.chosen`."""
+    staged: bool = False
+    """Some of its pages lie in RAM, and are copied to VRAM a layer at a time."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,8 +77,9 @@ class StepWriter:
         group: int,
         embedding_bytes: Sequence[int],
         states: RecurrentStates,
+        pages: PageTable,
     ) -> None:
-        self._buffer, self._group, self._states = buffer, group, states
+        self._buffer, self._group, self._states, self._pages = buffer, group, states, pages
         self._embedding_bytes = embedding_bytes
         self._columns = [slice(*ends) for ends in pairwise(accumulate(embedding_bytes, initial=0))]
         self._sections: dict[Shape, Sections] = {}
@@ -91,18 +95,20 @@ class StepWriter:
         tile_tokens = tile_rows // self._group
         tiles: list[Any] = []
         positions: list[int] = []
-        tables: list[int] = []
-        for span in batch.spans:
-            pages_at, count, chain_length = len(tables), len(span.tokens), span.chain_length
-            tables += span.pages[: -(-span.end // PAGE_SIZE)]
+        listed, staged = self._pages.listed(batch.spans), self._pages.staged is not None
+        staged &= tile_rows == WIDE_ROWS
+        tables = [0] * (2 * self._pages.layout.parts * staged)
+        for span, first_page in zip(batch.spans, listed.starts, strict=False):
+            count, chain_length = len(span.tokens), span.chain_length
             for skip in range(0, count, tile_tokens):
                 tile = STRUCTS.Tile(
                     first_token=len(positions) + skip,
                     tokens=min(tile_tokens, count - skip),
                     start=span.start + skip,
                     chain_length=chain_length,
-                    pages_at=pages_at,
                     tree_at=len(tables),
+                    frames_at=first_page,
+                    listed_pages=len(listed.pages),
                 )
                 tiles.append(tile)
             if span.parents is not None:
@@ -117,15 +123,30 @@ class StepWriter:
             # Two counts only, so that trees of one size share their graphs.
             most = len(tiles) if len(walks) <= len(tiles) else len(positions)
             walks += [STRUCTS.Walk()] * (most - len(walks))
+        tables += [0] * (len(tables) % 2)
+        for tile in tiles:
+            tile.frames_at += len(tables) // 2
+        frames = [self._pages.addresses(listed)]
+        if staged:
+            self._add_stages(listed, frames, tables)
         imposed = batch.routing.chosen.tobytes() if batch.routing else b""
         counts = (len(positions), len(batch.outputs), len(tiles))
-        shape = Shape(*counts, tile_rows, decoding, len(walks), len(imposed) // 4)
+        shape = Shape(*counts, tile_rows, decoding, len(walks), len(imposed) // 4, staged)
         at = self.sections(shape)
         self._put(at.tiles, *tiles, *walks, *map(_draw, batch.draws))
         self._put(at.positions, array("I", [*positions, *batch.outputs]), imposed)
         for offset, columns in zip(at.embeddings, self._columns, strict=True):
             self._put(offset, embeddings[:, columns].tobytes())
-        return shape, self._put(at.tables, array("I", tables))
+        return shape, self._put(at.tables, array("I", tables), *frames)
+
+    def _add_stages(self, listed: Listed, frames: list[Addresses], tables: list[int]) -> None:
+        """As stage_kv.cu reads them."""
+        instead, copies = self._pages.through_stages(listed)
+        frames.append(instead)
+        for part, pairs in enumerate(copies):
+            first = len(tables) + 2 * sum(each.size for each in frames)
+            tables[2 * part : 2 * part + 2] = first, len(pairs)
+            frames.append(pairs)
 
     def _put(self, offset: int, *parts: Any) -> int:
         data = b"".join(parts)

@@ -7,8 +7,9 @@ from itertools import accumulate
 from ntransformer.devices.cuda.gpu import STRUCTS
 from ntransformer.devices.cuda.tilings import EXPERT_TILINGS
 from ntransformer.devices.cuda.walks import most_path_nodes
-from ntransformer.program.batch import PAGE_SIZE, Capacity
-from ntransformer.program.memory import RecurrentLayout, align, kv_bytes, lay_out_scratch
+from ntransformer.program.batch import Capacity, pages_for
+from ntransformer.program.frames import FrameLayout, kv_bytes
+from ntransformer.program.memory import RecurrentLayout, align, lay_out_scratch
 from ntransformer.program.ops import Attention, Experts, Linear, Op, Program
 
 DRIVER_RESERVE = 96 << 20
@@ -57,8 +58,10 @@ def step_bytes(program: Program, capacity: Capacity) -> int:
     """The most that describing one batch takes: see step.py."""
     row = 4 + sizeof(STRUCTS.Tile) + sum(table.row_bytes for table in program.tables)
     row += 4 * sum(op.used for op in program.experts)
-    # Sequences may share pages, so each is allowed a whole context's table and tree.
-    words = capacity.sequences * (-(-capacity.context // PAGE_SIZE) + 3 * capacity.context)
+    # A page's frames are listed twice if they are staged, and then each is copied from and to.
+    parts = FrameLayout.of(program, capacity.kv_type).parts
+    pages = capacity.listed_pages + capacity.sequences + pages_for(capacity.tree_nodes)
+    words = 3 * capacity.tree_nodes + 2 * parts * (1 + 4 * pages)
     if program.recurrents:
         row += sizeof(STRUCTS.Walk) + sizeof(STRUCTS.Checkpoint)
         words += most_path_nodes(capacity.journal)

@@ -1,5 +1,6 @@
 """A Hugging Face `config.json`, as the sizes and keys of a GGUF."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -229,10 +230,13 @@ def _rope_scaling(config: _Config, rope_type: str) -> dict[str, object]:
         config.one_of("truncate", config.architecture != "gpt-oss")
         context = config.count("max_position_embeddings", 2048)
         keys["original_context_length"] = config.count("original_max_position_embeddings", context)
-        keys["yarn_beta_fast"] = config.real("beta_fast", 32.0)
-        keys["yarn_beta_slow"] = config.real("beta_slow", 1.0)
+        for name, usual in (("beta_fast", 32.0), ("beta_slow", 1.0)):
+            if (beta := config.real(name, usual)) != usual:
+                keys[f"yarn_{name}"] = beta
         if config.get("attention_factor"):
-            keys["yarn_attn_factor"] = config.real("attention_factor")
+            # The key that llama.cpp reads multiplies the usual magnitude.
+            usual = 1 + 0.1 * math.log(max(factor, 1.0))
+            keys["attn_factor"] = config.real("attention_factor") / usual
         elif config.get("mscale") and config.get("mscale_all_dim"):
             config.one_of("mscale", 1)
             keys["yarn_log_multiplier"] = config.real("mscale_all_dim")

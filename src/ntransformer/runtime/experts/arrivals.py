@@ -46,6 +46,9 @@ class Arrivals:
             store.set_ram(number, kept)
         store.slots_of(number).free_ram.append((slot, busy))
 
+    def keep(self, number: int) -> None:
+        self._store.set_ram(number, self._under_way.pop(number)[0])
+
     def drop_all_but(self, wanted: Collection[int]) -> None:
         """For predictions that were wrong. Their slots are free once their reads end."""
         for number in self._under_way.keys() - wanted:

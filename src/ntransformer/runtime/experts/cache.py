@@ -20,6 +20,7 @@ from ntransformer.program.ops import choice_log
 from ntransformer.runtime.experts.arrivals import Arrivals
 from ntransformer.runtime.experts.loan import Loan
 from ntransformer.runtime.experts.prefetcher import ExpertPrefetcher
+from ntransformer.runtime.experts.resizing import resize
 from ntransformer.runtime.experts.store import Store
 from ntransformer.runtime.experts.swaps import Swaps, fill
 from ntransformer.runtime.experts.workers import (
@@ -59,7 +60,6 @@ class ExpertCache:
         self._prefetcher = ExpertPrefetcher(plan.placement.program, reader) if foresees else None
         self._swaps = self._loan = None
         self._hand_off, self._log = hand_off, {}
-        self.is_fetchable = store.is_fetchable
         shape = len(store.ops), plan.placement.capacity.rows, store.ops[0].used
         vectors = vectors_of(store, weights.on_device)
         self._on_device: Worker
@@ -100,6 +100,10 @@ class ExpertCache:
         moved = self._copier.moved_bytes + self._swaps.moved_bytes
         moved += self._hand_off.fetched_bytes if self._hand_off else 0
         return moved + (self._loan.moved_bytes if self._loan else 0)
+
+    @property
+    def is_fetchable(self) -> bool:
+        return self._store.is_fetchable
 
     def addresses(self, *, dealt: bool) -> dict[str, int]:
         """What the device's ops are bound to, beside their weights and the mailbox."""
@@ -191,6 +195,17 @@ class ExpertCache:
                     slots.free_vram += slots.gained
                     fill(self._store, link, slots, self._frequencies)
 
+    def resize(self, pools: Sequence[ExpertPool]) -> None:
+        """To those of another level."""
+        if self._swaps is not None:
+            self._swaps.settle()
+        self.halt()
+        self._arrivals.forget()
+        self._record()
+        is_out = self._loan is not None and self._loan.is_out
+        for slots, pool in zip(self._store.slots, pools, strict=True):
+            resize(self._store, slots, pool, self._frequencies, pool.lent * is_out)
+
     def recover(self) -> None:
         """The last pass failed at some point. Experts on their way stay where they were."""
         self.halt()
@@ -252,6 +267,10 @@ class ExpertCache:
         store = self._store
         members = store.slots_of(number).members
         held = members[store.ram[members] != 0]
+        if len(held) < store.slots_of(number).pool.ram:
+            # KV has given slots back.
+            self._arrivals.keep(number)
+            return
         if self._batch.rows > FEW_ROWS:
             # Such a pass is about to want nearly all experts of the later layers.
             held = held[held // store.count <= number // store.count]

@@ -4,7 +4,7 @@ from ntransformer.devices.base import BorrowingExecutor, Link
 from ntransformer.planning.experts import stage_slots
 from ntransformer.planning.frequencies import Frequencies
 from ntransformer.runtime.experts.store import Store
-from ntransformer.runtime.experts.swaps import fill
+from ntransformer.runtime.experts.swaps import evict, fill
 
 
 class Loan:
@@ -23,21 +23,14 @@ class Loan:
         self.moved_bytes = 0
 
     def take(self) -> None:
-        """The experts there move to RAM, since none is held twice."""
         if self.is_out:
             return
         store, slots, self.is_out = self._store, self._slots, True
         held = store.vram[slots.members]
-        going = slots.members[(self._lent.start <= held) & (held < self._lent.stop)].tolist()
-        moves = [(number, int(store.vram[number]), slots.take_ram()) for number in going]
-        for number, vram, ram in moves:
-            for there, here, size in store.pieces(number, vram, ram):
-                self._link.copy_back(here, there, size)
-        self._link.fence().wait()
-        for number, vram, ram in moves:
-            store.set_ram(number, ram)
-            store.set_vram(number, 0)
-            slots.free_vram.append(vram)
+        going = slots.members[(self._lent.start <= held) & (held < self._lent.stop)]
+        left = store.vram[going].tolist()
+        evict(store, self._link, slots, going.tolist())
+        slots.free_vram += left
         store.publish(self._link).wait()
 
     def repay(self, frequencies: Frequencies) -> None:

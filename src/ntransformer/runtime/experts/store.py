@@ -24,6 +24,7 @@ from ntransformer.planning.experts import (
 )
 from ntransformer.planning.frequencies import Numbers
 from ntransformer.planning.packing import BLOCK
+from ntransformer.planning.placement import Placement
 from ntransformer.program.ops import (
     AT_HAND,
     FOR_CPU,
@@ -47,12 +48,16 @@ class Slots:
 
     pool: ExpertPool
     members: Numbers
+    home: range = range(0)
+    """All that it had of the device at load. KV takes them from the end."""
     in_vram: range = range(0)
     passing: range = range(0)
     """Of VRAM, beside those. No expert stays in them."""
     gained: range = range(0)
     """Of VRAM, from a draft that has given it up."""
     in_ram: range = range(0)
+    most_ram: range = range(0)
+    """Those that it may come to have. They are pinned as it does."""
     free_vram: list[int] = field(default_factory=list)
     free_ram: deque[tuple[int, Fence | None]] = field(default_factory=deque)
     """Each with what must be waited for before it is overwritten."""
@@ -65,7 +70,8 @@ class Slots:
 
 
 class Store:
-    def __init__(self, pools: Sequence[ExpertPool], device: Device, loader: Loader) -> None:
+    def __init__(self, placement: Placement, device: Device, loader: Loader) -> None:
+        pools, self._loader = placement.experts, loader
         self.ops = sorted((op for pool in pools for op in pool.ops), key=lambda op: op.layer)
         self.count, self.link = self.ops[0].count, device.link
         total = len(self.ops) * self.count
@@ -93,8 +99,8 @@ class Store:
             for layer in range(layers)
         }
         """For `Executor.bind`."""
-        for slots in self.slots:
-            self._load_ram(slots, loader)
+        for slots, top in zip(self.slots, placement.top.experts, strict=True):
+            self._load_ram(slots, max(slots.pool.ram_slots, top.ram_slots), loader)
         self.rebuild()
 
     @property
@@ -106,6 +112,28 @@ class Store:
             found[ram_table(layer)] = self._on_device + self._row_offset(len(self.ops) + layer)
             found[passing_slots(layer)] = slots.passing.start
         return found
+
+    def regions(self, pools: Sequence[ExpertPool], size: int) -> list[range]:
+        """The frames of that size in the slots that such smaller pools would have left."""
+        found = []
+        for slots, pool in zip(self.slots, pools, strict=True):
+            left = slots.home[self._kept(slots, pool) :]
+            found.append(range(left.stop - size, left.start - 1, -size))
+        return found
+
+    def reshape(self, slots: Slots, pool: ExpertPool) -> None:
+        """Gives it the slots of that pool. Experts may still lie outside, and `rebuild` is due."""
+        kept, slots.pool = slots.home[: self._kept(slots, pool)], pool
+        if self.link is None:
+            slots.in_ram = kept
+            return
+        slots.passing, slots.in_vram = kept[: pool.passing], kept[pool.passing :]
+        more = slots.most_ram[len(slots.in_ram) : pool.ram_slots]
+        self._pin(self._loader, more.start, len(more) * pool.slot_bytes)
+        slots.in_ram = slots.most_ram[: len(slots.in_ram) + len(more)]
+
+    def _kept(self, slots: Slots, pool: ExpertPool) -> int:
+        return pool.vram + pool.spare_vram - len(slots.gained) if self.link else pool.ram_slots
 
     def ram_table(self, layer: int) -> int:
         """On the host."""
@@ -188,17 +216,19 @@ class Store:
         start = self._on_device = device.allocate(reserved + sum(sizes))
         start += reserved
         for slots, size in zip(self.slots, sizes, strict=True):
-            every = range(start, start + size, slots.pool.slot_bytes)
+            slots.home = every = range(start, start + size, slots.pool.slot_bytes)
             slots.passing, slots.in_vram = every[: slots.pool.passing], every[slots.pool.passing :]
             start += size
             numbers = np.sort(slots.members[: slots.pool.vram])
             self.vram[numbers] = slots.in_vram[: len(numbers)]
             loader.upload(link, *self._targets(numbers, self.vram, self._in_vram_slot))
 
-    def _load_ram(self, slots: Slots, loader: Loader) -> None:
+    def _load_ram(self, slots: Slots, most: int, loader: Loader) -> None:
         pool, size = slots.pool, slots.pool.slot_bytes
-        start = loader.host_memory(pool.ram_slots * size)
-        slots.in_ram = range(start, start + pool.ram_slots * size, size)
+        start = loader.host_memory(most * size)
+        slots.most_ram = range(start, start + most * size, size)
+        slots.in_ram = slots.most_ram[: pool.ram_slots]
+        slots.home = slots.home if self.link else slots.in_ram
         numbers = np.sort(slots.members[pool.vram :][: pool.ram])
         self.ram[numbers] = slots.in_ram[: len(numbers)]
         # Whole slots at a time, since no copy may span two pinned ranges.

@@ -24,7 +24,7 @@ def fill(store: Store, link: Link, slots: Slots, frequencies: Frequencies) -> in
     """Brings the most used experts from RAM until VRAM has its share, and returns their bytes."""
     lacking = slots.pool.vram - int(np.count_nonzero(store.vram[slots.members]))
     far = slots.members[store.ram[slots.members] != 0]
-    coming = frequencies.best(far, min(lacking, len(far))).tolist()
+    coming = frequencies.best(far, max(0, min(lacking, len(far)))).tolist()
     moves = [(number, slots.free_vram.pop(), int(store.ram[number])) for number in coming]
     for number, vram, ram in moves:
         for there, here, size in store.pieces(number, vram, ram):
@@ -38,10 +38,24 @@ def fill(store: Store, link: Link, slots: Slots, frequencies: Frequencies) -> in
     return len(moves) * slots.pool.expert_bytes
 
 
+def evict(store: Store, link: Link, slots: Slots, going: list[int]) -> None:
+    """From VRAM to RAM, since none is held twice."""
+    moves = [(number, int(store.vram[number]), slots.take_ram()) for number in going]
+    for number, vram, ram in moves:
+        for there, here, size in store.pieces(number, vram, ram):
+            link.copy_back(here, there, size)
+    link.fence().wait()
+    for number, _, ram in moves:
+        store.set_ram(number, ram)
+        store.set_vram(number, 0)
+
+
 class Swaps:
     def __init__(self, store: Store, link: Link, executor: Executor, plan: Plan) -> None:
         self._store, self._link, self._executor = store, link, executor
-        self._limits = {slots: plan.most_swaps(slots.pool) for slots in store.slots}
+        self._limits = dict(
+            zip(store.slots, map(plan.most_swaps, plan.placement.experts), strict=True)
+        )
         self._under_way: list[_Swap] = []
         self._copied: Fence | None = None
         self._published: Fence | None = None

@@ -22,7 +22,8 @@ typedef struct {
     int32_t first_row, rows;
     int32_t start;                       // the index of the first row's token
     int32_t chain_length;                // tokens from here on are tree nodes
-    int32_t pages, parents, checkpoints; // where the span's lists start in Step.lists
+    int32_t pages;                       // where its pages start in each part of Step.frames
+    int32_t parents, checkpoints;        // where its lists start in Step.lists
     int32_t checkpoint_count;
     int32_t recurrent; // the slot of its recurrent states
     int32_t journal;   // the journal's row for node 0
@@ -45,6 +46,8 @@ typedef struct {
     int64_t staging_bytes;
     const uint8_t *embeddings;
     const Span *spans;
+    const int64_t *frames; // addresses, as [part][page]
+    int64_t listed_pages;
     const Path *paths; // a replay has these instead
     const int32_t *positions, *gathered, *lists;
     const int32_t *routing; // [layer][row][used], in place of the routers' choices; or NULL
@@ -151,8 +154,8 @@ typedef struct {
 } Linear;
 
 typedef struct {
-    uint8_t *pages;
-    int32_t heads, head_size, quantized;
+    int64_t in_frame;
+    int32_t part, heads, head_size, quantized;
 } Kv;
 
 // StoreKv too, without dst, sinks, window and scale.
@@ -161,7 +164,8 @@ typedef struct {
     const float *qkv, *angles, *sinks;
     Kv kv;
     int32_t heads, rotated, window; // INT32_MAX for no window
-    float scale;
+    int32_t period;
+    float scale, growth;
 } Attention;
 
 typedef struct {
@@ -258,8 +262,8 @@ typedef struct {
 
 typedef struct {
     const Kv *layers;
-    const int32_t *slots; // [move][source, target]
-    int32_t layer_count, count;
+    const int64_t *slots; // [move][source, target]: a frame's address plus the slot's number
+    int32_t layer_count, part, count;
 } Moves;
 
 typedef struct {

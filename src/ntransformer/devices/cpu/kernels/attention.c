@@ -25,7 +25,8 @@ typedef struct {
 typedef struct {
     const Kv *kv;
     const Span *span;
-    const int32_t *pages, *parents;
+    const int64_t *frames;
+    const int32_t *parents;
     int kv_head, count;
     int rows[BUNDLE], heads[BUNDLE];
     int starts[BUNDLE], lengths[BUNDLE]; // each query sees the positions between these
@@ -48,6 +49,10 @@ static void rotate(const Job *job, int row, int head, float scale, float *restri
     for (int i = op->rotated; i < size; i++) out[i] = x[i] * scale;
 }
 
+static const int64_t *frames_of(const Job *job, const Span *span) {
+    return job->step->frames + job->op->kv.part * job->step->listed_pages + span->pages;
+}
+
 // By head, not by row: the rows of a page share the cache lines of its keys.
 static void store_head(const void *context, int head) {
     const Job *job = context;
@@ -55,14 +60,16 @@ static void store_head(const void *context, int head) {
     const Kv *kv = &op->kv;
     for (const Span *span = job->step->spans; span < job->step->spans + job->step->span_count;
          span++) {
-        const int32_t *pages = job->step->lists + span->pages;
+        const int64_t *frames = frames_of(job, span);
         for (int i = 0; i < span->rows; i++) {
             int row = span->first_row + i, token = span->start + i;
             size_t value = (size_t)row * (op->heads + 2 * kv->heads) + op->heads + kv->heads + head;
             Head key;
             rotate(job, row, op->heads + head, 1, key);
-            int slot = pages[token / PAGE_TOKENS] * PAGE_TOKENS + token % PAGE_TOKENS;
-            write_slot(kv, slot, head, key, op->qkv + value * kv->head_size);
+            int64_t frame = frames[token / PAGE_TOKENS];
+            int slot = token % PAGE_TOKENS;
+            write_side(kv, keys_of(kv, frame, head), 1, slot, key);
+            write_side(kv, values_of(kv, frame, head), 0, slot, op->qkv + value * kv->head_size);
         }
     }
 }
@@ -78,7 +85,7 @@ static void find_bundle(const Job *job, int index, Bundle *bundle, Head *queries
     for (index %= job->bundles; index >= bundles_in(job, span); span++)
         index -= bundles_in(job, span);
     *bundle = (Bundle){.kv = &job->op->kv, .span = span, .kv_head = kv_head};
-    bundle->pages = step->lists + span->pages;
+    bundle->frames = frames_of(job, span);
     bundle->parents = step->lists + span->parents;
     bundle->count = MIN(BUNDLE, span->rows * job->group - index * BUNDLE);
     for (int q = 0; q < bundle->count; q++) {
@@ -86,17 +93,20 @@ static void find_bundle(const Job *job, int index, Bundle *bundle, Head *queries
         bundle->heads[q] = kv_head * job->group + (index * BUNDLE + q) % job->group;
         bundle->lengths[q] = step->positions[bundle->rows[q]] + 1;
         bundle->starts[q] = MAX(0, bundle->lengths[q] - job->op->window);
-        if (queries) rotate(job, bundle->rows[q], bundle->heads[q], job->op->scale, queries[q]);
+        float scale = job->op->scale;
+        if (job->op->growth)
+            scale *= 1 + job->op->growth * logf(1 + (bundle->lengths[q] - 1) / job->op->period);
+        if (queries) rotate(job, bundle->rows[q], bundle->heads[q], scale, queries[q]);
     }
 }
 
 static Place key_place(const Bundle *bundle, int token) {
-    return (Place){keys_of(bundle->kv, bundle->pages[token / PAGE_TOKENS], bundle->kv_head),
+    return (Place){keys_of(bundle->kv, bundle->frames[token / PAGE_TOKENS], bundle->kv_head),
                    token % PAGE_TOKENS};
 }
 
 static Place value_place(const Bundle *bundle, int token) {
-    return (Place){values_of(bundle->kv, bundle->pages[token / PAGE_TOKENS], bundle->kv_head),
+    return (Place){values_of(bundle->kv, bundle->frames[token / PAGE_TOKENS], bundle->kv_head),
                    token % PAGE_TOKENS};
 }
 

@@ -1,4 +1,4 @@
-// How keys and values lie in the pages: [page][head][keys, values].
+// How keys and values lie in a layer's place in a frame: [head][keys, values].
 //
 // Keys are [dimension][token], so that a vector of scores needs no sum across lanes. Values are
 // [token][dimension]. Either is F16, or int8 followed by an F16 scale for each token and KV_BLOCK
@@ -14,13 +14,12 @@ INLINE size_t side_bytes(int quantized, int head_size) {
     return PAGE_TOKENS * (quantized ? head_size / KV_BLOCK * (KV_BLOCK + 2) : head_size * 2);
 }
 
-INLINE uint8_t *keys_of(const Kv *kv, int page, int head) {
-    return kv->pages +
-           ((size_t)page * kv->heads + head) * 2 * side_bytes(kv->quantized, kv->head_size);
+INLINE uint8_t *keys_of(const Kv *kv, int64_t frame, int head) {
+    return (uint8_t *)(frame + kv->in_frame) + head * 2 * side_bytes(kv->quantized, kv->head_size);
 }
 
-INLINE uint8_t *values_of(const Kv *kv, int page, int head) {
-    return keys_of(kv, page, head) + side_bytes(kv->quantized, kv->head_size);
+INLINE uint8_t *values_of(const Kv *kv, int64_t frame, int head) {
+    return keys_of(kv, frame, head) + side_bytes(kv->quantized, kv->head_size);
 }
 
 INLINE size_t scale_offset(int head_size, size_t dimension, size_t token) {
@@ -53,9 +52,4 @@ INLINE void write_side(const Kv *kv, uint8_t *side, int is_key, int token, const
         for (int i = 0; i < KV_BLOCK; i++)
             side[element_index(size, is_key, first + i, token)] = (uint8_t)codes[i];
     }
-}
-
-INLINE void write_slot(const Kv *kv, int slot, int head, const float *key, const float *value) {
-    write_side(kv, keys_of(kv, slot / PAGE_TOKENS, head), 1, slot % PAGE_TOKENS, key);
-    write_side(kv, values_of(kv, slot / PAGE_TOKENS, head), 0, slot % PAGE_TOKENS, value);
 }

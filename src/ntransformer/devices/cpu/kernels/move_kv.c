@@ -1,4 +1,4 @@
-// Copies KV from slot to slot in every layer, one move after the other.
+// Copies KV from slot to slot in the layers of one part, one move after the other.
 // Layout: see kv.h.
 // Split:  a task for each layer.   Limit: cache misses; a key is spread over its page.
 #include "kv.h"
@@ -20,11 +20,12 @@ static void copy_side(const Kv *kv, int is_key, uint8_t *to, int target, const u
 static void move_in_layer(const void *context, int layer) {
     const Moves *moves = context;
     const Kv *kv = &moves->layers[layer];
+    if (kv->part != moves->part) return;
     for (int head = 0; head < kv->heads; head++) {
         for (int i = 0; i < moves->count; i++) {
-            const int32_t *slots = moves->slots + 2 * i;
-            int from = slots[0] / PAGE_TOKENS, source = slots[0] % PAGE_TOKENS;
-            int to = slots[1] / PAGE_TOKENS, target = slots[1] % PAGE_TOKENS;
+            const int64_t *slots = moves->slots + 2 * i;
+            int source = slots[0] % PAGE_TOKENS, target = slots[1] % PAGE_TOKENS;
+            int64_t from = slots[0] - source, to = slots[1] - target;
             copy_side(kv, 1, keys_of(kv, to, head), target, keys_of(kv, from, head), source);
             copy_side(kv, 0, values_of(kv, to, head), target, values_of(kv, from, head), source);
         }

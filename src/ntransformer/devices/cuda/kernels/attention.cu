@@ -18,7 +18,11 @@ constexpr int RESULT_FLOATS = HEAD_SIZE + 4;
 // Finite, so that a range in which a row sees no key gives weights of 0 and not NaN.
 constexpr float NO_SCORE = -1e30f;
 
-// Past `end` the last key repeats, since masking does not cancel rubbish that is not finite.
+// The first key that any row of the tile sees. Those before it may have no frame.
+DEVICE int first_seen(const Tile& tile) { return WINDOW ? most(0, least(tile.start, tile.chain_length) + 1 - WINDOW) : 0; }
+
+// Outside of what is seen the nearest key repeats, since masking does not cancel rubbish that is
+// not finite.
 DEVICE void fetch_keys(const Attention& op, const Tile& tile, int head, int first, int end, u8* stage) {
     constexpr int PIECES = HEAD_SIZE * VALUE_BYTES / 16;
     constexpr int SHARERS = PIECES % 8 == 0 ? 8 : PIECES % 4 == 0 ? 4 : 2;
@@ -26,20 +30,22 @@ DEVICE void fetch_keys(const Attention& op, const Tile& tile, int head, int firs
     for (int round = 0; round < divide_up(KEYS * SHARERS, THREADS); round++) {
         const int key = (round * THREADS + threadIdx.x) / SHARERS;
         if (KEYS * SHARERS % THREADS && key >= KEYS) break;
-        const u64 key_index = cache_index(op, tile, least(first + key, end - 1), 0, head);
+        const int token = least(most(first + key, first_seen(tile)), end - 1);
+        u8* page = page_of(op, tile, token);
+        const int key_index = index_in_page(op, token, 0, head);
 #pragma unroll
         for (int i = 0; i < 2 * PIECES / SHARERS; i++) {
             const int is_value = i % 2, piece = i / 2 * SHARERS + threadIdx.x % SHARERS;
-            const u64 index = key_index + is_value * op.kv_heads * HEAD_SIZE + piece * (16 / VALUE_BYTES);
+            const int index = key_index + is_value * op.kv_heads * HEAD_SIZE + piece * (16 / VALUE_BYTES);
             u8* target = stage + (is_value * KEYS + key) * KEY_STRIDE + piece * (32 / VALUE_BYTES);
 #if KV_INT8
-            const Word4 bytes = *(const Word4*)(op.cache + index);
-            const float scale = half_to_float(op.cache_scales[index / 32]);
+            const Word4 bytes = *(const Word4*)(page + index);
+            const float scale = half_to_float(scales_of(op, page)[index / 32]);
             const auto two = [&](u32 word) { return pack_halves((i8)word * scale, (i8)(word >> 8) * scale); };
             ((Word4*)target)[0] = {two(bytes.x), two(bytes.x >> 16), two(bytes.y), two(bytes.y >> 16)};
             ((Word4*)target)[1] = {two(bytes.z), two(bytes.z >> 16), two(bytes.w), two(bytes.w >> 16)};
 #else
-            copy_async_16(target, op.cache + 2 * index);
+            copy_async_16(target, page + 2 * index);
 #endif
         }
     }
@@ -80,7 +86,7 @@ KERNEL(THREADS, 2) attention(BY_VALUE Attention op) {
     const Tile tile = op.tiles[tile_index];
     const int lane = threadIdx.x % 32, warp = warp_index(), g = lane / 4, t = lane % 4;
     const int rows = tile.tokens * GROUP, length = tile.start + tile.tokens;
-    const int oldest = WINDOW ? most(0, least(tile.start, tile.chain_length) + 1 - WINDOW) / KEYS * KEYS : 0;
+    const int oldest = first_seen(tile) / KEYS * KEYS;
     const int range = most(LEAST_RANGE, round_up(divide_up(length - oldest, gridDim.z), KEYS));
     const int ranges = divide_up(length - oldest, range), first = oldest + blockIdx.z * range, end = least(first + range, length);
     const int warp_row = warp / KEY_WARPS * 16, warp_key = warp % KEY_WARPS * WARP_KEYS;
@@ -99,8 +105,8 @@ KERNEL(THREADS, 2) attention(BY_VALUE Attention op) {
     // The keys of earlier steps can be on their way while the kernel before this one drains.
 #pragma unroll 1
     while (fetched < STAGES && first + (fetched + 1) * KEYS <= tile.start) fetch_next();
-    for (int index = first + fetched * KEYS + threadIdx.x; index < least(end, first + 256); index += THREADS) {
-        const u8* key = op.cache + cache_index(op, tile, index, 0, head) * VALUE_BYTES;
+    for (int index = most(first + fetched * KEYS, first_seen(tile)) + threadIdx.x; index < least(end, first + 256); index += THREADS) {
+        const u8* key = page_of(op, tile, index) + index_in_page(op, index, 0, head) * VALUE_BYTES;
 #pragma unroll
         for (int at = 0; at < HEAD_SIZE * VALUE_BYTES; at += 64)
             prefetch_to_l2(key + at), prefetch_to_l2(key + op.kv_heads * HEAD_SIZE * VALUE_BYTES + at);
@@ -116,8 +122,10 @@ KERNEL(THREADS, 2) attention(BY_VALUE Attention op) {
         const int row = least(item / EIGHTHS, rows - 1), column = item % EIGHTHS * 8;
         float v[8];
         load_head_8(v, op, tile.first_token + row / GROUP, head * GROUP + row % GROUP, column, true);
+        float scale = op.scale * 1.44269504f;
+        if (GROWS) scale *= 1 + op.growth * logf(1 + op.positions[tile.first_token + row / GROUP] / op.period);
         if (round * THREADS + threadIdx.x < ROWS * EIGHTHS)
-            *(Word4*)(queries + item / EIGHTHS * KEY_STRIDE + 2 * column) = pack_8(v, op.scale * 1.44269504f);
+            *(Word4*)(queries + item / EIGHTHS * KEY_STRIDE + 2 * column) = pack_8(v, scale);
     }
 #if STORES
     if (end > tile.start) store_tokens(op, tile, head, most(first, tile.start), end);

@@ -1,7 +1,7 @@
 // The KV cache of one layer, and how new keys and values get into it.
 //
-// A slot holds every head's key, then every head's value, HEAD_SIZE each. They are F16, or with
-// KV_INT8 they are int8, and a second plane holds an F16 scale for each 32.
+// A page's slot holds every head's key, then every head's value, HEAD_SIZE each. They are F16, or
+// with KV_INT8 they are int8, and an F16 scale for each 32 follows the page's last slot.
 #pragma once
 #include "step.cuh"
 
@@ -9,8 +9,7 @@ struct Attention {
     const float* qkv;
     const Float2* angles;
     float* dst;
-    u8* cache;
-    u16* cache_scales;
+    const int* positions;
     const Tile* tiles;
     const int* tables;
     float* partials;
@@ -18,7 +17,11 @@ struct Attention {
     const float* sinks;
     int heads;
     int kv_heads;
+    int part;  // Of the step's table of frames.
+    int in_frame;
+    int period;
     float scale;
+    float growth;
 };
 
 constexpr int VALUE_BYTES = KV_INT8 ? 1 : 2, EIGHTHS = HEAD_SIZE / 8;
@@ -42,11 +45,18 @@ DEVICE Word4 pack_8(const float (&v)[8], float by = 1) {
             pack_halves(v[6] * by, v[7] * by)};
 }
 
-// Counted in values from the start of the cache.
-DEVICE u64 cache_index(const Attention& op, const Tile& tile, int index, int is_value, int head) {
-    const int slot = op.tables[tile.pages_at + index / PAGE_SIZE] * PAGE_SIZE + index % PAGE_SIZE;
-    return (u64)((2 * slot + is_value) * op.kv_heads + head) * HEAD_SIZE;
+// Of the token at that index. A stage has an odd address, and holds only this layer.
+DEVICE u8* page_of(const Attention& op, const Tile& tile, int index) {
+    const u64 frame = ((const u64*)op.tables)[tile.frames_at + op.part * tile.listed_pages + index / PAGE_SIZE];
+    return (u8*)(frame + (frame & 1 ? -1 : op.in_frame));
 }
+
+// Counted in values from the start of the page.
+DEVICE int index_in_page(const Attention& op, int index, int is_value, int head) {
+    return ((2 * (index % PAGE_SIZE) + is_value) * op.kv_heads + head) * HEAD_SIZE;
+}
+
+DEVICE u16* scales_of(const Attention& op, u8* page) { return (u16*)(page + 2 * PAGE_SIZE * op.kv_heads * HEAD_SIZE); }
 
 // The whole block stores one head's keys and values for the tile's tokens in [first, end).
 DEVICE void store_tokens(const Attention& op, const Tile& tile, int head, int first, int end) {
@@ -54,17 +64,18 @@ DEVICE void store_tokens(const Attention& op, const Tile& tile, int head, int fi
     for (int item = threadIdx.x; (item & ~31) < count; item += blockDim.x) {
         const int at = least(item, count - 1), column = at % EIGHTHS * 8, is_value = at / EIGHTHS % 2;
         const int index = first + at / (2 * EIGHTHS), token = tile.first_token + index - tile.start;
-        const u64 place = cache_index(op, tile, index, is_value, head) + column;
+        u8* page = page_of(op, tile, index);
+        const int place = index_in_page(op, index, is_value, head) + column;
         float v[8];
         load_head_8(v, op, token, op.heads + is_value * op.kv_heads + head, column, !is_value);
 #if KV_INT8
         const Quantized q = quantize_8<false>(v);
         if (item >= count) continue;
-        *(Word2*)(op.cache + place) = q.bytes;
-        if (column % 32 == 0) op.cache_scales[place / 32] = (u16)pack_halves(q.scale, 0);
+        *(Word2*)(page + place) = q.bytes;
+        if (column % 32 == 0) scales_of(op, page)[place / 32] = (u16)pack_halves(q.scale, 0);
 #else
         if (item >= count) continue;
-        *(Word4*)(op.cache + 2 * place) = pack_8(v);
+        *(Word4*)(page + 2 * place) = pack_8(v);
 #endif
     }
 }

@@ -1,17 +1,17 @@
 // Copies KV from slot to slot, one move after the other.
-// Split:  a block per plane of the cache. A thread keeps to the same words of every slot, so moves
-//         that depend on one another need no barrier.   Limit: latency.
-#include "common.cuh"
+// Split:  a block per plane: a layer's values, or its scales. A thread keeps to the same words of
+//         every slot, so moves that depend on one another need no barrier.   Limit: latency.
+#include "step.cuh"
 
-constexpr int MOST_MOVES = 256;
+constexpr int MOST_MOVES = 240;
 
 struct KvPlane {
-    u32* slots;
-    u64 slot_words;
+    int in_frame, slot_words;
 };
 
+// Each is the address of a frame, plus the number of the slot.
 struct KvMove {
-    int source, target;
+    u64 source, target;
 };
 
 // The moves are arguments, so that the host has no buffer to wait for.
@@ -24,9 +24,12 @@ struct MoveKv {
 KERNEL(256, 1) move_kv(BY_VALUE MoveKv op) {
     await_previous_kernel();
     const KvPlane plane = op.planes[blockIdx.x];
+    const auto words = [&](u64 slot) {
+        return (u32*)(slot / PAGE_SIZE * PAGE_SIZE + plane.in_frame) + slot % PAGE_SIZE * plane.slot_words;
+    };
     for (int i = 0; i < op.count; i++) {
         const KvMove move = op.moves[i];
-        for (u64 word = threadIdx.x; word < plane.slot_words; word += blockDim.x)
-            plane.slots[move.target * plane.slot_words + word] = plane.slots[move.source * plane.slot_words + word];
+        for (int word = threadIdx.x; word < plane.slot_words; word += blockDim.x)
+            words(move.target)[word] = words(move.source)[word];
     }
 }

@@ -11,8 +11,10 @@ struct alignas(8) Tile {
     int tokens;
     int start;         // The first one's index in its sequence.
     int chain_length;  // Tokens from this index on form a tree.
-    int pages_at;      // In the step's tables: the sequence's pages...
-    int tree_at;       // ...and (enter, leave, depth) for each node of its tree.
+    int tree_at;       // In the step's tables: (enter, leave, depth) for each node of its tree...
+    int frames_at;     // ...and, in units of 8 bytes, the address of each page's first frame.
+    int listed_pages;  // So much further on are those of the next part.
+    int padding;
 };
 
 // Nodes that the recurrent ops take one after the other: a chain's new tokens, or a tree's path from

@@ -1,0 +1,141 @@
+"""How much of the context that is wanted a placement can grow to, and what RAM is left for."""
+
+from bisect import bisect_left
+from dataclasses import replace
+from typing import NamedTuple
+
+from ntransformer.planning.account import Line, account, checkpoint_bytes, driver_line, total
+from ntransformer.planning.capacity import (
+    MOST_CHECKPOINTS,
+    frames_needed,
+    with_checkpoints,
+    with_pages,
+)
+from ntransformer.planning.drafts import ModelDraft
+from ntransformer.planning.growth import frames_within, room, with_far_frames
+from ntransformer.planning.packing import footprint
+from ntransformer.planning.placement import Placement, Tier, Workspace, ops_reading
+from ntransformer.program.batch import PAGE_SIZE, Capacity, pages_for
+
+DISK_TOKENS = 32768
+"""Unasked, weights step down to the disk only for so many, which an agent needs to work at all."""
+
+IDLE_CONTEXTS = 8
+
+CHECKPOINT_SHARE = 0.25
+"""Of the RAM that the weights have left, what checkpoints get ahead of a longer context."""
+
+
+class Demand(NamedTuple):
+    parallel: int = 1
+    least_pages: int | None = None
+    """The pool may be cut to so many, and the context with it. None: it may not be cut."""
+    idle_share: float = 0.0
+    """Of the RAM that is left at the end, what conversations may wait in."""
+
+
+def grow(
+    base: Placement, draft: ModelDraft | None, workspace: Workspace, demand: Demand
+) -> tuple[Placement, ModelDraft | None] | None:
+    """Spends what the weights have left of each memory. None if too little can be held."""
+    wanted, device = base.capacity, base.device_tier
+    layout = base.work.frames
+    # On the CPU a table would take the place of weights, once those had to step down.
+    base, draft = _with_tables(base, draft) if base.on_gpu else (base, draft)
+    base, draft = _with_checkpoints(base, draft, demand.parallel, CHECKPOINT_SHARE)
+    needed = frames_needed(layout, wanted)
+    base = _with_own_frames(base, min(needed - base.frames, _spare_frames(base, draft, device)))
+
+    def sized(pages: int) -> Capacity:
+        return with_pages(base.capacity, layout, pages, demand.parallel)
+
+    def reaching(pages: int, *, to_disk: bool) -> Placement:
+        frames = frames_needed(layout, sized(pages))
+        return frames_within(base, _spare(base, draft, Tier.RAM), frames, to_disk=to_disk)
+
+    def held(placement: Placement, most: int) -> int:
+        frames, counts = room(placement.top), range(1, most + 1)
+        return bisect_left(counts, True, key=lambda n: frames_needed(layout, sized(n)) > frames)
+
+    least = wanted.pages if demand.least_pages is None else demand.least_pages
+    grown = reaching(wanted.pages, to_disk=False)
+    pages, usable = held(grown, wanted.pages), min(wanted.pages, max(least, pages_for(DISK_TOKENS)))
+    if pages < usable and (more := held(other := reaching(usable, to_disk=True), usable)) > pages:
+        grown, pages = other, more
+    if pages < least:
+        return None
+    if pages < wanted.pages:
+        # Its tables shrink with the context, so the workspace is no larger.
+        capacity = replace(sized(pages), context=min(wanted.context, pages * PAGE_SIZE))
+        grown = replace(grown, capacity=capacity, workspace=workspace(grown.program, capacity))
+    if not base.on_gpu:
+        grown, draft = _with_tables(grown, draft)
+    grown, draft = _with_checkpoints(grown, draft, demand.parallel, 1)
+    return _with_idle_room(grown, draft, demand.idle_share), draft
+
+
+def _spare(placement: Placement, draft: ModelDraft | None, memory: Tier) -> int:
+    lines: list[Line] = [driver_line(placement.budget), *account(placement)]
+    lines += draft.account if draft else ()
+    return placement.budget.limits[memory] - total(lines, memory)
+
+
+def _spare_frames(placement: Placement, draft: ModelDraft | None, memory: Tier) -> int:
+    size = placement.work.frames.nbytes
+    return _spare(placement, draft, memory) // size if size else 0
+
+
+def _with_own_frames(base: Placement, more: int) -> Placement:
+    if more <= 0:
+        return base
+    capacity = replace(base.capacity, frames=base.frames + more)
+    return replace(
+        base, capacity=capacity, workspace=base.workspace + more * base.work.frames.nbytes
+    )
+
+
+def _with_tables(
+    target: Placement, draft: ModelDraft | None
+) -> tuple[Placement, ModelDraft | None]:
+    """The embedding tables come into RAM, if they fit."""
+    placements, spare = (
+        [target, *([draft.placement] if draft else [])],
+        _spare(target, draft, Tier.RAM),
+    )
+    for index, each in enumerate(placements):
+        tiers = each.table_tiers
+        for table in tiers:
+            if not ops_reading(each.program, table) and footprint((table,)) <= spare:
+                tiers[table], spare = Tier.RAM, spare - footprint((table,))
+        first, *others = tiers.values()
+        last = others[0] if others else Tier.DISK
+        placements[index] = replace(each, table_tier=first, head_table_tier=last)
+    return placements[0], ModelDraft(placements[1]) if draft else None
+
+
+def _with_checkpoints(
+    target: Placement, draft: ModelDraft | None, parallel: int, share: float
+) -> tuple[Placement, ModelDraft | None]:
+    """A prefix is resumed where both models have a checkpoint, so both get more alike."""
+    placements = [target, *([draft.placement] if draft else [])]
+    held = [each for each in placements if each.capacity.checkpoints]
+    if slot := sum(checkpoint_bytes(each.program) for each in held):
+        more = int(share * _spare(target, draft, Tier.RAM)) // slot
+        most = min(MOST_CHECKPOINTS, held[0].capacity.checkpoints + more)
+        placements = [
+            replace(each, capacity=with_checkpoints(each.capacity, parallel, most))
+            for each in placements
+        ]
+    return placements[0], ModelDraft(placements[1]) if draft else None
+
+
+def _with_idle_room(placement: Placement, draft: ModelDraft | None, share: float) -> Placement:
+    capacity = placement.capacity
+    pages, each = pages_for(capacity.context), placement.work.frames.frames_read(capacity.context)
+    frames = min(IDLE_CONTEXTS * each, int(share * _spare_frames(placement, draft, Tier.RAM)))
+    wider = with_far_frames(placement, frames)
+    growth = replace(
+        wider.growth, idle_frames=wider.growth.far_frames - placement.growth.far_frames
+    )
+    idle = (room(wider) - room(placement)) * pages // max(1, each)
+    return replace(wider, capacity=replace(capacity, idle_pages=idle), growth=growth)
