@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from itertools import groupby
 
 import pytest
 
@@ -126,3 +127,20 @@ def test_any_crowd_gets_the_plain_answers(seed):
 
 def test_what_one_does_not_need_goes_to_the_rest():
     assert equal_shares([100, 1, 100], 21) == [10, 1, 10]
+
+
+def test_long_sequences_take_turns_if_together_they_would_push_weights_away():
+    def predict(rows, depth, sequences):
+        return 1.0 if depth * sequences < 2000 else 50.0
+
+    stepper = FakeStepper(Capacity(512, 8, 4, 2000, 300, frames=120))
+    prompts = [[n] * 1100 for n in range(2)]
+    sequences = [Sequence(Request(prompt=prompt, max_tokens=300), 2000) for prompt in prompts]
+    for owner, sequence in enumerate(sequences):
+        sequence.owner = owner
+    for _ in Loop(stepper, predict=predict).run(sequences):
+        pass
+    firsts = [batch.spans[0].pages[0] for batch in stepper.batches]
+    assert all(len(batch.spans) == 1 for batch in stepper.batches)
+    assert len(list(groupby(firsts))) > 2
+    assert stepper.rows == 2 * (1100 + 299)

@@ -67,9 +67,9 @@ def hardware(vram=23, ram=42, rates=GAMING_PC):
     return Hardware(budget, cuda.workspace_bytes, lambda _: rates)
 
 
-def needed(plan, memory):
+def needed(plan, memory, beside=()):
     """Without what it takes only because nothing else wants it."""
-    return total((line for line in plan.account if line.item != "idle KV"), memory)
+    return total((line for line in plan.account if line.item not in (*beside, "idle KV")), memory)
 
 
 def by_hand(program, capacity, pattern, *, on_gpu, depth=2):

@@ -61,8 +61,9 @@ def test_checkpoints_follow_the_pool_and_give_way_to_weights():
         planned = hybrid(vram, ram, **options)
         return planned.placement.capacity.checkpoints, planned.placement.uses_disk
 
-    assert checkpoints(ctx_size=512) == (6, False)
-    assert checkpoints(ctx_size=4096) == (13, False)
+    assert checkpoints(ctx_size=512, kv_tokens=512) == (6, False)
+    assert checkpoints(ctx_size=4096, kv_tokens=4096) == (13, False)
+    assert checkpoints(ctx_size=4096) == (28, False), "for idle chats too"
     assert checkpoints(ctx_size=32_768) == (32, False)
     assert checkpoints(11, 4) == (4, True)
     count, on_disk = checkpoints(11, 8.5, ctx_size=4096)

@@ -89,8 +89,8 @@ class Checkpoints:
             victim = min(others, key=self._worth, default=None)
             if victim is None or self._worth(victim) > self._worth(new):
                 return False
-            self.forget(victim.page)
             self._on_eviction(victim)
+            self.forget(victim.page)
         new.slot = self._free.pop()
         return True
 

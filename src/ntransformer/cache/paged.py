@@ -21,7 +21,7 @@ class PagedStates:
         self.pool, self.index = PagePool(capacity.pages, capacity.idle_pages), PrefixIndex()
         self.windows = Windows(memory, capacity.windows, self.index) if capacity.windows else None
         self.on_eviction: list[Callable[[int], None]] = []
-        """Each is told of an idle page that is about to go, while it can still be read."""
+        """Each is told of a page or checkpoint that is about to go, while it can be read."""
 
     def resumable(self, pages: Sequence[int]) -> int:
         """The most tokens of these known pages that a sequence can start after."""
@@ -130,9 +130,13 @@ class PagedStates:
         self.pool.share(page)
         self._release(page)
 
-    def _forget(self, page: int) -> None:
+    def announce(self, page: int) -> None:
+        """No sequence will be able to resume there."""
         for tell in self.on_eviction:
             tell(page)
+
+    def _forget(self, page: int) -> None:
+        self.announce(page)
         self.index.forget(page)
 
     def _release(self, page: int) -> None:

@@ -30,7 +30,7 @@ class RecurrentStates:
         self._memory, self._paged = memory, paged
         self._slots = list(reversed(range(capacity.states)))
         spare = range(capacity.states, capacity.states + capacity.checkpoints)
-        self._checkpoints = Checkpoints(spare, self._discard_tail)
+        self._checkpoints = Checkpoints(spare, self._evict)
         paged.on_eviction.append(self._checkpoints.forget)
 
     @property
@@ -143,6 +143,7 @@ class RecurrentStates:
         if state.slot is not None:
             self._slots.append(state.slot)
 
-    def _discard_tail(self, checkpoint: Checkpoint) -> None:
+    def _evict(self, checkpoint: Checkpoint) -> None:
+        self._paged.announce(checkpoint.page)
         if checkpoint.length % PAGE_SIZE:
             self._paged.discard(checkpoint.page)

@@ -272,8 +272,8 @@ class SequenceCache:
         return found
 
     def _remember_text(self, state: SequenceState) -> None:
-        """By its last whole page. It takes the place of the earlier turns that it goes on from."""
-        if pages := state.pages[: state.computed // PAGE_SIZE]:
+        """By the last page that it can resume from, in place of its earlier turns."""
+        if pages := state.pages[: self.snapshot(state.tokens[: state.computed]).pages]:
             for page in self._texts.keys() & pages:
                 del self._texts[page]
             self._texts[pages[-1]] = state.tokens[: len(pages) * PAGE_SIZE]

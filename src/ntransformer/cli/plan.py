@@ -36,6 +36,7 @@ _MARKS = MappingProxyType(
 )
 _LABEL_WIDTH = 11
 _PROMPTS = (512, 8192)
+_DEPTHS = (512, 4096, 32768, 131072)
 
 
 @click.command()
@@ -74,8 +75,12 @@ def plan(**given: Any) -> None:
     title = f"{source.file.paths[0].name}: {source.spec.layers} layers, {console.size(total)}"
     if draft is not None and planned.draft is not None:
         title += f", with {console.harmless(draft.paths[0].name)}"
-    speed = _speed(planned, options, advice.sentence(advised) if advised else "")
-    text = "\n\n".join([title, _map(planned), _tiers(planned, total), speed]) + "\n"
+    tip = advice.sentence(advised) if advised else ""
+    speed = _speed(planned, options, source.spec.context, tip)
+    text = (
+        "\n\n".join([title, _map(planned), _tiers(planned, total), speed, _by_depth(planned)])
+        + "\n"
+    )
     coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     console.write(text if coloured else click.unstyle(text))
 
@@ -90,6 +95,7 @@ def describe(plan: "Plan", options: "Options") -> dict[str, object]:
         "bottleneck": plan.bottleneck,
         "predicted_full_context_tok_s": _at_full_context(plan),
         "predicted_prefill": [{"tokens": n, "tok_s": rate} for n, rate in _prefill(plan).items()],
+        "predicted_depths": _depths(plan),
         "ctx_size": capacity.context,
         "kv_bytes": plan.kv_bytes,
         "draft_bytes": plan.draft_bytes,
@@ -143,6 +149,51 @@ def _prefill(plan: "Plan") -> dict[int, float]:
     capacity = plan.placement.capacity
     lengths = (min(tokens, capacity.context) for tokens in _PROMPTS)
     return {n: n / prompt_seconds(n, capacity, plan.seconds) for n in lengths}
+
+
+def _depths(plan: "Plan") -> list[dict[str, float]]:
+    """The last is the end of the context. The prefill is of the tokens just before each."""
+    from ntransformer.decoding.shares import prompt_seconds
+    from ntransformer.planning.cost import Step, far_bytes, frames_read
+
+    capacity, found = plan.placement.capacity, []
+    for depth in (*(n for n in _DEPTHS if n < capacity.context), capacity.context):
+        step, tokens = Step(1, depth - 1), min(depth, capacity.rows)
+        there = plan.for_step(step)
+        prefill = prompt_seconds(tokens, capacity, plan.seconds, depth - tokens)
+        kv = frames_read(plan.placement, step) * plan.placement.work.frames.nbytes
+        found.append(
+            {
+                "depth": depth,
+                "decode_tok_s": 1 / plan.cost(*step).seconds,
+                "prefill_tok_s": tokens / prefill,
+                "kv_bytes": kv,
+                "kv_over_link_bytes": far_bytes(there.placement, step),
+                "vram_bytes": there.vram_bytes,
+                "ram_bytes": there.ram_bytes,
+                "disk_bytes": there.disk_bytes,
+            }
+        )
+    return found
+
+
+def _by_depth(plan: "Plan") -> str:
+    near = "vram" if plan.placement.on_gpu else "ram"
+    rows: list[tuple[str, ...]] = [
+        ("Depth", "Decode", "Prefill", "KV", f"Weights in {near.upper()}")
+    ]
+    for each in _depths(plan):
+        kv, far = (console.size(int(each[key])) for key in ("kv_bytes", "kv_over_link_bytes"))
+        rows.append(
+            (
+                f"{each['depth']:,}",
+                *(f"{console.rate(each[f'{kind}_tok_s'])} tok/s" for kind in ("decode", "prefill")),
+                f"{kv}, {far} of it in RAM" if each["kv_over_link_bytes"] else kv,
+                console.size(int(each[f"{near}_bytes"])),
+            )
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("   ".join(map(str.rjust, row, widths)) for row in rows)
 
 
 def _memory(plan: "Plan") -> dict[str, Counter[str]]:
@@ -213,9 +264,9 @@ def _tiers(plan: "Plan", total: int) -> str:
 
 
 def _beside_weights(plan: "Plan") -> str:
-    capacity, held = plan.placement.capacity, sum(_memory(plan).values(), Counter())
+    held = sum(_memory(plan).values(), Counter())
     beside = (
-        (held["KV"], f"KV for {capacity.context} tokens"),
+        (plan.placement.frames * plan.placement.work.frames.nbytes, "KV"),
         (held["scratch"] + held["mailbox"], "scratch"),
         (held["ring"], "rings"),
         (plan.draft_bytes if plan.draft and plan.draft.kind != "head" else 0, "draft"),
@@ -233,8 +284,16 @@ def _states(plan: "Plan") -> str:
     return ", ".join(f"{what} ({console.size(held[item])})" for item, what in parts if held[item])
 
 
-def _speed(plan: "Plan", options: "Options", tip: str) -> str:
+def _context(plan: "Plan", options: "Options", trained: int) -> str:
+    context, held = plan.placement.capacity.context, sum(_memory(plan).values(), Counter())
+    limited = f", all that memory holds of {trained:,}" * (context < options.context(trained))
+    idle = f". Idle conversations may take {console.size(held['idle KV'])} of RAM"
+    return f"{context:,} tokens{limited}{idle if held['idle KV'] else ''}"
+
+
+def _speed(plan: "Plan", options: "Options", trained: int, tip: str) -> str:
     rows = {
+        "Context": _context(plan, options, trained),
         "Also held": _beside_weights(plan),
         "States": _states(plan),
         "Rates": rates_line(plan),
@@ -242,7 +301,6 @@ def _speed(plan: "Plan", options: "Options", tip: str) -> str:
         "Projected" if plan.assumed else "Predicted": (
             f"{console.rate(plan.predicted_decode_tok_s)} tok/s, decoding one sequence"
             + " without the draft" * (plan.draft is not None)
-            + f"; {console.rate(_at_full_context(plan))} at the end of the context"
         ),
         "Prompts": "; ".join(
             f"{console.rate(rate)} tok/s for {tokens} tokens"

@@ -13,6 +13,7 @@ from ntransformer.errors import InputError, StorageError
 from ntransformer.planning.plan import Plan
 
 if TYPE_CHECKING:
+    from ntransformer.engine.idle_prompts import IdlePrompts
     from ntransformer.engine.saved_prompts import SavedPrompts
 
 
@@ -23,6 +24,7 @@ class Engine:
     prompter: Prompter
     current_plan: Callable[[], Plan]
     saved: "SavedPrompts | None" = None
+    idle: "IdlePrompts | None" = None
 
     @property
     def plan(self) -> Plan:
@@ -37,8 +39,8 @@ class Engine:
         active: dict[Sequence, Generation] = {}
 
         def admit(generation: Generation) -> Sequence:
-            if self.saved is not None:
-                self.saved.recall(generation.sequence)
+            for folder in filter(None, (self.saved, self.idle)):
+                folder.recall(generation.sequence)
             active[generation.sequence] = generation
             return generation.sequence
 

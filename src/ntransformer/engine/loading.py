@@ -125,12 +125,18 @@ class Source:
 
             runner = start(self.file, options, report, draft_file=draft)
         loop = Loop(runner, speculation_for(runner, options), runner.seconds)
-        saved = None
+        engine = Engine(self.name, loop, prepared.result(), lambda: runner.plan)
         if folder is not None:
-            from ntransformer.engine.saved_prompts import open_saved_prompts
+            from ntransformer.engine.idle_prompts import FOLDER, IdlePrompts
+            from ntransformer.engine.saved_prompts import SavedPrompts, identify_state
 
-            saved = open_saved_prompts(folder, self.file, options, loop, runner)
-        return Engine(self.name, loop, prepared.result(), lambda: runner.plan, saved)
+            identity, sizes = identify_state(self.file, options, runner)
+            engine.saved = SavedPrompts(folder, identity, loop, sizes)
+            # A batch's rows have no next turn.
+            if not options.kv_tokens:
+                engine.idle = IdlePrompts(folder / FOLDER, identity, loop, sizes)
+                loop.cache.on_eviction = engine.idle.keep
+        return engine
 
     def prompter(self, *, pre: str | None, chat_template: str | None = None) -> Prompter:
         if known := self._prompters.get((pre, chat_template)):

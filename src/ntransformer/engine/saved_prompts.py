@@ -4,6 +4,7 @@ import hashlib
 import logging
 import os
 import struct
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -40,15 +41,18 @@ orphans every saved prompt."""
 class SavedPrompts:
     """`identity` tells of everything that the bytes of a state depend on, bar the tokens."""
 
+    is_durable = True
+
     def __init__(self, folder: Path, identity: str, loop: Loop, sizes: Sizes) -> None:
-        self._folder, self._loop, self._sizes = folder, loop, sizes
+        # The loop's cache may refer to this, and an unclosed model should go once it is dropped.
+        self._folder, self._loop, self._sizes = folder, weakref.proxy(loop), sizes
         self._key = hashlib.sha256(f"{PAGE_SIZE} {identity}".encode()).digest()
         self._stem = self._key.hex()[:16]
         self._files: dict[Path, PromptFile] = {}
         for path in sorted(folder.glob(f"{self._stem}-v*.kv")):
             with self._reading(path):
                 self._files[path] = PromptFile.read(path, self._key)
-        if not self._files and any(folder.glob("*.kv")):
+        if self.is_durable and not self._files and any(folder.glob("*.kv")):
             log.warning("No prompt in %s was saved with this model, device and KV type.", folder)
 
     def recall(self, sequence: Sequence) -> None:
@@ -98,7 +102,7 @@ class SavedPrompts:
         name = hashlib.sha256(tokens.tobytes()).hexdigest()[:16]
         path = self._folder / f"{self._stem}-v{VERSION}-{name}.kv"
         try:
-            with atomic_write(path, durable=True, mode=0o600) as file:
+            with atomic_write(path, durable=self.is_durable, mode=0o600) as file:
                 write_prompt(file, self._key, tokens, snapshot, self._sizes)
             self._files[path] = PromptFile.read(path, self._key)
             for old in outgrown:
@@ -128,15 +132,13 @@ class SavedPrompts:
             self._files.pop(path, None)
 
 
-def open_saved_prompts(
-    folder: Path, file: ModelFile, options: Options, loop: Loop, runner: "Runner"
-) -> SavedPrompts:
+def identify_state(file: ModelFile, options: Options, runner: "Runner") -> tuple[str, Sizes]:
     # What a lossy mode computes depends on the placement too, which its description gives.
     lossy = (options.skip_threshold, options.early_exit, runner.plan.losses)
     facts = (STATE_LAYOUT, identify(file), runner.device.name, options.kv_type, lossy)
     layout = RecurrentLayout.of(runner.plan.placement.program)
     sizes = Sizes(runner.executor.pages.layout.page_bytes, layout.slot_bytes)
-    return SavedPrompts(folder, repr(facts), loop, sizes)
+    return repr(facts), sizes
 
 
 def prepare_folder(folder: str | os.PathLike[str]) -> Path:

@@ -1,6 +1,6 @@
 """The memory account. Every allocation is a line, and a memory's lines stay within its budget."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from ntransformer.planning import experts
@@ -10,7 +10,7 @@ from ntransformer.program.batch import Capacity
 from ntransformer.program.frames import kv_bytes
 from ntransformer.program.mailbox import Mailbox
 from ntransformer.program.memory import ALIGNMENT, RecurrentLayout, align
-from ntransformer.program.ops import Program, matrices, vectors
+from ntransformer.program.ops import Program, matrices
 
 
 class Line(NamedTuple):
@@ -47,16 +47,11 @@ def checkpoint_bytes(program: Program) -> int:
     return align(RecurrentLayout.of(program).slot_bytes, BLOCK)
 
 
-def host_reservations(
-    program: Program, away: Collection[int], rows: int, *, caches_experts: bool
-) -> list[Line]:
+def host_reservations(program: Program, rows: int, *, caches_experts: bool) -> list[Line]:
     """Beside a GPU that lacks some weights. The CPU keeps the norms of what it may compute."""
-    if not away and not caches_experts:
-        return []
-    ops = (*(program.ops[op] for op in away), *(program.experts if caches_experts else ()))
     log = experts.choice_log_bytes(program.experts, rows) if caches_experts else 0
     return [
-        Line(Tier.RAM, "vectors", footprint(vector for op in ops for vector in vectors(op))),
+        Line(Tier.RAM, "vectors", footprint(program.vectors)),
         Line(Tier.RAM, "bookkeeping", _bookkeeping_bytes(program) + log),
     ]
 
@@ -107,12 +102,13 @@ def _at_level(placement: Placement) -> list[Line]:
         Line(Tier.RAM, "idle KV", growth.idle_frames * frames.nbytes),
     )
     if placement.on_gpu:
-        away, rows = placement.ops_in(Tier.RAM, Tier.DISK), placement.capacity.rows
         lines += (
             Line(Tier.VRAM, "experts", experts.vram_taken(pools)),
-            *host_reservations(program, away, rows, caches_experts=placement.caches_experts),
             Line(Tier.RAM, "mailbox", mailbox_bytes(program, placement.mailbox_rows)),
         )
+    if placement.passing_vram:
+        rows = placement.capacity.rows
+        lines += host_reservations(program, rows, caches_experts=placement.caches_experts)
     return lines
 
 

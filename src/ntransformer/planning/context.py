@@ -71,6 +71,7 @@ def grow(
     if not base.on_gpu:
         grown, draft = _with_tables(grown, draft)
     grown, draft = _with_checkpoints(grown, draft, demand.parallel, 1)
+    grown, draft = _with_checkpoints(grown, draft, IDLE_CONTEXTS, demand.idle_share / 2)
     return _with_idle_room(grown, draft, demand.idle_share), draft
 
 
@@ -114,7 +115,7 @@ def _with_tables(
 
 
 def _with_checkpoints(
-    target: Placement, draft: ModelDraft | None, parallel: int, share: float
+    target: Placement, draft: ModelDraft | None, chats: int, share: float
 ) -> tuple[Placement, ModelDraft | None]:
     """A prefix is resumed where both models have a checkpoint, so both get more alike."""
     placements = [target, *([draft.placement] if draft else [])]
@@ -122,9 +123,10 @@ def _with_checkpoints(
     if slot := sum(checkpoint_bytes(each.program) for each in held):
         more = int(share * _spare(target, draft, Tier.RAM)) // slot
         most = min(MOST_CHECKPOINTS, held[0].capacity.checkpoints + more)
+        wider = [with_checkpoints(each.capacity, chats, most) for each in placements]
         placements = [
-            replace(each, capacity=with_checkpoints(each.capacity, parallel, most))
-            for each in placements
+            replace(each, capacity=max(each.capacity, other, key=lambda c: c.checkpoints))
+            for each, other in zip(placements, wider, strict=True)
         ]
     return placements[0], ModelDraft(placements[1]) if draft else None
 

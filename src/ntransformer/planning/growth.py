@@ -79,10 +79,9 @@ def _stepping_down(base: Placement, spare_ram: int, wanted: int, *, to_disk: boo
             share = int(spare_ram * MAILBOX_SHARE)
             mailbox_rows = fitting_mailbox(program, base.capacity, share, share, cached=cached)
             spare_ram -= mailbox_bytes(program, mailbox_rows)
-        away = base.ops_in(Tier.RAM, Tier.DISK)
-        before = host_reservations(program, away, rows, caches_experts=base.caches_experts)
-        after = host_reservations(program, list(base.tiers), rows, caches_experts=cached)
-        spare_ram -= total(after, Tier.RAM) - total(before, Tier.RAM)
+        before = host_reservations(program, rows, caches_experts=base.caches_experts)
+        after = host_reservations(program, rows, caches_experts=cached)
+        spare_ram -= total(after, Tier.RAM) - total(before, Tier.RAM) * bool(base.passing_vram)
     if spare_ram < 0 or base.growth.is_capped:
         return base
     start = first[0]._replace(mailbox_rows=mailbox_rows)

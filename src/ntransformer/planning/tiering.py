@@ -123,8 +123,8 @@ def settle(
         pools = experts.fill_vram(program, left(Tier.VRAM, device), shares[Tier.VRAM])
         cached = any(pool.spare_vram for pool in pools)
         rest = {op: size for op, size in sizes.items() if op not in device.kept}
-        beside = host_reservations(program, rest, capacity.rows, caches_experts=cached)
-        room[Tier.RAM] -= total(beside, Tier.RAM)
+        beside = host_reservations(program, capacity.rows, caches_experts=cached)
+        room[Tier.RAM] -= total(beside, Tier.RAM) if rest or cached else 0
         for_experts = experts.least_bytes(program) if cached else 0
         spare = room[Tier.RAM] - for_experts - max(rest.values(), default=0)
         if offload and (rest or cached):

@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ntransformer.devices.base import Executor, Link
-from ntransformer.errors import BudgetError
 from ntransformer.planning.growth import TRANSIT_FRAMES, stage_frames
 from ntransformer.storage.memory import HostBuffer
 
@@ -68,10 +67,11 @@ class Pager:
         far = len(keys) - self._near_frames
         return min(stage_frames(self.table.layout, far), self._near_frames // 2) if far > 0 else 0
 
-    def bring(self, keys: Keys, stages: int = 0) -> None:
+    def bring(self, keys: Keys, stages: int = 0) -> bool:
         """Gives each a frame, on the device as far as they fit. The longest unused make way.
 
         There must be room for them somewhere. `stages` frames are left over if RAM allows it.
+        Returns whether kernels can read them all.
         """
         table, self._tick = self.table, self._tick + 1
         with self._changing():
@@ -86,13 +86,9 @@ class Pager:
             if len(left := new[len(coming) :]):
                 table.set(left, np.array([self._take_far() for _ in left]))
             far = keys[self._is_far(table.frames.take(keys))]
-            if len(far) and not self.is_reachable:
-                raise BudgetError(
-                    "This much context needs KV in RAM, which the system refused to pin. "
-                    "Pass a lower -c, or --kv-type q8_0."
-                )
             if stages:
                 self._stage(far, self._free[-stages:])
+        return self.is_reachable or not len(far)
 
     def resize(self, regions: Sequence[range]) -> None:
         """To these frames of the device, beside the workspace's. There must be room for all."""

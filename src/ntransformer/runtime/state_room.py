@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ntransformer.devices.pages import Listed
+from ntransformer.errors import BudgetError
 from ntransformer.planning.growth import room
 from ntransformer.planning.levels import LevelChooser, holding
 from ntransformer.program.batch import PAGE_SIZE, Batch, Span
@@ -93,7 +94,13 @@ class StateRoom:
         self._settle()
         if stages := self.pager.stages_for(keys) * is_wide:
             self._shed(most - stages)
-        self.pager.bring(keys, stages)
+        if not self.pager.bring(keys, stages):
+            if (higher := self._tiers.plan.placement.level_with(len(keys))) <= level:
+                raise BudgetError(
+                    "This much context needs KV in RAM, which the system refused to pin. "
+                    "Pass a lower -c, or --kv-type q8_0."
+                )
+            self._place(keys, higher, is_wide)
 
     def _settle(self) -> None:
         """Completes a change of level, even one that an error has cut short. Weights leave their
