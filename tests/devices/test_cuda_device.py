@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from ntransformer.devices.cuda import checkpoints, executor, states
+from ntransformer.devices.cuda import attention, checkpoints, executor, states
+from ntransformer.devices.cuda import step as cuda_step
 from ntransformer.devices.cuda.gpu import STRUCTS
 from ntransformer.devices.cuda.walks import most_path_nodes, paths
 from ntransformer.errors import BudgetError, DeviceError
@@ -134,6 +135,27 @@ def test_trees_of_every_size_split_their_keys(rig, rng, head_size, kv_type):
     layers.extend(0, 254, verify=False)
     for nodes in (2, 4, 5, 12):
         layers.step(layers.span(254, nodes, parents=random_tree(rng, nodes)))
+
+
+@both_cards
+@pytest.mark.parametrize(("head_size", "kv_type"), [(64, "q8_0"), (128, "f16"), (256, "q8_0")])
+def test_tall_tiles_deep_in_a_prompt(rig, rng, head_size, kv_type, monkeypatch):
+    monkeypatch.setattr(cuda_step, "TALL_DEPTH", 20)
+    shape = {"heads": 6, "kv_heads": 1, "head_size": head_size, "sequences": 2, "sinks": True}
+    layers = Layers(rig, rng, kv_type, **shape)
+    layers._executor._writer._tall_tiles = 2
+    layers.step(layers.span(0, 20), layers.span(0, 9, 1))
+    layers.step(layers.span(20, 70), layers.span(9, 4, 1, parents=random_tree(rng, 4)))
+    assert layers._executor.shape.tile_rows == cuda_step.TALL_ROWS
+
+
+@both_cards
+def test_many_ranges_are_merged_in_groups(rig, rng, monkeypatch):
+    monkeypatch.setattr(attention, "LEAST_RANGE", 64)
+    monkeypatch.setattr(attention, "BLOCKS_PER_SM", 20)
+    layers = Layers(rig, rng, heads=2, kv_heads=1, head_size=16, context=2400, rows=2400)
+    layers.extend(0, 2300, verify=False, census=True)
+    layers.extend(2300, 1, 1, 3, census=True)
 
 
 @both_cards

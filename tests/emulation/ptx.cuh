@@ -92,6 +92,14 @@ DEVICE u32 pack_halves(float low, float high) {
     return emulated_half(low) | emulated_half(high) << 16;
 }
 
+DEVICE u32 shift_and_scale_halves(u32 pair, u32 minus, u32 by) {
+    const auto one = [&](int at) {
+        const u32 difference = emulated_half(half_to_float(pair >> at) - half_to_float(minus >> at));
+        return half_to_float(difference) * half_to_float(by >> at);
+    };
+    return pack_halves(one(0), one(16));
+}
+
 DEVICE u32 round_to_tf32(float value) {
     return value != value ? 0x7fffe000 : (as_bits(value) + 0x1000) & ~0x1fffu;
 }

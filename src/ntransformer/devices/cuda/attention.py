@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from ntransformer.devices.cuda.gpu import STRUCTS, Kernel, Launch, Traits
-from ntransformer.devices.cuda.step import TILE_ROWS, WIDE_ROWS, Shape
+from ntransformer.devices.cuda.step import TALL_DEPTH, TALL_ROWS, TILE_ROWS, WIDE_ROWS, Shape
 from ntransformer.devices.cuda.workspace import SPLIT_COUNTERS, SPLIT_QUERY_ROWS
 from ntransformer.program.batch import Capacity
 from ntransformer.program.frames import Place
@@ -13,42 +14,67 @@ from ntransformer.program.ops import Attention, StoreKv
 LEAST_RANGE = 256
 """Keys are not split more finely: merging ranges costs as much as attending to this many."""
 
-MOST_RANGES = 32
-MOST_WARPS = 4
+MOST_RANGES, BLOCKS_PER_SM = 128, 2
+MERGED_AT_ONCE = STRUCTS.constants["MERGED_AT_ONCE"]
 
 STAGE_KV, STAGING_BLOCKS = Kernel("stage_kv"), 64
 
 
+class Tiling(NamedTuple):
+    keys: int
+    stages: int
+    query_warps: int
+    key_warps: int
+    blocks: int
+    """That a multiprocessor should have registers for."""
+
+
+def tiling(head_size: int, tile_rows: int) -> Tiling:
+    """The stages must fit in a GeForce card's shared memory."""
+    keys, query_warps = 64 if head_size <= 128 else 32, tile_rows // 16
+    key_warps = max(1, min(keys // 16, 4 // query_warps))
+    return Tiling(keys, 2, query_warps, key_warps, 1 if tile_rows == TALL_ROWS else 2)
+
+
 def kernels(op: Attention, capacity: Capacity) -> set[Kernel]:
     rows = (rows for rows in TILE_ROWS if rows >= op.heads // op.kv.heads)
+    rows = (each for each in rows if each < TALL_ROWS or capacity.context > TALL_DEPTH)
     return {store_kernel(op, capacity), *(_attention_kernel(op, capacity, each) for each in rows)}
 
 
 def launches(
     op: Attention | StoreKv, shape: Shape, arguments: bytes, capacity: Capacity, traits: Traits
 ) -> Iterator[Launch]:
-    if isinstance(op, StoreKv) or shape.tile_rows == WIDE_ROWS:
+    if isinstance(op, StoreKv) or shape.tile_rows >= WIDE_ROWS:
         yield Launch(store_kernel(op, capacity), (shape.tiles, op.kv.heads, 1), 256, 0, arguments)
     if isinstance(op, StoreKv):
         return
 
-    kernel = _attention_kernel(op, capacity, shape.tile_rows)
-    sizes = {name: int(value) for name, value in kernel.defines}
-    warps, jobs = sizes["QUERY_WARPS"] * sizes["KEY_WARPS"], shape.tiles * op.kv.heads
+    sizes, jobs = tiling(op.kv.head_size, shape.tile_rows), shape.tiles * op.kv.heads
     # Only decoding splits the keys. A prompt's bits then do not depend on how it is chunked.
     ranges = 1
-    if shape.decoding and jobs <= SPLIT_COUNTERS:
+    if shape.decoding:
+        places = min(SPLIT_QUERY_ROWS // shape.tile_rows, SPLIT_COUNTERS) // jobs
         ranges = min(
             MOST_RANGES,
-            2 * traits.multiprocessors // jobs,
-            SPLIT_QUERY_ROWS // (jobs * shape.tile_rows),
-            -(-capacity.context // LEAST_RANGE),
+            BLOCKS_PER_SM * traits.multiprocessors // jobs,
+            places * MERGED_AT_ONCE // (MERGED_AT_ONCE + 1) - 1,
+            -(-min(capacity.context, op.kv.window or capacity.context) // LEAST_RANGE),
         )
-    rows = sizes["STAGES"] * 2 * sizes["KEYS"] + 16 * sizes["QUERY_WARPS"]
-    stages = rows * (2 * op.kv.head_size + 16)
-    results = 16 * warps * 4 * (op.kv.head_size + 4)
-    grid = (shape.tiles, op.kv.heads, max(1, ranges))
-    yield Launch(kernel, grid, 32 * warps, max(stages, results), arguments)
+    grid, warps = (shape.tiles, op.kv.heads, max(1, ranges)), sizes.query_warps * sizes.key_warps
+    shared = _shared_bytes(op.kv.head_size, shape.tile_rows, capacity.kv_type == "q8_0")
+    yield Launch(
+        _attention_kernel(op, capacity, shape.tile_rows), grid, 32 * warps, shared, arguments
+    )
+
+
+def _shared_bytes(head_size: int, tile_rows: int, int8: bool) -> int:
+    sizes, stride = tiling(head_size, tile_rows), 2 * head_size + 16
+    stages = 2 * sizes.keys * (sizes.stages * head_size + stride if int8 else sizes.stages * stride)
+    queries, results = tile_rows * stride, tile_rows * sizes.key_warps * 4 * (head_size + 4)
+    if tile_rows < WIDE_ROWS:
+        return max(stages + queries, results)
+    return max(stages, queries, results * (tile_rows < TALL_ROWS))
 
 
 def stage(tables: int, place: Place) -> Launch:
@@ -66,17 +92,12 @@ def store_kernel(op: Attention | StoreKv, capacity: Capacity) -> Kernel:
 
 
 def _attention_kernel(op: Attention, capacity: Capacity, tile_rows: int) -> Kernel:
-    # Two stages of keys and values must fit in a GeForce card's shared memory.
-    keys = 64 if op.kv.head_size <= 128 else 32
-    query_warps = tile_rows // 16
-    store = store_kernel(op, capacity)
+    sizes, store = tiling(op.kv.head_size, tile_rows), store_kernel(op, capacity)
     defines = (
         ("GROUP", op.heads // op.kv.heads),
-        ("STAGES", 2),
-        ("KEYS", keys),
-        ("QUERY_WARPS", query_warps),
-        ("KEY_WARPS", min(keys // 16, MOST_WARPS // query_warps)),
+        *zip(map(str.upper, Tiling._fields), sizes, strict=True),
         ("STORES", int(tile_rows < WIDE_ROWS)),
+        ("SPLITS", int(tile_rows < TALL_ROWS)),
         ("LEAST_RANGE", LEAST_RANGE),
         ("GROWS", int(op.growth != 0)),
         ("WINDOW", op.kv.window or 0),

@@ -123,8 +123,10 @@ class CudaExecutor:
             gpu.zero(base + workspace.recurrents, workspace.replayed - workspace.recurrents)
             self._upload(self._replayed, np.frombuffer(states.table, np.uint8))
         embedding_bytes = [table.row_bytes for table in program.tables]
+        kv_heads = min((state.heads for state in program.states), default=1)
+        tall_tiles = -(-gpu.traits.multiprocessors * 7 // 8 // kv_heads)
         self._writer = StepWriter(
-            view(self._step, step_bytes), group, embedding_bytes, states, self.pages
+            view(self._step, step_bytes), group, embedding_bytes, states, self.pages, tall_tiles
         )
 
         # The GPU idles while these are made, and decoding asks for the same few again and again.

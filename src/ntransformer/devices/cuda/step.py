@@ -22,9 +22,11 @@ from ntransformer.devices.pages import Addresses, Listed, PageTable
 from ntransformer.program.batch import Batch, SamplingParams, Span
 from ntransformer.program.memory import align
 
-NARROW_ROWS, MIDDLE_ROWS, WIDE_ROWS = TILE_ROWS = (16, 32, 64)
-"""Query rows in a tile of attention: tokens times the heads that share a KV head. Below the widest,
-every sequence is a single tile."""
+NARROW_ROWS, MIDDLE_ROWS, WIDE_ROWS, TALL_ROWS = TILE_ROWS = (16, 32, 64, 128)
+"""Query rows in a tile of attention: tokens times the heads that share a KV head. Below the wide,
+every sequence is a single tile. A tall one halves what a long prompt reads of the keys."""
+
+TALL_DEPTH = 2048
 
 _SMALLEST_FLOAT, _LARGEST_FLOAT = 1e-30, 1e30
 
@@ -78,7 +80,10 @@ class StepWriter:
         embedding_bytes: Sequence[int],
         states: RecurrentStates,
         pages: PageTable,
+        tall_tiles: int,
     ) -> None:
+        """Tiles are tall if there are at least so many, and keys enough for that to matter."""
+        self._tall_tiles = tall_tiles
         self._buffer, self._group, self._states, self._pages = buffer, group, states, pages
         self._embedding_bytes = embedding_bytes
         self._columns = [slice(*ends) for ends in pairwise(accumulate(embedding_bytes, initial=0))]
@@ -96,7 +101,7 @@ class StepWriter:
         tiles: list[Any] = []
         positions: list[int] = []
         listed, staged = self._pages.listed(batch.spans), self._pages.staged is not None
-        staged &= tile_rows == WIDE_ROWS
+        staged &= tile_rows >= WIDE_ROWS
         tables = [0] * (2 * self._pages.layout.parts * staged)
         for span, first_page in zip(batch.spans, listed.starts, strict=False):
             count, chain_length = len(span.tokens), span.chain_length
@@ -159,7 +164,9 @@ class StepWriter:
         if not longer:
             return NARROW_ROWS, True
         if any(span.parents is None for span in longer):
-            return WIDE_ROWS, False
+            deep = (len(span.tokens) for span in longer if span.start >= TALL_DEPTH)
+            is_tall = sum(deep) * self._group >= self._tall_tiles * TALL_ROWS
+            return TALL_ROWS if is_tall else WIDE_ROWS, False
         fits = all(len(span.tokens) * self._group <= MIDDLE_ROWS for span in longer)
         return MIDDLE_ROWS if fits else WIDE_ROWS, True
 

@@ -21,10 +21,10 @@ TOKEN_TILE = 128
 STEP_COLUMNS, STEP_BYTES = 128, 176
 """As in staged.cuh."""
 
-SPLIT_QUERY_ROWS = 16 * 512
+SPLIT_QUERY_ROWS = 16 * 1024
 """Room for the partial results of attention that is split along the keys."""
 
-SPLIT_COUNTERS = 512
+SPLIT_COUNTERS = 1024
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,50 +6,21 @@
 //         With STORES, every sequence is a single tile, so a block stores its own new keys.
 //         With a WINDOW, the keys that no row of the tile sees are never read.
 // Needs:  HEAD_SIZE a multiple of 16.   Limit: latency, then VRAM; for prompts, shared memory.
-#include "attention.cuh"
+#include "attention_keys.cuh"
 
-constexpr int THREADS = 32 * QUERY_WARPS * KEY_WARPS, ROWS = 16 * QUERY_WARPS, WARP_KEYS = KEYS / KEY_WARPS;
-constexpr int KEY_STRIDE = 2 * HEAD_SIZE + 16;  // An odd number of 16 bytes, for ldmatrix.
-constexpr int STAGE_BYTES = 2 * KEYS * KEY_STRIDE;
+constexpr int ROWS = 16 * QUERY_WARPS, WARP_KEYS = KEYS / KEY_WARPS;
+
+// One barrier a block will do, if a stage is filled only once all have gone on to the next.
+constexpr bool ONE_BARRIER = !STORES && !KV_INT8;
+
+// More ranges than twice this are merged so many at a time, and then those results.
+constexpr int MERGED_AT_ONCE = 16;
 
 // A row of results is its unnormalized values, then its largest score and its sum of weights.
 constexpr int RESULT_FLOATS = HEAD_SIZE + 4;
 
 // Finite, so that a range in which a row sees no key gives weights of 0 and not NaN.
 constexpr float NO_SCORE = -1e30f;
-
-// The first key that any row of the tile sees. Those before it may have no frame.
-DEVICE int first_seen(const Tile& tile) { return WINDOW ? most(0, least(tile.start, tile.chain_length) + 1 - WINDOW) : 0; }
-
-// Outside of what is seen the nearest key repeats, since masking does not cancel rubbish that is
-// not finite.
-DEVICE void fetch_keys(const Attention& op, const Tile& tile, int head, int first, int end, u8* stage) {
-    constexpr int PIECES = HEAD_SIZE * VALUE_BYTES / 16;
-    constexpr int SHARERS = PIECES % 8 == 0 ? 8 : PIECES % 4 == 0 ? 4 : 2;
-#pragma unroll
-    for (int round = 0; round < divide_up(KEYS * SHARERS, THREADS); round++) {
-        const int key = (round * THREADS + threadIdx.x) / SHARERS;
-        if (KEYS * SHARERS % THREADS && key >= KEYS) break;
-        const int token = least(most(first + key, first_seen(tile)), end - 1);
-        u8* page = page_of(op, tile, token);
-        const int key_index = index_in_page(op, token, 0, head);
-#pragma unroll
-        for (int i = 0; i < 2 * PIECES / SHARERS; i++) {
-            const int is_value = i % 2, piece = i / 2 * SHARERS + threadIdx.x % SHARERS;
-            const int index = key_index + is_value * op.kv_heads * HEAD_SIZE + piece * (16 / VALUE_BYTES);
-            u8* target = stage + (is_value * KEYS + key) * KEY_STRIDE + piece * (32 / VALUE_BYTES);
-#if KV_INT8
-            const Word4 bytes = *(const Word4*)(page + index);
-            const float scale = half_to_float(scales_of(op, page)[index / 32]);
-            const auto two = [&](u32 word) { return pack_halves((i8)word * scale, (i8)(word >> 8) * scale); };
-            ((Word4*)target)[0] = {two(bytes.x), two(bytes.x >> 16), two(bytes.y), two(bytes.y >> 16)};
-            ((Word4*)target)[1] = {two(bytes.z), two(bytes.z >> 16), two(bytes.w), two(bytes.w >> 16)};
-#else
-            copy_async_16(target, page + 2 * index);
-#endif
-        }
-    }
-}
 
 struct Merged {
     Float4 values = {0, 0, 0, 0};
@@ -80,7 +51,7 @@ struct Merged {
     }
 };
 
-KERNEL(THREADS, 2) attention(BY_VALUE Attention op) {
+KERNEL(THREADS, BLOCKS) attention(BY_VALUE Attention op) {
     // Late tiles of a prompt see the most keys, so they go first.
     const int tile_index = gridDim.x - 1 - blockIdx.x, head = blockIdx.y;
     const Tile tile = op.tiles[tile_index];
@@ -93,7 +64,8 @@ KERNEL(THREADS, 2) attention(BY_VALUE Attention op) {
     if (first >= length) return;
 
     u8* stages = shared_memory();
-    u8* queries = stages + STAGES * STAGE_BYTES;
+    // Once they are in registers, the queries can give their room to the keys.
+    u8* queries = stages + STORES * ALL_KEY_BYTES;
     int fetched = 0;
     const auto fetch_next = [&] {
         const int start = first + fetched * KEYS;
@@ -135,6 +107,7 @@ KERNEL(THREADS, 2) attention(BY_VALUE Attention op) {
 #pragma unroll
     for (int k = 0; k < HEAD_SIZE / 16; k++)
         load_matrices(q[k], queries + (warp_row + lane % 16) * KEY_STRIDE + 32 * k + lane / 16 * 16);
+    if (!STORES) sync_block();
     const int own_index[2] = {tile.start + least(warp_row + g, rows - 1) / GROUP,
                              tile.start + least(warp_row + 8 + g, rows - 1) / GROUP};
     const auto node = [&](int index) {
@@ -145,13 +118,19 @@ KERNEL(THREADS, 2) attention(BY_VALUE Attention op) {
     };
 
     float out[HEAD_SIZE / 8][4] = {}, largest[2] = {NO_SCORE, NO_SCORE}, weights[2] = {};
+    Scales scales;
+    scales.load(op, tile, head, first, end);
     for (int start = first, done = 0; start < end; start += KEYS, done++) {
 #pragma unroll 1
-        while (fetched < done + STAGES) fetch_next();
-        wait_for_copies<STAGES - 1>();
+        while (fetched < done + STAGES - ONE_BARRIER) fetch_next();
+        wait_for_copies<STAGES - 1 - ONE_BARRIER>();
+        u8* block = stages + (KV_INT8 ? STAGES : done % STAGES) * STAGE_BYTES;
+        if (KV_INT8) widen_keys(stages + done % STAGES * STAGE_BYTES, block, scales);
+        scales.load(op, tile, head, start + KEYS, end);
         sync_block();
+        if (ONE_BARRIER) fetch_next();
         if (warp_row < rows) {
-            const u8* keys = stages + done % STAGES * STAGE_BYTES + warp_key * KEY_STRIDE;
+            const u8* keys = block + warp_key * KEY_STRIDE;
             float scores[WARP_KEYS / 8][4] = {};
 #pragma unroll
             for (int k = 0; k < HEAD_SIZE / 16; k++)
@@ -185,22 +164,26 @@ KERNEL(THREADS, 2) attention(BY_VALUE Attention op) {
                 }
             }
 
+            float fades[2];
 #pragma unroll
             for (int h = 0; h < 2; h++) {
                 float top = largest[h];
 #pragma unroll
                 for (int n = 0; n < WARP_KEYS / 8; n++) top = fmaxf(top, fmaxf(scores[n][2 * h], scores[n][2 * h + 1]));
                 top = max_lanes<4>(top);
-                const float fade = fast_exp2(largest[h] - top);
+                fades[h] = fast_exp2(largest[h] - top);
                 largest[h] = top;
-                weights[h] *= fade;
-#pragma unroll
-                for (int n = 0; n < HEAD_SIZE / 8; n++) out[n][2 * h] *= fade, out[n][2 * h + 1] *= fade;
+                weights[h] *= fades[h];
 #pragma unroll
                 for (int i = 0; i < WARP_KEYS / 4; i++) {
                     float& score = scores[i / 2][2 * h + i % 2];
                     weights[h] += score = fast_exp2(score - top);
                 }
+            }
+            // Deep in a text, a new largest score is rare.
+            if (STORES || fades[0] != 1 || fades[1] != 1) {
+#pragma unroll
+                for (int i = 0; i < HEAD_SIZE / 2; i++) out[i / 4][i % 4] *= fades[i / 2 % 2];
             }
 
             const u8* values = keys + KEYS * KEY_STRIDE;
@@ -218,9 +201,30 @@ KERNEL(THREADS, 2) attention(BY_VALUE Attention op) {
                 }
             }
         }
-        sync_block();
+        if (!ONE_BARRIER) sync_block();
     }
 
+    const auto dst_of = [&](int row) {
+        return op.dst + ((u64)(tile.first_token + row / GROUP) * op.heads + head * GROUP + row % GROUP) * HEAD_SIZE;
+    };
+    const auto inverse_total = [&](int row, float top, float total) {
+        return 1 / (op.sinks ? total + fast_exp2(op.sinks[head * GROUP + row % GROUP] * 1.44269504f - top) : total);
+    };
+    if (KEY_WARPS == 1 && (!SPLITS || ranges == 1)) {
+#pragma unroll
+        for (int h = 0; h < 2; h++) {
+            const int row = warp_row + 8 * h + g;
+            const float total = sum_lanes<4>(weights[h]);
+            if (row >= rows) continue;
+            const float by = inverse_total(row, largest[h], total);
+#pragma unroll
+            for (int n = 0; n < HEAD_SIZE / 8; n++)
+                *(Float2*)(dst_of(row) + 8 * n + 2 * t) = {out[n][2 * h] * by, out[n][2 * h + 1] * by};
+        }
+        return;
+    }
+
+    if (ONE_BARRIER) sync_block();
     float* results = (float*)stages;
 #pragma unroll
     for (int h = 0; h < 2; h++) {
@@ -234,33 +238,41 @@ KERNEL(THREADS, 2) attention(BY_VALUE Attention op) {
     }
     sync_block();
 
-    const int job = tile_index * op.kv_heads + head;
-    float* partials = op.partials + (u64)job * gridDim.z * ROWS * RESULT_FLOATS;
-    const auto merge = [&](const float* sources, int count, bool final) {
+    // Each range has a place, and so has each group of them. With no target the result is final.
+    const int job = tile_index * op.kv_heads + head, most_groups = divide_up(gridDim.z, MERGED_AT_ONCE);
+    const auto place = [&](int n) { return op.partials + ((u64)job * (gridDim.z + most_groups) + n) * ROWS * RESULT_FLOATS; };
+    const auto merge = [&](const float* sources, int count, float* target) {
         for (int item = threadIdx.x; item < rows * (HEAD_SIZE / 4); item += THREADS) {
             const int row = item / (HEAD_SIZE / 4), column = item % (HEAD_SIZE / 4) * 4;
             Merged all;
             all.add(sources + row * RESULT_FLOATS, count, column);
-            if (final) {
-                const u64 dst_head = (u64)(tile.first_token + row / GROUP) * op.heads + head * GROUP + row % GROUP;
-                if (op.sinks) all.weights += fast_exp2(op.sinks[head * GROUP + row % GROUP] * 1.44269504f - all.largest);
-                const float by = 1 / all.weights;
-                *(Float4*)(op.dst + dst_head * HEAD_SIZE + column) = {all.values.x * by, all.values.y * by,
-                                                                      all.values.z * by, all.values.w * by};
+            if (target) {
+                *(Float4*)(target + row * RESULT_FLOATS + column) = all.values;
+                if (column == 0) *(Float2*)(target + row * RESULT_FLOATS + HEAD_SIZE) = {all.largest, all.weights};
             } else {
-                float* partial = partials + (blockIdx.z * ROWS + row) * RESULT_FLOATS;
-                *(Float4*)(partial + column) = all.values;
-                if (column == 0) *(Float2*)(partial + HEAD_SIZE) = {all.largest, all.weights};
+                const float by = inverse_total(row, all.largest, all.weights);
+                *(Float4*)(dst_of(row) + column) = {all.values.x * by, all.values.y * by, all.values.z * by, all.values.w * by};
             }
         }
     };
-    merge(results, KEY_WARPS, ranges == 1);
+    const auto is_last = [&](int counter, int count) {
+        u32* arrived = op.counters + job * (1 + most_groups) + counter;
+        fence_device();
+        sync_block();
+        if (!count_in_block(threadIdx.x == 0 && atomic_add(arrived, 1) == (u32)count - 1)) return false;
+        fence_device();
+        if (threadIdx.x == 0) *arrived = 0;
+        return true;
+    };
+    merge(results, KEY_WARPS, ranges == 1 ? nullptr : place(blockIdx.z));
     if (ranges == 1) return;
 
-    fence_device();
-    sync_block();
-    if (!count_in_block(threadIdx.x == 0 && atomic_add(op.counters + job, 1) == (u32)ranges - 1)) return;
-    fence_device();
-    if (threadIdx.x == 0) op.counters[job] = 0;
-    merge(partials, ranges, true);
+    int from = 0, count = ranges;
+    if (ranges > 2 * MERGED_AT_ONCE) {
+        const int group = blockIdx.z / MERGED_AT_ONCE, members = least(MERGED_AT_ONCE, ranges - group * MERGED_AT_ONCE);
+        if (!is_last(1 + group, members)) return;
+        merge(place(group * MERGED_AT_ONCE), members, place(gridDim.z + group));
+        from = gridDim.z, count = divide_up(ranges, MERGED_AT_ONCE);
+    }
+    if (is_last(0, count)) merge(place(from), count, nullptr);
 }

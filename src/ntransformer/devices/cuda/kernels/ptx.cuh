@@ -103,6 +103,13 @@ DEVICE u32 pack_halves(float low, float high) {
     return result;
 }
 
+// (pair - minus) * by, in each half.
+DEVICE u32 shift_and_scale_halves(u32 pair, u32 minus, u32 by) {
+    u32 result;
+    asm("{ .reg .b32 d; sub.rn.f16x2 d, %1, %2; mul.rn.f16x2 %0, d, %3; }" : "=r"(result) : "r"(pair), "r"(minus), "r"(by));
+    return result;
+}
+
 DEVICE u32 round_to_tf32(float value) {
     u32 result;
     asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(result) : "f"(value));
