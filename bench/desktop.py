@@ -14,7 +14,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 import peer
@@ -36,21 +36,25 @@ def imposed(guesses: int, kept: int) -> str:
     return f"--spec-draft-n-max {guesses} --spec-draft-p-min 0 --spec-synth-rates {rates}"
 
 
+@contextmanager
+def synthesized(folder: Path, shape: str, type: str, routing: str = "skewed") -> Iterator[Path]:
+    path = folder / f"{shape}-{type}-{routing}.gguf"
+    if is_new := not path.exists():
+        flags = ["--shape", shape, "--type", type, "--routing", routing, "-o", path]
+        subprocess.run([*NT, "synth", "-q", *flags], check=True)
+    try:
+        yield path
+    finally:
+        if is_new:
+            path.unlink()
+
+
 class Table:
     def __init__(self, given: argparse.Namespace) -> None:
         self._given, self._has_head, self._began = given, False, time.perf_counter()
 
-    @contextmanager
-    def model(self, shape: str, type: str, routing: str = "skewed") -> Iterator[Path]:
-        path = self._given.folder / f"{shape}-{type}-{routing}.gguf"
-        if is_new := not path.exists():
-            flags = ["--shape", shape, "--type", type, "--routing", routing, "-o", path]
-            subprocess.run([*NT, "synth", "-q", *flags], check=True)
-        try:
-            yield path
-        finally:
-            if is_new:
-                path.unlink()
+    def model(self, shape: str, type: str, routing: str = "skewed") -> AbstractContextManager[Path]:
+        return synthesized(self._given.folder, shape, type, routing)
 
     def ours(self, model: Path, flags: str) -> dict:
         command = [*NT, "bench", "-m", model, "--json", "-q", "--threads", str(self._given.threads)]

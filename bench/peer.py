@@ -6,13 +6,17 @@ import shlex
 import socket
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 import urllib.request
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 PROMPT_TOKENS, WARM_UP_TOKENS = 16, 4
+
+Timings = dict[str, float]
 
 
 def prefill(llama: Path, model: Path, settings: str, tokens: int, repeat: int) -> float:
@@ -24,21 +28,42 @@ def prefill(llama: Path, model: Path, settings: str, tokens: int, repeat: int) -
     return max(statistics.median(row["samples_ts"]) for row in json.loads(done.stdout))
 
 
-def decode(llama: Path, model: Path, settings: str, tokens: int, repeat: int) -> dict[str, float]:
-    """Through llama-server, since llama-bench has neither drafts nor the expert cache.
+def decode(llama: Path, model: Path, settings: str, tokens: int, repeat: int) -> Timings:
+    """Through llama-server, since llama-bench has neither drafts nor the expert cache."""
+    draw = random.Random(0)
+    with _serving(llama, model, f"-c 1024 {settings}") as complete:
+        runs = [
+            complete(draw.choices(range(1000, 30000), k=PROMPT_TOKENS), count, False)
+            for count in (WARM_UP_TOKENS, *[tokens] * repeat)
+        ]
+        middle = sorted(runs[1:], key=lambda each: each["predicted_per_second"])[repeat // 2]
+        return middle | {"vram_mib": _vram_mib()}
 
-    It samples as `bench --routing own` does, so both engines meet the same kind of routing.
-    """
+
+def at_depth(llama: Path, model: Path, settings: str, prompt: list[int], known: int) -> Timings:
+    """Of the prompt beyond its `known` tokens, and of decoding after it."""
+    with _serving(llama, model, f"-c {len(prompt) + 512} {settings}") as complete:
+        complete(prompt[: known or PROMPT_TOKENS], 1, True)
+        found = complete(prompt, 64, True)
+        print(f"llama.cpp took {_vram_mib():.0f} MiB with {settings}", file=sys.stderr)
+        return found
+
+
+@contextmanager
+def _serving(
+    llama: Path, model: Path, settings: str
+) -> Iterator[Callable[[list[int], int, bool], Timings]]:
+    """It samples as `bench --routing own` does, so both engines meet the same kind of routing."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [llama / "llama-server", "-m", model, "--host", "127.0.0.1", "--port", str(port)]
-    command += ["-c", "1024", "-np", "1", "-fa", "on", "--fit", "off", *shlex.split(settings)]
+    command += ["-np", "1", "-fa", "on", "--fit", "off", *shlex.split(settings)]
     address, draw = f"http://127.0.0.1:{port}", random.Random(0)
 
-    def complete(count: int) -> dict[str, float]:
-        body = {"prompt": draw.choices(range(1000, 30000), k=PROMPT_TOKENS), "n_predict": count}
-        body |= {"temperature": 100, "top_k": 40, "top_p": 1, "min_p": 0, "ignore_eos": True}
-        body |= {"seed": draw.getrandbits(30), "cache_prompt": False}
+    def complete(prompt: list[int], count: int, reuses: bool) -> Timings:
+        body = {"prompt": prompt, "n_predict": count, "cache_prompt": reuses, "ignore_eos": True}
+        body |= {"temperature": 100, "top_k": 40, "top_p": 1, "min_p": 0}
+        body |= {"seed": draw.getrandbits(30)}
         request = urllib.request.Request(f"{address}/completion", json.dumps(body).encode())
         with urllib.request.urlopen(request) as response:
             return json.load(response)["timings"]
@@ -49,10 +74,7 @@ def decode(llama: Path, model: Path, settings: str, tokens: int, repeat: int) ->
                 if run.poll() is not None:
                     raise OSError(f"it has ended with status {run.returncode}")
                 time.sleep(0.2)
-            complete(WARM_UP_TOKENS)
-            runs = [complete(tokens) for _ in range(repeat)]
-            middle = sorted(runs, key=lambda each: each["predicted_per_second"])[repeat // 2]
-            return middle | {"vram_mib": _vram_mib()}
+            yield complete
         except OSError as error:
             log.seek(0)
             raise RuntimeError(f"{error}\n{log.read()[-1500:].decode(errors='replace')}") from None

@@ -152,7 +152,9 @@ def test_tall_tiles_deep_in_a_prompt(rig, rng, head_size, kv_type, monkeypatch):
 @both_cards
 def test_many_ranges_are_merged_in_groups(rig, rng, monkeypatch):
     monkeypatch.setattr(attention, "LEAST_RANGE", 64)
-    monkeypatch.setattr(attention, "BLOCKS_PER_SM", 20)
+    usual = attention.tiling
+    if rig.target.kind == "emulated":
+        monkeypatch.setattr(attention, "tiling", lambda *given: usual(*given)._replace(blocks=20))
     layers = Layers(rig, rng, heads=2, kv_heads=1, head_size=16, context=2400, rows=2400)
     layers.extend(0, 2300, verify=False, census=True)
     layers.extend(2300, 1, 1, 3, census=True)

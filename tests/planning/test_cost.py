@@ -20,9 +20,10 @@ def extra_bytes(planned, more, less=(1, 0, 1)):
     return (planned.cost(*more).seconds - planned.cost(*less).seconds) * GAMING_PC.vram
 
 
-@pytest.mark.parametrize(("kv_type", "token"), [("f16", 128 << 10), ("q8_0", 68 << 10)])
-def test_each_sequence_reads_its_kv(kv_type, token):
-    planned = resident("llama-8b", kv_type=kv_type)
+@pytest.mark.parametrize("kv_type", ["f16", "q8_0"])
+def test_each_sequence_reads_its_kv(kv_type):
+    """Widening Q8_0 takes a GPU as long as the bytes that it saves would."""
+    planned, token = resident("llama-8b", kv_type=kv_type), 128 << 10
     assert extra_bytes(planned, (1, 65_536, 1)) == pytest.approx(65_536 * token)
     assert extra_bytes(planned, (4, 1000, 4), (4, 0, 4)) == pytest.approx(4 * 1000 * token)
     # A tree's rows share their sequence's reads.

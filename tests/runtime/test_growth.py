@@ -26,6 +26,7 @@ from ntransformer.planning.placement import Budget, Tier
 from ntransformer.planning.planner import Hardware, plan
 from ntransformer.planning.rates import Rates
 from ntransformer.program.batch import Batch, SamplingParams, Span
+from ntransformer.runtime import pager
 from ntransformer.runtime.experts.loan import Loan
 from ntransformer.runtime.runner import Runner
 from tests.engine.test_crossing import allocated  # noqa: F401 - a fixture
@@ -235,7 +236,7 @@ def take_turns(chosen, file, device, length, cpu=None):
     tokens = tuple(np.random.default_rng(0).integers(0, 297, length).tolist())
     pages = [tuple(range(1, length // 16 + 1)), (0,)]
     steps = [(0, n, 32) for n in range(0, length - 32, 32)]
-    steps += [(1, n, 1) for n in range(6)] + [(0, length - 32, 1), (0, length - 31, 20)]
+    steps += [(1, n, 1) for n in range(12)] + [(0, length - 32, 1), (0, length - 31, 20)]
     found, seen = [], []
     with closing(Runner(chosen, device, FlakyReader(file.paths, direct=False), cpu)) as runner:
         for sequence, start, rows in steps:
@@ -272,8 +273,7 @@ def test_kernels_read_pages_in_ram_and_through_stages(files, target, tmp_path):
 def test_on_a_gpu(files, target, family, resident, kv_type, tmp_path):
     expected, found, seen = on_cuda(files(family), target, resident, tmp_path, kv_type=kv_type)
     assert_same_bits(found, expected)
-    climbed = [level for level, _ in seen]
-    assert climbed[-1] > climbed[-3]
+    assert max(seen) > (0, False)
 
 
 @cuda_targets
@@ -287,6 +287,21 @@ def test_kv_takes_experts_slots_while_others_are_lent(files, target, tmp_path, m
     expected, found, seen = on_cuda(files("many experts"), target, 0.7, tmp_path, 224)
     assert lent and seen[0][0] < seen[5][0]
     assert np.abs(found - expected).mean() < 0.05 * expected.std()
+
+
+def test_a_chat_comes_back_through_the_frames_that_it_leaves(files, monkeypatch):
+    file, options = files("dense"), Options(ctx_size=CONTEXT, spec="off", cpu_assist="off", ram=1)
+    chosen = planned(file, Budget(PLENTY, PLENTY), options)
+    monkeypatch.setattr(pager, "PINNED_PIECE", 4 * chosen.placement.work.frames.nbytes)
+    with closing(Runner(chosen, LinkedCpu(), FlakyReader(file.paths, direct=False))) as runner:
+        loop, pinned = Loop(runner), []
+        for turn in range(2):
+            for chat in range(3):
+                sequence = Sequence(Request(prompt=[chat] * (600 + turn), max_tokens=1), CONTEXT)
+                list(loop.run([sequence]))
+                assert sequence.stats.cached_tokens == 592 * turn
+            pinned.append(len(runner.device.link.pinned))
+    assert pinned[1] <= pinned[0] + 2
 
 
 def test_with_no_pinning_idle_pages_still_wait_in_ram(files):

@@ -95,6 +95,8 @@ def generate(**given: Any) -> None:
         model = cleanup.enter_context(source.load(options, check=check, **loading))
         quiet = given["quiet"] and not given["benchmark"]
         if not given["quiet"]:
+            if options.ctx_size is None and not given["verbose"]:
+                console.tell(console.dim(f"Context: {source.context_of(model.plan, options)}."))
             advice.tell_once(source, options, model.plan)
         printer = Printer(model, settings, bars, as_json=given["as_json"], quiet=quiet)
         if chat:

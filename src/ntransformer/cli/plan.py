@@ -76,7 +76,7 @@ def plan(**given: Any) -> None:
     if draft is not None and planned.draft is not None:
         title += f", with {console.harmless(draft.paths[0].name)}"
     tip = advice.sentence(advised) if advised else ""
-    speed = _speed(planned, options, source.spec.context, tip)
+    speed = _speed(planned, options, source.context_of(planned, options), tip)
     text = (
         "\n\n".join([title, _map(planned), _tiers(planned, total), speed, _by_depth(planned)])
         + "\n"
@@ -284,16 +284,14 @@ def _states(plan: "Plan") -> str:
     return ", ".join(f"{what} ({console.size(held[item])})" for item, what in parts if held[item])
 
 
-def _context(plan: "Plan", options: "Options", trained: int) -> str:
-    context, held = plan.placement.capacity.context, sum(_memory(plan).values(), Counter())
-    limited = f", all that memory holds of {trained:,}" * (context < options.context(trained))
-    idle = f". Idle conversations may take {console.size(held['idle KV'])} of RAM"
-    return f"{context:,} tokens{limited}{idle if held['idle KV'] else ''}"
+def _idle(plan: "Plan") -> str:
+    held = sum(_memory(plan).values(), Counter())["idle KV"]
+    return f". Idle conversations may take {console.size(held)} of RAM" if held else ""
 
 
-def _speed(plan: "Plan", options: "Options", trained: int, tip: str) -> str:
+def _speed(plan: "Plan", options: "Options", context: str, tip: str) -> str:
     rows = {
-        "Context": _context(plan, options, trained),
+        "Context": context + _idle(plan),
         "Also held": _beside_weights(plan),
         "States": _states(plan),
         "Rates": rates_line(plan),

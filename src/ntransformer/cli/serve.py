@@ -97,7 +97,10 @@ def serve(**given: Any) -> None:
         if not given["quiet"]:
             shown = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
             url = f"http://[{shown}]:{port}" if ":" in shown else f"http://{shown}:{port}"
-            console.tell(f"Serving {engine.name} at {url} (the API is under /v1). Ctrl-C stops.")
+            console.tell(
+                f"Serving {engine.name} at {url} (the API is under /v1). "
+                f"Context: {source.context_of(engine.plan, options)}. Ctrl-C stops."
+            )
         # Each connection leaves cycles, which start-up's lazy collector would let pile up.
         gc.freeze()
         gc.set_threshold(2000)

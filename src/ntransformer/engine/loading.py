@@ -19,6 +19,7 @@ from ntransformer.formats.gguf.model_file import ModelFile, open_model
 from ntransformer.models import trace
 from ntransformer.options.loading import Options
 from ntransformer.planning.batching import Workload, choose_contexts, choose_parallel
+from ntransformer.planning.context import in_words
 from ntransformer.planning.plan import Plan
 from ntransformer.planning.planner import Hardware, Programs, plan
 from ntransformer.progress import Progress, silent
@@ -67,6 +68,9 @@ class Source:
             planned = planned or partial(self._choose, choice=plan)
             self._auto_drafts[key] = choose_draft(self.file, options, planned, self._progress)
         return self._auto_drafts[key]
+
+    def context_of(self, planned: Plan, options: Options) -> str:
+        return in_words(planned.placement, options.context(self.spec.context))
 
     def for_batch(self, options: Options, workload: Workload, parallel: int | None) -> Options:
         """With KV for `parallel` of the workload's sequences, or for as many as are quickest."""

@@ -20,6 +20,7 @@ from ntransformer.hardware.budgets import find_budget
 from ntransformer.hardware.machine import Machine
 from ntransformer.models import add_draft_head, draft_head_tensors, trace
 from ntransformer.options.loading import Options, parse_rate, parse_size
+from ntransformer.planning.context import in_words
 from ntransformer.planning.drafts import ModelDraft, SelfDraft
 from ntransformer.planning.modes import choose_source, fit_modes
 from ntransformer.planning.placement import Budget
@@ -261,14 +262,13 @@ def _needs_calibration(plan: Plan) -> bool:
 
 
 def _announce(setup: _Setup, plan: Plan, gpu: "CudaDevice | None") -> None:
-    options, context = setup.options, plan.placement.capacity.context
-    own = options.context(setup.programs.context)
+    options = setup.options
     log.info(
         "%s: %.2f GB of weights in VRAM, %.2f in RAM and %.2f on the disk. Context: %s. "
         "Predicted: %.3g tok/s.",
         "CPU" if gpu is None else gpu.name,
         *(nbytes / 1e9 for nbytes in (plan.vram_bytes, plan.ram_bytes, plan.disk_bytes)),
-        f"{context:,} tokens" + f", all that memory holds of {own:,}" * (context < own),
+        in_words(plan.placement, options.context(setup.programs.context)),
         plan.predicted_decode_tok_s,
     )
     for warning in (*plan.notices, *plan.losses):

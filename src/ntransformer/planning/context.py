@@ -75,6 +75,11 @@ def grow(
     return _with_idle_room(grown, draft, demand.idle_share), draft
 
 
+def in_words(placement: Placement, wanted: int) -> str:
+    context = placement.capacity.context
+    return f"{context:,} tokens" + f", all that memory holds of {wanted:,}" * (context < wanted)
+
+
 def _spare(placement: Placement, draft: ModelDraft | None, memory: Tier) -> int:
     lines: list[Line] = [driver_line(placement.budget), *account(placement)]
     lines += draft.account if draft else ()

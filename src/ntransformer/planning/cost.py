@@ -20,8 +20,12 @@ STEP_SECONDS, SERVING_SECONDS = 2e-4, 3e-4
 FFN_HAND_OFF_SECONDS = 2.5e-4
 """Passing activations to the CPU and back, and starting both again from cold caches."""
 
-ATTENTION_ROWS, RECURRENT_ROWS = 16, 4
-"""So many more rows of a sequence take a GPU as long as reading its KV, or its states, again."""
+ATTENTION_QUERIES, RECURRENT_ROWS = 70, 4
+"""So many more queries of a key take a GPU as long as reading it again, and so many more rows of
+a sequence as long as reading its states."""
+
+WIDENING = 1.22
+"""What many queries take with Q8_0 KV. One takes as long as with F16."""
 
 FAR_LINK, FAR_SHARE = 25e9, 0.8
 """The link's rate if the weights gave no cause to measure it, and what kernels get of that."""
@@ -158,9 +162,13 @@ def _beside_weights(work: Work, rates: Rates, step: Step, on_gpu: bool) -> float
     depth = step.depth + int(rows - 1) // 2
     seconds = 0.0
     for each in work.attending:
-        gpu = rates.vram / (1 + (rows - 1) / ATTENTION_ROWS)
-        rate = gpu if on_gpu else rates.cpu_at(rows * each.queries)
-        seconds += each.kv.visible(depth) * each.token_bytes / rate
+        if on_gpu:
+            more = (rows - 1) * each.queries / ATTENTION_QUERIES
+            more *= WIDENING if each.token_bytes < each.widened_bytes else 1
+            token = each.widened_bytes * (1 + more) / rates.vram
+        else:
+            token = each.token_bytes / rates.cpu_at(rows * each.queries)
+        seconds += each.kv.visible(depth) * token
     if not on_gpu:
         return sequences * (seconds + work.state_bytes * (1 + rows) / rates.cpu)
     seconds += work.state_bytes * (2 + (rows - 1) / RECURRENT_ROWS) / rates.vram

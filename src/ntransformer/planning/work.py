@@ -25,6 +25,8 @@ class Attending:
     """In all of those layers."""
     queries: int
     """For each key of a row."""
+    widened_bytes: int
+    """As F16, which is how a GPU's tensor cores read them."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +51,12 @@ class Work:
             len(ops),
             sum(matrix.nbytes for op in ops for matrix in matrices(op)),
             tuple(
-                Attending(kv, count * kv.token_bytes(kv_type), heads // kv.heads)
+                Attending(
+                    kv,
+                    count * kv.token_bytes(kv_type),
+                    heads // kv.heads,
+                    count * kv.token_bytes("f16"),
+                )
                 for (kv, heads), count in kinds.items()
             ),
             sum(4 * program.recurrents[state].values for state in written),

@@ -150,8 +150,13 @@ class Pager:
     def _exchange(self, coming: Keys, going: Keys) -> None:
         """In waves, as RAM may have only a frame to spare. New ones free none, so go last."""
         coming = coming[::-1]
+        if len(going) and len(self._free_far) < max(1, PINNED_PIECE // self._size) // 2:
+            self._pin_more()
         while len(coming) or len(going):
-            count = min(len(going), len(self._far) - self._touched + len(self._free_far))
+            # Frames that arrivals leave are used before more are pinned, which takes far longer.
+            if len(going) and not self._free_far:
+                self._pin_more()
+            count = min(len(going), len(self._free_far))
             out, going = going[:count], going[count:]
             self._free += self._copy(out, [self._take_far() for _ in out], back=True)
             count = min(len(coming), len(self._free))
@@ -174,8 +179,13 @@ class Pager:
         return [source for _, source in moves]
 
     def _take_far(self) -> int:
-        if not self._free_far and (link := self._link) is not None:
-            piece = self._far[self._touched :][: max(1, PINNED_PIECE // self._size)]
+        if not self._free_far:
+            self._pin_more()
+        return self._free_far.pop()
+
+    def _pin_more(self) -> None:
+        piece = self._far[self._touched :][: max(1, PINNED_PIECE // self._size)]
+        if piece and (link := self._link) is not None:
             if self._pinned[-1:] != [piece.start] and link.pin(
                 piece.start, len(piece) * self._size
             ):
@@ -183,7 +193,6 @@ class Pager:
             self.is_reachable &= self._pinned[-1:] == [piece.start] and link.reaches(piece.start)
             self._touched += len(piece)
             self._free_far += reversed(piece)
-        return self._free_far.pop()
 
     def _stage(self, far: Keys, frames: list[int]) -> None:
         size = self.table.layout.layer_bytes

@@ -14,7 +14,7 @@ from ntransformer.program.ops import Attention, StoreKv
 LEAST_RANGE = 256
 """Keys are not split more finely: merging ranges costs as much as attending to this many."""
 
-MOST_RANGES, BLOCKS_PER_SM = 128, 2
+MOST_RANGES = 128
 MERGED_AT_ONCE = STRUCTS.constants["MERGED_AT_ONCE"]
 
 STAGE_KV, STAGING_BLOCKS = Kernel("stage_kv"), 64
@@ -29,11 +29,17 @@ class Tiling(NamedTuple):
     """That a multiprocessor should have registers for."""
 
 
-def tiling(head_size: int, tile_rows: int) -> Tiling:
-    """The stages must fit in a GeForce card's shared memory."""
-    keys, query_warps = 64 if head_size <= 128 else 32, tile_rows // 16
-    key_warps = max(1, min(keys // 16, 4 // query_warps))
-    return Tiling(keys, 2, query_warps, key_warps, 1 if tile_rows == TALL_ROWS else 2)
+def tiling(head_size: int, tile_rows: int, int8: bool) -> Tiling:
+    """The stages fit in a GeForce card's shared memory. Wide and tall tiles take as many keys at a
+    time, so a prompt gets the same bits in either."""
+    keys, warps = 64 if head_size <= 128 else 32, tile_rows // 16
+    if tile_rows < WIDE_ROWS:
+        # Warps that are left with no rows still help to fetch, and to merge.
+        warps = max(warps, 64 // keys)
+        return Tiling(keys, 2, warps, 4 // warps, 3 if int8 and head_size <= 128 else 2)
+    if head_size <= 64:
+        return Tiling(keys, 2, warps, 1, 16 // warps)
+    return Tiling(keys, 2, warps, 1, 8 // warps)
 
 
 def kernels(op: Attention, capacity: Capacity) -> set[Kernel]:
@@ -50,28 +56,30 @@ def launches(
     if isinstance(op, StoreKv):
         return
 
-    sizes, jobs = tiling(op.kv.head_size, shape.tile_rows), shape.tiles * op.kv.heads
+    int8, jobs = capacity.kv_type == "q8_0", shape.tiles * op.kv.heads
+    sizes = tiling(op.kv.head_size, shape.tile_rows, int8)
     # Only decoding splits the keys. A prompt's bits then do not depend on how it is chunked.
     ranges = 1
     if shape.decoding:
-        places = min(SPLIT_QUERY_ROWS // shape.tile_rows, SPLIT_COUNTERS) // jobs
+        places = min(SPLIT_QUERY_ROWS // (16 * sizes.query_warps), SPLIT_COUNTERS) // jobs
         ranges = min(
             MOST_RANGES,
-            BLOCKS_PER_SM * traits.multiprocessors // jobs,
+            sizes.blocks * traits.multiprocessors // jobs,
             places * MERGED_AT_ONCE // (MERGED_AT_ONCE + 1) - 1,
             -(-min(capacity.context, op.kv.window or capacity.context) // LEAST_RANGE),
         )
     grid, warps = (shape.tiles, op.kv.heads, max(1, ranges)), sizes.query_warps * sizes.key_warps
-    shared = _shared_bytes(op.kv.head_size, shape.tile_rows, capacity.kv_type == "q8_0")
+    shared = _shared_bytes(op.kv.head_size, shape.tile_rows, int8)
     yield Launch(
         _attention_kernel(op, capacity, shape.tile_rows), grid, 32 * warps, shared, arguments
     )
 
 
 def _shared_bytes(head_size: int, tile_rows: int, int8: bool) -> int:
-    sizes, stride = tiling(head_size, tile_rows), 2 * head_size + 16
+    sizes, stride = tiling(head_size, tile_rows, int8), 2 * head_size + 16
     stages = 2 * sizes.keys * (sizes.stages * head_size + stride if int8 else sizes.stages * stride)
-    queries, results = tile_rows * stride, tile_rows * sizes.key_warps * 4 * (head_size + 4)
+    rows = 16 * sizes.query_warps
+    queries, results = rows * stride, rows * sizes.key_warps * 4 * (head_size + 4)
     if tile_rows < WIDE_ROWS:
         return max(stages + queries, results)
     return max(stages, queries, results * (tile_rows < TALL_ROWS))
@@ -92,7 +100,8 @@ def store_kernel(op: Attention | StoreKv, capacity: Capacity) -> Kernel:
 
 
 def _attention_kernel(op: Attention, capacity: Capacity, tile_rows: int) -> Kernel:
-    sizes, store = tiling(op.kv.head_size, tile_rows), store_kernel(op, capacity)
+    sizes = tiling(op.kv.head_size, tile_rows, capacity.kv_type == "q8_0")
+    store = store_kernel(op, capacity)
     defines = (
         ("GROUP", op.heads // op.kv.heads),
         *zip(map(str.upper, Tiling._fields), sizes, strict=True),

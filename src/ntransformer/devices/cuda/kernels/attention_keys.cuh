@@ -42,7 +42,7 @@ DEVICE void for_own_pieces(const Attention& op, const Tile& tile, int head, int 
 
 // The scales of the block that is widened next. They are asked for a whole block before they are used.
 struct Scales {
-    u16 of[KV_INT8 ? ROUNDS * PIECES_A_ROUND : 1];
+    u32 of[KV_INT8 ? ROUNDS * PIECES_A_ROUND : 1];
 
     DEVICE void load(const Attention& op, const Tile& tile, int head, int first, int end) {
         if (KV_INT8 && first < end)
