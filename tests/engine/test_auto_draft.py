@@ -284,7 +284,7 @@ def test_plan_chooses_for_the_machine_that_it_is_asked_about(model, published, m
     monkeypatch.setattr("ntransformer.engine.wiring._open_gpu", lambda *_, **__: None)
     monkeypatch.setattr(Machine, "rates", lambda *_, **__: replace(RATES, vram=1e12, link=1e8))
     write(model.with_name("small.gguf"), **DRAFT)
-    card = ("--device", "auto", "--cpu-assist", "off", "--ram", "1GiB")
+    card = ("--device", "auto", "--cpu-assist", "off", "--ram", "1GiB", "-c", "256")
     whole = json.loads(run(plan_command, model, *card, "--vram", "8GiB", "--json").stdout)
     vram = sum(whole["memory"]["vram"].values()) - whole["vram_bytes"] // 3
     text = run(plan_command, model, *card, "--vram", f"{vram}b", "--draft-model", "auto").stdout

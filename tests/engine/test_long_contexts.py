@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 
 import ntransformer
+from ntransformer.cache.state import SequenceState
+from ntransformer.decoding.crowd import Crowd
 from ntransformer.engine import idle_prompts
 from ntransformer.options.loading import Options
 from ntransformer.planning.planner import plan
@@ -103,6 +105,37 @@ def test_idle_conversations_wait_in_ram_and_then_on_the_disk(tmp_path, cache_hom
     assert not list((tmp_path / "kv").glob("*.kv"))
 
 
+def test_chats_that_return_together_each_come_back_from_the_disk(tmp_path, cache_home):
+    path, chats = write_tiny(tmp_path / "m.gguf", **SMALL), [text(n, 1200) for n in range(14)]
+    with ntransformer.load(path, ctx_size=1280, prompt_cache=tmp_path / "kv", **CPU) as model:
+        model.generate_many(chats, max_tokens=1)
+        turns = model.generate_many([[*chat, 1] for chat in chats], max_tokens=1)
+    assert {each.stats.cached_tokens for each in turns} == {1200}
+
+
+def test_a_longer_saved_prompt_keeps_the_windows_of_those_it_replaces(tmp_path, cache_home):
+    path, folder = write_tiny(tmp_path / "m.gguf", family="gpt-oss", **SMALL), tmp_path / "kv"
+
+    def run(prompt, **given):
+        with ntransformer.load(path, prompt_cache=folder, **CPU) as model:
+            return model.generate(prompt, max_tokens=8, temperature=0, **given)
+
+    system, other = text(0, 400), text(0, 400) + text(3, 50)
+    plain = run(other)
+    for length in (0, 300, 600):
+        run(system + text(1, length) + [1], save_prompt=True)
+    resumed = run(other)
+    assert (resumed.tokens, resumed.stats.cached_tokens) == (plain.tokens, 400)
+    assert len(list(folder.glob("*.kv"))) == 1
+
+
+def test_many_short_requests_share_passes_on_a_windowed_model(tmp_path, cache_home):
+    path = write_tiny(tmp_path / "m.gguf", metadata={WINDOW: 128, PATTERN: 2}, **SMALL)
+    with ntransformer.load(path, ctx_size=8192, **CPU) as model:
+        model.generate_many([text(n, 200) for n in range(30)], max_tokens=40, ignore_eos=True)
+        assert model._loop.stats().passes < 60
+
+
 def test_idle_conversations_keep_to_their_share_of_the_disk(tmp_path, cache_home, monkeypatch):
     path, folder = write_tiny(tmp_path / "m.gguf", **SMALL), tmp_path / "kv" / idle_prompts.FOLDER
 
@@ -155,6 +188,30 @@ def test_weights_go_to_the_disk_unasked_only_for_an_agents_context():
     assert context(24, ctx_size=60_000) == (60_000, True)
     longer, on_disk = context(40)
     assert 50_000 < longer < 131_072 and not on_disk
+
+
+def test_a_model_that_only_just_fits_is_resident_while_the_chat_is_short():
+    programs, machine = described("llama-8b"), hardware(None, 4.7)
+    own, capped = (plan(programs, machine, Options(ctx_size=n)) for n in (None, 4096))
+    assert capped.placement.uses_disk and not own.placement.uses_disk
+    assert own.placement.capacity.context > 16_000
+
+
+def test_many_short_sequences_do_not_push_a_resident_model_off_the_device():
+    planned = plan(described("llama-8b"), hardware(8, 32), Options())
+    crowd, count = Crowd(planned.placement.capacity, planned.seconds), 0
+    while crowd.admits(
+        state := SequenceState([0] * 1000, pages=(*range(63 * count, 63 * count + 63),))
+    ):
+        crowd.add(state)
+        count += 1
+    assert 16 < count < 32
+    assert planned.seconds(count, 1000, count) / count < planned.seconds(64, 1000, 64) / 64 / 2
+
+
+def test_tables_and_checkpoints_send_no_weight_to_the_disk():
+    found = plan(described("qwen35-27b"), hardware(23, 4), Options(ctx_size=131_072, spec="off"))
+    assert not found.placement.top.uses_disk
 
 
 def test_experts_on_the_disk_leave_room_for_an_agents_context():

@@ -41,9 +41,8 @@ def run(path, tmp_path):
 def test_a_gpus_pages_come_back_bit_for_bit(tmp_path, target):
     path = write_tiny(tmp_path / "tiny.gguf")
 
-    def logits(loop, store, prompt):
+    def logits(loop, prompt):
         sequence = Sequence(Request(prompt=prompt, max_tokens=0, logits_from=len(prompt) - 1), 48)
-        store.recall(sequence)
         rows = [update.logits for updates in loop.run([sequence]) for update in updates]
         return rows[-1].tobytes(), sequence.stats.cached_tokens
 
@@ -53,8 +52,8 @@ def test_a_gpus_pages_come_back_bit_for_bit(tmp_path, target):
         loop = Loop(runner)
         store = SavedPrompts(tmp_path, "model", loop, Sizes(len(runner.read_page(0)), 0))
         # The second time, another prompt moves the pages to other places in the pool.
-        logits(loop, store, PROMPT[:32] if first else [9] * 16)
-        outcomes.append(logits(loop, store, PROMPT[:33]))
+        logits(loop, PROMPT[:32] if first else [9] * 16)
+        outcomes.append(logits(loop, PROMPT[:33]))
         store.save(PROMPT[:33])
         loop.close()
     assert outcomes[0] == outcomes[1] and outcomes[1][1] == 32

@@ -54,7 +54,7 @@ def test_a_hybrids_states_limit_its_batch():
 def test_few_batch_sizes_are_planned_when_the_largest_is_best(monkeypatch):
     tried = []
     monkeypatch.setattr(batching, "plan", lambda *given: tried.append(given) or plan(*given))
-    assert choose(SHORT, described("llama-8b")) >= 192 and len(tried) <= 6
+    assert choose(SHORT, described("llama-8b")) >= 192 and len(tried) <= 8
 
 
 def test_a_server_takes_only_memory_that_costs_no_speed():

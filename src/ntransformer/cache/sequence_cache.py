@@ -215,7 +215,9 @@ class SequenceCache:
 
         def read_checkpoint(length: int) -> bytes:
             return (
-                b"" if not slots or (at := slots[length]) is None else self._memory.read_state(at)
+                b""
+                if not slots or (at := slots.get(length)) is None
+                else self._memory.read_state(at)
             )
 
         return Snapshot(
@@ -223,7 +225,7 @@ class SequenceCache:
             list(slots or ()),
             lambda number: self._memory.read_page(pages[number]),
             read_checkpoint,
-            windows is not None,
+            None if windows is None else lambda number: pages[number] in windows,
         )
 
     def restore(self, tokens: list[int], snapshot: Snapshot) -> None:
@@ -236,7 +238,8 @@ class SequenceCache:
             return
         if not self._can_reuse or self.cached(tokens, end) == end:
             return
-        state, paged, self.dirty = SequenceState(tokens[:end]), self._paged, True
+        state, paged = SequenceState(tokens[:end]), self._paged
+        was_dirty, self.dirty = self.dirty, True
         pages = paged.index.match(tokens, end)
         state.computed = paged.resumable(pages)
         paged.share(state, pages)
@@ -250,7 +253,7 @@ class SequenceCache:
                 return part(name)
             except Exception:
                 paged.trim(state, 0)
-                self.dirty = False
+                self.dirty = was_dirty
                 raise
 
         held = (*self._held, state)
@@ -263,7 +266,7 @@ class SequenceCache:
         if self._recurrent is not None and self._needs_checkpoint and state.computed == end:
             self._recurrent.restore(state, read(snapshot.read_checkpoint, end))
         paged.trim(state, 0)
-        self.dirty = False
+        self.dirty = was_dirty
 
     def _shed(self, anything: bool) -> bool:
         was_dirty, self.dirty, windows = self.dirty, True, self._paged.windows

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ntransformer.cache.checkpoints import INTERVAL
+from ntransformer.program.batch import PAGE_SIZE
 
 
 class Snapshot(NamedTuple):
@@ -16,15 +17,27 @@ class Snapshot(NamedTuple):
     """By its number."""
     read_checkpoint: Callable[[int], bytes]
     """By its length."""
-    is_windowed: bool = False
-    """Its pages have the windowed layers' KV only where one of its checkpoints needs it."""
+    has_window: Callable[[int], bool] | None = None
+    """Of a page, if the model has windows. Its checkpoints are then where a whole one is there."""
 
     def inheriting(self, start: "Snapshot") -> "Snapshot":
-        """With the regular checkpoints that only a snapshot of its start has."""
-        if self.is_windowed:
-            return self
-        lacking = {n for n in start.checkpoints if n % INTERVAL == 0} - set(self.checkpoints)
-        return self._replace(
-            checkpoints=sorted({*self.checkpoints, *lacking}),
-            read_checkpoint=lambda n: (start if n in lacking else self).read_checkpoint(n),
+        """With the regular checkpoints, or the windows, that only a snapshot of its start has."""
+        has_window, lengths = self.has_window, start.checkpoints
+        if has_window is None:
+            lengths = [n for n in lengths if n % INTERVAL == 0]
+        elif not lengths:
+            # Release 0.1.0 kept every window.
+            lengths = [PAGE_SIZE * (1 + number) for number in range(start.pages)]
+        lacking = set(lengths) - set(self.checkpoints)
+
+        def read_page(number: int) -> bytes:
+            is_ours = has_window is None or number >= start.pages or has_window(number)
+            return (self if is_ours else start).read_page(number)
+
+        def read_checkpoint(length: int) -> bytes:
+            is_theirs = length in lacking and length in start.checkpoints
+            return (start if is_theirs else self).read_checkpoint(length)
+
+        return Snapshot(
+            self.pages, sorted({*self.checkpoints, *lacking}), read_page, read_checkpoint
         )

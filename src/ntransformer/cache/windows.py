@@ -61,7 +61,7 @@ class Windows:
 
     def has_room(self, state: SequenceState, pages: int, held: Collection[SequenceState]) -> bool:
         """For it to have so many pages, whatever all that are `held` then go on to compute."""
-        lease, most = self._room.lease, self._room.pages
+        lease, most = self._room.lease, self._room.pages + self._room.beyond
         counts = [(each, pages if each is state else len(each.pages)) for each in held]
         if sum(min(lease, count) for _, count in counts) <= most:
             return True

@@ -93,9 +93,11 @@ def generate(**given: Any) -> None:
         if not (chat and sys.stdin.isatty()):
             cleanup.enter_context(interrupt.ends_the_process())
         model = cleanup.enter_context(source.load(options, check=check, **loading))
+        wanted = options.context(source.spec.context)
         quiet = given["quiet"] and not given["benchmark"]
         if not given["quiet"]:
-            if options.ctx_size is None and not given["verbose"]:
+            # A script that reads stderr hears of it only if it is less than was to be expected.
+            if sys.stderr.isatty() or model.plan.placement.capacity.context < wanted:
                 console.tell(console.dim(f"Context: {source.context_of(model.plan, options)}."))
             advice.tell_once(source, options, model.plan)
         printer = Printer(model, settings, bars, as_json=given["as_json"], quiet=quiet)

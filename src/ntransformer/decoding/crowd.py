@@ -1,13 +1,14 @@
 """Whether one more sequence makes a step better, given that its state takes memory from weights."""
 
+import math
+
 from ntransformer.cache.state import SequenceState
 from ntransformer.decoding.shares import Predict
 from ntransformer.program.batch import PAGE_SIZE, Capacity, pages_for
 
-LONG_TOKENS = 1024
-"""The state of a shorter one costs less than its share of any pass."""
-
-NOISE = 1.05
+SLOWER, CROWDED = 1.1, 1.5
+"""One is left out if a token would take this much longer than in the best smaller step, and the
+step this much longer than if its state took nothing from the weights."""
 
 
 class Crowd:
@@ -17,7 +18,7 @@ class Crowd:
         self._capacity, self._predict = capacity, predict
         self._states: list[SequenceState] = []
         self._listed = self._counted = 0
-        self._pages = set[int]()
+        self._pages, self._best = set[int](), math.inf
 
     def add(self, state: SequenceState) -> None:
         self._states.append(state)
@@ -30,13 +31,17 @@ class Crowd:
             return True
         if self._listed + pages > capacity.listed_pages:
             return False
-        if len(state.tokens) < LONG_TOKENS or self._listed + pages <= (capacity.frames or 0):
+        if capacity.frames is None or self._listed + pages <= capacity.frames:
             return True
         for each in self._states[self._counted :]:
             self._pages.update(each.pages)
         self._counted, before = count, len(self._pages)
         after = before + pages - len(self._pages.intersection(state.pages))
-        return self._each(count + 1, after) <= NOISE * self._each(count, before)
+        self._best = min(self._best, self._seconds(count, before) / count)
+        seconds = self._seconds(count + 1, after)
+        return seconds <= max(
+            SLOWER * self._best * (count + 1), CROWDED * self._seconds(count + 1, capacity.frames)
+        )
 
-    def _each(self, sequences: int, pages: int) -> float:
-        return self._predict(sequences, pages * PAGE_SIZE // sequences, sequences) / sequences
+    def _seconds(self, sequences: int, pages: int) -> float:
+        return self._predict(sequences, pages * PAGE_SIZE // sequences, sequences)

@@ -1,7 +1,7 @@
 """Chooses which sequences run in each step, and finds them room."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from itertools import zip_longest
 
@@ -15,6 +15,9 @@ from ntransformer.program.batch import PAGE_SIZE, pages_for
 
 DUPLICATE_TOKENS = 4 * PAGE_SIZE
 """A prompt sits out a pass if another is computing it, and would spare it at least this much."""
+
+Recall = Callable[[Sequence], Callable[[SequenceCache], None] | None]
+"""What caches a sequence's prompt, if more of it is stored elsewhere than has been matched."""
 
 
 @dataclass(slots=True, eq=False)
@@ -49,6 +52,7 @@ class Scheduler:
         self._turns = Turns(predict, cache.capacity.rows)
         self.sequences: list[Sequence] = []
         self.preemptions = 0
+        self.recalls: list[Recall] = []
 
     def reap(self) -> None:
         """Frees the sequences that have finished or been cancelled."""
@@ -118,6 +122,7 @@ class Scheduler:
             if not crowd.admits(state):
                 if arriving:
                     cache.free(state)
+                    too_long = len(sequence.tokens) / 2
                 claim.lacks_room = True
                 continue
             # Without a page to spare for each that still grows, a newcomer is evicted at once.
@@ -132,6 +137,9 @@ class Scheduler:
                         too_long = len(sequence.tokens) / 2
                     claim.lacks_room = True
                     continue
+            if arriving and not self._recall(sequence):
+                claim.lacks_room = True
+                continue
             if arriving and eldest is not None:
                 cache.catch_up(state, eldest.state, min(wanted, sequence.stats.prompt_tokens))
             if arriving and not rank and sequence.reached > state.computed:
@@ -145,6 +153,19 @@ class Scheduler:
                 prompts.append(part)
             claim.rows -= end - start
             claim.outputs -= max(0, end - wanted)
+
+    def _recall(self, sequence: Sequence) -> bool:
+        """Only once it has room, or others might drop what it has read. Says if it still has."""
+        cache, state = self._cache, sequence.state
+        for recall in self.recalls if state.reusable else ():
+            if restore := recall(sequence):
+                cache.free(state)
+                restore(cache)
+                cache.match(state, sequence.wanted)
+                if not cache.reserve(state):
+                    cache.free(state)
+                    return False
+        return True
 
     def _evict_for(self, sequence: Sequence, spare: int, others: list[Sequence]) -> bool:
         """Frees the others, from the last on, until it has room: or none, if all would not do."""

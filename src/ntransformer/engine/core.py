@@ -13,7 +13,6 @@ from ntransformer.errors import InputError, StorageError
 from ntransformer.planning.plan import Plan
 
 if TYPE_CHECKING:
-    from ntransformer.engine.idle_prompts import IdlePrompts
     from ntransformer.engine.saved_prompts import SavedPrompts
 
 
@@ -24,7 +23,6 @@ class Engine:
     prompter: Prompter
     current_plan: Callable[[], Plan]
     saved: "SavedPrompts | None" = None
-    idle: "IdlePrompts | None" = None
 
     @property
     def plan(self) -> Plan:
@@ -39,8 +37,6 @@ class Engine:
         active: dict[Sequence, Generation] = {}
 
         def admit(generation: Generation) -> Sequence:
-            for folder in filter(None, (self.saved, self.idle)):
-                folder.recall(generation.sequence)
             active[generation.sequence] = generation
             return generation.sequence
 

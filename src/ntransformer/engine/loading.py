@@ -138,8 +138,8 @@ class Source:
             engine.saved = SavedPrompts(folder, identity, loop, sizes)
             # A batch's rows have no next turn.
             if not options.kv_tokens:
-                engine.idle = IdlePrompts(folder / FOLDER, identity, loop, sizes)
-                loop.cache.on_eviction = engine.idle.keep
+                loop.cache.on_eviction = IdlePrompts(folder / FOLDER, identity, loop, sizes).keep
+                runner.room.chooser.is_idle_saved = True
         return engine
 
     def prompter(self, *, pre: str | None, chat_template: str | None = None) -> Prompter:

@@ -5,7 +5,7 @@ import logging
 import os
 import struct
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from ntransformer.cache.sequence_cache import SequenceCache
 from ntransformer.cache.snapshots import Snapshot
 from ntransformer.compression.calibration import identify
 from ntransformer.decoding.loop import Loop
@@ -44,7 +45,7 @@ class SavedPrompts:
     is_durable = True
 
     def __init__(self, folder: Path, identity: str, loop: Loop, sizes: Sizes) -> None:
-        # The loop's cache may refer to this, and an unclosed model should go once it is dropped.
+        # The loop refers to this, and an unclosed model should go once it is dropped.
         self._folder, self._loop, self._sizes = folder, weakref.proxy(loop), sizes
         self._key = hashlib.sha256(f"{PAGE_SIZE} {identity}".encode()).digest()
         self._stem = self._key.hex()[:16]
@@ -52,17 +53,23 @@ class SavedPrompts:
         for path in sorted(folder.glob(f"{self._stem}-v*.kv")):
             with self._reading(path):
                 self._files[path] = PromptFile.read(path, self._key)
+        loop.scheduler.recalls.append(self.recall)
         if self.is_durable and not self._files and any(folder.glob("*.kv")):
             log.warning("No prompt in %s was saved with this model, device and KV type.", folder)
 
-    def recall(self, sequence: Sequence) -> None:
-        """Caches as much of the prompt as any file has. A damaged one only costs time."""
-        if not (best := self._best(sequence.tokens[: sequence.wanted])):
-            return
+    def recall(self, sequence: Sequence) -> Callable[[SequenceCache], None] | None:
+        """The scheduler's `Recall`. A damaged file only costs time."""
+        best = self._best(sequence.tokens[: sequence.wanted])
+        if best is None or best[0] <= sequence.state.computed:
+            return None
         length, path, saved = best
-        with self._reading(path), path.open("rb") as file:
-            snapshot = saved.snapshot(file, length // PAGE_SIZE, self._sizes)
-            self._loop.between_steps(lambda cache: cache.restore(sequence.tokens, snapshot))
+
+        def restore(cache: SequenceCache) -> None:
+            with self._reading(path), path.open("rb") as file:
+                snapshot = saved.snapshot(file, length // PAGE_SIZE, self._sizes)
+                cache.restore(sequence.tokens, snapshot)
+
+        return restore
 
     def save(self, tokens: list[int]) -> None:
         """Keeps what can be resumed of a prompt that has just been computed."""
@@ -93,7 +100,8 @@ class SavedPrompts:
         # A prompt that was resumed from a file has only the last of that file's checkpoints.
         for old in outgrown:
             with self._reading(old), old.open("rb") as file:
-                start = self._files[old].snapshot(file, 0, self._sizes)
+                pages = len(self._files[old].tokens) // PAGE_SIZE
+                start = self._files[old].snapshot(file, pages, self._sizes)
                 self._write(tokens, snapshot.inheriting(start), outgrown)
                 return
         self._write(tokens, snapshot, outgrown)
@@ -116,7 +124,7 @@ class SavedPrompts:
 
     def _best(self, prompt: list[int]) -> tuple[int, Path, PromptFile] | None:
         """The file that spares most of the prompt's tokens, after their number."""
-        wanted = np.array(prompt, "<u4")
+        wanted = np.array(prompt if self._files else [], "<u4")
         found = [
             (saved.resumable(wanted), path, saved) for path, saved in list(self._files.items())
         ]

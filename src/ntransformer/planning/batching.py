@@ -12,12 +12,15 @@ from ntransformer.errors import BudgetError
 from ntransformer.options.loading import Options
 from ntransformer.planning.placement import Placement, op_sizes
 from ntransformer.planning.plan import Plan
-from ntransformer.planning.planner import Hardware, Programs, plan
+from ntransformer.planning.planner import Hardware, Programs, fits, plan
 from ntransformer.planning.tiering import RING_DEPTH
 from ntransformer.program.batch import PAGE_SIZE
 
 BATCH_SIZES = (1024, 768, 512, 384, 256, 192, 128, 96, 64, 48, 32, 24, 16, 8, 4, 2)
 """Beyond the first a pass is bound by arithmetic or by its KV, so more would only cost memory."""
+
+SMOOTH_BELOW = 256
+"""Above it, the time also jumps with where the KV lies and with what a pass borrows."""
 
 MOST_CONTEXTS = 8
 TOLERANCE = 1.03
@@ -58,7 +61,7 @@ def choose_parallel(
         if planned is not None and parallel <= planned.placement.capacity.sequences:
             seconds[parallel] = _job_seconds(planned, workload, parallel)
             soonest = min(soonest, seconds[parallel])
-            if seconds[parallel] > soonest * TOLERANCE:
+            if parallel < SMOOTH_BELOW and seconds[parallel] > soonest * TOLERANCE:
                 break  # Past the best, fewer only get slower.
     best = min(seconds.values())
     return min(parallel for parallel in seconds if seconds[parallel] <= best * TOLERANCE)
@@ -99,6 +102,9 @@ def _candidates(
     ring = _full_ring(alone.placement)
 
     def candidate(options: Options) -> Plan | None:
+        # A refusal searches for what would fit, which takes far longer than this.
+        if not fits(programs, hardware, options):
+            return None
         try:
             planned = plan(programs, hardware, options)
         except BudgetError:

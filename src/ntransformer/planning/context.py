@@ -38,11 +38,23 @@ def grow(
     base: Placement, draft: ModelDraft | None, workspace: Workspace, demand: Demand
 ) -> tuple[Placement, ModelDraft | None] | None:
     """Spends what the weights have left of each memory. None if too little can be held."""
-    wanted, device = base.capacity, base.device_tier
-    layout = base.work.frames
-    # On the CPU a table would take the place of weights, once those had to step down.
-    base, draft = _with_tables(base, draft) if base.on_gpu else (base, draft)
-    base, draft = _with_checkpoints(base, draft, demand.parallel, CHECKPOINT_SHARE)
+    # A table in RAM is a small gain, which on the CPU or beside the disk would cost weights' room.
+    ample = _with_tables(base, draft) if base.on_gpu else (base, draft)
+    ample = _with_checkpoints(*ample, demand.parallel, CHECKPOINT_SHARE)
+    grown = _lengthened(*ample, workspace, demand)
+    if grown is not None and not grown.top.uses_disk:
+        draft = ample[1]
+    elif (grown := _lengthened(base, draft, workspace, demand)) is None:
+        return None
+    grown, draft = _with_checkpoints(*_with_tables(grown, draft), demand.parallel, 1)
+    grown, draft = _with_checkpoints(grown, draft, IDLE_CONTEXTS, demand.idle_share / 2)
+    return _with_idle_room(grown, draft, demand.idle_share), draft
+
+
+def _lengthened(
+    base: Placement, draft: ModelDraft | None, workspace: Workspace, demand: Demand
+) -> Placement | None:
+    wanted, device, layout = base.capacity, base.device_tier, base.work.frames
     needed = frames_needed(layout, wanted)
     base = _with_own_frames(base, min(needed - base.frames, _spare_frames(base, draft, device)))
 
@@ -68,11 +80,7 @@ def grow(
         # Its tables shrink with the context, so the workspace is no larger.
         capacity = replace(sized(pages), context=min(wanted.context, pages * PAGE_SIZE))
         grown = replace(grown, capacity=capacity, workspace=workspace(grown.program, capacity))
-    if not base.on_gpu:
-        grown, draft = _with_tables(grown, draft)
-    grown, draft = _with_checkpoints(grown, draft, demand.parallel, 1)
-    grown, draft = _with_checkpoints(grown, draft, IDLE_CONTEXTS, demand.idle_share / 2)
-    return _with_idle_room(grown, draft, demand.idle_share), draft
+    return grown
 
 
 def in_words(placement: Placement, wanted: int) -> str:
@@ -111,7 +119,8 @@ def _with_tables(
     for index, each in enumerate(placements):
         tiers = each.table_tiers
         for table in tiers:
-            if not ops_reading(each.program, table) and footprint((table,)) <= spare:
+            is_due = tiers[table] == Tier.DISK and not ops_reading(each.program, table)
+            if is_due and footprint((table,)) <= spare:
                 tiers[table], spare = Tier.RAM, spare - footprint((table,))
         first, *others = tiers.values()
         last = others[0] if others else Tier.DISK
@@ -144,5 +153,8 @@ def _with_idle_room(placement: Placement, draft: ModelDraft | None, share: float
     growth = replace(
         wider.growth, idle_frames=wider.growth.far_frames - placement.growth.far_frames
     )
-    idle = (room(wider) - room(placement)) * pages // max(1, each)
-    return replace(wider, capacity=replace(capacity, idle_pages=idle), growth=growth)
+    gained, windows = room(wider) - room(placement), capacity.windows
+    if windows is not None:
+        windows = windows._replace(beyond=gained // placement.work.frames.windowed)
+    capacity = replace(capacity, idle_pages=gained * pages // max(1, each), windows=windows)
+    return replace(wider, capacity=capacity, growth=growth)

@@ -12,6 +12,7 @@ from ntransformer.planning.placement import Placement, Tier
 from ntransformer.planning.rates import KERNEL_SECONDS, Rates
 from ntransformer.planning.tiering import spread
 from ntransformer.planning.work import Work
+from ntransformer.program.batch import PAGE_SIZE
 from ntransformer.program.ops import Group
 
 STEP_SECONDS, SERVING_SECONDS = 2e-4, 3e-4
@@ -80,7 +81,8 @@ def frames_read(placement: Placement, step: Step) -> int:
     """By a pass whose sequences share no page."""
     layout, sequences = placement.work.frames, min(step.sequences, step.rows)
     rows = -(-step.rows // sequences)
-    most = frames_needed(layout, placement.capacity)
+    most, windows = frames_needed(layout, placement.capacity), placement.capacity.windows
+    most += layout.windowed * windows.beyond if windows else 0
     return min(most, sequences * layout.frames_read(step.depth + rows, rows))
 
 
@@ -101,6 +103,10 @@ def draft_cost(
     on_gpu = placement.on_gpu
     rate = rates.gpu_at(step.rows) if on_gpu else rates.cpu_at(step.rows)
     seconds = work.matrix_bytes / rate + _beside_weights(work, rates, step, on_gpu)
+    layers = sum(each.token_bytes for each in work.attending) * PAGE_SIZE
+    seconds += (
+        far_bytes(placement, step) * layers / max(1, work.frames.page_bytes) / far_rate(rates)
+    )
     dense = Cost(seconds, seconds, "vram" if on_gpu else "cpu", 0, 0, 0)
     return _with_experts(dense, placement, work, rates, step.rows, dealing)
 

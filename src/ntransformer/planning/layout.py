@@ -66,6 +66,8 @@ class Modes:
 
 PLAIN = Modes()
 
+NEARLY_AS_LONG = 0.9
+
 
 def lay_out(
     program: Program, budget: Budget, wanted: Capacity, workspace: Workspace, modes: Modes = PLAIN
@@ -79,22 +81,45 @@ def lay_out(
     )
     demand = Demand(modes.parallel, modes.least_pages, modes.idle_share)
     least = PAGE_SIZE * (modes.least_pages or wanted.pages)
-    base = partial(_with_base, program, budget, wanted, workspace, modes)
-    refusal = None
-    # Less KV comes before the weights only if they leave no room, and more only if it cannot grow.
-    lower = (BASE_TOKENS >> n for n in range(4) if not n or BASE_TOKENS >> n >= least)
-    higher = (BASE_TOKENS << n for n in range(1, (least // BASE_TOKENS).bit_length()))
-    for tokens in (*lower, *higher, least):
-        try:
-            placement, draft = base(tokens)
-        except TooSmallError as error:
-            refusal = error
-            continue
+    whole, refusal = wanted.pages * PAGE_SIZE, None
+
+    def grown_from(tokens: int) -> tuple[Placement, Draft | None] | None:
+        placement, draft = _with_base(program, budget, wanted, workspace, modes, tokens)
         model = draft if isinstance(draft, ModelDraft) else None
-        if grown := grow(placement, model, workspace, demand):
-            return grown[0], grown[1] or draft
+        grown = grow(placement, model, workspace, demand)
+        return grown and (grown[0], grown[1] or draft)
+
+    # Less KV comes before the weights only if they leave no room, and more only if it cannot grow.
+    lower = [BASE_TOKENS >> n for n in range(4) if not n or BASE_TOKENS >> n >= least]
+    higher = [BASE_TOKENS << n for n in range(1, (least // BASE_TOKENS).bit_length())]
+    # Nothing that a self-draft reads can step down.
+    first = [whole] * (modes.self_spec is not None and modes.least_pages is None)
+    for tokens in (*first, *lower, *higher, least):
+        if refusal and BASE_TOKENS < refusal[0] < tokens != least:
+            continue
+        try:
+            found = grown_from(tokens)
+        except TooSmallError as error:
+            refusal = tokens, error
+            continue
+        if found and tokens > lower[-1] and _nearly_fits(found[0]):
+            with suppress(TooSmallError):
+                lean = grown_from(lower[-1])
+                found = lean if lean and _is_better(lean[0], found[0]) else found
+        if found:
+            return found
     assert refusal is not None
-    raise refusal
+    raise refusal[1]
+
+
+def _nearly_fits(placement: Placement) -> bool:
+    """A dense model that streams only for the sake of KV that a short chat does not need."""
+    kv = placement.frames * placement.work.frames.nbytes
+    return not placement.experts and 0 < _shortfall(placement) <= kv
+
+
+def _is_better(lean: Placement, usual: Placement) -> bool:
+    return not _shortfall(lean) and lean.capacity.context >= NEARLY_AS_LONG * usual.capacity.context
 
 
 def _with_base(

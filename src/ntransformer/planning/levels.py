@@ -13,12 +13,17 @@ CHANGE_SECONDS = 0.1
 IDLE_PASSES = 128
 """Weights give way to idle pages only if so many slower passes cost less than computing those."""
 
+SAVING_RATE = 5e8
+"""Bytes a second of writing pages to a file and reading them back."""
+
 
 class LevelChooser:
     """It goes up at once, and comes down when staying has cost as much as moving would."""
 
     def __init__(self) -> None:
         self._lost = 0.0
+        self.is_idle_saved = False
+        """Pages that are shed go to the disk."""
 
     def choose(self, plan: Plan, read: int, in_use: int, shed: Callable[[int], int]) -> int:
         """For a pass that reads so many of the frames that are `in_use`.
@@ -30,15 +35,23 @@ class LevelChooser:
         level = max(now, best)
         for lower in (best, max(best, holding(plan, in_use))) if best < now else ():
             dropped = max(0, in_use - _room(plan, lower))
-            if lower < now and self._lost >= _moving(plan, now, lower) + _computing(plan, dropped):
+            if lower < now and self._lost >= _moving(plan, now, lower) + self._shedding(
+                plan, dropped
+            ):
                 self._lost = 0.0
                 return max(lower, holding(plan, shed(_room(plan, lower))))
         while in_use > _room(plan, level) and level < plan.placement.top.level:
             kept = _room(plan, level + 1) - _room(plan, level)
-            if IDLE_PASSES * _slower(plan, level + 1, level) > _computing(plan, kept):
+            if IDLE_PASSES * _slower(plan, level + 1, level) > self._shedding(plan, kept):
                 return max(level, holding(plan, shed(_room(plan, level))))
             level += 1
         return level
+
+    def _shedding(self, plan: Plan, frames: int) -> float:
+        capacity, size = plan.placement.capacity, plan.placement.work.frames.nbytes
+        rows = capacity.own_rows or capacity.rows
+        computing = frames * PAGE_SIZE * plan.seconds(rows) / rows
+        return min(computing, frames * size / SAVING_RATE) if self.is_idle_saved else computing
 
 
 def holding(plan: Plan, frames: int) -> int:
@@ -61,9 +74,3 @@ def _moving(plan: Plan, high: int, low: int) -> float:
     nbytes = (placement.at(high).frames - placement.at(low).frames) * placement.work.frames.nbytes
     rate = rates.disk if placement.at(high).uses_disk else min(rates.link, FAR_LINK)
     return 2 * (CHANGE_SECONDS + nbytes / rate)
-
-
-def _computing(plan: Plan, frames: int) -> float:
-    capacity = plan.placement.capacity
-    rows = capacity.own_rows or capacity.rows
-    return frames * PAGE_SIZE * plan.seconds(rows) / rows

@@ -257,8 +257,9 @@ class Plan:
             return draft_cost(placement, placement.work, self.rates, step, None).seconds
         if self._draft_work is None:
             return 0.0
-        dealing = self.dealing(step.rows)
-        return draft_cost(self.placement, self._draft_work, self.rates, step, dealing).seconds
+        there = self.for_step(step)
+        dealing = there.dealing(step.rows)
+        return draft_cost(there.placement, self._draft_work, self.rates, step, dealing).seconds
 
 
 class _Offloaded(Mapping[int, tuple[Group, ...]]):

@@ -95,6 +95,12 @@ def plan(programs: Programs, hardware: Hardware, options: Options) -> Plan:
     if options.draft_nodes or options.spec == "mtp":
         return drafting
     plain = planned(None, drafting.rates)
+    if (
+        drafting.placement.capacity.sequences
+        < options.parallel
+        <= plain.placement.capacity.sequences
+    ):
+        return replace(plain, why_no_draft=f"{source} is off: it leaves no room for --parallel.")
     why = objection(drafting, plain)
     return replace(plain, why_no_draft=f"{source} is off: {why}") if why else drafting
 

@@ -33,6 +33,8 @@ class WindowRoom(NamedTuple):
     """Whose windowed KV all sequences may hold between two steps."""
     ratio: float
     """Of a page's bytes in the full layers to those in these."""
+    beyond: int = 0
+    """More that they may hold, in the room of idle pages."""
 
     @property
     def lease(self) -> int:

@@ -22,7 +22,7 @@ FEW_ROWS = 2
 
 class StateRoom:
     def __init__(self, pager: Pager, tiers: Tiers) -> None:
-        self.pager, self._tiers, self._chooser = pager, tiers, LevelChooser()
+        self.pager, self._tiers, self.chooser = pager, tiers, LevelChooser()
         self._layout, self._table = pager.table.layout, pager.table
         self._parts = np.arange(self._layout.parts) * self._table.frames.shape[1]
         self._shed_one: Callable[[], Callable[[bool], bool] | None] = lambda: None
@@ -43,7 +43,7 @@ class StateRoom:
             keys, before = self._keys, self._level
             self._settle()
             lacking = 0 if is_ready else self.pager.lacking(keys)
-            level = self._chooser.choose(
+            level = self.chooser.choose(
                 self._tiers.plan,
                 len(keys),
                 self.pager.in_use + lacking,
