@@ -1,12 +1,13 @@
 """Writes the logits that transformers gives a tiny random model of each family.
 
-Run `python -m scripts.make_family_logits` by hand from the repository's root, in an environment
+Run `python -m scripts.make_family_logits [NAME ...]` by hand from the repository's root, in an environment
 with torch and transformers. The tests need neither: they make the same weights from seeds.
 """
 
 import copy
 import json
 import string
+import sys
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -79,6 +80,21 @@ QWEN35 = NARROW | {
         "mrope_interleaved": True,
     },
 }
+QWEN3_NEXT = QWEN35 | {
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 10_000.0,
+        "partial_rotary_factor": 0.5,
+    },
+    "norm_topk_prob": True,
+}
+MUSE = {
+    "num_hidden_layers": 4,
+    "sliding_window": 8,
+    "qk_scale_factor": 1.6,
+    "output_multiplier": 1.3,
+    "final_logit_softcapping": 6.0,
+}
 MINISTRAL3 = YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}
 
 MODELS = {
@@ -99,6 +115,12 @@ MODELS = {
     "glm4moe-air": ("glm4_moe", GLM | {"norm_topk_prob": False, "n_shared_experts": 2}),
     "gpt-oss": ("gpt_oss", GPT_OSS),
     "gpt-oss-mxfp4": ("gpt_oss", GPT_OSS),
+    "smollm3": ("smollm3", {"num_hidden_layers": 4, "hidden_size": 64}),
+    "muse-glimmer": ("muse_glimmer_text", NARROW | MUSE),
+    "qwen3next": (
+        "qwen3_next",
+        QWEN3_NEXT | QWEN_EXPERTS | {"shared_expert_intermediate_size": 64},
+    ),
     "qwen35": ("qwen3_5_text", QWEN35),
     "qwen35moe": (
         "qwen3_5_moe_text",
@@ -108,6 +130,7 @@ MODELS = {
 VISION = {"hidden_size": 16, "intermediate_size": 16, "patch_size": 2}
 MULTIMODAL = {
     "mistral3": ("mistral3", VISION | {"num_hidden_layers": 1, "num_attention_heads": 1}),
+    "muse-glimmer": ("muse_glimmer", VISION | {"num_hidden_layers": 1, "num_attention_heads": 1}),
     "qwen35moe": (
         "qwen3_5_moe",
         VISION | {"depth": 1, "num_heads": 1, "out_hidden_size": 64, "num_position_embeddings": 4},
@@ -150,7 +173,7 @@ def add_prediction_layer(recipe):
     if config["model_type"] == "glm4_moe":
         outer = layer = f"model.layers.{layers}."
         names = ("eh_proj", "enorm", "hnorm", "shared_head.norm")
-    elif config["model_type"].startswith("qwen3_5"):
+    elif config["model_type"].startswith(("qwen3_5", "qwen3_next")):
         outer, layer = "mtp.", "mtp.layers.0."
         names = ("fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
     else:
@@ -190,8 +213,8 @@ def main():
     vocabulary = json.loads((LLAMA31 / "tokenizer.json").read_text())["model"]["vocab"]
     # None of these merge, so the tokens can be given to llama.cpp as text.
     letters = [vocabulary[letter] for letter in string.ascii_uppercase + string.digits]
-    recipes, results = {}, {}
-    for name in MODELS:
+    recipes, results = json.loads(RECIPES.read_text()), dict(np.load(LOGITS))
+    for name in sys.argv[1:] or MODELS:
         with tempfile.TemporaryDirectory() as scratch:
             recipe = recipes[name] = describe(name, Path(scratch) / "saved")
             add_prediction_layer(recipe)

@@ -9,6 +9,18 @@ class ModelError(Error):
     """The model cannot be found, read or run."""
 
 
+class UnsupportedError(ModelError):
+    """A sound file that has things which we do not run."""
+
+    def __init__(self, lacks: list[str], remedy: str = "", what: str = "The model") -> None:
+        self.lacks, self.remedy, self.what = list(dict.fromkeys(lacks)), remedy, what
+        super().__init__(self.lacks, remedy, what)
+
+    def __str__(self) -> str:
+        lacks = "; ".join(self.lacks)
+        return f"{self.what} is not supported: it has {lacks}. {self.remedy}".rstrip()
+
+
 class InputError(Error, ValueError):
     """An argument, a prompt or a chat is not acceptable."""
 

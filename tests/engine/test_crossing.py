@@ -33,6 +33,9 @@ FAMILIES = {
     "MoE": {"family": "glm4moe", "head": True},
     "hybrid": {"family": "qwen35", "head": True, "merged": True},
     "hybrid MoE": {"family": "qwen35moe", "head": True},
+    "SmolLM3": {"family": "smollm3"},
+    "Qwen3-Next": {"family": "qwen3next"},
+    "Muse Glimmer": {"family": "muse-glimmer"},
 }
 NARROW = {"width": 128, "heads": 2, "kv_heads": 1, "ffn": 256, "expert_ffn": 128}
 SOURCES = [

@@ -31,7 +31,7 @@ WRONG_FILES = {
     "vision projector": raw.build([raw.key("general.architecture", "clip")]),
     "importance matrix": raw.build([raw.key("general.type", "imatrix")]),
     "no tensors": raw.build(tensors=[]),
-    "'w' as type TQ1_0.*supported: F32, .*Q4_K": raw.build(tensors=[raw.tensor(code=34)]),
+    "of type TQ1_0.*supported: F32, .*Q4_K": raw.build(tensors=[raw.tensor(code=34)]),
     "type number 999": raw.build(tensors=[raw.tensor(code=999)]),
     "'a' and 'b' overlap": raw.build(tensors=[raw.tensor("a", (9,)), raw.tensor("b", offset=32)]),
     "'w' appears twice": raw.build(tensors=[raw.tensor(), raw.tensor(offset=32)]),

@@ -65,7 +65,8 @@ def _draw(kind, name, shape):
 
 def _floats(kind, name, shape, rng):
     if name.endswith("norm.weight"):
-        less_one = kind.startswith("qwen3_5") and "linear_attn" not in name
+        less_one = kind.startswith(("qwen3_5", "qwen3_next")) and "linear_attn" not in name
+        less_one |= kind.startswith("muse") and name.endswith("layernorm.weight")
         return rng.uniform(0.5, 1.5, shape) - less_one
     if name.endswith("A_log"):
         return rng.uniform(-3, 0, shape)

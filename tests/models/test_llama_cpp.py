@@ -1,6 +1,7 @@
 """llama.cpp loads each converted family and agrees, so the files have GGUF's real layout."""
 
 import math
+import os
 import subprocess
 from dataclasses import replace
 
@@ -34,20 +35,26 @@ def their_log_probabilities(tool, model, folder):
 
 
 def as_llama_cpp_runs(program, architecture):
-    """It rounds gpt-oss's YaRN ramp to whole pairs, and ignores any other family's window."""
+    """It rounds gpt-oss's YaRN ramp to whole pairs, and ignores the windows of Mistral and Qwen."""
 
     def change(op):
         if isinstance(op, RopeTable) and op.rope.ramp:
             first, last = op.rope.ramp
             return replace(op, rope=replace(op.rope, ramp=(math.floor(first), math.ceil(last))))
-        if isinstance(op, Attention) and architecture != "gpt-oss":
+        if isinstance(op, Attention) and architecture not in ("gpt-oss", "muse-glimmer"):
             return replace(op, kv=replace(op.kv, window=None))
         return op
 
     return replace(program, ops=tuple(map(change, program.ops)))
 
 
-@pytest.mark.parametrize("name", [*recipes(), *MERGED])
+def known_to_the_oracle():
+    """The build that CI installs is from before 1.0."""
+    newer = () if os.environ.get("LLAMA_CPP_IS_1_0") else ("muse-glimmer",)
+    return [name for name in (*recipes(), *MERGED) if name not in newer]
+
+
+@pytest.mark.parametrize("name", known_to_the_oracle())
 def test_llama_cpp_agrees(converted, name, llama_tool, tmp_path):
     model = converted(name)
     theirs = their_log_probabilities(llama_tool("llama-perplexity"), model, tmp_path)

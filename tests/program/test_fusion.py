@@ -174,5 +174,6 @@ def test_a_family_is_the_same_fused_and_unfused(tmp_path, family):
         plain = program_of(file)
     fused = program_of(file)
     assert fuse(plain) == fused == fuse(fused)
-    assert len(plain.ops) > len(fused.ops) + 8
+    # A norm after a branch keeps the sum out of its matmul.
+    assert len(plain.ops) >= len(fused.ops) + (8 if family == "muse-glimmer" else 9)
     np.testing.assert_allclose(*(exact_logits(file, TOKENS, p) for p in (plain, fused)), atol=1e-9)

@@ -105,6 +105,8 @@ def qk_norm(op, src, query_norm=None, key_norm=None):
 
 
 def gate(op, src, gates):
+    if gates.shape == src.shape:
+        return src * sigmoid(gates)
     paired = gates[:, : 2 * src.shape[1]].reshape(len(src), -1, 2, op.head_size)
     return src * sigmoid(paired[:, :, 1].reshape(src.shape))
 
@@ -120,11 +122,15 @@ def convolve(x, weight, earlier=None):
 def delta_rule(op, qkv, gates, decay, decay_bias, norm, state=None):
     """One sequence. Returns the result and the state."""
     size, heads, read = op.head_size, op.heads, np.arange(op.heads) % op.key_heads
+    read = np.sort(read) if op.grouped else read
     parts = np.split(qkv.reshape(len(qkv), -1, size), [op.key_heads, 2 * op.key_heads], axis=1)
     queries, keys = (
         (x / np.sqrt((x * x).sum(-1, keepdims=True) + op.norm.epsilon))[:, read] for x in parts[:2]
     )
     z, b, a = np.split(gates[:, -heads * (size + 2) :], [heads * size, heads * (size + 1)], axis=1)
+    if op.grouped:
+        both = np.hstack([b, a]).reshape(len(b), op.key_heads, 2, -1)
+        b, a = (both[:, :, each].reshape(b.shape) for each in range(2))
     kept, rate = np.exp(decay * np.logaddexp(0, a + decay_bias)), sigmoid(b)
     state = np.zeros((heads, size, size)) if state is None else state
     out = np.empty_like(parts[2])
@@ -363,7 +369,11 @@ class Model:
             case ops.RopeTable():
                 return angles(op.rope, positions(batch), weight(op.rope.factors))
             case ops.RmsNorm():
-                return self._normed(op, values)
+                return (
+                    self._normed(op, values) if op.norm else rms_norm(values[op.src], 1, op.epsilon)
+                )
+            case ops.Cap():
+                return op.limit * np.tanh(values[op.src] / op.limit)
             case ops.Add():
                 return values[op.src] + values[op.branch]
             case ops.Scale():

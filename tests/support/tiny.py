@@ -17,7 +17,7 @@ from ntransformer.formats.quant import Q8_0
 from ntransformer.formats.synth.random_model import random_model, write_random
 from ntransformer.formats.synth.vocabulary import CHATML
 
-WITH_EXPERTS = ("qwen3moe", "qwen35moe", "granitemoe", "glm4moe", "gpt-oss")
+WITH_EXPERTS = ("qwen3moe", "qwen35moe", "qwen3next", "granitemoe", "glm4moe", "gpt-oss")
 WITH_HEADS = ("qwen35", "qwen35moe", "glm4moe")
 
 _GRANITE = {
@@ -33,6 +33,11 @@ _SETTINGS = {
     "qwen35": _QWEN35,
     "qwen35moe": _QWEN35,
     "glm4moe": {"expert_shared_count": 1, "expert_weights_norm": True, "expert_weights_scale": 1.5},
+    "muse-glimmer": {
+        "attention.sliding_window": 12,
+        "logit_scale": 0.9,
+        "final_logit_softcapping": 20.0,
+    },
     "gpt-oss": {
         "attention.sliding_window": 12,
         "rope.scaling.type": "yarn",
@@ -88,10 +93,11 @@ def write_tiny(
     if experts is None and family in WITH_EXPERTS:
         experts = 8
     if shared_ffn is None:
-        shared_ffn = expert_ffn if family in ("glm4moe", "qwen35moe") else 0
+        shared_ffn = expert_ffn if family in ("glm4moe", "qwen35moe", "qwen3next") else 0
     mixture = Mixture(experts, used, expert_ffn, shared_ffn, dense_layers=int(family == "glm4moe"))
     head_size = head_size or width // heads
-    recurrent = family.startswith("qwen35")
+    recurrent = family in ("qwen35", "qwen35moe", "qwen3next")
+    delta_net = DeltaNet(2, 4, 64, attention_every=2, merged=merged, grouped=family == "qwen3next")
     shape = Shape(
         layers=layers,
         width=width,
@@ -107,7 +113,7 @@ def write_tiny(
         rope_dims=head_size // 2 if recurrent or family == "glm4moe" else None,
         layout=LAYOUTS[family],
         experts=mixture if experts else None,
-        delta_net=DeltaNet(2, 4, 64, attention_every=2, merged=merged) if recurrent else None,
+        delta_net=delta_net if recurrent else None,
         draft_head=DraftHead(own_tables=family == "glm4moe") if head else None,
         settings=_SETTINGS.get(family, {}),
     )

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 from ntransformer.decoding.loop import Loop
@@ -14,8 +15,8 @@ from ntransformer.engine.draft_files import as_found, check_is_whole, is_auto, o
 from ntransformer.engine.model import Model
 from ntransformer.engine.prompts import Prompter
 from ntransformer.engine.speculation import speculation_for
-from ntransformer.errors import InputError, ModelError
-from ntransformer.formats.gguf.model_file import ModelFile, open_model
+from ntransformer.errors import InputError, ModelError, UnsupportedError
+from ntransformer.formats.gguf.model_file import ModelFile, UnsupportedTypesError, open_model
 from ntransformer.models import trace
 from ntransformer.options.loading import Options
 from ntransformer.planning.batching import Workload, choose_contexts, choose_parallel
@@ -36,7 +37,7 @@ class Source:
     def __init__(self, model: str | os.PathLike[str] | None, progress: Progress = silent) -> None:
         if not isinstance(model, str | os.PathLike | None):
             raise InputError(f"A model is given by its path or name, not as {model!r:.40}.")
-        self.file = open_model(resolve(model, progress))
+        self.file = _open(resolve(model, progress))
         self._given = model
         check_is_whole(self.file)
         self.spec, program = trace(self.file.metadata, self.file.tensors)
@@ -152,6 +153,20 @@ class Source:
                 f"for {self.vocabulary}. Download or convert it again."
             )
         return self._prompters.setdefault((pre, chat_template), prompter)
+
+
+def _open(path: Path) -> ModelFile:
+    """Another quantization is no remedy for a file that lacks more than its types."""
+    try:
+        return open_model(path)
+    except UnsupportedTypesError as types:
+        try:
+            trace(types.outline.metadata, types.outline.tensors)
+        except UnsupportedError as more:
+            raise UnsupportedError(more.lacks + types.lacks, more.remedy, types.what) from None
+        except ModelError:
+            raise types from None
+        raise
 
 
 def load(

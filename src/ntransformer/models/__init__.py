@@ -1,19 +1,22 @@
 """Model families: each is a short function over shared blocks, traced once."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from types import MappingProxyType
 
-from ntransformer.errors import ModelError
+from ntransformer.errors import ModelError, UnsupportedError
 from ntransformer.formats.tensor import Tensor
 from ntransformer.models.blocks import Net
 from ntransformer.models.glm4moe import glm4moe, glm4moe_draft_head
 from ntransformer.models.gpt_oss import gpt_oss
 from ntransformer.models.granite import granite
 from ntransformer.models.llama import llama
+from ntransformer.models.muse_glimmer import muse_glimmer
 from ntransformer.models.qwen2 import qwen2
 from ntransformer.models.qwen3 import qwen3
 from ntransformer.models.qwen35 import qwen35, qwen35_draft_head
 from ntransformer.models.settings import Settings
+from ntransformer.models.smollm3 import smollm3
 from ntransformer.models.spec import Spec, read_spec
 from ntransformer.program.ops import Program
 from ntransformer.program.rewrites import with_head
@@ -28,6 +31,9 @@ FAMILIES: Mapping[str, Callable[[Net], Node]] = MappingProxyType(
         "qwen3moe": qwen3,
         "qwen35": qwen35,
         "qwen35moe": qwen35,
+        "qwen3next": qwen35,
+        "smollm3": smollm3,
+        "muse-glimmer": muse_glimmer,
         "granite": granite,
         "granitemoe": granite,
         "glm4moe": glm4moe,
@@ -37,21 +43,39 @@ FAMILIES: Mapping[str, Callable[[Net], Node]] = MappingProxyType(
 """By `general.architecture`."""
 
 DRAFT_HEADS: Mapping[str, Callable[[Net], Node]] = MappingProxyType(
-    {"qwen35": qwen35_draft_head, "qwen35moe": qwen35_draft_head, "glm4moe": glm4moe_draft_head}
+    {
+        **dict.fromkeys(("qwen35", "qwen35moe", "qwen3next"), qwen35_draft_head),
+        "glm4moe": glm4moe_draft_head,
+    }
 )
 
 
 def trace(metadata: Mapping[str, object], tensors: Mapping[str, Tensor]) -> tuple[Spec, Program]:
     """The model without any draft head."""
     architecture = str(metadata.get("general.architecture", "(none given)"))
-    if architecture not in FAMILIES:
-        raise ModelError(
-            f"The model's architecture is {architecture!r:.60}; "
-            f"supported: {', '.join(sorted(FAMILIES))}."
-        )
     settings, tracer = Settings(metadata, architecture), Tracer(tensors)
-    spec = read_spec(settings)
-    return spec, tracer.finish(FAMILIES[architecture](Net(tracer, settings, spec)))
+    is_rotated = any(key.startswith("prism.hadamard.") for key in metadata)
+    settings.require(not is_rotated, "rotated weights (prism.hadamard)")
+    if architecture not in FAMILIES:
+        lacks = [f"the architecture {architecture!r:.60}", *settings.lacks]
+        raise UnsupportedError(lacks, f"Supported architectures: {', '.join(sorted(FAMILIES))}.")
+    with _naming_all(settings):
+        spec = read_spec(settings)
+        return spec, tracer.finish(FAMILIES[architecture](Net(tracer, settings, spec)))
+
+
+@contextmanager
+def _naming_all(settings: Settings) -> Iterator[None]:
+    """Once something is lacking, a later fault most likely only follows from that."""
+    try:
+        yield
+    except UnsupportedError as error:
+        raise UnsupportedError(settings.lacks + error.lacks) from None
+    except ModelError:
+        if not settings.lacks:
+            raise
+    if settings.lacks:
+        raise UnsupportedError(settings.lacks) from None
 
 
 def draft_head_tensors(spec: Spec, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -77,7 +101,8 @@ def add_draft_head(
     for name in outside:
         tracer.ignore(name)
     try:
-        head = tracer.finish(DRAFT_HEADS[spec.architecture](Net(tracer, settings, spec)))
+        with _naming_all(settings):
+            head = tracer.finish(DRAFT_HEADS[spec.architecture](Net(tracer, settings, spec)))
     except ModelError as error:
         raise ModelError(f"The draft head (MTP) cannot be used. {error}") from error
     return with_head(program, head)

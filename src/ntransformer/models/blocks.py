@@ -23,7 +23,7 @@ class Block(Scope):
     def attention(
         self,
         x: Node,
-        rope: Rope,
+        rope: Rope | None,
         *,
         halves: bool = False,
         normed: bool = False,
@@ -32,7 +32,7 @@ class Block(Scope):
         scale: float | None = None,
         full_every: int = 0,
     ) -> Node:
-        """Biases and a sliding window are used where the file has them.
+        """Biases, a sliding window and a matrix of gates are used where the file has them.
 
         halves: RoPE pairs a value with the one half the rotated width away, not with its neighbour.
         normed: each query and key has an RMSNorm.
@@ -47,6 +47,7 @@ class Block(Scope):
         else:
             projected = self.project(x, attn_q=queries, attn_k=keys, attn_v=keys)
         query_norm, key_norm = (self.rms(f"attn_{n}_norm", size) if normed else None for n in "qk")
+        rope = rope or Rope(size, 1.0, scale=0.0)
         moved = rope.dims if halves else 0
         qkv = tracer.qk_norm(projected, heads, kv, moved, (query_norm, key_norm), gated)
         scores = self.vector("attn_sinks.weight", heads) if sinks else None
@@ -55,6 +56,8 @@ class Block(Scope):
         )
         if gated:
             mixed = tracer.gate(mixed, projected, size)
+        elif self.has("attn_gate"):
+            mixed = tracer.gate(mixed, self.project(x, attn_gate=mixed.width), size)
         return self._end("attention", self.project(mixed, attn_output=x.width))
 
     def delta_net(self, x: Node) -> Node:
@@ -77,6 +80,9 @@ class Block(Scope):
             return self._end("experts", mixture(self, x, sigmoid, normalized, activation))
         return self._end("ffn", self.gated_ffn(x, activation))
 
+    def slides(self, full_every: int) -> bool:
+        return self.settings.holds_for(self.layer, "attention.sliding_window_pattern", full_every)
+
     def _temperature(self) -> tuple[float, int]:
         """Past its original context, Ministral 3 makes each query sharper by its position."""
         if not (growth := self.settings.number("attention.temperature_scale", 0.0)):
@@ -84,10 +90,8 @@ class Block(Scope):
         return growth, min(original_context(self.settings), 1 << 30)
 
     def _window(self, full_every: int) -> int | None:
-        settings, key = self.settings, "attention.sliding_window"
-        window = settings.count(key, None if full_every else 0)
-        slides = window > 0 and settings.holds_for(self.layer, f"{key}_pattern", full_every)
-        return window if slides and window < self.spec.context else None
+        window = self.settings.count("attention.sliding_window", None if full_every else 0)
+        return window if 0 < window < self.spec.context and self.slides(full_every) else None
 
     def _end(self, kind: str, out: Node) -> Node:
         self.tracer.end_group(kind, self.layer)
@@ -117,6 +121,10 @@ class Net(Scope):
     def head(self, x: Node) -> Node:
         """With no `output` tensor, the embedding table is the head."""
         return self._logits(x, self, "output" if self.has("output") else "token_embd")
+
+    def capped(self, logits: Node) -> Node:
+        limit = self.settings.number("final_logit_softcapping", 0.0)
+        return self.tracer.cap(logits, limit) if limit else logits
 
     def draft_head(self, layer: Callable[[Block, Node], Node]) -> Node:
         """From a token and the hidden state before it, the logits of the token after it.

@@ -2,7 +2,6 @@
 
 from ntransformer.errors import ModelError
 from ntransformer.models.scope import Scope
-from ntransformer.models.settings import require
 from ntransformer.program.ops import Activation, Stack
 from ntransformer.program.tracer import Node
 
@@ -29,11 +28,13 @@ def _route(block: Scope, x: Node, count: int, sigmoid: bool, normalized: bool) -
     settings = block.settings
     used, groups = settings.count("expert_used_count"), settings.count("expert_group_count", 1)
     gating = settings.count("expert_gating_func", _SIGMOID if sigmoid else _SOFTMAX)
-    require(count <= MAX_EXPERTS, f"{count} experts (the limit is {MAX_EXPERTS})")
-    require(used <= MAX_USED, f"{used} experts for each token (the limit is {MAX_USED})")
-    require(used <= count, f"{used} experts for each token, out of {count}")
-    require(groups == 1, f"experts that are chosen by group ({groups} groups)")
-    require(gating <= _SOFTMAX_OF_CHOSEN, f"gating function {gating}, not softmax or sigmoid")
+    settings.require(count <= MAX_EXPERTS, f"{count} experts (the limit is {MAX_EXPERTS})")
+    settings.require(used <= MAX_USED, f"{used} experts for each token (the limit is {MAX_USED})")
+    settings.require(used <= count, f"{used} experts for each token, out of {count}")
+    settings.require(groups == 1, f"experts that are chosen by group ({groups} groups)")
+    settings.require(
+        gating <= _SOFTMAX_OF_CHOSEN, f"gating function {gating}, not softmax or sigmoid"
+    )
     return block.tracer.route(
         block.project(x, ffn_gate_inp=count),
         x,

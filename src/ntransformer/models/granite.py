@@ -1,14 +1,13 @@
 """Granite 3, dense or with experts: Llama with four multipliers."""
 
 from ntransformer.models.blocks import Net
-from ntransformer.models.settings import require
 from ntransformer.program.tracer import Node
 
 
 def granite(net: Net) -> Node:
     settings = net.settings
     # Granite's files use this key as a switch for RoPE.
-    require(settings.flag("rope.scaling.finetuned", True), "attention without RoPE")
+    settings.require(settings.flag("rope.scaling.finetuned", True), "attention without RoPE")
     scale = settings.number("attention.scale", net.spec.head_size**-0.5)
     residual = settings.number("residual_scale", 1.0)
 

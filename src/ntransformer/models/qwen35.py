@@ -1,4 +1,4 @@
-"""Qwen3.5, dense or with experts: Gated DeltaNet, with gated attention in every few layers.
+"""Qwen3.5 and Qwen3-Next: Gated DeltaNet, with gated attention in every few layers.
 
 Its RoPE has three axes for images. For text all three hold the position, which is plain RoPE.
 """

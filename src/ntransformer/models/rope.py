@@ -2,29 +2,28 @@
 
 import math
 
-from ntransformer.errors import ModelError
-from ntransformer.models.settings import Settings, require
+from ntransformer.models.settings import Settings
 from ntransformer.program.ops import Rope
 
 
 def read_rope(settings: Settings, head_size: int, whole_pairs: bool) -> Rope:
     """With `whole_pairs`, YaRN's ramp is widened to begin and end at a pair."""
     dims = settings.count("rope.dimension_count", head_size)
-    require(dims % 2 == 0 and dims <= head_size, f"RoPE over {dims} of a head's {head_size} values")
+    settings.require(
+        dims % 2 == 0 and dims <= head_size, f"RoPE over {dims} of a head's {head_size} values"
+    )
     base = settings.number("rope.freq_base", 10_000.0)
     kind = settings.text("rope.scaling.type", "linear")
-    if kind not in ("none", "linear", "yarn"):
-        raise ModelError(
-            f"RoPE scaling {kind!r:.40} is not supported; linear, YaRN and Llama 3.1's are."
-        )
+    is_known = kind in ("none", "linear", "yarn")
+    settings.require(is_known, f"RoPE scaling {kind!r:.40}, not linear, YaRN or Llama 3.1's")
     # Older files spell the factor differently.
     factor = settings.number("rope.scaling.factor", settings.number("rope.scale_linear", 1.0))
-    if kind == "none" or factor == 1:
+    if kind == "none" or factor == 1 or not is_known:
         return Rope(dims, base)
     if kind == "linear":
         return Rope(dims, base, 1 / factor)
-    require(base > 1, f"YaRN with a base of {base}")
-    ramp = _ramp(settings, dims, base, whole_pairs)
+    settings.require(base > 1, f"YaRN with a base of {base}")
+    ramp = _ramp(settings, dims, base, whole_pairs) if base > 1 else None
     return Rope(dims, base, 1 / factor, ramp=ramp, magnitude=_magnitude(settings, factor))
 
 

@@ -42,11 +42,11 @@ class Scope:
             )
         return matrix
 
-    def rms(self, name: str, size: int) -> Norm:
-        return Norm(self.vector(f"{name}.weight", size), self.spec.norm_epsilon)
+    def rms(self, name: str, size: int, epsilon: float | None = None) -> Norm:
+        return Norm(self.vector(f"{name}.weight", size), epsilon or self.spec.norm_epsilon)
 
-    def norm(self, x: Node, name: str) -> Node:
-        return self.tracer.norm(x, self.rms(name, x.width))
+    def norm(self, x: Node, name: str, epsilon: float | None = None) -> Node:
+        return self.tracer.norm(x, self.rms(name, x.width, epsilon))
 
     def project(self, x: Node, **rows: int) -> Node:
         """Multiplies by each named matrix, of that many rows, and adds its bias if it has one."""

@@ -12,6 +12,7 @@ class Settings:
     def __init__(self, metadata: Mapping[str, object], architecture: str) -> None:
         self.architecture = architecture
         self._metadata = metadata
+        self.lacks: list[str] = []
         self.has_size_label = "general.size_label" in metadata
         """llama.cpp's converter always writes one, and ours never does."""
 
@@ -56,6 +57,11 @@ class Settings:
         period = self.count(key, period)
         return not period or (layer + 1) % period != 0
 
+    def require(self, holds: bool, fault: str) -> None:
+        """Tracing goes on, so that all that a file lacks is named at once."""
+        if not holds:
+            self.lacks.append(fault)
+
     def _get(self, key: str) -> object:
         return self._metadata.get(f"{self.architecture}.{key}")
 
@@ -65,8 +71,3 @@ class Settings:
             f"The model's {self.architecture}.{key} is {found}, where {needed} is needed. "
             "Download or convert it again."
         )
-
-
-def require(holds: bool, fault: str) -> None:
-    if not holds:
-        raise ModelError(f"This variant of the model is not supported: it has {fault}.")

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
+from ntransformer.errors import UnsupportedError
 from ntransformer.models.rope import original_context
-from ntransformer.models.settings import Settings, require
+from ntransformer.models.settings import Settings
 
 MAX_LAYERS = 1024
 
@@ -35,13 +36,17 @@ def read_spec(settings: Settings) -> Spec:
         context=_context(settings),
         norm_epsilon=settings.number("attention.layer_norm_rms_epsilon"),
     )
-    require(blocks <= MAX_LAYERS, f"{blocks} layers (the limit is {MAX_LAYERS})")
-    require(spec.layers > 0, "only layers that predict further tokens")
-    require(spec.heads % spec.kv_heads == 0, f"{spec.heads} heads over {spec.kv_heads} KV heads")
-    require(
+    settings.require(blocks <= MAX_LAYERS, f"{blocks} layers (the limit is {MAX_LAYERS})")
+    settings.require(spec.layers > 0, "only layers that predict further tokens")
+    settings.require(
+        spec.heads % spec.kv_heads == 0, f"{spec.heads} heads over {spec.kv_heads} KV heads"
+    )
+    settings.require(
         spec.head_size in range(16, 257, 16),
         f"a head size of {spec.head_size}, not a multiple of 16 up to 256",
     )
+    if not 0 < spec.layers <= MAX_LAYERS:
+        raise UnsupportedError(settings.lacks)
     return spec
 
 

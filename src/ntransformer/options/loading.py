@@ -29,6 +29,10 @@ class ReaderChoice(NamedTuple):
     lba: int = 0
 
 
+LONGEST_DEFAULT_CONTEXT = 1 << 21
+"""Memory sets no limit where all layers have windows, yet every page has a place in a table."""
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Options:
     device: str = "auto"
@@ -146,7 +150,7 @@ class Options:
 
     def context(self, trained: int) -> int:
         """The context that a model trained on `trained` tokens gets, if memory holds it."""
-        return min(self.ctx_size or trained, trained)
+        return min(self.ctx_size or LONGEST_DEFAULT_CONTEXT, trained)
 
 
 def parse_size(size: str | int, flag: str, whole: int | None = None) -> int:

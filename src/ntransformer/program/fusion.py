@@ -29,9 +29,9 @@ def fuse(program: Program) -> Program:
     graph = _Graph(program)
     for index in range(len(program.ops)):
         match op := graph.ops[index]:
-            case RmsNorm() if graph.can_norm(op.dst):
+            case RmsNorm(norm=Norm() as norm) if graph.can_norm(op.dst):
                 del graph.ops[index]
-                graph.norm_readers(op.dst, op.src, op.norm)
+                graph.norm_readers(op.dst, op.src, norm)
             case Activate() | Scale() | Add():
                 graph.fold_into_writer(index, op)
     kept = list(graph.ops)

@@ -83,7 +83,9 @@ class RopeTable:
 class RmsNorm:
     src: Value
     dst: Value
-    norm: Norm
+    norm: Norm | None
+    epsilon: float = 0.0
+    """In place of a `norm`, for one with no weight."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,6 +100,15 @@ class Scale:
     src: Value
     dst: Value
     factor: float
+
+
+@dataclass(frozen=True, slots=True)
+class Cap:
+    """limit · tanh(src / limit)."""
+
+    src: Value
+    dst: Value
+    limit: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -193,7 +204,10 @@ class StoreKv:
 
 @dataclass(frozen=True, slots=True)
 class Gate:
-    """Multiplies each head of `src` by the sigmoid of what follows its query in `gates`."""
+    """Multiplies each head of `src` by the sigmoid of what follows its query in `gates`.
+
+    If they are as wide as `src`, they hold nothing else.
+    """
 
     src: Value
     gates: Value
@@ -226,6 +240,9 @@ class DeltaRule:
         S = S · exp(decay[h] · softplus(a + decay_bias[h]))
         S = S + outer(k, sigmoid(b) · (v - k @ S))
         dst = norm(q @ S / sqrt(head_size)) · silu(z)
+
+    If `grouped`, the heads that share a key are neighbours instead, and each such group has its b
+    and then its a.
     """
 
     qkv: Value
@@ -237,6 +254,7 @@ class DeltaRule:
     decay_bias: Tensor
     norm: Norm
     state: int
+    grouped: bool = False
 
     @property
     def head_size(self) -> int:
@@ -444,6 +462,7 @@ Op = (
     | RmsNorm
     | Add
     | Scale
+    | Cap
     | Activate
     | Concatenate
     | Linear

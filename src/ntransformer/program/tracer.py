@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from ntransformer.errors import ModelError
+from ntransformer.errors import ModelError, UnsupportedError
 from ntransformer.formats.quant import F32
 from ntransformer.formats.tensor import Tensor
 from ntransformer.program.fusion import fuse
@@ -12,6 +12,7 @@ from ntransformer.program.ops import (
     Activation,
     Add,
     Attention,
+    Cap,
     CombineExperts,
     Concatenate,
     Convolve,
@@ -37,6 +38,8 @@ from ntransformer.program.ops import (
     Value,
 )
 from ntransformer.program.states import DeltaState, History, KvState, RecurrentState
+
+MOST_NAMED = 6
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,6 +119,9 @@ class Tracer:
     def norm(self, x: Node, norm: Norm) -> Node:
         return self._emit(RmsNorm(x.value, self._like(x, x.width), norm))
 
+    def plain_norm(self, x: Node, epsilon: float) -> Node:
+        return self._emit(RmsNorm(x.value, self._like(x, x.width), None, epsilon))
+
     def linear(self, x: Node, *weights: Tensor, biases: tuple[Tensor | None, ...] = ()) -> Node:
         dst = self._like(x, sum(weight.rows for weight in weights))
         return self._emit(Linear(x.value, weights, dst, biases=biases if any(biases) else ()))
@@ -169,13 +175,20 @@ class Tracer:
         return self._emit(Convolve(x.value, weight, self._value(weight.rows), state))
 
     def delta_rule(
-        self, qkv: Node, gates: Node, key_heads: int, decay: Tensor, decay_bias: Tensor, norm: Norm
+        self,
+        qkv: Node,
+        gates: Node,
+        key_heads: int,
+        decay: tuple[Tensor, Tensor],
+        norm: Norm,
+        grouped: bool,
     ) -> Node:
-        heads, size = decay.columns, norm.weight.columns
+        """`decay` comes with its bias."""
+        heads = decay[0].columns
+        size = qkv.width // (2 * key_heads + heads)
         dst, state = self._value(heads * size), self._recurrent(DeltaState(heads, size))
-        return self._emit(
-            DeltaRule(qkv.value, gates.value, dst, key_heads, heads, decay, decay_bias, norm, state)
-        )
+        values = qkv.value, gates.value, dst
+        return self._emit(DeltaRule(*values, key_heads, heads, *decay, norm, state, grouped))
 
     def route(
         self,
@@ -232,20 +245,29 @@ class Tracer:
     def scale(self, x: Node, factor: float) -> Node:
         return self._emit(Scale(x.value, self._like(x, x.width), factor))
 
+    def cap(self, x: Node, limit: float) -> Node:
+        return self._emit(Cap(x.value, self._like(x, x.width), limit))
+
     def end_group(self, kind: str, layer: int | None) -> None:
         """Makes a group of the ops since the last one ended."""
         first = self._groups[-1].ops.stop if self._groups else 0
         self._groups.append(Group(kind, layer, range(first, len(self._ops))))
 
+    def unused(self) -> str:
+        """One tensor of each kind that is left, in words."""
+        kinds = {
+            name.split(".", 2)[-1] if name.startswith("blk.") else name: name
+            for name in sorted(self._unused, reverse=True)
+        }
+        names = sorted(name[:60] for name in kinds.values())
+        more = f" and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else ""
+        listed = ", ".join(names[:MOST_NAMED]) + more
+        return f"tensors that its architecture does not use here ({listed})"
+
     def finish(self, logits: Node) -> Program:
         """A tensor left unused means a feature we would silently skip, so it is an error."""
         if self._unused:
-            names = sorted(self._unused)
-            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-            raise ModelError(
-                f"The model holds tensors that its architecture does not use here "
-                f"({', '.join(names[:3])}{more}), so this variant is not supported."
-            )
+            raise UnsupportedError([self.unused()])
         if self._groups:
             self._extend_last_group()
         ops, groups, states = tuple(self._ops), tuple(self._groups), tuple(self._states)

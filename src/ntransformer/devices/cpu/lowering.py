@@ -37,13 +37,16 @@ class Lowering:
             case ops.RopeTable():
                 return "rope_table", self._rope_table(op)
             case ops.RmsNorm():
-                _check_lanes(op.norm.weight.name, op.dst.width)
-                norm = self._norm(op.norm)
+                norm = self._norm(op.norm) if op.norm else C.Norm(epsilon=op.epsilon)
+                if op.norm:
+                    _check_lanes(op.norm.weight.name, op.dst.width)
                 return "rms_norm", C.RmsNorm(**self._values(op), **_shape(op.dst), norm=norm)
             case ops.Add():
                 return "add", C.Add(**self._values(op), **_shape(op.dst))
             case ops.Scale():
                 return "scale", C.Scale(**self._values(op), **_shape(op.dst), factor=op.factor)
+            case ops.Cap():
+                return "cap", C.Cap(**self._values(op), **_shape(op.dst), limit=op.limit)
             case ops.Activate(activation=kind):
                 return "activate", C.Activate(**self._values(op), **_shape(op.dst), activation=kind)
             case ops.Concatenate():
@@ -191,6 +194,7 @@ class Lowering:
             delta=self.recurrents[op.state],
             norm=self._norm(op.norm),
             key_heads=op.key_heads,
+            grouped=op.grouped,
             gates_width=op.gates.width,
         )
 

@@ -155,9 +155,13 @@ class _Step:
                 return self._rope_table(op, rows)
             case ops.RmsNorm():
                 warps = SIZES["RMS_NORM_WARPS"]
-                fields = {"weight": op.norm, "epsilon": op.norm.epsilon, "width": op.dst.width}
+                fields = {
+                    "weight": op.norm,
+                    "epsilon": (op.norm or op).epsilon,
+                    "width": op.dst.width,
+                }
                 return self._launch(op, (rows, 1), 32 * warps, 4 * warps, **fields)
-            case ops.Add() | ops.Scale() | ops.Activate():
+            case ops.Add() | ops.Scale() | ops.Cap() | ops.Activate():
                 return self._by_value(op, rows)
             case ops.Concatenate():
                 return self._by_value(op, rows, left_width=op.left.width)

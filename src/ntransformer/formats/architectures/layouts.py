@@ -22,6 +22,10 @@ class Layout:
     choice_bias: bool = False
     """Added to the router's scores when it chooses."""
     shared_gate: bool = False
+    branch_norms: bool = False
+    """Attention and the FFN each have a norm after them too, and attention a matrix of gates."""
+    query_gain: float | None = None
+    """The head norms have no weights in a checkpoint, but this multiplies the queries."""
 
 
 LLAMA = Layout("llama", interleaved=True)
@@ -39,6 +43,9 @@ LAYOUTS: Mapping[str, Layout] = MappingProxyType(
             replace(_QWEN3, architecture="qwen3moe"),
             _QWEN35,
             replace(_QWEN35, architecture="qwen35moe", shared_gate=True),
+            replace(_QWEN35, architecture="qwen3next", shared_gate=True),
+            replace(LLAMA, architecture="smollm3"),
+            replace(LLAMA, architecture="muse-glimmer", head_norms=True, branch_norms=True),
             replace(LLAMA, architecture="granite"),
             replace(LLAMA, architecture="granitemoe"),
             Layout("glm4moe", ffn_norm="post_attention_norm", choice_bias=True),

@@ -65,6 +65,8 @@ class DeltaNet:
     attention_every: int = 4
     merged: bool = False
     """Matrices with one input are joined in pairs, as llama.cpp 1.0 writes dense models."""
+    grouped: bool = False
+    """The heads that share a key stay together, as in Qwen3-Next."""
 
     def settings(self) -> dict[str, object]:
         return {
@@ -86,6 +88,8 @@ class DeltaNet:
         rows |= {"ssm_beta": self.heads, "ssm_alpha": self.heads}
         if self.merged:
             rows = {"attn_qkv_gate": channels + values, "ssm_beta_alpha": 2 * self.heads}
+        if self.grouped:
+            rows = {"attn_qkv": channels, "attn_gate": values, "ssm_ba": 2 * self.heads}
         return {
             **{name: (count, width) for name, count in rows.items()},
             "ssm_conv1d": (channels, self.taps),
@@ -212,6 +216,9 @@ class Shape:
             shapes["attn_q_norm"] = shapes["attn_k_norm"] = (self.head_size,)
         if self.layout.sinks:
             shapes["attn_sinks"] = (self.heads,)
+        if self.layout.branch_norms:
+            shapes["attn_gate"] = (queries, self.width)
+            shapes["post_attention_norm"] = shapes["post_ffw_norm"] = (self.width,)
         return shapes | {"attn_output": (self.width, queries)}
 
     def _ffn(self, layer: int) -> dict[str, Sizes]:

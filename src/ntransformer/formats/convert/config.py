@@ -25,6 +25,9 @@ ARCHITECTURES: Mapping[str, str] = MappingProxyType(
         "qwen3_moe": "qwen3moe",
         **dict.fromkeys(("qwen3_5", "qwen3_5_text"), "qwen35"),
         **dict.fromkeys(("qwen3_5_moe", "qwen3_5_moe_text"), "qwen35moe"),
+        "qwen3_next": "qwen3next",
+        "smollm3": "smollm3",
+        **dict.fromkeys(("muse_glimmer", "muse_glimmer_text"), "muse-glimmer"),
         "granite": "granite",
         **dict.fromkeys(("granitemoe", "granitemoeshared"), "granitemoe"),
         "glm4_moe": "glm4moe",
@@ -32,6 +35,8 @@ ARCHITECTURES: Mapping[str, str] = MappingProxyType(
     }
 )
 """GGUF's name for each `model_type`."""
+
+HYBRIDS = ("qwen35", "qwen35moe", "qwen3next")
 
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
 _GRANITE_SCALES = MappingProxyType(
@@ -142,7 +147,7 @@ def read_config(folder: Path) -> Shape:
         norm_epsilon=config.real("rms_norm_eps", 1e-6),
         layout=_layout(config),
         experts=experts,
-        delta_net=_delta_net(config) if config.architecture.startswith("qwen35") else None,
+        delta_net=_delta_net(config) if config.architecture in HYBRIDS else None,
     )
     settings = _rope_scaling(config, rope_type) | _window(config, shape) | _own_settings(config)
     return replace(shape, settings=settings)
@@ -157,6 +162,10 @@ def _layout(config: _Config) -> Layout:
     layout = LAYOUTS[config.architecture]
     if config.get("attention_bias") and not layout.biased:
         layout = replace(layout, biased=QKV if layout.architecture == "glm4moe" else ATTENTION)
+    if layout.branch_norms:
+        config.one_of("hidden_activation", "silu")
+        config.one_of("post_norm_eps", 1e-8)
+        layout = replace(layout, query_gain=config.real("qk_scale_factor"))
     return replace(layout, head_norms=True) if config.get("use_qk_norm") else layout
 
 
@@ -193,6 +202,7 @@ def _delta_net(config: _Config) -> DeltaNet:
         attention_every=[*recurrent, False].index(False) + 1
         if recurrent
         else config.count("full_attention_interval", 4),
+        grouped=config.architecture == "qwen3next",
     )
     if delta_net.heads % delta_net.key_heads:
         raise config.damaged("its DeltaNet heads do not share their keys evenly")
@@ -202,7 +212,7 @@ def _delta_net(config: _Config) -> DeltaNet:
 
 
 def _rope_dims(config: _Config, head_size: int) -> int:
-    usual = {"glm4moe": 0.5, "qwen35": 0.25, "qwen35moe": 0.25}.get(config.architecture)
+    usual = {"glm4moe": 0.5, **dict.fromkeys(HYBRIDS, 0.25)}.get(config.architecture)
     if usual is None:
         config.one_of("partial_rotary_factor", 1)
     dims = int(head_size * config.real("partial_rotary_factor", usual or 1, limit=1))
@@ -245,14 +255,16 @@ def _rope_scaling(config: _Config, rope_type: str) -> dict[str, object]:
 
 def _window(config: _Config, shape: Shape) -> dict[str, object]:
     # Qwen's configurations name a window even when they switch it off.
-    is_qwen = config.architecture.startswith("qwen")
-    if not config.get("sliding_window") or (is_qwen and not config.get("use_sliding_window")):
+    has_switch = config.architecture.startswith(("qwen", "smollm3"))
+    if not config.get("sliding_window") or (has_switch and not config.get("use_sliding_window")):
         return {}
     keys: dict[str, object] = {"attention.sliding_window": config.count("sliding_window")}
     layers, alternates = range(shape.layers), config.architecture == "gpt-oss"
     windowed = config.layers_of("sliding_attention")
     if windowed is None and config.architecture in ("qwen2", "qwen3"):
         windowed = [layer >= config.count_or_zero("max_window_layers", 28) for layer in layers]
+    if windowed and config.architecture == "muse-glimmer":
+        return keys | {"attention.sliding_window_pattern": np.array(windowed)}
     if windowed and windowed != [not (alternates and layer % 2) for layer in layers]:
         keys["attention.sliding_window_pattern"] = np.array(windowed)
     return keys
@@ -262,7 +274,22 @@ def _own_settings(config: _Config) -> dict[str, object]:
     match config.architecture:
         case "mistral3" if config.get("llama_4_scaling_beta"):
             return {"attention.temperature_scale": config.real("llama_4_scaling_beta")}
-        case "qwen3moe":
+        case "smollm3":
+            turning = [
+                int((layer + 1) % 4 > 0) for layer in range(config.count("num_hidden_layers"))
+            ]
+            config.one_of("no_rope_layers", turning)
+            config.one_of("no_rope_layer_interval", 4)
+        case "muse-glimmer":
+            sliding = config.layers_of("sliding_attention") or ()
+            config.one_of(
+                "layer_rope_theta", [config.real("rope_theta") * each for each in sliding]
+            )
+            return {
+                "logit_scale": config.real("output_multiplier"),
+                "final_logit_softcapping": config.real("final_logit_softcapping"),
+            }
+        case "qwen3moe" | "qwen3next":
             return {"expert_weights_norm": bool(config.get("norm_topk_prob"))}
         case "qwen35" | "qwen35moe":
             sections = config.get("mrope_section", [11, 11, 10])

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from types import MappingProxyType
 
@@ -41,6 +42,7 @@ _NAMES = MappingProxyType(
         "attn_gate": "linear_attn.in_proj_z.weight",
         "ssm_beta": "linear_attn.in_proj_b.weight",
         "ssm_alpha": "linear_attn.in_proj_a.weight",
+        "ssm_ba": "linear_attn.in_proj_ba.weight",
         "ssm_conv1d": "linear_attn.conv1d.weight",
         "ssm_a": "linear_attn.A_log",
         "ssm_dt": "linear_attn.dt_bias",
@@ -55,6 +57,14 @@ _NAMES = MappingProxyType(
     }
 )
 """By role. A bias has its matrix's name, with `.bias` for `.weight`."""
+
+_BESIDE_BRANCH_NORMS = MappingProxyType(
+    {
+        "attn_gate": "self_attn.gate_proj.weight",
+        "ffn_norm": "pre_feedforward_layernorm.weight",
+        "post_ffw_norm": "post_feedforward_layernorm.weight",
+    }
+)
 
 _QWEN_HEAD = MappingProxyType(
     {
@@ -85,7 +95,13 @@ _SPELLINGS = (
 )
 """Other families' words for the same tensors, replaced in this order."""
 
-_NOT_TEXT = ("visual.", "vision_tower.", "multi_modal_projector.")
+_NOT_TEXT = (
+    "visual.",
+    "vision_tower.",
+    "multi_modal_projector.",
+    "vision_adapter.",
+    "vision_projection.",
+)
 _PREDICTS = "eh_proj.weight"
 
 
@@ -129,7 +145,7 @@ def _gather(read: Callable[[range], np.ndarray], order: Order) -> np.ndarray:
 def with_stored_head(shape: Shape, stored: Mapping[str, Stored]) -> Shape:
     """The tensors decide, since fine-tuning drops a draft head and leaves it in config.json."""
     names = set(map(_respell, stored))
-    has_heads = shape.layout.architecture in ("qwen35", "qwen35moe", "glm4moe")
+    has_heads = shape.delta_net or shape.layout.architecture == "glm4moe"
     if not has_heads or _source(shape, shape.layers, "nextn.eh_proj") not in names:
         return shape
     own_tables = _source(shape, shape.layers, "nextn.embed_tokens") in names
@@ -165,6 +181,24 @@ class _Finder:
         prefix = _prefix(self._shape, layer)
         if kind in STACKS:
             return self._experts(f"{prefix}mlp.experts.", kind.split("_")[1], sizes)
+        gain, delta_net = self._shape.layout.query_gain, self._shape.delta_net
+        if gain and kind in ("attn_q_norm", "attn_k_norm"):
+            # Any stored values will do to give it a size.
+            weight = gain if kind == "attn_q_norm" else 1.0
+            part = self.parts(f"blk.{layer}.attn_norm.weight", (self._shape.width,))[0]
+            return [
+                replace(
+                    part,
+                    columns=np.zeros(sizes, np.intp),
+                    change=partial(np.full_like, fill_value=weight),
+                )
+            ]
+        if delta_net and delta_net.grouped and kind in ("attn_qkv", "attn_gate"):
+            qkv, z = _ungrouped(delta_net)
+            both = self._take(
+                f"{prefix}linear_attn.in_proj_qkvz.weight", (len(qkv) + len(z), sizes[1])
+            )
+            return [Part(both, z if kind == "attn_gate" else qkv)]
         source = _source(self._shape, layer, kind)
         if name.endswith(".bias"):
             source = source.replace(".weight", ".bias")
@@ -189,13 +223,16 @@ class _Finder:
         if shape.layout.interleaved and kind in ("attn_q", "attn_k"):
             # transformers pairs value i of a head with i + half; GGUF pairs neighbours.
             order = np.arange(sizes[0]).reshape(-1, 2, shape.head_size // 2).swapaxes(1, 2).ravel()
+        if shape.layout.branch_norms and kind.endswith("norm") and kind != "output_norm":
+            return replace(part, change=lambda x: x + 1)
         if shape.delta_net:
-            if kind == "ssm_out":
+            is_tiled = not shape.delta_net.grouped
+            if kind == "ssm_out" and is_tiled:
                 return replace(part, columns=_tiled(shape.delta_net, sizes[1]))
             if kind.endswith("norm"):
                 # Qwen3.5 stores these less 1, all but the one inside DeltaNet.
                 return part if kind == "ssm_norm" else replace(part, change=lambda x: x + 1)
-            if kind.startswith("ssm_") or kind in ("attn_qkv", "attn_gate"):
+            if is_tiled and (kind.startswith("ssm_") or kind in ("attn_qkv", "attn_gate")):
                 order = _tiled(shape.delta_net, sizes[0])
             if kind == "ssm_a":
                 part = replace(part, change=lambda x: -np.exp(x))
@@ -263,6 +300,8 @@ def _prefix(shape: Shape, layer: int | None) -> str:
 def _source(shape: Shape, layer: int | None, kind: str) -> str:
     if shape.delta_net and kind in _QWEN_HEAD:
         return _QWEN_HEAD[kind]
+    if shape.layout.branch_norms and kind in _BESIDE_BRANCH_NORMS:
+        return _prefix(shape, layer) + _BESIDE_BRANCH_NORMS[kind]
     name = f"{kind.removeprefix('nextn.')}.weight" if kind.startswith("nextn.") else _NAMES[kind]
     return _prefix(shape, layer) + name
 
@@ -271,6 +310,14 @@ def _respell(name: str) -> str:
     for theirs, ours in _SPELLINGS:
         name = name.replace(theirs, ours)
     return name
+
+
+def _ungrouped(delta_net: DeltaNet) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """The rows of q, k and v, and those of z. Qwen3-Next keeps together all four of each key."""
+    size, values = delta_net.head_size, delta_net.heads // delta_net.key_heads * delta_net.head_size
+    rows = np.arange(delta_net.key_heads * 2 * (size + values)).reshape(delta_net.key_heads, -1)
+    *qkv, z = (part.ravel() for part in np.split(rows, [size, 2 * size, 2 * size + values], axis=1))
+    return np.concatenate(qkv), z
 
 
 def _tiled(delta_net: DeltaNet, size: int) -> NDArray[np.intp]:

@@ -54,7 +54,7 @@ _OTHER_TYPES = MappingProxyType(
         **{4: "Q4_2", 5: "Q4_3", 9: "Q8_1", 15: "Q8_K"},
         **{24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64"},
         **{31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8"},
-        **{34: "TQ1_0", 35: "TQ2_0", 40: "NVFP4", 41: "Q1_0"},
+        **{34: "TQ1_0", 35: "TQ2_0", 40: "NVFP4", 41: "Q1_0", 42: "Q2_0", 43: "F8_E4M3"},
     }
 )
 
@@ -131,11 +131,13 @@ def joined_shards(path: Path, count: int) -> ModelError:
     )
 
 
-def unsupported_type(path: Path, tensor: str, code: int) -> ModelError:
-    name = _OTHER_TYPES.get(code, f"number {code}")
-    return ModelError(
-        f"{path} stores {tensor!r:.80} as type {name}, which is not supported. Get another "
-        f"quantization; supported: {', '.join(type.name for type in SUPPORTED)}."
+def unsupported_types(codes: Sequence[int]) -> tuple[str, str]:
+    """The fault, and the remedy."""
+    names = [_OTHER_TYPES.get(code, f"number {code}") for code in dict.fromkeys(codes)]
+    supported = ", ".join(type.name for type in SUPPORTED)
+    return (
+        f"tensors of type {listed(names, 8)}",
+        f"Get another quantization; supported: {supported}.",
     )
 
 

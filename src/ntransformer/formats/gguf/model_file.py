@@ -3,15 +3,16 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 from types import MappingProxyType
 
-from ntransformer.errors import InputError, ModelError
+from ntransformer.errors import InputError, ModelError, UnsupportedError
 from ntransformer.formats.gguf import diagnosis
 from ntransformer.formats.gguf.header import MAGIC, MAX_TENSORS, Entry, Header, align, read_header
-from ntransformer.formats.quant import SUPPORTED
+from ntransformer.formats.gguf.ollama_names import usual_metadata, usual_name
+from ntransformer.formats.quant import F32, SUPPORTED
 from ntransformer.formats.tensor import Tensor
 
 MAX_SHARDS = 1024
@@ -29,6 +30,13 @@ class ModelFile:
     tensors: Mapping[str, Tensor] = field(repr=False)
 
 
+class UnsupportedTypesError(UnsupportedError):
+    def __init__(self, outline: ModelFile, lack: str, remedy: str) -> None:
+        super().__init__([lack], remedy, str(outline.paths[0]))
+        self.outline = outline
+        """With F32 in their place, for finding out what else it lacks."""
+
+
 def open_model(path: str | os.PathLike[str]) -> ModelFile:
     """Every tensor of the result has a supported type and bytes of its own inside its file."""
     given = read_header(user_path(path))
@@ -39,19 +47,21 @@ def open_model(path: str | os.PathLike[str]) -> ModelFile:
     paths = _shard_paths(given)
     _check_present(given, paths)
 
-    first = given
+    first, unknown = given, list[int]()
     tensors: dict[str, Tensor] = {}
     for shard, shard_path in enumerate(paths):
         header = given if shard == number else _read_shard(shard_path, shard, count)
         if shard == 0:
             first = header
+        header = _in_usual_names(header, first)
+        unknown += (entry.code for entry in header.entries if entry.code not in _TYPES)
         for tensor in _tensors(header, shard):
             if tensors.setdefault(tensor.name, tensor) is not tensor:
                 raise diagnosis.damaged(shard_path, f"tensor {tensor.name!r:.80} appears twice")
         if len(tensors) > MAX_TENSORS:
             raise diagnosis.over_limit(shard_path, f"{len(tensors):,} tensors in all", MAX_TENSORS)
 
-    metadata = first.whole_metadata()
+    metadata = usual_metadata(first.whole_metadata())
     diagnosis.check_is_model(paths[0], metadata)
     if not tensors:
         raise ModelError(f"{given.path} holds no tensors, only metadata. Get the model's own GGUF.")
@@ -60,11 +70,14 @@ def open_model(path: str | os.PathLike[str]) -> ModelFile:
             f"The shards of {given.path} hold {len(tensors)} tensors where {wanted} are expected, "
             "so they are not one set. Download them again."
         )
-    return ModelFile(
+    file = ModelFile(
         tuple(shard_path.absolute() for shard_path in paths),
         MappingProxyType(metadata),
         MappingProxyType(tensors),
     )
+    if unknown:
+        raise UnsupportedTypesError(file, *diagnosis.unsupported_types(unknown))
+    return file
 
 
 def read_metadata(path: str | os.PathLike[str]) -> Mapping[str, object]:
@@ -75,7 +88,7 @@ def read_metadata(path: str | os.PathLike[str]) -> Mapping[str, object]:
         first = _shard_paths(header)[0]
         _check_present(header, (first,))
         header = _read_shard(first, 0, count)
-    metadata = header.whole_metadata()
+    metadata = usual_metadata(header.whole_metadata())
     diagnosis.check_is_model(header.path, metadata)
     return MappingProxyType(metadata)
 
@@ -87,8 +100,18 @@ def user_path(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
+def _in_usual_names(header: Header, first: Header) -> Header:
+    architecture = str(first.metadata.get("general.architecture"))
+    named = ((usual_name(architecture, entry.name), entry) for entry in header.entries)
+    return replace(
+        header, entries=tuple(replace(entry, name=name) for name, entry in named if name)
+    )
+
+
 def _tensors(header: Header, shard: int) -> list[Tensor]:
     tensors = [_tensor(header, entry, shard) for entry in header.entries]
+    if any(entry.code not in _TYPES for entry in header.entries):
+        return tensors
     in_file_order = sorted(tensors, key=lambda tensor: (tensor.offset, tensor.nbytes))
     for left, right in pairwise(in_file_order):
         if left.offset + left.nbytes > right.offset:
@@ -102,9 +125,7 @@ def _tensors(header: Header, shard: int) -> list[Tensor]:
 
 
 def _tensor(header: Header, entry: Entry, shard: int) -> Tensor:
-    type = _TYPES.get(entry.code)
-    if type is None:
-        raise diagnosis.unsupported_type(header.path, entry.name, entry.code)
+    type = _TYPES.get(entry.code, F32)
     tensor = Tensor(entry.name, type, entry.shape, header.data_start + entry.offset, shard)
     if tensor.columns % type.block_size:
         fault = f"has rows of {tensor.columns} values, but {type.name} packs {type.block_size}"

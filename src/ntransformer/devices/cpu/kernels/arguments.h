@@ -128,6 +128,13 @@ typedef struct {
 typedef struct {
     float *dst;
     const float *src;
+    float limit;
+    int32_t width, per_output;
+} Cap;
+
+typedef struct {
+    float *dst;
+    const float *src;
     int32_t width, per_output, activation;
 } Activate;
 
@@ -210,7 +217,7 @@ typedef struct {
     const float *qkv, *gates, *decay, *decay_bias;
     DeltaState delta;
     Norm norm;
-    int32_t key_heads, gates_width;
+    int32_t key_heads, gates_width, grouped;
 } DeltaRule;
 
 typedef struct {

@@ -82,17 +82,20 @@ static void take_token(const DeltaRule *op, size_t row, int head, const float *f
                        float *entry) {
     int size = op->delta.head_size, heads = op->delta.heads;
     const float *qkv = op->qkv + row * (2 * op->key_heads + heads) * size;
-    const float *a = op->gates + (row + 1) * op->gates_width - heads, *b = a - heads;
-    const float *z = b - (heads - head) * size;
+    const float *rates = op->gates + (row + 1) * op->gates_width - 2 * heads;
+    const float *z = rates - (heads - head) * size;
+    int group = op->grouped ? heads / op->key_heads : heads;
+    int key = op->grouped ? head / group : head % op->key_heads;
+    const float *b = rates + head + head / group * group, *a = b + group;
     Update update;
-    to_unit_length(op, qkv + head % op->key_heads * size, 1 / sqrtf((float)size), update.query);
-    to_unit_length(op, qkv + (op->key_heads + head % op->key_heads) * size, 1, entry);
+    to_unit_length(op, qkv + key * size, 1 / sqrtf((float)size), update.query);
+    to_unit_length(op, qkv + (op->key_heads + key) * size, 1, entry);
     update.key = entry;
     update.correction = entry + size;
     update.value = qkv + (2 * op->key_heads + head) * size;
-    float step = softplus(a[head] + weight_at(op->decay_bias, head));
+    float step = softplus(*a + weight_at(op->decay_bias, head));
     update.kept = entry[2 * size] = expf(weight_at(op->decay, head) * step);
-    update.rate = sigmoid_of(b[head]);
+    update.rate = sigmoid_of(*b);
 
     float *dst = op->dst + (row * heads + head) * size;
     int first = 0;

@@ -7,8 +7,10 @@ static void norm_row(const void *context, int row) {
     const RmsNorm *op = context;
     size_t at = (size_t)row * op->width;
     float gain = inverse_rms(op->src + at, op->width, op->norm.epsilon);
-    for (int i = 0; i < op->width; i += LANES)
-        store(op->dst + at + i, load(op->src + at + i) * gain * load(op->norm.weight + i));
+    for (int i = 0; i < op->width; i += LANES) {
+        vf normed = load(op->src + at + i) * gain;
+        store(op->dst + at + i, op->norm.weight ? normed * load(op->norm.weight + i) : normed);
+    }
 }
 
 static void add_row(const void *context, int row) {
@@ -22,6 +24,18 @@ static void scale_row(const void *context, int row) {
     float factor = op->factor;
     for (size_t i = (size_t)row * op->width, end = i + op->width; i < end; i++)
         op->dst[i] = op->src[i] * factor;
+}
+
+// An infinity must not come out finite, or the fault behind it would go unseen.
+static void cap_row(const void *context, int row) {
+    const Cap *op = context;
+    for (size_t i = (size_t)row * op->width, end = i + op->width; i < end; i += LANES) {
+        size_t bytes = MIN(LANES, end - i) * sizeof(float);
+        vf x = {0};
+        memcpy(&x, op->src + i, bytes);
+        x = op->limit * (2 * sigmoid(2 / op->limit * x) - 1) + x * 0;
+        memcpy(op->dst + i, &x, bytes);
+    }
 }
 
 INLINE void activate_lanes(const Activate *op, const float *src, float *dst, int count) {
@@ -56,6 +70,7 @@ static void concatenate_row(const void *context, int row) {
 DEFINE_OP(nt_rms_norm, RmsNorm, norm_row)
 DEFINE_OP(nt_add, Add, add_row)
 DEFINE_OP(nt_scale, Scale, scale_row)
+DEFINE_OP(nt_cap, Cap, cap_row)
 DEFINE_OP(nt_activate, Activate, activate_row)
 DEFINE_OP(nt_concatenate, Concatenate, concatenate_row)
 

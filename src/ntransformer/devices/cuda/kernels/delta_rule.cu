@@ -17,6 +17,7 @@ struct DeltaRule {
     int key_heads;
     int heads;
     int gates_width;
+    int grouped;
     float epsilon;
 };
 
@@ -89,6 +90,9 @@ KERNEL(THREADS, 2) delta_rule(BY_VALUE DeltaRule op) {
 
     const int quad = threadIdx.x % QUADS;
     StagedToken& own = staged[threadIdx.x / QUADS];
+    const int group = op.grouped ? op.heads / op.key_heads : op.heads;
+    const int key_head = op.grouped ? head / group : head % op.key_heads;
+    const int b_at = op.heads * HEAD_SIZE + head + head / group * group;
     const auto advance = [&](int first, int end) {
 #pragma unroll 1
         for (; first < end; first += DELTA_TOKENS) {
@@ -96,10 +100,10 @@ KERNEL(THREADS, 2) delta_rule(BY_VALUE DeltaRule op) {
             const u64 token = walk.token(least(step, end - 1));
             const Float4* qkv = (const Float4*)op.qkv + token * (2 * op.key_heads + op.heads) * QUADS + quad;
             const float *gates = op.gates + token * op.gates_width, *z = gates + head * HEAD_SIZE + 4 * quad;
-            const Float4 query = qkv[head % op.key_heads * QUADS], key = qkv[(op.key_heads + head % op.key_heads) * QUADS];
+            const Float4 query = qkv[key_head * QUADS], key = qkv[(op.key_heads + key_head) * QUADS];
             const Float4 value = qkv[(2 * op.key_heads + head) * QUADS], gain = ((const Float4*)op.norm)[quad];
             const Float4 gate = {gain.x * silu(z[0]), gain.y * silu(z[1]), gain.z * silu(z[2]), gain.w * silu(z[3])};
-            const float b = gates[op.heads * HEAD_SIZE + head], a = gates[op.heads * (HEAD_SIZE + 1) + head] + decay_bias;
+            const float b = gates[b_at], a = gates[b_at + group] + decay_bias;
             const float kept = expf(decay * (fmaxf(a, 0) + log1pf(expf(-fabsf(a)))));
             own.query[quad] = times(query, inverse_sqrt((sum_of_squares(query) + op.epsilon) * HEAD_SIZE));
             own.key[quad] = times(key, inverse_sqrt(sum_of_squares(key) + op.epsilon));

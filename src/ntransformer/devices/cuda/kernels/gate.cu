@@ -1,4 +1,4 @@
-// dst = src * sigmoid(gate), where each head's gates follow its query.
+// dst = src * sigmoid(gate), where each head's gates follow its query or stand alone.
 // Split:  a thread per value.   Limit: launch latency.
 #include "common.cuh"
 
@@ -17,6 +17,6 @@ KERNEL(256, 1) gate(BY_VALUE Gate op) {
     const int column = blockIdx.x * blockDim.x + threadIdx.x;
     if (column >= op.width) return;
     const u64 at = (u64)blockIdx.y * op.width + column;
-    const int gate_column = column + (column / op.head_size + 1) * op.head_size;
+    const int gate_column = column + (op.gates_width > op.width ? (column / op.head_size + 1) * op.head_size : 0);
     op.dst[at] = op.src[at] * sigmoid(op.gates[(u64)blockIdx.y * op.gates_width + gate_column]);
 }

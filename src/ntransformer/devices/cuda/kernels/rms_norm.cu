@@ -37,9 +37,10 @@ KERNEL(THREADS, 1) rms_norm(BY_VALUE RmsNorm op) {
     // Squares that overflow would give a factor of zero, and hide the fault.
     const float factor = inverse_sqrt(squares / op.width + op.epsilon) + squares * 0;
     for (int first = threadIdx.x; first < op.width; first += BATCH * THREADS) {
-        load(values, op.src + row, first), load(weights, op.weight, first);
+        load(values, op.src + row, first);
+        if (op.weight) load(weights, op.weight, first);
 #pragma unroll
         for (int i = 0; i < BATCH; i++)
-            if (first + i * THREADS < op.width) op.dst[row + first + i * THREADS] = values[i] * factor * weights[i];
+            if (first + i * THREADS < op.width) op.dst[row + first + i * THREADS] = values[i] * factor * (op.weight ? weights[i] : 1);
     }
 }

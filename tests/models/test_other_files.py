@@ -1,0 +1,129 @@
+"""Files as other programs write them, and files that are refused from their headers."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import ntransformer
+from ntransformer.engine.loading import Source
+from ntransformer.errors import ModelError
+from ntransformer.formats.gguf import writer
+from ntransformer.formats.gguf.model_file import open_model, read_metadata
+from ntransformer.formats.quant import F16, QuantType
+from ntransformer.formats.tensor import Tensor
+from tests.models.programs import exact_logits, stored_bytes
+
+TOWERS = [
+    Tensor("v.blk.0.attn_q.weight", F16, (16, 16)),
+    Tensor("mm.linear_1.weight", QuantType("TQ1_0", 34, 256, 54), (2, 256)),
+    Tensor("mtp.layers.0.mlp.experts.0.up_proj.weight", F16, (4, 32)),
+]
+
+
+def rewrite(model, path, keys=(), names=(), more=(), change=lambda tensor: tensor, **settings):
+    """`keys` and `names` are pairs of spellings. A setting of None is left out."""
+
+    def respell(text, pairs):
+        for ours, theirs in pairs:
+            text = text.replace(ours, theirs)
+        return text
+
+    metadata = {respell(key, keys): value for key, value in model.metadata.items()} | settings
+    metadata = {key: value for key, value in metadata.items() if value is not None}
+    data = {respell(name, names): each for name, each in stored_bytes(model).items()}
+    tensors = [change(replace(t, name=respell(t.name, names))) for t in model.tensors.values()]
+    placed = writer.lay_out(metadata, [*more, *tensors])
+    with (
+        writer.create(path, metadata, placed) as descriptor,
+        open(descriptor, "wb", closefd=False) as file,
+    ):
+        for tensor in placed.values():
+            file.seek(tensor.offset)
+            file.write(bytes(data.get(tensor.name, b""))[: tensor.nbytes].ljust(tensor.nbytes))
+    return path
+
+
+OLLAMA = {
+    "gpt-oss": {
+        "keys": [("gpt-oss.", "gptoss.")],
+        "names": [
+            ("attn_output", "attn_out"),
+            ("attn_sinks.weight", "attn_sinks"),
+            ("post_attention_norm", "ffn_norm"),
+        ],
+        "general.architecture": "gptoss",
+        "gptoss.rope.scaling.type": None,
+        "gptoss.expert_feed_forward_length": None,
+    },
+    "mistral3": {
+        "keys": [
+            ("scaling.yarn_log_multiplier", "scaling.mscale_all_dim"),
+            ("attention.temperature_scale", "rope.scaling_beta"),
+        ],
+        "mistral3.rope.scaling.beta_fast": 32.0,
+    },
+    **{
+        name: {
+            "names": [("ssm_dt.bias", "ssm_dt")],
+            f"{name}.attention.head_count_kv": np.array([0, 0, 2, 2], np.uint32),
+            f"{name}.full_attention_interval": None,
+            f"{name}.ssm.v_head_reordered": True,
+        }
+        for name in ("qwen35", "qwen35moe", "qwen3next")
+    },
+}
+
+
+@pytest.mark.parametrize("name", OLLAMA)
+def test_ollamas_own_files_give_the_same_logits(converted, name, tmp_path, cache_home):
+    model = converted(name)
+    path = rewrite(model.file, tmp_path / "sha256-0", more=TOWERS, **OLLAMA[name])
+    np.testing.assert_allclose(
+        exact_logits(open_model(path), model.tokens), model.logits, atol=5e-4
+    )
+    with ntransformer.load(path, device="cpu", ctx_size=48, threads=1) as engine:
+        np.testing.assert_allclose(engine.logits(model.tokens), model.logits, atol=0.04)
+        assert engine.plan.ram_bytes <= sum(t.nbytes for t in model.file.tensors.values())
+
+
+@pytest.mark.parametrize(("name", "split"), [("gpt-oss", "gpt-4o"), ("mistral3", "tekken")])
+def test_ollamas_default_split_is_the_familys_own(converted, name, split, tmp_path):
+    changes = OLLAMA[name] | {"tokenizer.ggml.pre": "default"}
+    path = rewrite(converted(name).file, tmp_path / "m.gguf", **changes)
+    assert read_metadata(path)["tokenizer.ggml.pre"] == split
+
+
+def test_all_that_a_file_lacks_is_named_at_once(converted, tmp_path):
+    types = {"attn_q": QuantType("", 34, 32, 4), "attn_k": QuantType("", 35, 32, 4)}
+    path = rewrite(
+        converted("glm4moe").file,
+        tmp_path / "m.gguf",
+        more=[Tensor(f"blk.{n}.ffn_down.scale", F16, (1,)) for n in range(2)],
+        change=lambda t: (
+            replace(t, type=types.get(t.name.split(".")[-2], t.type)) if len(t.shape) > 1 else t
+        ),
+        **{
+            "glm4moe.expert_group_count": 4,
+            "glm4moe.rope.scaling.type": "longrope",
+            "prism.hadamard.block_size": 64,
+        },
+    )
+    with pytest.raises(ModelError) as refusal:
+        Source(path)
+    for lack in ("TQ1_0", "TQ2_0", "by group", "longrope", "rotated", "blk.0.ffn_down.scale"):
+        assert str(refusal.value).count(lack) == 1
+    assert "blk.1" not in str(refusal.value) and "another quantization" not in str(refusal.value)
+
+
+def test_an_unknown_architecture_is_named_with_its_types(converted, tmp_path):
+    unknown = Tensor("table.weight", QuantType("", 24, 1, 1), (2, 32))
+    changes = {"general.architecture": "deepseek41", "more": [unknown]}
+    with pytest.raises(ModelError, match=r"architecture 'deepseek41'; .*type I8.*qwen3next"):
+        Source(rewrite(converted("qwen3").file, tmp_path / "m.gguf", **changes))
+
+
+def test_heads_that_were_not_reordered_are_refused(converted, tmp_path):
+    changes = {"qwen35.ssm.v_head_reordered": False}
+    with pytest.raises(ModelError, match="did not reorder"):
+        Source(rewrite(converted("qwen35").file, tmp_path / "m.gguf", **changes))
