@@ -104,7 +104,9 @@ def written(prompter, said, thinking):
     whole = render(history(said), "reply" if said.calls else "closed").tokens
     shared = len(commonprefix([prompt, whole]))  # noqa: RUF071 - no paths
     form = form_of(template.source)
-    shared -= form.channels and shared < len(prompt)  # two headers begin with the same token
+    if form.channels and shared < len(prompt):  # two headers begin with the same tokens
+        headers = (form.thought.opener, form.before_answer)
+        shared -= len(commonprefix([tokenizer.encode(h, special=True) for h in headers]))  # noqa: RUF071
     tokens = list(takewhile(lambda token: token not in tokenizer.end_tokens, whole[shared:]))
     if said.reasoning in tokenizer.decode(tokens) and shared == len(prompt):
         return tokens, True

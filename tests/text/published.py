@@ -43,6 +43,7 @@ IN_LLAMA_CPP = {
     "meetkai-functionary-medium-v3.2": families.RECIPIENTS,
     "meta-llama-Llama-3.2-3B-Instruct": families.LLAMA,
     "mistralai-Ministral-3-14B-Reasoning-2512": families.MINISTRAL,
+    "muse-glimmer": families.MUSE,
     "unsloth-mistral-Devstral-Small-2507": families.MINISTRAL,
 }
 

@@ -90,8 +90,9 @@ class Chat:
         elif outset.strict:
             processors.append(StrictCalls(follower, tokenizer, self._schemas, self._call_guide))
         if budget is not None and outset.stage != "answer":
-            tools = bool(outset.tools)
-            processors.append(ThinkingBudget(follower, budget, tokenizer, outset.form, tools=tools))
+            processors.append(
+                ThinkingBudget(follower, budget, tokenizer, outset.form, outset.tools)
+            )
         return processors
 
     def _write_grammar(self) -> str:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ntransformer.decoding.logits_processors import LogitsProcessor
 from ntransformer.text.replies.events import Event, gather
-from ntransformer.text.replies.forms import Form, Shape
+from ntransformer.text.replies.forms import NAME, Form, Shape, Tools
 from ntransformer.text.replies.reader import ReplyReader
 from ntransformer.text.replies.transcript import Call
 from ntransformer.text.tokenizer import Tokenizer
@@ -48,13 +48,15 @@ class ThinkingBudget:
     """Closes the thought for the model, in the tokens that it would use itself."""
 
     def __init__(
-        self, follower: Follower, budget: int, tokenizer: Tokenizer, form: Form, *, tools: bool
+        self, follower: Follower, budget: int, tokenizer: Tokenizer, form: Form, tools: Tools
     ) -> None:
         self._follower, self._tokenizer = follower, tokenizer
         thought = form.thought
         closing = thought.pad + thought.closer + form.after_thought
         # Where each message names its channel, the next must not be another thought.
-        next_ones = [form.before_answer, *(["<|channel|>commentary"] * (form.channels and tools))]
+        next_ones = {form.before_answer}
+        if form.channels:
+            next_ones |= {form.channels.calling.replace(NAME, name) for name in tools}
         self._endings = [_encode(tokenizer, closing + each) for each in next_ones]
         self._most = budget - bool(thought.pad)
         self._start: int | None = None

@@ -14,6 +14,7 @@ EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 BLANK = "<insert:blank>"
 """Passes through a template that leaves out an empty text, and is then removed."""
 _SWITCHES = ("enable_thinking", "thinking")
+_STRENGTH = "reasoning_strength"
 
 
 class Thinking:
@@ -22,6 +23,7 @@ class Thinking:
         self.form = form_of(source)
         self.opener, self.closer, _ = self.form.thought
         self.exists = self.opener in source
+        self._effort = _STRENGTH if _STRENGTH in source else "reasoning_effort"
         # The white space that the template itself has around the marks, in text or in a string.
         spaced = source.replace("\\n", "\n")
         self._pad = "\n" * (f"{self.opener}\n" in spaced)
@@ -31,11 +33,11 @@ class Thinking:
     @cached_property
     def efforts(self) -> tuple[str, ...]:
         traits = self._traits
-        if "reasoning_effort" not in self._source:
+        if self._effort not in self._source:
             return ()
-        if "Zeffort" in traits.prompt(reasoning_effort="Zeffort"):
+        if "Zeffort" in traits.prompt(**{self._effort: "Zeffort"}):
             return ("low", "medium", "high")  # gpt-oss's prints any word, and its model knows these
-        return tuple(effort for effort in EFFORTS if traits.prompt(reasoning_effort=effort))
+        return tuple(effort for effort in EFFORTS if traits.prompt(**{self._effort: effort}))
 
     def wanted(
         self, thinking: bool | None, effort: str | None, variables: Mapping[str, Any]
@@ -56,7 +58,7 @@ class Thinking:
         if effort in EFFORTS and self.efforts:
             rank = EFFORTS.index(effort)
             effort = min(reversed(self.efforts), key=lambda e: abs(EFFORTS.index(e) - rank))
-        return variables if effort in (None, "none") else variables | {"reasoning_effort": effort}
+        return variables if effort in (None, "none") else variables | {self._effort: effort}
 
     def stage(self, prompt: str) -> Stage:
         """Of a prompt that ends where a reply begins."""
@@ -87,8 +89,7 @@ class Thinking:
         """Text that comes before the calls of its turn."""
         if not self.form.channels:
             return text + self.form.after_text
-        header = self.form.before_answer.replace("final", "commentary")
-        return header + text + self.closer + self.form.after_thought
+        return self.form.channels.aside + text + self.closer + self.form.after_thought
 
     def with_reasoning_placed(self, reply: Message, *, thinks: bool) -> Message:
         """Under the template's own key, or else in the content, as the model wrote it."""

@@ -24,6 +24,7 @@ _TOOL = {
 }
 _ROLES = {"S": "system", "D": "developer", "U": "user", "A": "assistant", "T": "tool"}
 _THOUGHT = "Zthought"
+_RECIPIENT = " to="
 
 
 class CallStyle(NamedTuple):
@@ -85,6 +86,8 @@ class Traits:
         answer = self._text(self._chat("UA"), closed=True).partition("Zword1")[0]
         call = self._text(self._chat("UC"), closed=True).partition("Zname1")[0]
         lead = call[len(commonprefix([answer, call])) :]  # noqa: RUF071 - no paths
+        # An answer may have a recipient too, where a call has its name.
+        lead = lead or _RECIPIENT * call.endswith(_RECIPIENT)
         return lead if lead and f"{lead}Zname3" in self._text(self._chat("UCTCT")) else None
 
     @cached_property

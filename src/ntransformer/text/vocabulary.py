@@ -129,6 +129,8 @@ def read_vocabulary(metadata: Mapping[str, object], default_roles: Mapping[str, 
     if {"<|return|>", "<|call|>", "<|end|>"} <= control.keys():
         # In the Harmony format <|end|> closes one channel, and the turn goes on.
         ends.discard(control["<|end|>"])
+    if {"<|start|>", "<|message|>", "<|eom|>", "<|eot|>"} <= control.keys():
+        ends.discard(control["<|eom|>"])  # The same in Muse's.
     if not all(_BYTE.fullmatch(texts[token]) for token in np.flatnonzero(kinds == Kind.BYTE)):
         raise damaged("token_type", "marks a token as a byte that is not of the form <0x41>")
     user_defined = of_kind(Kind.USER_DEFINED)

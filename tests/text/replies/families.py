@@ -67,6 +67,7 @@ GEMMA = Family(
 HARMONY = Family(
     "<|channel|>", "<|start|> <|channel|> <|constrain|> <|message|> <|end|> <|return|> <|call|>"
 )
+MUSE = Family("<atem:invoke", "<|start|> <|message|> <|eom|> <|eot|>")
 
 FIND = {"type": "object", "properties": {"word": {"type": "string"}, "top": {"type": "integer"}}}
 TOOLS = {"now": {"type": "object", "properties": {}}, "find": FIND}

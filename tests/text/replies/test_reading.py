@@ -19,6 +19,7 @@ from tests.text.replies.families import (
     HARMONY,
     LLAMA,
     MINISTRAL,
+    MUSE,
     NEMO,
     QWEN,
     R1,
@@ -40,6 +41,7 @@ IN_JSON = f'<tool_call>\n{{"name": "find", "arguments": {A}}}\n</tool_call>'
 IN_CODER = f"<tool_call>\n{F}\n</tool_call>"
 IN_GLM = "<tool_call>find<arg_key>word</arg_key><arg_value>owl</arg_value></tool_call>"
 ANALYSIS = "<|channel|>analysis<|message|>Easy.<|end|><|start|>assistant"
+INVOKE = '<atem:invoke name="find"><atem:parameter name="word">owl</atem:parameter></atem:invoke>'
 FAMILIES = (
     CODER,
     GLM_47,
@@ -56,6 +58,7 @@ FAMILIES = (
     V31,
     GEMMA,
     HARMONY,
+    MUSE,
 )
 
 
@@ -99,6 +102,8 @@ def test_each_form_has_a_family_here():
             [OWL],
         ),
         (HARMONY, "<|channel|>commentary to=functions.now<|message|>", [NOW]),
+        (MUSE, f" to=find<|message|><atem:function_calls>{INVOKE}{INVOKE}", [OWL, OWL]),
+        (MUSE, f" to=find.*<|message|>{INVOKE}<|eom|><|start|>assistant<|message|>", [OWL]),
         (CODER, f"<tool_call>\n{F}\n<function=now>\n</function>\n</tool_call>", [OWL, NOW]),
         (CODER, f"{F}\n{F}", [OWL, OWL]),
         (CODER, coder("<parameter=word>\nowl\n", "<parameter=top>\n3\n</parameter>\n"), [OWL_3]),

@@ -78,7 +78,7 @@ class Constraints:
             arguments = self._tagged(members, shape)
         else:
             arguments = self._grammars.json(schema)
-            if isinstance(shape.body, Tags):
+            if isinstance(shape.body, Tags) and not form.channels:
                 _, before, after, _ = HERMES.around()
         heads = [each.head for each in form.shapes] if form.channels else [before]
         heads = [head.removeprefix(primed) for head in heads]

@@ -61,6 +61,21 @@ class Thought(NamedTuple):
 THINK = Thought()
 
 
+class Channels(NamedTuple):
+    """A reply is a series of messages, each under a header: see `harmony`."""
+
+    starts: tuple[str, ...]
+    ends: tuple[str, ...]
+    thinking: str
+    """A pattern that is found in the header of a thought."""
+    aside: str
+    """The header of text that comes before calls."""
+    calling: str
+    """How the header of a call begins. It may hold NAME."""
+    within: tuple[Shape, ...] = ()
+    """The markup of calls inside a message, where that is more than the arguments."""
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Form:
     sign: str
@@ -74,8 +89,7 @@ class Form:
     listed: str | None = None
     """If the calls are written as a JSON list, the head of that."""
     thought: Thought = THINK
-    channels: bool = False
-    """A reply is a series of messages, each under a header: see `harmony`."""
+    channels: Channels | None = None
     before_thought: str = ""
     after_thought: str = ""
     before_answer: str = ""
@@ -179,8 +193,30 @@ _DEEPSEEK = Form(
     shapes=_DEEPSEEK_SHAPES,
     section=("<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"),
 )
+_INVOKE = Shape(
+    f'<atem:invoke name="{NAME}">\n',
+    Tags('<atem:parameter name="', '">', "</atem:parameter>", "\n"),
+    "</atem:invoke>\n</atem:function_calls>",
+)
+_ATEM = _INVOKE._replace(head=f"<atem:function_calls>\n{_INVOKE.head}")
 
 FORMS = (
+    Form(  # Muse Glimmer
+        sign="<atem:invoke",
+        shapes=(_ATEM._replace(head=f" to={NAME}<|message|>{_ATEM.head}"),),
+        between="<|eom|><|start|>assistant",
+        thought=Thought(" to=self<|message|>", "<|eom|>", ""),
+        channels=Channels(
+            starts=("<|start|>",),
+            ends=("<|eom|>", "<|eot|>"),
+            thinking=r"to=self<\|message\|>",
+            aside=" to=user<|message|>",
+            calling=f" to={NAME}<|message|>",
+            within=(_ATEM, _INVOKE),
+        ),
+        after_thought="<|start|>assistant",
+        before_answer=" to=user<|message|>",
+    ),
     Form(  # Qwen3-Coder, Qwen3.5
         sign="<parameter=",
         shapes=(
@@ -247,7 +283,13 @@ FORMS = (
         ),
         between=None,
         thought=Thought("<|channel|>analysis<|message|>", "<|end|>", ""),
-        channels=True,
+        channels=Channels(
+            starts=("<|start|>", "<|channel|>"),
+            ends=("<|end|>", "<|call|>", "<|return|>"),
+            thinking=r"<\|channel\|>\s*analysis",
+            aside="<|channel|>commentary<|message|>",
+            calling="<|channel|>commentary",
+        ),
         after_thought="<|start|>assistant",
         before_answer="<|channel|>final<|message|>",
     ),

@@ -1,7 +1,7 @@
-"""Reads a reply of gpt-oss: messages, each under a header that names a channel or a recipient."""
+"""Reads a reply of several messages, each under a header that names a channel or a recipient."""
 
 import re
-from functools import partial
+from dataclasses import replace
 
 from ntransformer.text.replies.calls import Calls
 from ntransformer.text.replies.events import Content, Reasoning
@@ -10,7 +10,6 @@ from ntransformer.text.replies.tape import Reading, Tape
 from ntransformer.text.replies.transcript import Call, Kind, Transcript
 
 _START, _CHANNEL, _MESSAGE = "<|start|>", "<|channel|>", "<|message|>"
-_ENDS = ("<|end|>", "<|call|>", "<|return|>")
 _LONGEST_HEADER, _MOST_MARKS = 256, 5
 
 
@@ -19,7 +18,11 @@ class HarmonyReply:
 
     def __init__(self, tape: Tape, out: Transcript, outset: Outset) -> None:
         self._tape, self._out, self._outset = tape, out, outset
-        self._calls = Calls(tape, outset)
+        form = outset.form
+        assert form.channels
+        self._channels = form.channels
+        inner = replace(form, shapes=form.channels.within or form.shapes)
+        self._calls = Calls(tape, replace(outset, form=inner))
         self._spoken: set[Kind] = set()
 
     def read(self) -> Reading[None]:
@@ -28,8 +31,11 @@ class HarmonyReply:
             yield from self._body(Reasoning if stage == "thinking" else Content)
         while (yield from tape.peek()):
             header = yield from self._header()
-            yield from self._call(header)
-            thinks = re.search(r"<\|channel\|>\s*analysis", header)
+            thinks = re.search(self._channels.thinking, header)
+            if not self._channels.within:
+                yield from self._call(header)
+            elif self._outset.tools and not thinks:
+                yield from self._marked_calls()
             yield from self._body(Reasoning if thinks else Content)
 
     def _header(self) -> Reading[str]:
@@ -37,10 +43,10 @@ class HarmonyReply:
         tape, start = self._tape, self._tape.at
         tape.starved = False
         yield from tape.blank()
-        if (yield from tape.sees(_START, _CHANNEL, _MESSAGE, "to=")):
+        if (yield from tape.sees(*self._channels.starts, _MESSAGE, "to=")):
             marks = 0
             while not (yield from tape.take(_MESSAGE)):
-                if (yield from tape.sees(*_ENDS)) or not (item := (yield from tape.next())):
+                if (yield from self._ends()) or not (item := (yield from tape.next())):
                     break
                 marks += item[0] == "<"
                 if marks > _MOST_MARKS or tape.at - start > _LONGEST_HEADER:
@@ -66,7 +72,7 @@ class HarmonyReply:
             return
         call = Call(self._out, recipient[1])
         self._calls.bind(call, shape)
-        tape.fence, tape.starved = partial(tape.sees, *_ENDS), False
+        tape.fence, tape.starved = self._ends, False
         yield from tape.blank()
         if (yield from self._calls.arguments(call, shape)):
             yield from tape.blank()
@@ -74,13 +80,24 @@ class HarmonyReply:
             tape.at = len(tape.items) if tape.starved and tape.cut else start
         tape.fence = None
 
+    def _marked_calls(self) -> Reading[None]:
+        """The markup names the function again, so the header's recipient is not needed."""
+        tape = self._tape
+        tape.fence = self._ends
+        if (yield from self._calls.read(self._out)):
+            yield from tape.blank()
+        tape.fence = None
+
+    def _ends(self) -> Reading[bool]:
+        return self._tape.sees(*self._channels.ends)
+
     def _body(self, kind: Kind) -> Reading[None]:
-        tape, out = self._tape, self._out
+        tape, out, channels = self._tape, self._out, self._channels
         out.thinking = kind is Reasoning
         gap = "\n" if kind in self._spoken else ""
         verbatim = kind is Content and self._outset.bound and not self._outset.forced
         while verbatim or not (
-            (yield from tape.take(*_ENDS)) or (yield from tape.sees(_START, _CHANNEL))
+            (yield from tape.take(*channels.ends)) or (yield from tape.sees(*channels.starts))
         ):
             if not (yield from tape.next()):
                 break

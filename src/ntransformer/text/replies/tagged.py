@@ -61,7 +61,7 @@ class TaggedArguments:
     def _cut_in_markup(self) -> bool:
         """If so, it is passed."""
         tape = self._tape
-        if tape.cut and tape.starved and not tape.fence:
+        if tape.cut and tape.starved:
             tape.at = len(tape.items)
         return tape.cut and tape.starved
 
