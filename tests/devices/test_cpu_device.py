@@ -28,6 +28,7 @@ from ntransformer.program.memory import lay_out_scratch
 from ntransformer.program.ops import Linear, Program, Value
 from ntransformer.program.states import History, KvState
 from tests.devices.programs import hybrid_with_head, transformer
+from tests.support import reference
 from tests.support.devices import begin, capacity_for, chain
 
 NO_EMBEDDINGS = np.empty((0, 0), np.uint8)
@@ -168,13 +169,12 @@ def test_no_kernel_reads_outside_a_weight_and_its_margin(isa, rng):
 @pytest.mark.parametrize("byte", [0x00, 0x7F, 0x80, 0xFF])
 def test_extreme_codes_overflow_no_integer_sum(isa, byte, rng):
     """Constant blocks times constant activations are the worst case of the 16-bit runs."""
-    gguf = pytest.importorskip("gguf")
     device, x = CpuDevice(1, isa), np.float32([[1], [-1]] * 2).repeat(256, axis=1)
     for type in (type for type in SUPPORTED if not type.is_float):
         data = np.full((1, type.row_bytes(256)), byte, np.uint8)
         for offset, scale in SCALE_BYTES.get(type.name, {0: 0, 1: 0x3C}).items():
             data[0, offset :: type.block_bytes] = scale
-        weights = gguf.dequantize(data, gguf.GGMLQuantizationType(type.code)).astype(np.float64)
+        weights = reference.decode(type, data)
         matmul, bound = Matmul(device, type, data), 1e-6 * np.abs(weights).sum()
         for rows in (1, 4):
             actual, expected = matmul(x[:rows]), x[:rows] @ weights.T
@@ -190,6 +190,7 @@ SCALE_BYTES = {
     "Q6_K": {208: 0, 209: 0x3C},
     "IQ1_M": {55: 0x3F},
     "MXFP4": {0: 128},
+    "NVFP4": {},
 }
 """By offset, bytes that keep a block's float scales finite, where those are not its first two."""
 

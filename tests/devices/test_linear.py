@@ -126,7 +126,7 @@ OTHER_TYPES = [type for type in quant.SUPPORTED if type not in LAYOUTS]
 
 @pytest.mark.parametrize("type", [*LAYOUTS, *slow_if_emulated(*OTHER_TYPES)], ids=names)
 def test_every_type(rig, rng, type):
-    columns = 768 if type.block_size == 256 else 608
+    columns = {256: 768, 128: 640, 64: 576}.get(type.block_size, 608)
     check(rig, rng, (type,), (75,), columns, (1, 3, 33))
     check(rig, rng, (type,), (75,), columns, (1, 33), gaussian)
 
@@ -157,6 +157,8 @@ def test_large_activations(rig, rng, type, inputs):
         *slow_if_emulated(
             (Q8_0, 32, 1), (Q8_0, 2304, 17),
             (Q4_0, 32, 3), (Q5_0, 96, 15), (Q5_0, 576, 129), (quant.MXFP4, 96, 31),
+            (quant.Q1_0, 128, 3), (quant.Q1_0, 2432, 17), (quant.Q2_0, 64, 5),
+            (quant.Q2_0, 2368, 33), (quant.NVFP4, 64, 31), (quant.NVFP4, 1216, 17),
             (Q4_K, 256, 1), (Q6_K, 256, 515), (Q6_K, 2304, 9), (Q4_K, 14336, 5),
         ),
     ],

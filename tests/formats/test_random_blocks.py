@@ -1,9 +1,9 @@
-import gguf
 import numpy as np
 import pytest
 
-from ntransformer.formats.quant import Q4_K, SUPPORTED
+from ntransformer.formats.quant import NVFP4, Q4_K, SUPPORTED
 from ntransformer.formats.synth.random_blocks import random_rows
+from tests.support.reference import decode
 
 each_type = pytest.mark.parametrize("type", SUPPORTED, ids=lambda type: type.name)
 
@@ -11,9 +11,11 @@ each_type = pytest.mark.parametrize("type", SUPPORTED, ids=lambda type: type.nam
 @each_type
 @pytest.mark.parametrize("std", [0.005, 1.0])
 def test_values_have_the_mean_and_spread_asked_for(type, std):
+    if type == NVFP4:
+        std = max(std, 0.03)  # Its least scale is 2^-9, and files have a multiplier for less.
     data = random_rows(type, 512, 1024, np.random.default_rng(0), std)
     assert (data.dtype, data.shape) == (np.uint8, (512, type.row_bytes(1024)))
-    values = gguf.quants.dequantize(data, gguf.GGMLQuantizationType(type.code))
+    values = decode(type, data)
     assert abs(values.mean()) < 0.03 * std
     assert values.std() == pytest.approx(std, rel=0.05)
 
@@ -22,8 +24,8 @@ def test_values_have_the_mean_and_spread_asked_for(type, std):
 def test_every_byte_but_the_scales_takes_every_value(type):
     blocks = random_rows(type, 8192, type.block_size, np.random.default_rng(0))
     variety = np.array([len(np.unique(column)) for column in blocks.T])
-    # Only the high bytes of scales are limited; IQ1_M spreads those over two.
-    assert (variety < 256).sum() <= 2
+    # Only the high bytes of scales are limited; IQ1_M spreads those over two, and NVFP4 has four.
+    assert (variety < 256).sum() <= (4 if type == NVFP4 else 2)
     assert variety.min() > 1
 
 

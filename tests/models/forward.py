@@ -1,9 +1,9 @@
 """Llama in NumPy, straight from a GGUF: it judges a file without the engine."""
 
-import gguf
 import numpy as np
 
 from ntransformer.formats.gguf.model_file import open_model
+from tests.support.reference import decode
 
 
 def tensor_bytes(model, name):
@@ -13,8 +13,7 @@ def tensor_bytes(model, name):
 
 
 def tensor_values(model, name):
-    type = gguf.GGMLQuantizationType(model.tensors[name].type.code)
-    return gguf.quants.dequantize(tensor_bytes(model, name), type)
+    return decode(model.tensors[name].type, tensor_bytes(model, name)).astype(np.float32)
 
 
 def forward(path, tokens, positions):

@@ -10,7 +10,7 @@ from ntransformer.engine.loading import Source
 from ntransformer.errors import ModelError
 from ntransformer.formats.gguf import writer
 from ntransformer.formats.gguf.model_file import open_model, read_metadata
-from ntransformer.formats.quant import F16, QuantType
+from ntransformer.formats.quant import F16, F32, QuantType
 from ntransformer.formats.tensor import Tensor
 from tests.models.programs import exact_logits, stored_bytes
 
@@ -21,7 +21,9 @@ TOWERS = [
 ]
 
 
-def rewrite(model, path, keys=(), names=(), more=(), change=lambda tensor: tensor, **settings):
+def rewrite(
+    model, path, keys=(), names=(), more=(), change=lambda tensor: tensor, data=None, **settings
+):
     """`keys` and `names` are pairs of spellings. A setting of None is left out."""
 
     def respell(text, pairs):
@@ -31,7 +33,7 @@ def rewrite(model, path, keys=(), names=(), more=(), change=lambda tensor: tenso
 
     metadata = {respell(key, keys): value for key, value in model.metadata.items()} | settings
     metadata = {key: value for key, value in metadata.items() if value is not None}
-    data = {respell(name, names): each for name, each in stored_bytes(model).items()}
+    data = {respell(name, names): each for name, each in (data or stored_bytes(model)).items()}
     tensors = [change(replace(t, name=respell(t.name, names))) for t in model.tensors.values()]
     placed = writer.lay_out(metadata, [*more, *tensors])
     with (
@@ -121,6 +123,36 @@ def test_an_unknown_architecture_is_named_with_its_types(converted, tmp_path):
     changes = {"general.architecture": "deepseek41", "more": [unknown]}
     with pytest.raises(ModelError, match=r"architecture 'deepseek41'; .*type I8.*qwen3next"):
         Source(rewrite(converted("qwen3").file, tmp_path / "m.gguf", **changes))
+
+
+def test_q2_0_in_bonsais_wider_blocks_is_refused(converted, tmp_path):
+    wide = [Tensor(name, QuantType("", 42, 128, 34), (64, 256)) for name in "ab"]
+    with pytest.raises(ModelError, match="Q2_0 in blocks of 128"):
+        Source(rewrite(converted("qwen3").file, tmp_path / "m.gguf", more=wide))
+
+
+@pytest.mark.parametrize("name", ["qwen35", "glm4moe"])
+def test_a_scale_beside_a_matrix_multiplies_it(converted, name, any_device, tmp_path):
+    """The file has each matrix divided by its scale, a power of two."""
+    model, rng = converted(name), np.random.default_rng(0)
+    data, more = stored_bytes(model.file), []
+    for tensor in model.file.tensors.values():
+        role = tensor.name.split(".")[-2]
+        if tensor.name.endswith("weight") and role.startswith(("attn", "ffn")) and tensor.rows > 1:
+            scales = np.float32(2.0 ** rng.integers(-2, 3, tensor.shape[:-2] or 1))
+            values = np.frombuffer(data[tensor.name], np.float32).reshape(len(scales), -1)
+            stem = tensor.name.removesuffix("weight")
+            data |= {
+                tensor.name: (values / scales[:, None]).tobytes(),
+                f"{stem}scale": scales.tobytes(),
+            }
+            more += (Tensor(stem + end, F32, scales.shape) for end in ("scale", "input_scale"))
+    path = rewrite(model.file, tmp_path / "m.gguf", more=more, data=data)
+    np.testing.assert_allclose(
+        exact_logits(open_model(path), model.tokens), model.logits, atol=5e-4
+    )
+    with ntransformer.load(path, device=any_device, ctx_size=48, threads=1) as engine:
+        np.testing.assert_allclose(engine.logits(model.tokens), model.logits, atol=0.04)
 
 
 def test_heads_that_were_not_reordered_are_refused(converted, tmp_path):

@@ -7,12 +7,19 @@ from itertools import zip_longest
 import gguf
 import numpy as np
 
+from ntransformer.formats.quant import Q1_0, Q2_0
 from ntransformer.program import ops
 
 
 def decode(type, data):
     """Stored rows, as [rows, row bytes], to [rows, columns]."""
     rows = np.ascontiguousarray(data)
+    if type in (Q1_0, Q2_0):  # `gguf` decodes neither.
+        blocks = rows.reshape(-1, type.block_bytes)
+        bits = np.unpackbits(blocks[:, 2:], axis=1, bitorder="little").astype(np.float64)
+        codes = 2 * bits if type == Q1_0 else bits[:, ::2] + 2 * bits[:, 1::2]
+        scales = blocks[:, :2].copy().view(np.float16)
+        return ((codes - 1) * scales).reshape(*rows.shape[:-1], -1)
     return gguf.quants.dequantize(rows, gguf.GGMLQuantizationType(type.code)).astype(np.float64)
 
 
@@ -164,7 +171,8 @@ def experts(op, x, choices, weight):
 
     def multiply(stack, expert, rows):
         matrix = wholes[stack][expert, stack.first_row : stack.first_row + stack.rows]
-        return rows @ matrix.T + (weight(stack.bias)[expert] if stack.bias else 0)
+        factor = weight(stack.multiplier)[expert] if stack.multiplier else 1
+        return rows @ matrix.T * factor + (weight(stack.bias)[expert] if stack.bias else 0)
 
     for expert in np.unique(choices[:, : op.used]).astype(int):
         where = np.nonzero(choices[:, : op.used] == expert)
@@ -385,8 +393,9 @@ class Model:
             case ops.Linear():
                 x = self._normed(op, values)
                 products = [
-                    x @ weight(matrix).T + (weight(bias) if bias else 0)
-                    for matrix, bias in zip_longest(op.weights, op.biases)
+                    x @ weight(matrix).T * (weight(factor) if factor else 1)
+                    + (weight(bias) if bias else 0)
+                    for matrix, bias, factor in zip_longest(op.weights, op.biases, op.multipliers)
                 ]
                 return combine(op, products, values.get(op.residual))
             case ops.QkNorm():

@@ -43,11 +43,15 @@ IQ4_XS = QuantType("IQ4_XS", 23, 256, 136)
 IQ1_M = QuantType("IQ1_M", 29, 256, 56)
 BF16 = QuantType("BF16", 30, 1, 2)
 MXFP4 = QuantType("MXFP4", 39, 32, 17)
+NVFP4 = QuantType("NVFP4", 40, 64, 36)
+Q1_0 = QuantType("Q1_0", 41, 128, 18)
+Q2_0 = QuantType("Q2_0", 42, 64, 18)
 
 SUPPORTED = (
     *(F32, F16, BF16),
-    *(Q4_0, Q4_1, Q5_0, Q5_1, Q8_0),
+    *(Q1_0, Q2_0, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0),
     *(Q2_K, Q3_K, Q4_K, Q5_K, Q6_K),
-    *(IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, IQ4_NL, IQ4_XS, MXFP4),
+    *(IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, IQ4_NL, IQ4_XS),
+    *(MXFP4, NVFP4),
 )
 """The types that both devices multiply."""

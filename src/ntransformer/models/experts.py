@@ -1,5 +1,7 @@
 """A mixture of experts: the router, the routed experts, and a shared one if the file has it."""
 
+from dataclasses import replace
+
 from ntransformer.errors import ModelError
 from ntransformer.models.scope import Scope
 from ntransformer.program.ops import Activation, Stack
@@ -55,11 +57,13 @@ def _stacks(block: Scope, count: int, width: int) -> tuple[Stack, Stack, Stack]:
 
     def stack(name: str, rows: int, columns: int | None) -> Stack:
         matrices = block.matrix(name, count, rows, columns)
-        return Stack(matrices, rows, bias=block.bias(name, count, rows))
+        multiplier = block.tracer.multiplier(matrices, count)
+        return Stack(matrices, rows, 0, block.bias(name, count, rows), multiplier)
 
     down = stack("ffn_down_exps", width, None)
     hidden = down.tensor.columns
     if block.has("ffn_gate_up_exps"):
         merged = block.matrix("ffn_gate_up_exps", count, 2 * hidden, width)
-        return Stack(merged, hidden), Stack(merged, hidden, first_row=hidden), down
+        gate = Stack(merged, hidden, multiplier=block.tracer.multiplier(merged, count))
+        return gate, replace(gate, first_row=hidden), down
     return stack("ffn_gate_exps", hidden, width), stack("ffn_up_exps", hidden, width), down

@@ -146,6 +146,8 @@ class Linear:
     biases: tuple[Tensor | None, ...] = ()
     """Empty, or one for each of `weights`."""
     scale: float = 1.0
+    multipliers: tuple[Tensor | None, ...] = ()
+    """Likewise. Each is one value, which its product is multiplied by before all else."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -316,6 +318,8 @@ class Stack:
     first_row: int = 0
     bias: Tensor | None = None
     """[experts, rows]."""
+    multiplier: Tensor | None = None
+    """[experts]. Of the product, before the bias."""
 
     def matrix(self, expert: int) -> Tensor:
         whole = self.tensor
@@ -586,7 +590,7 @@ def vectors(op: Op) -> tuple[Tensor, ...]:
     held: tuple[Tensor | Norm | None, ...] = ()
     match op:
         case Linear():
-            held = (op.norm, *op.biases)
+            held = (op.norm, *op.biases, *op.multipliers)
         case RmsNorm():
             held = (op.norm,)
         case RopeTable():
@@ -602,5 +606,5 @@ def vectors(op: Op) -> tuple[Tensor, ...]:
         case Route():
             held = (op.bias,)
         case Experts():
-            held = (op.norm, *(stack.bias for stack in op.stacks))
+            held = (op.norm, *(each for s in op.stacks for each in (s.bias, s.multiplier)))
     return tuple(each.weight if isinstance(each, Norm) else each for each in held if each)

@@ -113,6 +113,15 @@ class Tracer:
             )
         return found
 
+    def multiplier(self, matrix: Tensor, count: int) -> Tensor | None:
+        """What NVFP4 files keep beside a matrix. `Embed` has none, so a tied head takes none."""
+        name = matrix.name.removesuffix("weight")
+        self._unused.discard(f"{name}input_scale")  # For those who round activations to 4 bits.
+        found = self._tensors.get(f"{name}scale")
+        if found is None or found.shape != (count,) or name == "token_embd.":
+            return None
+        return self.vector(found.name, count)
+
     def embed(self, table: Tensor) -> Node:
         return self._emit(Embed(table, self._value(table.columns)))
 
@@ -124,7 +133,9 @@ class Tracer:
 
     def linear(self, x: Node, *weights: Tensor, biases: tuple[Tensor | None, ...] = ()) -> Node:
         dst = self._like(x, sum(weight.rows for weight in weights))
-        return self._emit(Linear(x.value, weights, dst, biases=biases if any(biases) else ()))
+        op = Linear(x.value, weights, dst, biases=biases if any(biases) else ())
+        multipliers = tuple(self.multiplier(weight, 1) for weight in weights)
+        return self._emit(replace(op, multipliers=multipliers) if any(multipliers) else op)
 
     def activate(self, x: Node, activation: Activation) -> Node:
         return self._emit(Activate(x.value, self._like(x, x.width // 2), activation))

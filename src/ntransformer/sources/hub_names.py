@@ -12,7 +12,9 @@ PREFERRED = ("Q4_K_M", "Q4_K_XL", "Q4_K_S", "MXFP4", "Q4_0", "Q5_K_M", "Q6_K", "
 
 _NAME = re.compile(r"hf:(?://)?(\w[\w.-]{0,95}/\w[\w.-]{0,95})(?::(\w[\w./-]{0,200}))?", re.ASCII)
 _SHARD = re.compile(r"(-\d{5}-of-(\d{5}))?\.gguf$")
-_QUANT = re.compile(r"(?<![^-_./])(?:[IT]?Q\d\w*|B?FP?(?:16|32)|MXFP4\w*)(?![^-./])", re.IGNORECASE)
+_QUANT = re.compile(
+    r"(?<![^-_./])(?:[IT]?Q\d\w*|B?FP?(?:16|32)|(?:MX|NV)FP4\w*)(?![^-./])", re.IGNORECASE
+)
 _SIDE_FILE = re.compile(
     r"(?i:mmproj|imatrix[^-_]*$|(^|/)mtp/)|((^|/)mtp|eagle3|dflash|dspark)-[^/]*$"
 )

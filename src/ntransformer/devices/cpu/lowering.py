@@ -96,10 +96,11 @@ class Lowering:
     def _norm(self, norm: Norm | None) -> Any:
         return C.Norm(weight=self._at(norm.weight), epsilon=norm.epsilon) if norm else C.Norm()
 
-    def _matrix(self, weight: Tensor, data: int, bias: Tensor | None, rows: int) -> Any:
+    def _matrix(self, weight: Tensor, data: int, rows: int, **vectors: Tensor | None) -> Any:
         _check_matrix(weight)
         type, row_bytes = weight.type.code, weight.row_bytes
-        return C.Matrix(data=data, bias=self._at(bias), row_bytes=row_bytes, type=type, rows=rows)
+        addresses = {name: self._at(each) for name, each in vectors.items()}
+        return C.Matrix(data=data, **addresses, row_bytes=row_bytes, type=type, rows=rows)
 
     def _embed(self, op: ops.Embed) -> Any:
         _check_matrix(op.table)
@@ -137,8 +138,8 @@ class Lowering:
 
     def _linear(self, op: ops.Linear) -> Any:
         matrices = tuple(
-            self._matrix(weight, self._at(weight), bias, weight.rows)
-            for weight, bias in zip_longest(op.weights, op.biases)
+            self._matrix(weight, self._at(weight), weight.rows, bias=bias, multiplier=multiplier)
+            for weight, bias, multiplier in zip_longest(op.weights, op.biases, op.multipliers)
         )
         return C.Linear(
             **self._values(op),
@@ -223,7 +224,10 @@ class Lowering:
             **values,
             pointer_table=self.addresses[pointer_table(op.layer)],
             norm=self._norm(op.norm),
-            stacks=tuple(self._matrix(each.tensor, 0, each.bias, each.rows) for each in op.stacks),
+            stacks=tuple(
+                self._matrix(each.tensor, 0, each.rows, bias=each.bias, multiplier=each.multiplier)
+                for each in op.stacks
+            ),
             count=op.count,
             used=op.used,
             activation=op.activation,

@@ -39,7 +39,12 @@ def launches(
     tiles = expert_tiles(op, rows, tiling.tokens)
     # The kernels take the matrices from the pointer table, and only ask whether there is an `up`.
     known = {stack.matrix(0).name: 1 for stack in op.stacks}
-    known |= {stack.bias.name: addresses[stack.bias.name] for stack in op.stacks if stack.bias}
+    known |= {
+        vector.name: addresses[vector.name]
+        for s in op.stacks
+        for vector in (s.bias, s.multiplier)
+        if vector
+    }
     is_sorted = False
     for matrix, job in _jobs(op):
         first = matrix != DOWN
@@ -85,7 +90,7 @@ def kernels(op: Experts, most_rows: int, traits: Traits) -> set[Kernel]:
 
 def _jobs(op: Experts) -> list[tuple[int, linear.Job]]:
     """Each with the number that its first matrix has in the pointer table."""
-    gate, up, down = (linear.Part(stack.matrix(0), stack.bias) for stack in op.stacks)
+    gate, up, down = (linear.Part(s.matrix(0), s.bias, s.multiplier) for s in op.stacks)
     return [*enumerate(linear.gated_jobs(gate, up, op.activation)), (DOWN, linear.Job((down,)))]
 
 

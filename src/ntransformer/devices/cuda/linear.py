@@ -46,6 +46,7 @@ class Buffers(NamedTuple):
 class Part:
     weight: Tensor
     bias: Tensor | None = None
+    multiplier: Tensor | None = None
     up: "Part | None" = None
     column: int = 0
 
@@ -63,10 +64,13 @@ class Job:
     activation: Activation = Activation.SILU
     dst_holds_gate: bool = False
     sizes: tuple[tuple[int, int, int, bool], ...] = field(init=False)
+    multiplied: bool = field(init=False)
 
     def __post_init__(self) -> None:
         sizes = [(p.weight.type.code, p.rows, self.columns, bool(p.up)) for p in self.parts]
         object.__setattr__(self, "sizes", tuple(sizes))
+        multiplied = any(p.multiplier or (p.up and p.up.multiplier) for p in self.parts)
+        object.__setattr__(self, "multiplied", multiplied)
 
     @property
     def types(self) -> list[QuantType]:
@@ -80,6 +84,8 @@ class Job:
         names = (type.name for type in self.types)
         if self.activation != Activation.SILU:
             defines += (("ACTIVATION", self.activation.name),)
+        if self.multiplied:
+            defines += (("MULTIPLIED", 1),)
         return Kernel(name, (*zip(("TYPE", "SECOND_TYPE"), names, strict=False), *defines))
 
     def blocks(self, rows_per_block: int) -> list[int]:
@@ -142,7 +148,7 @@ def stage(tokens: int, packed: bytes) -> Launch:
 
 def gated_jobs(gate: Part, up: Part, activation: Activation) -> list[Job]:
     if gate.weight.type == up.weight.type:
-        return [Job((Part(gate.weight, gate.bias, up),), activation)]
+        return [Job((replace(gate, up=up),), activation)]
     return [Job((gate,)), Job((up,), activation, dst_holds_gate=True)]
 
 
@@ -182,6 +188,8 @@ def arguments(job: Job, split: Split, addresses: Mapping[str, int], **members: f
             up=address(part.up.weight if part.up else None),
             bias=address(part.bias),
             up_bias=address(part.up.bias if part.up else None),
+            multiplier=address(part.multiplier),
+            up_multiplier=address(part.up.multiplier if part.up else None),
             rows=part.weight.rows,
             dst_column=part.column,
             first_block=first_block,
@@ -203,13 +211,13 @@ def arguments(job: Job, split: Split, addresses: Mapping[str, int], **members: f
 
 
 def _jobs(op: Linear) -> list[Job]:
+    parts = [Part(*each) for each in zip_longest(op.weights, op.biases, op.multipliers)]
     if op.activation:
-        gate, up = map(Part, op.weights)
+        gate, up = parts
         return gated_jobs(gate, up, op.activation)
     jobs: list[Job] = []
     columns = accumulate((weight.rows for weight in op.weights), initial=0)
-    for (weight, bias), column in zip(zip_longest(op.weights, op.biases), columns, strict=False):
-        part = Part(weight, bias, column=column)
+    for part in (replace(each, column=at) for each, at in zip(parts, columns, strict=False)):
         joined = Job((*jobs[-1].parts, part)) if jobs else None
         most_types = 1 if joined and any(type.is_float for type in joined.types) else 2
         if joined and len(joined.parts) <= 3 and len(joined.types) <= most_types:

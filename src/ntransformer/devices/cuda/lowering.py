@@ -58,9 +58,9 @@ def kernels_for(program: Program, capacity: Capacity, traits: Traits) -> set[Ker
                 found.add(attention.store_kernel(op, capacity))
             case ops.Linear():
                 shapes = ((weight.type, weight.shape) for weight in op.weights)
-                linears[op.activation, op.src.per_output, *shapes] = op
+                linears[op.activation, op.src.per_output, *map(bool, op.multipliers), *shapes] = op
             case ops.Experts():
-                shapes = ((stack.tensor.type, stack.tensor.shape) for stack in op.stacks)
+                shapes = ((s.tensor.type, s.tensor.shape, bool(s.multiplier)) for s in op.stacks)
                 mixtures[op.activation, *shapes] = op
             case _:
                 found.add(_kernel(op))

@@ -147,7 +147,7 @@ def narrow_shared(type: QuantType, columns: int, tiling: NarrowTiling) -> int:
 
 def matmul_shared(type: QuantType, tiling: Tiling, word_aligned: bool) -> int:
     slice_bytes = type.row_bytes(max(128, type.block_size))
-    slices = tiling.stages if type.block_size == 32 else tiling.stages // 2 + 1
+    slices = tiling.stages if type.block_size < 256 else tiling.stages // 2 + 1
     alignment = max(
         4 if word_aligned and slice_bytes % 4 == 0 else 1, math.gcd(type.block_bytes, 16)
     )

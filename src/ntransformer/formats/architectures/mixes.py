@@ -125,12 +125,15 @@ MIXES: Mapping[str, Mix] = MappingProxyType(
         ),
         "iq4_nl": Mix(25, q.IQ4_NL, shared_values=q.Q5_K),
         "iq4_xs": Mix(30, q.IQ4_XS, shared_values=q.Q5_K),
+        "q1_0": Mix(40, q.Q1_0),
+        "q2_0": Mix(41, q.Q2_0, roles={"token_embd": q.Q4_K}),
+        "nvfp4": Mix(39, q.NVFP4),
         "mxfp4": Mix(38, q.MXFP4, head=q.Q8_0, roles={"token_embd": q.Q8_0}),
     }
 )
 
 _NARROW = MappingProxyType(
-    {q.Q2_K: q.Q4_0, q.Q3_K: q.Q4_0, q.Q4_K: q.Q5_0, q.Q5_K: q.Q5_1, q.Q6_K: q.Q8_0}
+    {q.Q2_0: q.Q4_0, q.Q2_K: q.Q4_0, q.Q3_K: q.Q4_0, q.Q4_K: q.Q5_0, q.Q5_K: q.Q5_1, q.Q6_K: q.Q8_0}
 )
 """Stand-ins for rows that are no multiple of 256 values. The IQ types become IQ4_NL."""
 

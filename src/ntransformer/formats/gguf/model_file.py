@@ -12,10 +12,12 @@ from ntransformer.errors import InputError, ModelError, UnsupportedError
 from ntransformer.formats.gguf import diagnosis
 from ntransformer.formats.gguf.header import MAGIC, MAX_TENSORS, Entry, Header, align, read_header
 from ntransformer.formats.gguf.ollama_names import usual_metadata, usual_name
-from ntransformer.formats.quant import F32, SUPPORTED
+from ntransformer.formats.quant import F32, Q2_0, SUPPORTED
 from ntransformer.formats.tensor import Tensor
 
 MAX_SHARDS = 1024
+
+_WIDE_Q2_0 = replace(Q2_0, block_size=128, block_bytes=34)
 
 _TYPES = MappingProxyType({type.code: type for type in SUPPORTED})
 _SHARD_NAME = re.compile(r"(?P<stem>.*)-\d{5}-of-\d{5}\.gguf")
@@ -115,6 +117,7 @@ def _tensors(header: Header, shard: int) -> list[Tensor]:
     in_file_order = sorted(tensors, key=lambda tensor: (tensor.offset, tensor.nbytes))
     for left, right in pairwise(in_file_order):
         if left.offset + left.nbytes > right.offset:
+            _check_block_size(header, left, right.offset)
             raise diagnosis.damaged(
                 header.path, f"tensors {left.name!r:.80} and {right.name!r:.80} overlap"
             )
@@ -122,6 +125,14 @@ def _tensors(header: Header, shard: int) -> list[Tensor]:
         # Writers pad the last tensor too, so this is the size that a download page shows.
         raise diagnosis.cut_short(header.path, header.file_bytes, align(end, header.alignment))
     return tensors
+
+
+def _check_block_size(header: Header, tensor: Tensor, following: int) -> None:
+    """Some Bonsai files give Q2_0's number to another type, which only the offsets betray."""
+    nbytes = tensor.rows * _WIDE_Q2_0.row_bytes(tensor.columns)
+    if tensor.type == Q2_0 and align(tensor.offset + nbytes, header.alignment) == following:
+        lack = "Q2_0 in blocks of 128 values, where llama.cpp's has 64"
+        raise UnsupportedError([lack], "Get another quantization.", str(header.path))
 
 
 def _tensor(header: Header, entry: Entry, shard: int) -> Tensor:

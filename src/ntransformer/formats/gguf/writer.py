@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -110,7 +110,7 @@ def _write_header(
             writer.add_key_value(key, number.item(), kind(number.dtype))
     for tensor in tensors.values():
         # With a raw type, any NumPy type but uint8 means that the shape counts values, not bytes.
-        raw = GGMLQuantizationType(tensor.type.code)
+        raw = cast("GGMLQuantizationType", tensor.type.code)  # `gguf` lacks the newest.
         writer.add_tensor_info(tensor.name, tensor.shape, np.dtype("f4"), tensor.nbytes, raw)
     try:
         writer.write_header_to_file()

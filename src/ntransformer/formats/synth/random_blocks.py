@@ -26,6 +26,8 @@ class _Scales:
 
 _SCALES = MappingProxyType(
     {
+        quant.Q1_0: _Scales(1.0),
+        quant.Q2_0: _Scales(1.22, signed=True),
         quant.Q4_0: _Scales(4.64, signed=True),
         quant.Q4_1: _Scales(4.61, minimum=-7.5),
         quant.Q5_0: _Scales(9.25, signed=True),
@@ -46,6 +48,7 @@ _SCALES = MappingProxyType(
         quant.IQ4_NL: _Scales(67.5, signed=True),
         quant.IQ4_XS: _Scales(1246.0, signed=True),
         quant.MXFP4: _Scales(2.93),
+        quant.NVFP4: _Scales(2.93),
     }
 )
 
@@ -84,6 +87,12 @@ def _blocks(type: QuantType, count: int, rng: np.random.Generator, std: float) -
         fraction, exponent = np.frexp(np.maximum(scales, 2.0**-125))
         up = rng.random(count) < (4 * fraction**2 - 1) / 3
         blocks[:, 0] = np.minimum(exponent + 126 + up, 250)
+        return blocks
+
+    if type == quant.NVFP4:
+        # Unsigned E4M3, whose bits are the top ones of an F16 that is 256 times less.
+        scales = rng.uniform(*_JITTER, (count, 4)) * (std / layout.spread)
+        blocks[:, :4] = np.clip((_f16(scales / 256).view(np.uint16) + 64) >> 7, 1, 126)
         return blocks
 
     halves = blocks.view(np.uint16)

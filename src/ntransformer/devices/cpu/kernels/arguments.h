@@ -10,7 +10,7 @@ enum { MAX_HEAD_SIZE = 256, MAX_TAPS = 8, MAX_EXPERTS = 1024, MAX_WEIGHTS = 8 };
 
 // What the size of Step.staging follows from.
 enum {
-    SLAB = 256,       // columns: one block of a K or IQ type, or eight of the others
+    SLAB = 256,       // columns: one block of a K or IQ type, or several of the others
     SLAB_BYTES = 416, // of that many activations, staged
     USE_BYTES = 16,   // of the tables for each use of an expert
     SEGMENT = 256,    // positions that share a softmax maximum
@@ -86,7 +86,7 @@ typedef struct {
 
 typedef struct {
     const uint8_t *data;
-    const float *bias;
+    const float *bias, *multiplier;
     int64_t row_bytes;
     int32_t type, rows;
 } Matrix;
@@ -243,7 +243,7 @@ typedef struct {
     const float *src, *choices;
     const uint8_t *const *pointer_table; // [expert][gate, up, down]
     Norm norm;
-    Matrix stacks[3]; // gate, up and down, without data and with the biases of all experts
+    Matrix stacks[3]; // gate, up and down, without data and with the vectors of all experts
     int32_t count, used, activation;
     int32_t warmed_rows; // up to which each thread takes the slices that it may have warmed
 } Experts;

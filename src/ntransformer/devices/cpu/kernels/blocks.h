@@ -23,6 +23,8 @@ typedef struct {
     int group;       // weights that share a scale and a min: 16 or 32
     int top;         // the largest code
     int offset;      // 0 for the types that have mins
+    int stride;      // if set, a word of codes holds weights so far apart: see `place_of`
+    bool float_scales; // each group has a d of its own
 } Format;
 
 // SLAB columns of one row of activations, as int8 with an F32 scale for each block of the weights,
@@ -43,7 +45,7 @@ typedef struct {
     vu codes[SLAB / 4];    // four to a lane, as flip_top_bits leaves them
     vu factors[PIECES];    // each group's scale, for dot_total
     vu mins[PIECES / 2];   // two groups' to a lane
-    vf d[SLAB / 32], dmin[SLAB / 32];
+    vf d[PIECES], dmin[SLAB / 32];
 } Panel;
 
 typedef struct {
@@ -62,6 +64,14 @@ typedef struct {
 } Sink;
 
 INLINE bool is_small(Format format) { return format.size < SLAB; }
+
+// Where a column's code is among those of a slab. Codes of a bit or two come out of a word most
+// cheaply with one mask, so the activations are put in that order instead.
+INLINE int place_of(Format format, int column) {
+    if (!format.stride) return column;
+    int within = column % (4 * format.stride);
+    return column - within + within % format.stride * 4 + within / format.stride;
+}
 
 // Unsigned codes of 8 bits would overflow a 16-bit sum at once. Less their offset of 128, they fit.
 INLINE bool is_signed(Format format) { return NARROW_RUNS && format.top > 128; }
@@ -92,16 +102,17 @@ INLINE vu extend_run(Format format, vu run, vu w, const Slab *x, size_t group, i
 
 INLINE vu unit_factor(void) { return splat(NARROW_RUNS ? 0x10001 : 1); }
 
-INLINE vi run_total(Format format, const Panel *panel, size_t group, vu run) {
-    return dot_total(run, is_small(format) ? unit_factor() : panel->factors[group]);
+// With float_scales a run is a whole group, and `dot` holds the bits of a float.
+INLINE vi add_run(Format format, const Panel *panel, size_t group, vu run, vi dot) {
+    vi total = dot_total(run, is_small(format) ? unit_factor() : panel->factors[group]);
+    if (format.float_scales) return (vi)fmadd(panel->d[group], to_float(total), (vf)dot);
+    // Left free to regroup a long sum, the compiler keeps every term alive and spills them.
+    return (vi)held((vu)(dot + total));
 }
-
-// Left free to regroup a long sum, the compiler keeps every term alive and spills them.
-INLINE vi add_in_order(vi sum, vi term) { return (vi)held((vu)(sum + term)); }
 
 // Adds a block's product to `sum`, given the sum of scale * (code - offset) * activation.
 INLINE vf add_block(Format format, const Panel *panel, int block, const Slab *x, vi dot, vf sum) {
-    vf product = panel->d[block] * to_float(dot);
+    vf product = format.float_scales ? (vf)dot : panel->d[block] * to_float(dot);
     if (!format.offset && is_small(format)) {
         product = fmadd(-panel->dmin[block], splat_float(x->totals[block]), product);
     } else if (!format.offset) {
@@ -178,7 +189,8 @@ INLINE void put_scales(Sink *sink, int first, vu bytes) {
 // of 32 come in order, each with its first piece first, but an even one may mingle with the next.
 INLINE void put_codes(Sink *sink, size_t piece, const vu codes[4]) {
     Format format = sink->format;
-    size_t pieces = format.group / PIECE, group = sink->block + piece / pieces;
+    size_t pieces = format.group / PIECE;
+    size_t group = sink->block * (format.size / format.group) + piece / pieces;
     vu *run = &sink->runs[run_length(format) > 4 ? piece / 2 % 2 : 0];
     UNROLL for (int i = 0; i < 4; i++) {
         int word = piece % pieces * 4 + i;
@@ -189,7 +201,7 @@ INLINE void put_codes(Sink *sink, size_t piece, const vu codes[4]) {
         }
         *run = extend_run(format, *run, w, sink->x, group, word);
         if ((word + 1) % run_length(format)) continue;
-        sink->dot = add_in_order(sink->dot, run_total(format, sink->panel, group, *run));
+        sink->dot = add_run(format, sink->panel, group, *run, sink->dot);
     }
 }
 

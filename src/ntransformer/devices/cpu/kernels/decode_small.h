@@ -1,4 +1,4 @@
-// Decoders of the types whose blocks hold 32 weights. See blocks.h.
+// Decoders of the types whose blocks hold fewer weights than a slab. See blocks.h.
 #pragma once
 
 #include "blocks.h"
@@ -89,4 +89,38 @@ INLINE void decode_mxfp4(Sink *sink) {
     vu subnormal = ((exponent & 1) + 1) << 21;
     put_d(sink, choose((vi)exponent < 2, (vf)subnormal, (vf)((exponent - 1) << 23)));
     put_table_nibbles(sink, 1, 0, grids.mxfp4);
+}
+
+// F16 d, then 128 bits, the lowest first: 1 is d, and 0 is -d.
+INLINE void decode_q1_0(Sink *sink) {
+    vu q[4];
+    put_d(sink, fetch_half(sink, 0));
+    fetch(sink, 2, q);
+    UNROLL for (int piece = 0; piece < 8; piece++)
+        PUT_CODES(sink, piece, field(q[piece / 2], piece % 2 * 4 + i, 1, 1));
+}
+
+// F16 d, then 64 codes of two bits, the lowest first.
+INLINE void decode_q2_0(Sink *sink) {
+    vu q[4];
+    put_d(sink, fetch_half(sink, 0));
+    fetch(sink, 2, q);
+    UNROLL for (int piece = 0; piece < 4; piece++)
+        PUT_CODES(sink, piece, field(q[piece], 2 * i, 2, 0));
+}
+
+// Four unsigned E4M3 scales, then 8 bytes for each group: weights 0-7 in the low nibbles.
+INLINE void decode_nvfp4(Sink *sink) {
+    vu scales = fetch_word(sink, 0);
+    scales &= ~(vu)((vu8)scales == 0x7f) & 0x7f7f7f7f; // Its NaN counts as zero.
+    UNROLL for (int pair = 0; pair < 2; pair++) {
+        vu q[4];
+        fetch(sink, 4 + 16 * pair, q);
+        UNROLL for (int side = 0; side < 2; side++) {
+            int group = 2 * pair + side;
+            // As an F16 its bits mean 256 times less, and the table's values are doubled.
+            sink->panel->d[4 * sink->block + group] = from_halves(byte_of(scales, group) << 7) * 128;
+            PUT_CODES(sink, group, look_up(grids.mxfp4, field(q[2 * side + i % 2], i / 2 * 4, 4, 0)));
+        }
+    }
 }

@@ -13,9 +13,10 @@ typedef struct {
 static vi signed_half(vu pair, int which) { return (vi)(which ? pair : pair << 16) >> 16; }
 
 static vf weights_at(Format format, const Panel *panel, int column) {
-    vi code = (vi)(flip_top_bits(format, panel->codes[column / 4]) >> column % 4 * 8 & 0xff);
+    int place = place_of(format, column);
+    vi code = (vi)(flip_top_bits(format, panel->codes[place / 4]) >> place % 4 * 8 & 0xff);
     int block = column / format.size, group = column / format.group;
-    vf scale = panel->d[block];
+    vf scale = panel->d[format.float_scales ? group : block];
     if (!is_small(format)) scale *= to_float(signed_half(panel->factors[group], 0));
     if (format.offset) return scale * to_float(code - format.offset);
     vf min = panel->dmin[block];

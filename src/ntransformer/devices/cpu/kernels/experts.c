@@ -60,6 +60,7 @@ static Matrix matrix_of(const Experts *op, int expert, int which) {
     Matrix matrix = op->stacks[which];
     matrix.data = op->pointer_table[STACKS * expert + which];
     if (matrix.bias) matrix.bias += (size_t)expert * matrix.rows;
+    if (matrix.multiplier) matrix.multiplier += expert;
     return matrix;
 }
 

@@ -62,11 +62,24 @@ INLINE vu uniform_runs(const Slab *slab, int first, int words, int code) {
     return runs;
 }
 
+INLINE void reorder(Format format, int8_t *values, int columns) {
+    for (int8_t *run = values; run < values + columns; run += 32) {
+        int8_t before[32];
+        memcpy(before, run, 32);
+        _Pragma("GCC unroll 32") for (int i = 0; i < 32; i++) run[place_of(format, i)] = before[i];
+    }
+}
+
 static void fill_slab(Format format, Slab *slab, const float *x, int columns) {
-    if (is_small(format))
+    if (format.size == 32) // The usual size, which the compiler unrolls.
         for (int block = 0; block < columns / 32; block++)
             slab->scales[block] = quantize(x + 32 * block, 32, slab->values + 32 * block);
-    else slab->scales[0] = quantize(x, SLAB, slab->values);
+    else if (!is_small(format)) slab->scales[0] = quantize(x, SLAB, slab->values);
+    else
+        for (int block = 0, at = 0; at < columns; block++, at += format.size)
+            slab->scales[block] = quantize(x + at, format.size, slab->values + at);
+    if (format.stride == 4) reorder((Format){.stride = 4}, slab->values, columns);
+    if (format.stride == 8) reorder((Format){.stride = 8}, slab->values, columns);
 
     int words = format.offset ? run_length(format) : format.group / 4;
     for (int first = 0; !is_signed(format) && first * 4 * words < columns; first += LANES) {
@@ -156,7 +169,7 @@ static void add_bias(const Matrix *matrix, const Choice *choice, int tokens, Pro
 // Bands are each prefetched a little way ahead. Otherwise it is the next rows, from first to last.
 static void plan_prefetches(const Matrix *matrix, const Choice *choice, Tile *tile) {
     Format format = ISA(quant_types)[matrix->type].format;
-    size_t slab = (size_t)format.bytes * (is_small(format) ? SLAB / 32 : 1);
+    size_t slab = (size_t)format.bytes * (SLAB / format.size);
     if (bands_of(matrix, choice->tokens) > 1) {
         // The rows take turns, so the last one's lead is a slab shorter than this.
         size_t lead = MAX(BAND_AHEAD, 11 * slab / 4);
@@ -178,7 +191,8 @@ static void plan_prefetches(const Matrix *matrix, const Choice *choice, Tile *ti
     tile->ahead.step = TILE_ROWS * slab;
 }
 
-// The chosen rows times up to TILE_TOKENS staged ones from `token` on, plus the matrix's bias.
+// The chosen rows times up to TILE_TOKENS staged ones from `token` on, times the matrix's multiplier
+// and plus its bias.
 static void multiply(const Matrix *matrix, const Choice *choice, const Staged *staged, int token,
                      int tokens, Products *products) {
     Tile tile; // Not zeroed, which would show in the time of a short row.
@@ -202,6 +216,9 @@ static void multiply(const Matrix *matrix, const Choice *choice, const Staged *s
                 products[0][half] = empty ? (vf){0} : type->multiply_one(&tile, half);
             }
     }
+    if (matrix->multiplier)
+        for (int t = 0; t < tokens; t++)
+            for (int half = 0; half < 2; half++) products[t][half] *= weight_at(matrix->multiplier, 0);
     if (matrix->bias) add_bias(matrix, choice, tokens, products);
 }
 

@@ -69,12 +69,10 @@ INLINE void multiply_group(Format format, const Panel panels[2], size_t group, c
             UNROLL for (int half = 0; half < 2; half++)
                 runs[t][half] = extend_run(format, runs[t][half], codes[half], x + t, group, word);
             if ((word + 1) % length) continue;
-            UNROLL for (int half = 0; half < 2; half++) {
-                vi total = run_total(format, &panels[half], group, runs[t][half]);
-                dots[t][half] = add_in_order(dots[t][half], total);
-            }
+            UNROLL for (int half = 0; half < 2; half++)
+                dots[t][half] = add_run(format, &panels[half], group, runs[t][half], dots[t][half]);
         }
-        if (!is_small(format) && length > 1 && (word + 1) % length == 0) leave_in_memory(dots);
+        if (format.size > 32 && length > 1 && (word + 1) % length == 0) leave_in_memory(dots);
     }
 }
 

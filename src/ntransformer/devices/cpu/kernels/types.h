@@ -6,6 +6,9 @@
 
 // The name, GGUF's code, and the fields of Format.
 #define QUANT_TYPES(X)                                              \
+    X(q1_0, 41, 128, 18, 32, 2, 1, .stride = 8)                     \
+    X(q2_0, 42, 64, 18, 32, 3, 1, .stride = 4)                      \
+    X(nvfp4, 40, 64, 36, 16, 2 * MXFP4_OFFSET, MXFP4_OFFSET, .float_scales = true) \
     X(q4_0, 2, 32, 18, 32, 15, 8)                                   \
     X(q4_1, 3, 32, 20, 32, 15, 0)                                   \
     X(q5_0, 6, 32, 22, 32, 31, 16)                                  \
@@ -27,7 +30,7 @@
     X(iq1_m, 29, 256, 56, 16, 2 * IQ1_OFFSET, IQ1_OFFSET)           \
     X(mxfp4, 39, 32, 17, 32, 2 * MXFP4_OFFSET, MXFP4_OFFSET)
 
-enum { F32 = 0, F16 = 1, BF16 = 30, TYPE_CODES = 40 };
+enum { F32 = 0, F16 = 1, BF16 = 30, TYPE_CODES = 43 };
 
 enum {
     TILE_ROWS = 2 * LANES, // of a matrix, multiplied at a time

@@ -46,6 +46,19 @@ struct MXFP4 : Format<1, 17> {
     }
 };
 
+struct NVFP4 : Format<2, 36, 2> {
+    static DEVICE u32 word(Block b, int unit, int i, Table) {
+        return look_up_nibbles<MXFP4_VALUES_0, MXFP4_VALUES_1, MXFP4_VALUES_2, MXFP4_VALUES_3>(
+            b.word(4 + 16 * unit, (i >> 2) * 2 + (i & 1)), i >> 1 & 1);
+    }
+    // As a half, unsigned E4M3 means 256 times less, and the values are doubled. Its NaN is zero.
+    static DEVICE float scale(u32 byte) { return byte == 0x7f ? 0 : half_to_float((byte & 0x7f) << 7) * 128; }
+    static DEVICE Scales scales(Block b, int unit) {
+        const u32 both = b.pair(2 * unit);
+        return {{scale(both & 255), scale(both >> 8)}, {0, 0}};
+    }
+};
+
 // Bits `shift` and `shift` + 1 of each of 8 bytes, as 8 nibbles.
 DEVICE u32 to_selectors(u64 entry, int shift) {
     const u32 low = (u32)(entry >> shift) & 0x03030303u, high = (u32)(entry >> (32 + shift)) & 0x03030303u;

@@ -124,6 +124,25 @@ struct Q8_0 : Format<1, 34> {
     static DEVICE Scales scales(Block b, int) { return one_scale(b.half(0)); }
 };
 
+// A bit of 1 gives 64, and one of 0 gives -64.
+struct Q1_0 : Format<4, 18> {
+    static DEVICE u32 word(Block b, int unit, int i, Table) {
+        return mask_and_flip(spread_bits(b.word(2, unit), i), SIGNS, 0xc0c0c0c0u);
+    }
+    static DEVICE Scales scales(Block b, int) { return one_scale(b.half(0) * 0.015625f); }
+};
+
+// The even codes and the odd ones are each selectors as they stand, into the values -1 to 2.
+struct Q2_0 : Format<2, 18> {
+    static DEVICE u32 word(Block b, int unit, int i, Table) {
+        const u32 codes = b.word(2 + 8 * unit, i >> 2), down = 8 * (i & 2);
+        const u32 even = permute_bytes(0x020100ffu, 0, (codes & 0x33333333u) >> down);
+        const u32 odd = permute_bytes(0x020100ffu, 0, (codes >> 2 & 0x33333333u) >> down);
+        return permute_bytes(even, odd, 0x5140 + 0x2222 * (i & 1));
+    }
+    static DEVICE Scales scales(Block b, int) { return one_scale(b.half(0)); }
+};
+
 struct Q4_0 : Format<1, 18> {
     static DEVICE u32 word(Block b, int, int i, Table) { return centre_nibbles(b.word(2, i & 3), i >> 2); }
     static DEVICE Scales scales(Block b, int) { return one_scale(b.half(0) * 0.0625f); }

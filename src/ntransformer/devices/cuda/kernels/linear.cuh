@@ -11,12 +11,18 @@
 #define ACTIVATION SILU
 #endif
 
+#ifndef MULTIPLIED
+#define MULTIPLIED 0
+#endif
+
 // One matrix, or a gate with its `up`, and the blocks of the grid that work on it.
 struct Part {
     const u8* weights;
     const u8* up;
     const float* bias;
     const float* up_bias;
+    const float* multiplier;
+    const float* up_multiplier;
     int rows;
     int dst_column;
     int first_block;
@@ -65,6 +71,8 @@ DEVICE Part part_of_expert(const Linear& op, int expert) {
     if (part.up) part.up = (const u8*)op.pointer_table[3 * expert + 1];
     if (part.bias) part.bias += expert * part.rows;
     if (part.up_bias) part.up_bias += expert * part.rows;
+    if (MULTIPLIED && part.multiplier) part.multiplier += expert;
+    if (MULTIPLIED && part.up_multiplier) part.up_multiplier += expert;
     return part;
 }
 
@@ -137,6 +145,12 @@ DEVICE void store_pairs(const Linear& op, const Part& part, int token, Pair rows
                 if (SORTED ? tokens[r] && dst_rows[i] >= 0 : dst_rows[i] < tokens[r]) visit(values[i][r], row[r * APART]);
         }
     };
+    if (MULTIPLIED) {
+        const float* second = part.up ? part.up_multiplier : part.multiplier;
+        const float both[2] = {part.multiplier ? *part.multiplier : 1, second ? *second : 1};
+#pragma unroll
+        for (int i = 0; i < 2 * COUNT; i++) values[i / 2][i % 2] *= both[i % 2];
+    }
     if (part.bias || part.up_bias || op.scale != 1) {
         const auto bias = [&](const float* biases, int row) { return biases ? biases[least(row, part.rows - 1)] : 0; };
         const float both[2] = {bias(part.bias, rows.first), bias(part.up ? part.up_bias : part.bias, rows.second)};

@@ -136,7 +136,7 @@ DEVICE void multiply(const Linear& op, const Part& part) {
 #pragma unroll
                 for (int h = 0; h < 2; h++) {
                     scales[m][h] = T::scales(block_of(m, h, 4 * half + t), (4 * half + t) % T::UNITS);
-                    if ((T::UNITS == 1 || TEAMS > 1) && 4 * S::SLICE_STEPS * slice_in_row(slice) + t >= units)
+                    if ((T::UNITS < 4 || TEAMS > 1) && 4 * S::SLICE_STEPS * slice_in_row(slice) + t >= units)
                         scales[m][h] = one_scale(0);
                 }
 

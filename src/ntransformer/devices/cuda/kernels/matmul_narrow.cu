@@ -152,7 +152,7 @@ DEVICE void multiply(const Linear& op, const Part& part, Buffers<T>& buffers, Gr
     // four large blocks, or share the eight small ones of a slice.
     const u32 slice = T::UNITS == 8 ? t : team, quarter = T::UNITS == 8 ? team : t;
     const u32 first_unit = (quarter & -T::TWIN) << 1 | (quarter & (T::TWIN - 1));
-    const int block_at = (T::UNITS == 8 ? slice : 8 * slice + first_unit) * T::BYTES;
+    const int block_at = (T::UNITS == 8 ? slice : (8 * slice + first_unit) / T::UNITS) * T::BYTES;
     // The zeros are read from other banks than the quants beside them.
     const bool gives_x = lane / 8 == t;
     const Word4* column = gives_x ? (const Word4*)buffers.inputs[0][lane / 4 % 2][slice].quants + 2 * first_unit
