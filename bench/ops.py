@@ -19,7 +19,15 @@ from ntransformer.engine.wiring import start
 from ntransformer.formats.gguf.model_file import open_model
 from ntransformer.hardware.probes import median_seconds
 from ntransformer.options.loading import Options
-from ntransformer.program.batch import MAX_RANKED, PAGE_SIZE, Batch, Replay, SamplingParams, Span
+from ntransformer.program.batch import (
+    LOOKBACK,
+    MAX_RANKED,
+    PAGE_SIZE,
+    Batch,
+    Replay,
+    SamplingParams,
+    Span,
+)
 from ntransformer.program.memory import RecurrentLayout
 from ntransformer.program.ops import Attention, Convolve, DeltaRule, Linear, Op, matrices
 from ntransformer.runtime.runner import Runner
@@ -51,7 +59,9 @@ def batch_of(rows: int, depth: int, tree: bool = False) -> Batch:
     parents = tuple(range(-1, rows - 1)) if tree else None
     outputs = tuple(range(rows)) if tree else (rows - 1,)
     return Batch(
-        (Span(tokens, depth, pages, parents),), outputs, (SamplingParams(),) * len(outputs)
+        (Span(tokens, depth, pages, parents, earlier=tokens[:1] * LOOKBACK),),
+        outputs,
+        (SamplingParams(),) * len(outputs),
     )
 
 

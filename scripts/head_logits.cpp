@@ -36,7 +36,7 @@ static std::vector<float> step(llama_context *context, llama_token token, llama_
     int vocabulary = llama_vocab_n_tokens(llama_model_get_vocab(model));
     if (print) fwrite(llama_get_logits_ith(context, 0), sizeof(float), vocabulary, stdout);
     const float *hidden = llama_get_embeddings_nextn_ith(context, 0);
-    return {hidden, hidden + llama_model_n_embd(model)};
+    return {hidden, hidden + llama_model_n_embd_out(model)};
 }
 
 int main(int count, char **words) {
@@ -49,7 +49,7 @@ int main(int count, char **words) {
     auto token = [&](int index) { return atoi(words[3 + index]); };
 
     llama_context *trunk = open(model, LLAMA_CONTEXT_TYPE_DEFAULT);
-    std::vector<std::vector<float>> before = {std::vector<float>(llama_model_n_embd(model))};
+    std::vector<std::vector<float>> before = {std::vector<float>(llama_model_n_embd_out(model))};
     for (int at = 0; at < length; at++) before.push_back(step(trunk, token(at), at, nullptr, true));
 
     llama_context *head = open(model, LLAMA_CONTEXT_TYPE_MTP);

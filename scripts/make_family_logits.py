@@ -24,6 +24,8 @@ from tests.models.seeded import LOGITS, RECIPES, write_checkpoint
 LENGTH = 32
 MARGIN = 0.12
 """The least lead of a chosen expert over the others, in spreads of the router's scores."""
+INDEX_MARGIN = 0.03
+"""The same for a chosen block, as a share of its score."""
 
 BASE = {
     "hidden_size": 128,
@@ -88,6 +90,21 @@ QWEN3_NEXT = QWEN35 | {
     },
     "norm_topk_prob": True,
 }
+QWEN4 = {
+    "shared_expert_intermediate_size": 64,
+    "output_gate_type": "sigmoid",
+    "hc_lowrank": 32,
+    "ple_layer_ids": [2],
+    "heads_per_ngram": 2,
+    "ngram_vocab_size_base": 50,
+    "split_ngram_parts": 2,
+    "indexer_n_heads": 4,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 32,
+    "indexer_budget": 8,
+    "indexer_compress_ratio": 4,
+    "eos_token_id": 65,  # A letter, so that the text has some.
+}
 MUSE = {
     "num_hidden_layers": 4,
     "sliding_window": 8,
@@ -121,6 +138,7 @@ MODELS = {
         "qwen3_next",
         QWEN3_NEXT | QWEN_EXPERTS | {"shared_expert_intermediate_size": 64},
     ),
+    "qwen4exp": ("qwen4_exp_text", QWEN35 | QWEN_EXPERTS | QWEN4),
     "qwen35": ("qwen3_5_text", QWEN35),
     "qwen35moe": (
         "qwen3_5_moe_text",
@@ -154,8 +172,13 @@ def describe(name, folder):
             kind, text_config=config.to_dict(), vision_config=vision, tie_word_embeddings=False
         )
     loader(name).from_config(config).save_pretrained(folder)
-    tensors = {n: list(t.shape) for n, t in load_file(folder / "model.safetensors").items()}
-    recipe = {"config": json.loads((folder / "config.json").read_text()), "tensors": tensors}
+    saved = load_file(folder / "model.safetensors")
+    tensors = {n: list(t.shape) for n, t in saved.items() if t.is_floating_point()}
+    # Published checkpoints have the older word.
+    text = (folder / "config.json").read_text().replace("indexed_attention", "full_attention")
+    recipe = {"config": json.loads(text), "tensors": tensors}
+    if constants := {n: t.tolist() for n, t in saved.items() if n not in tensors}:
+        recipe["constants"] = constants
     if name.endswith("mxfp4"):
         recipe["config"]["quantization_config"] = {"quant_method": "mxfp4"}
         for stack in [n for n in tensors if n.endswith("_proj")]:
@@ -176,10 +199,18 @@ def add_prediction_layer(recipe):
     elif config["model_type"].startswith(("qwen3_5", "qwen3_next")):
         outer, layer = "mtp.", "mtp.layers.0."
         names = ("fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
+    elif config["model_type"].startswith("qwen4"):
+        outer, layer, names = "mtp.", "mtp.layers.0.", ()
     else:
         return
     last = f".layers.{layers - 1}."
     tensors |= {layer + n.split(last)[1]: shape for n, shape in tensors.items() if last in n}
+    if not names:
+        tensors |= {outer + n.removeprefix("model."): s for n, s in tensors.items() if "_mixer." in n}
+        tensors |= {f"mtp.fc_{name}.weight": [width, width] for name in ("embedding", "hidden")}
+        tensors["mtp.pre_fc_norm_embedding.weight"] = [width]
+        tensors["mtp.pre_fc_norm_hidden.weight"] = [text["hc_count"] * width]
+        return
     tensors[f"{outer}{names[0]}.weight"] = [width, 2 * width]
     tensors |= {f"{outer}{name}.weight": [width] for name in names[1:]}
 
@@ -196,13 +227,16 @@ def unpack_mxfp4(folder):
 
 
 def run(model, tokens):
-    """The logits, and the positions at which rounding could change a router's choice."""
+    """The logits, and the positions at which rounding could change a choice."""
     topk, close = torch.topk, np.zeros(len(tokens), bool)
 
     def watched(scores, k, *arguments, **options):
         if scores.shape == (len(tokens), 8):
             ranked = scores.sort(descending=True).values
             close[:] |= (ranked[:, k - 1] - ranked[:, k] < MARGIN * scores.std(1)).numpy()
+        if scores.shape[:-1] == (1, len(tokens)) and k < scores.shape[-1]:  # An indexer's.
+            last, next_one = scores[0].sort(descending=True).values[:, k - 1 : k + 1].T
+            close[:] |= ((next_one >= 0) & (last - next_one <= INDEX_MARGIN * last)).numpy()
         return topk(scores, k, *arguments, **options)
 
     with torch.no_grad(), mock.patch("torch.topk", watched):

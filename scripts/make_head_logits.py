@@ -1,6 +1,6 @@
 """Records what llama.cpp 1.0 makes of the tiny checkpoints that have a draft head.
 
-Run `python -m scripts.make_head_logits LLAMA_CPP` by hand from the repository's root, in an
+Run `python -m scripts.make_head_logits LLAMA_CPP [NAME ...]` by hand from the repository's root, in an
 environment with torch and transformers. LLAMA_CPP is its source, with libllama in build/bin.
 """
 
@@ -24,12 +24,16 @@ from tests.models.recorded import (
 )
 from tests.models.seeded import LOGITS, recipes, write_checkpoint
 
-# The converter knows tokenizers by their hashes, and GLM's by its control tokens too.
+# The converter knows tokenizers by their hashes, and GLM's by its control tokens too. It reads
+# the configuration through transformers, which has a newer word for Qwen4's attention layers.
 CONVERT = """
-import convert_hf_to_gguf
+import json, convert_hf_to_gguf
 from conversion import base, glm
 base.TextModel.get_vocab_base_pre = lambda self, tokenizer: "llama-bpe"
 glm.Glm4MoeModel.set_vocab = base.TextModel._set_vocab_gpt2
+load = base.ModelBase.load_hparams
+renamed = lambda config: json.loads(json.dumps(config).replace("indexed_att", "full_att"))
+base.ModelBase.load_hparams = staticmethod(lambda *given: renamed(load(*given)))
 convert_hf_to_gguf.main()
 """
 
@@ -82,10 +86,10 @@ def record(llama_cpp, program, name, scratch):
 
 
 def main():
-    llama_cpp, results = Path(sys.argv[1]).resolve(), {}
+    llama_cpp, results = Path(sys.argv[1]).resolve(), dict(np.load(RECORDED))
     with tempfile.TemporaryDirectory() as scratch:
         program = build(llama_cpp, Path(scratch) / "head_logits")
-        for name in FAMILIES:
+        for name in sys.argv[2:] or FAMILIES:
             results |= record(llama_cpp, program, name, Path(scratch))
     np.savez_compressed(RECORDED, **results)
 

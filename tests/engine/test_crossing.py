@@ -35,6 +35,7 @@ FAMILIES = {
     "hybrid MoE": {"family": "qwen35moe", "head": True},
     "SmolLM3": {"family": "smollm3"},
     "Qwen3-Next": {"family": "qwen3next"},
+    "Qwen4": {"family": "qwen4exp", "head": True},
     "Muse Glimmer": {"family": "muse-glimmer"},
 }
 NARROW = {"width": 128, "heads": 2, "kv_heads": 1, "ffn": 256, "expert_ffn": 128}

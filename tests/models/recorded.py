@@ -14,7 +14,7 @@ from tests.models.checkpoints import DATA
 from tests.models.forward import tensor_bytes
 
 RECORDED = DATA / "llama_cpp_heads.npz"
-FAMILIES = ("qwen35", "qwen35moe", "glm4moe")
+FAMILIES = ("qwen35", "qwen35moe", "qwen4exp", "glm4moe")
 FORMS = {"whole": [], "side": ["--mtp"], "headless": ["--no-mtp"]}
 """With the converter's flags."""
 
@@ -24,7 +24,11 @@ GUESSES = 3
 GREEDY = 12
 """Tokens of the recorded continuation."""
 
-_MERGED = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
+_MERGED = {
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+    **{f"hc_{x}_down_inject": (f"hc_{x}_down", f"hc_{x}_inject") for x in ("attn", "ffn")},
+}
 
 
 def blanked(path):

@@ -38,6 +38,7 @@ def write_checkpoint(folder, recipe):
     (folder / "tokenizer_config.json").write_text('{"add_bos_token": false}')
     kind = recipe["config"]["model_type"]
     tensors = {name: _draw(kind, name, shape) for name, shape in recipe["tensors"].items()}
+    tensors |= {name: np.int64(values) for name, values in recipe.get("constants", {}).items()}
     save(folder / "model.safetensors", tensors)
     return folder
 
@@ -64,8 +65,8 @@ def _draw(kind, name, shape):
 
 
 def _floats(kind, name, shape, rng):
-    if name.endswith("norm.weight"):
-        less_one = kind.startswith(("qwen3_5", "qwen3_next")) and "linear_attn" not in name
+    if name.endswith("norm.weight") or ".ple.norm_" in name:
+        less_one = kind.startswith(("qwen3_5", "qwen3_next", "qwen4")) and "linear_attn" not in name
         less_one |= kind.startswith("muse") and name.endswith("layernorm.weight")
         return rng.uniform(0.5, 1.5, shape) - less_one
     if name.endswith("A_log"):

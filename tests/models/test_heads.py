@@ -19,8 +19,8 @@ EXACT, TOLERANCE = 5e-4, 0.04
 PAGES, CHUNK = (1, 0), 6
 
 
-def batch_of(tokens, start, parents=None):
-    span = Span(tuple(tokens), start, PAGES, parents)
+def batch_of(tokens, earlier, parents=None):
+    span = Span(tuple(tokens), len(earlier), PAGES, parents, earlier=tuple(earlier))
     return Batch((span,), (len(tokens) - 1,), (SamplingParams(),))
 
 
@@ -29,13 +29,13 @@ def head_logits(step, replay, tokens):
     results, done = [], 0
     for start in STARTS:
         for at in range(done, max(start - 1, 1), CHUNK):
-            step(batch_of(tokens[: max(start - 1, 1)][at : at + CHUNK], at), False)
+            step(batch_of(tokens[: max(start - 1, 1)][at : at + CHUNK], tokens[:at]), False)
         if start > 1:
-            step(batch_of([tokens[start - 1], 7, 8], start - 1, (-1, 0, 1)), False)
+            step(batch_of([tokens[start - 1], 7, 8], tokens[: start - 1], (-1, 0, 1)), False)
             replay([Replay(0, (0,))])
         for guess in range(GUESSES):
             at, parents = start + guess, tuple(range(-1, guess))
-            results.append(step(batch_of([tokens[at]], at, parents), True)[0])
+            results.append(step(batch_of([tokens[at]], tokens[:at], parents), True)[0])
         done = start
     return np.reshape(results, (len(STARTS), GUESSES, -1))
 
@@ -91,6 +91,7 @@ def test_the_head_of_a_side_file_matches(by_llama_cpp, name):
     [
         *(pytest.param(name, Target("cpu"), id=f"{name}-cpu") for name in FAMILIES),
         pytest.param("qwen35moe", Target("emulated"), id="qwen35moe-emulated"),
+        pytest.param("qwen4exp", Target("emulated"), id="qwen4-emulated", marks=pytest.mark.slow),
         *(pytest.param(n, Target("gpu"), id=f"{n}-gpu", marks=pytest.mark.gpu) for n in FAMILIES),
     ],
 )

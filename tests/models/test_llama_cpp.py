@@ -50,7 +50,7 @@ def as_llama_cpp_runs(program, architecture):
 
 def known_to_the_oracle():
     """The build that CI installs is from before 1.0."""
-    newer = () if os.environ.get("LLAMA_CPP_IS_1_0") else ("muse-glimmer",)
+    newer = () if os.environ.get("LLAMA_CPP_IS_1_0") else ("muse-glimmer", "qwen4exp")
     return [name for name in (*recipes(), *MERGED) if name not in newer]
 
 

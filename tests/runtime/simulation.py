@@ -331,8 +331,8 @@ class Reader:
             self._readings.append(Reading(self, extents))
             return self._readings[-1]
 
-    def read_small(self, shard, offset, nbytes):
-        return self.world.file[offset : offset + nbytes]
+    def read_small(self, shard, offsets, nbytes):
+        return b"".join(bytes(self.world.file[at : at + nbytes]) for at in offsets)
 
     def cancel(self):
         with self.world.lock:

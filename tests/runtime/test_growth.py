@@ -52,6 +52,7 @@ FAMILIES = {
     "MoE": {"family": "qwen3moe", "experts": 16, "expert_ffn": 128},
     "hybrid": {"family": "qwen35", "head": True},
 }
+INDEXED = {"family": "qwen4exp", "head": True, "expert_ffn": 128, "index_budget": 40}
 MANY_EXPERTS = {"family": "qwen3moe", "experts": 64, "expert_ffn": 64}
 RATES = Rates(vram=1e10, link=1e8, disk=5e7, ram=1e9, cpu=5e8, cpu_many=1e8)
 PLENTY = 1 << 30
@@ -231,6 +232,11 @@ def test_chats_with_faults_and_cancelling(files, allocated, family, on_gpu, seed
     assert any(each.runner.room.pager.moved_bytes for each in runs) == on_gpu
 
 
+@pytest.mark.slow
+def test_chats_with_an_indexer(files, allocated):  # noqa: F811
+    assert any(len(chat(files("indexed"), seed, True, allocated).levels) > 1 for seed in range(2))
+
+
 def take_turns(chosen, file, device, length, cpu=None):
     """Two sequences, one long and one short, through the runner alone."""
     tokens = tuple(np.random.default_rng(0).integers(0, 297, length).tolist())
@@ -241,6 +247,7 @@ def take_turns(chosen, file, device, length, cpu=None):
     with closing(Runner(chosen, device, FlakyReader(file.paths, direct=False), cpu)) as runner:
         for sequence, start, rows in steps:
             span = Span(tokens[start : start + rows], start, pages[sequence], recurrent=sequence)
+            span = replace(span, earlier=tokens[:start])
             runner.step(Batch((span,), (rows - 1,), (SamplingParams(),)))
             found.append(runner.logits(range(1)))
             seen.append((runner.plan.placement.level, runner.executor.pages.staged is not None))
@@ -260,8 +267,9 @@ def on_cuda(file, target, resident, tmp_path, length=CONTEXT - 32, **given):
 
 @cuda_targets
 @pytest.mark.slow
-def test_kernels_read_pages_in_ram_and_through_stages(files, target, tmp_path):
-    expected, found, seen = on_cuda(files("dense"), target, 0.3, tmp_path, 288)
+@pytest.mark.parametrize("family", ["dense", "indexed"])
+def test_kernels_read_pages_in_ram_and_through_stages(files, target, family, tmp_path):
+    expected, found, seen = on_cuda(files(family), target, 0.3, tmp_path, 288)
     assert_same_bits(found, expected)
     assert seen[-1][1] and not seen[-2][1]
 
@@ -269,7 +277,7 @@ def test_kernels_read_pages_in_ram_and_through_stages(files, target, tmp_path):
 @pytest.mark.parametrize("target", [REAL_GPU])
 @pytest.mark.parametrize("kv_type", ["f16", "q8_0"])
 @pytest.mark.parametrize("resident", [0.6, 1.0])
-@pytest.mark.parametrize("family", ["dense", "MoE", "hybrid"])
+@pytest.mark.parametrize("family", ["dense", "MoE", "hybrid", "indexed"])
 def test_on_a_gpu(files, target, family, resident, kv_type, tmp_path):
     expected, found, seen = on_cuda(files(family), target, resident, tmp_path, kv_type=kv_type)
     assert_same_bits(found, expected)

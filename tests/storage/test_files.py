@@ -46,7 +46,7 @@ def test_any_range_is_read_up_to_the_end_of_the_file(path, direct):
         for offset in starts:
             for nbytes in {min(n, SIZE - offset) for n in (1, BLOCK, CHUNK, CHUNK + 1, SIZE)}:
                 assert fetch(reader, offset, nbytes) == DATA[offset : offset + nbytes]
-        assert reader.read_small(0, SIZE - 7, 7) == DATA[-7:]
+        assert reader.read_small(0, [SIZE - 7, 3], 7) == DATA[-7:] + DATA[3:10]
 
 
 def refuse(monkeypatch, name, code, is_refused):
@@ -83,7 +83,7 @@ def test_a_failing_drive_is_named(path, monkeypatch, direct):
     refuse(monkeypatch, "preadv", errno.EIO, lambda _, __, offset: offset == CHUNK)
     refuse(monkeypatch, "pread", errno.EIO, lambda *_: True)
     with closing(FileReader([path], direct=direct)) as reader:
-        for read in (lambda: fetch(reader), lambda: reader.read_small(0, 0, 8)):
+        for read in (lambda: fetch(reader), lambda: reader.read_small(0, [0], 8)):
             with pytest.raises(StorageError, match="data failed: Input/output error"):
                 read()
 
@@ -97,7 +97,7 @@ def test_a_failing_drive_is_named(path, monkeypatch, direct):
 def test_a_file_that_changes_is_noticed(path, direct, change):
     with closing(FileReader([path], direct=direct)) as reader:
         change(path)
-        for read in (lambda: fetch(reader, CHUNK, CHUNK), lambda: reader.read_small(0, 0, 8)):
+        for read in (lambda: fetch(reader, CHUNK, CHUNK), lambda: reader.read_small(0, [0], 8)):
             with pytest.raises(StorageError, match="cut short or changed"):
                 read()
 

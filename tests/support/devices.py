@@ -26,6 +26,7 @@ from ntransformer.program.ops import (
     vectors,
 )
 from tests.emulation import EmulatedGpu, find_compiler
+from tests.support.reference import table_rows
 
 
 @dataclass(frozen=True)
@@ -197,8 +198,8 @@ def begin(executor, program, batch):
 
 def run_step(executor, program, stored, subgraphs, batch):
     """Returns the tokens and the logits."""
-    tokens = [token for span in batch.spans for token in span.tokens]
-    executor.begin(batch, np.hstack([stored[table.name][tokens] for table in program.tables]))
+    rows = [table_rows(table, stored[table.name], batch.spans) for table in program.tables]
+    executor.begin(batch, np.hstack(rows))
     for subgraph in subgraphs:
         subgraph.run()
     return executor.finish().tokens, executor.read(program.logits)

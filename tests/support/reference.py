@@ -9,6 +9,7 @@ import numpy as np
 
 from ntransformer.formats.quant import Q1_0, Q2_0
 from ntransformer.program import ops
+from ntransformer.program.ngrams import NgramTable
 
 
 def decode(type, data):
@@ -59,7 +60,9 @@ def turns(rope, positions, factors=None):
     if rope.ramp:
         scale = np.interp(np.arange(rope.dims // 2), rope.ramp, (1, rope.scale))
     frequencies = scale * rope.base ** (-np.arange(0, rope.dims, 2) / rope.dims)
-    return np.outer(positions, frequencies if factors is None else frequencies / factors)
+    return np.outer(
+        np.add(positions, rope.shift), frequencies if factors is None else frequencies / factors
+    )
 
 
 def angles(rope, positions, factors=None):
@@ -118,12 +121,49 @@ def gate(op, src, gates):
     return src * sigmoid(paired[:, :, 1].reshape(src.shape))
 
 
-def convolve(x, weight, earlier=None):
+def convolve(x, weight, earlier=None, dilation=1, then=silu):
     """One sequence. Returns the result and what `earlier` is for the tokens that follow."""
     taps = weight.shape[1]
-    padded = np.vstack([np.zeros((taps - 1, x.shape[1])) if earlier is None else earlier, x])
-    sums = sum(padded[tap : tap + len(x)] * weight[:, tap] for tap in range(taps))
-    return silu(sums), padded[len(x) :]
+    zeros = np.zeros(((taps - 1) * dilation, x.shape[1]))
+    padded = np.vstack([zeros if earlier is None else earlier, x])
+    sums = sum(padded[tap * dilation :][: len(x)] * weight[:, tap] for tap in range(taps))
+    return then(sums), padded[len(x) :]
+
+
+def pool_key(op, x, earlier=None):
+    size = op.dst.width - op.src.width
+    even = np.full((size, op.block), 1 / op.block)
+    mean, state = convolve(x[:, -size:], even, earlier, then=np.asarray)
+    return np.hstack([x[:, :-size], mean, 0 * mean]), state
+
+
+def by_stream(x, width):
+    return x.reshape(len(x), x.shape[1] // width, width)
+
+
+def mix_streams(op, src, gates):
+    return by_stream(src * sigmoid(gates), op.dst.width).mean(1)
+
+
+def add_to_streams(op, src, branch, gates):
+    measures = 2 * sigmoid(gates[:, -op.src.width // op.branch.width :])
+    return src + (measures[..., None] * branch[:, None]).reshape(src.shape)
+
+
+def gate_by_key(op, src, keys, queries):
+    match = by_stream(keys * queries, op.src.width).sum(2, keepdims=True) / np.sqrt(op.src.width)
+    return (src[:, None] * sigmoid(np.sign(match) * np.sqrt(np.abs(match)))).reshape(keys.shape)
+
+
+def table_rows(table, stored, spans):
+    """Each new token's, as they are stored. `stored` has the table's bytes."""
+    if not isinstance(table, NgramTable):
+        tokens = [token for span in spans for token in span.tokens]
+        return np.frombuffer(stored, np.uint8).reshape(table.rows, -1)[tokens]
+    rows = table.rows_for(spans)
+    return (
+        np.frombuffer(stored, np.uint8).reshape(table.stored.rows, -1)[rows].reshape(len(rows), -1)
+    )
 
 
 def delta_rule(op, qkv, gates, decay, decay_bias, norm, state=None):
@@ -146,7 +186,8 @@ def delta_rule(op, qkv, gates, decay, decay_bias, norm, state=None):
         change = rate[token, :, None] * (value - np.einsum("hk,hkv->hv", key, state))
         state = state + key[:, :, None] * change[:, None, :]
         out[token] = np.einsum("hk,hkv->hv", query, state) / np.sqrt(size)
-    return rms_norm(out, norm, op.norm.epsilon).reshape(z.shape) * silu(z), state
+    opening = sigmoid(z) if op.sigmoid_gate else silu(z)
+    return rms_norm(out, norm, op.norm.epsilon).reshape(z.shape) * opening, state
 
 
 def recall(x, earlier=None):
@@ -236,12 +277,36 @@ class KvCache:
         for source, target in moves:
             self._slots[target] = self._slots[source]
 
-    def each_head(self, op, batch, queries, function=attend, sinks=None):
+    def block_scores(self, op, batch, qkv, rotation):
+        """For each row, the indices of the tokens that it sees, and the scores of its blocks."""
+        queries = iter(rotate(by_stream(qkv, op.kv.head_size)[:, : op.heads], rotation))
+        for span in batch.spans:
+            keys = np.array([self._slots[span.slot(index)][0, 0] for index in range(span.end)])
+            for seen in map(np.flatnonzero, visible(span)):
+                products = keys[seen[op.block - 1 :: op.block]] @ next(queries).T
+                yield seen, np.maximum(products, 0).sum(1)
+
+    def index(self, op, batch, qkv, rotation):
+        out = np.zeros((len(qkv), op.dst.width))
+        for row, (seen, scores) in zip(
+            out, self.block_scores(op, batch, qkv, rotation), strict=True
+        ):
+            blocks = [*np.argsort(-scores, kind="stable")[: op.kept], len(scores)]
+            chosen = seen[np.isin(np.arange(len(seen)) // op.block, blocks)]
+            row[: 1 + len(chosen)] = len(chosen), *chosen
+        return out
+
+    def each_head(self, op, batch, queries, function=attend, sinks=None, chosen=None):
         """Applies `function` as Attention applies `attend`."""
         out, first, group = np.empty_like(queries), 0, op.heads // op.kv.heads
         for span in batch.spans:
             rows = slice(first, first + len(span.tokens))
-            seen = visible(span, op.kv.window).repeat(group, axis=0)
+            seen = visible(span, op.kv.window)
+            if chosen is not None:
+                seen = np.array(
+                    [np.isin(range(span.end), c[1 : 1 + int(c[0])]) for c in chosen[rows]]
+                )
+            seen = seen.repeat(group, axis=0)
             held = np.array([self._slots[span.slot(index)] for index in range(span.end)])
             for head, (keys, values) in enumerate(held.transpose(2, 1, 0, 3).copy()):
                 readers = (rows, slice(head * group, (head + 1) * group))
@@ -372,14 +437,28 @@ class Model:
         recurrent = self._recurrent
         match op:
             case ops.Embed():
-                tokens = [token for span in batch.spans for token in span.tokens]
-                return weight(op.table)[tokens] * op.scale
+                rows = table_rows(op.table, self._stored[op.table.name], batch.spans)
+                return decode(op.table.type, rows) * op.scale
             case ops.RopeTable():
                 return angles(op.rope, positions(batch), weight(op.rope.factors))
             case ops.RmsNorm():
-                return (
-                    self._normed(op, values) if op.norm else rms_norm(values[op.src], 1, op.epsilon)
-                )
+                parts = by_stream(values[op.src], op.src.width // op.groups)
+                normed = rms_norm(parts, 1, (op.norm or op).epsilon).reshape(-1, op.src.width)
+                return normed * weight(op.norm.weight) if op.norm else normed
+            case ops.Slice():
+                x = values[op.src][:, op.first : op.first + op.dst.width]
+                return silu(x) if op.activated else x
+            case ops.MixStreams():
+                return mix_streams(op, values[op.src], values[op.gates])
+            case ops.AddToStreams():
+                return add_to_streams(op, values[op.src], values[op.branch], values[op.gates])
+            case ops.GateByKey():
+                return gate_by_key(op, values[op.src], values[op.keys], values[op.queries])
+            case ops.PoolKey():
+                x = values[op.src]
+                return recurrent.run(op.state, batch, lambda rows, s: pool_key(op, x[rows], s))
+            case ops.Index():
+                return self._caches[op.state].index(op, batch, values[op.qkv], values[op.angles])
             case ops.Cap():
                 return op.limit * np.tanh(values[op.src] / op.limit)
             case ops.Add():
@@ -404,7 +483,9 @@ class Model:
             case ops.Attention():
                 cache = self._caches[op.state]
                 queries = cache.store(op, batch, values[op.qkv], values[op.angles])
-                return cache.each_head(op, batch, queries, sinks=weight(op.sinks))
+                return cache.each_head(
+                    op, batch, queries, attend, weight(op.sinks), values.get(op.chosen)
+                )
             case ops.StoreKv():
                 self._caches[op.state].store(op, batch, values[op.qkv], values[op.angles])
                 return np.empty((batch.rows, 0))
@@ -412,7 +493,9 @@ class Model:
                 return gate(op, values[op.src], values[op.gates])
             case ops.Convolve():
                 x, taps = values[op.src][:, : op.dst.width], weight(op.weight)
-                return recurrent.run(op.state, batch, lambda rows, s: convolve(x[rows], taps, s))
+                return recurrent.run(
+                    op.state, batch, lambda rows, s: convolve(x[rows], taps, s, op.dilation)
+                )
             case ops.DeltaRule():
                 qkv, gates = values[op.qkv], values[op.gates]
                 held = [weight(each) for each in (op.decay, op.decay_bias, op.norm.weight)]

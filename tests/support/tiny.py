@@ -1,5 +1,6 @@
 """Tiny GGUF files of any family, with random weights."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,12 +14,21 @@ from ntransformer.formats.architectures.shape import (
     Shape,
     layer_of,
 )
+from ntransformer.formats.architectures.streams import Indexer, Streams, even_ngrams
 from ntransformer.formats.quant import Q8_0
 from ntransformer.formats.synth.random_model import random_model, write_random
 from ntransformer.formats.synth.vocabulary import CHATML
 
-WITH_EXPERTS = ("qwen3moe", "qwen35moe", "qwen3next", "granitemoe", "glm4moe", "gpt-oss")
-WITH_HEADS = ("qwen35", "qwen35moe", "glm4moe")
+WITH_EXPERTS = (
+    "qwen3moe",
+    "qwen35moe",
+    "qwen3next",
+    "qwen4exp",
+    "granitemoe",
+    "glm4moe",
+    "gpt-oss",
+)
+WITH_HEADS = ("qwen35", "qwen35moe", "qwen4exp", "glm4moe")
 
 _GRANITE = {
     "attention.scale": 0.1,
@@ -32,6 +42,7 @@ _SETTINGS = {
     "granitemoe": _GRANITE,
     "qwen35": _QWEN35,
     "qwen35moe": _QWEN35,
+    "qwen4exp": _QWEN35,
     "glm4moe": {"expert_shared_count": 1, "expert_weights_norm": True, "expert_weights_scale": 1.5},
     "muse-glimmer": {
         "attention.sliding_window": 12,
@@ -68,6 +79,7 @@ def write_tiny(
     rope_factors=False,
     head=False,
     merged=False,
+    index_budget=12,
     seed=0,
     alignment=32,
     dialect=CHATML,
@@ -93,10 +105,12 @@ def write_tiny(
     if experts is None and family in WITH_EXPERTS:
         experts = 8
     if shared_ffn is None:
-        shared_ffn = expert_ffn if family in ("glm4moe", "qwen35moe", "qwen3next") else 0
+        shared_ffn = (
+            expert_ffn if family in ("glm4moe", "qwen35moe", "qwen3next", "qwen4exp") else 0
+        )
     mixture = Mixture(experts, used, expert_ffn, shared_ffn, dense_layers=int(family == "glm4moe"))
     head_size = head_size or width // heads
-    recurrent = family in ("qwen35", "qwen35moe", "qwen3next")
+    recurrent = family in ("qwen35", "qwen35moe", "qwen3next", "qwen4exp")
     delta_net = DeltaNet(2, 4, 64, attention_every=2, merged=merged, grouped=family == "qwen3next")
     shape = Shape(
         layers=layers,
@@ -117,6 +131,10 @@ def write_tiny(
         draft_head=DraftHead(own_tables=family == "glm4moe") if head else None,
         settings=_SETTINGS.get(family, {}),
     )
+    if family == "qwen4exp":
+        ngrams = replace(even_ngrams(4, 50, head_size=32, end_token=ord(" ")), layer=0)
+        indexer = Indexer(heads=4, head_size=max(32, head_size // 2), budget=index_budget, block=4)
+        shape = replace(shape, streams=Streams(4, 32), indexer=indexer, ngrams=ngrams)
     extra = {"general.name": "Tiny (random weights)", "general.alignment": alignment}
     type_of = type if callable(type) else lambda name: type
     model = random_model(shape, dialect, type_of, extra | (metadata or {}))

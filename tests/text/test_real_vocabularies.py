@@ -69,7 +69,7 @@ def test_llama3_with_no_pre_or_an_alias(shared, llama3_metadata, pre, caplog):
     metadata = {key: value for key, value in llama3_metadata.items() if key != G + "pre"}
     tokenizer = Tokenizer(metadata | ({G + "pre": pre} if pre else {}))
     assert_expected_ids(tokenizer, shared, "llama-bpe")
-    assert tokenizer.encode("") == [128000]
+    assert tokenizer.encode("") == ([] if pre else [128000])  # SmolLM3's files rely on this.
     assert not caplog.records
 
 

@@ -116,10 +116,12 @@ class SequenceCache:
         tokens = tuple(state.tokens[start:end])
         self._paged.will_write(state, end)
         if self._recurrent is None:
-            return Span(tokens, start, state.pages)
+            return Span(tokens, start, state.pages, earlier=state.earlier)
         self._running[state] = None
         checkpoints = self._recurrent.expect(state, end)
-        return Span(tokens, start, state.pages, None, state.slot or 0, 0, checkpoints)
+        return Span(
+            tokens, start, state.pages, None, state.slot or 0, 0, checkpoints, state.earlier
+        )
 
     def commit(self, state: SequenceState, end: int) -> None:
         """Records that its chain has run."""
@@ -160,8 +162,11 @@ class SequenceCache:
             self.dirty = was_dirty
         # Where nothing changes in place, a tree without forks can run as a chain, with no mask.
         is_chain = self._recurrent is None and tree == tuple(range(-1, len(tokens) - 1))
-        state.tree, shape = tree, None if is_chain else tree
-        return Span(tuple(tokens), start, state.pages, shape, state.slot or 0, state.journal)
+        shape, earlier = None if is_chain else tree, state.earlier
+        state.tree, state.guessed = tree, (*state.guessed, *tokens)
+        return Span(
+            tuple(tokens), start, state.pages, shape, state.slot or 0, state.journal, (), earlier
+        )
 
     def keep(self, paths: Sequence[tuple[SequenceState, Sequence[int]]]) -> None:
         """Commits these nodes, whose tokens the sequences now have, and forgets the others."""
@@ -287,7 +292,7 @@ class SequenceCache:
 
     def _close_trees(self) -> None:
         for state in self._guessing:
-            state.tree, state.most_nodes = (), 0
+            state.tree, state.guessed, state.most_nodes = (), (), 0
             self._paged.trim(state, len(state.tokens))
         self._guessing = []
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from ntransformer.cache.checkpoints import Checkpoint, Occasion
-from ntransformer.program.batch import Capacity, Replay
+from ntransformer.program.batch import LOOKBACK, Capacity, Replay
 
 
 class StateMemory(Protocol):
@@ -60,6 +60,8 @@ class SequenceState:
 
     tree: tuple[int, ...] = ()
     """The parents of the guesses that have run after the computed tokens."""
+    guessed: tuple[int, ...] = ()
+    """Their tokens."""
     most_nodes: int = 0
     journal: int = 0
 
@@ -75,9 +77,14 @@ class SequenceState:
     def is_held(self) -> bool:
         return bool(self.pages)
 
+    @property
+    def earlier(self) -> tuple[int, ...]:
+        """For its next `Span`."""
+        return (*self.tokens[max(0, self.computed - LOOKBACK) : self.computed], *self.guessed)
+
     def clear(self) -> None:
         self.computed = self.most_nodes = self.shared = 0
         self.window, self.anchors = range(0), (0, 0, 0)
-        self.pages = self.tree = ()
+        self.pages = self.tree = self.guessed = ()
         self.slot = self.checkpoint = None
         self.due, self.unfiled = {}, []

@@ -102,7 +102,7 @@ class Calibrator:
     def _norms(self) -> dict[str, NDArray[np.float32]]:
         with closing(FileReader(self._file.paths, direct=False)) as reader:
             return {
-                v.name: np.frombuffer(reader.read_small(v.shard, v.offset, v.nbytes), np.float32)
+                v.name: np.frombuffer(reader.read_small(v.shard, [v.offset], v.nbytes), np.float32)
                 for v in self._program.vectors
             }
 

@@ -14,6 +14,7 @@ from ntransformer.models.llama import llama
 from ntransformer.models.muse_glimmer import muse_glimmer
 from ntransformer.models.qwen2 import qwen2
 from ntransformer.models.qwen3 import qwen3
+from ntransformer.models.qwen4exp import qwen4exp, qwen4exp_draft_head
 from ntransformer.models.qwen35 import qwen35, qwen35_draft_head
 from ntransformer.models.settings import Settings
 from ntransformer.models.smollm3 import smollm3
@@ -32,6 +33,7 @@ FAMILIES: Mapping[str, Callable[[Net], Node]] = MappingProxyType(
         "qwen35": qwen35,
         "qwen35moe": qwen35,
         "qwen3next": qwen35,
+        "qwen4exp": qwen4exp,
         "smollm3": smollm3,
         "muse-glimmer": muse_glimmer,
         "granite": granite,
@@ -45,6 +47,7 @@ FAMILIES: Mapping[str, Callable[[Net], Node]] = MappingProxyType(
 DRAFT_HEADS: Mapping[str, Callable[[Net], Node]] = MappingProxyType(
     {
         **dict.fromkeys(("qwen35", "qwen35moe", "qwen3next"), qwen35_draft_head),
+        "qwen4exp": qwen4exp_draft_head,
         "glm4moe": glm4moe_draft_head,
     }
 )

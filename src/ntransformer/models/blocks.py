@@ -6,6 +6,7 @@ from dataclasses import replace
 from ntransformer.formats.tensor import Tensor
 from ntransformer.models.delta_net import gated_delta_net
 from ntransformer.models.experts import mixture
+from ntransformer.models.indexer import chosen_tokens
 from ntransformer.models.rope import original_context, read_rope
 from ntransformer.models.scope import Scope
 from ntransformer.program.ops import Activation, Rope
@@ -32,7 +33,7 @@ class Block(Scope):
         scale: float | None = None,
         full_every: int = 0,
     ) -> Node:
-        """Biases, a sliding window and a matrix of gates are used where the file has them.
+        """Biases, a window, an indexer and a matrix of gates are used where the file has them.
 
         halves: RoPE pairs a value with the one half the rotated width away, not with its neighbour.
         normed: each query and key has an RMSNorm.
@@ -51,8 +52,12 @@ class Block(Scope):
         moved = rope.dims if halves else 0
         qkv = tracer.qk_norm(projected, heads, kv, moved, (query_norm, key_norm), gated)
         scores = self.vector("attn_sinks.weight", heads) if sinks else None
+        chosen = chosen_tokens(self, x, rope)
+        temperature = self._temperature()
+        is_plain = not (kv.window or temperature[0])
+        self.settings.require(is_plain or not chosen, "an indexer with a window or a temperature")
         mixed = tracer.attend(
-            qkv, heads, kv, rope, scale or size**-0.5, scores, self._temperature()
+            qkv, heads, kv, rope, scale or size**-0.5, scores, temperature, chosen
         )
         if gated:
             mixed = tracer.gate(mixed, projected, size)
@@ -60,8 +65,8 @@ class Block(Scope):
             mixed = tracer.gate(mixed, self.project(x, attn_gate=mixed.width), size)
         return self._end("attention", self.project(mixed, attn_output=x.width))
 
-    def delta_net(self, x: Node) -> Node:
-        return self._end("attention", gated_delta_net(self, x))
+    def delta_net(self, x: Node, *, sigmoid_gate: bool = False) -> Node:
+        return self._end("attention", gated_delta_net(self, x, sigmoid_gate))
 
     def ffn(
         self,

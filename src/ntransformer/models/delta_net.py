@@ -7,7 +7,7 @@ HEAD_SIZES = (16, 32, 64, 128)
 MAX_TAPS = 8
 
 
-def gated_delta_net(block: Scope, x: Node) -> Node:
+def gated_delta_net(block: Scope, x: Node, sigmoid_gate: bool) -> Node:
     settings, tracer = block.settings, block.tracer
     # GGUF borrows the names of Mamba's settings.
     key_heads, heads = settings.count("ssm.group_count"), settings.count("ssm.time_step_rank")
@@ -39,5 +39,5 @@ def gated_delta_net(block: Scope, x: Node) -> Node:
     qkv = tracer.convolve(parts, block.vector("ssm_conv1d.weight", channels, taps))
     decay, bias = block.vector("ssm_a", heads), block.vector("ssm_dt.bias", heads)
     norm = block.rms("ssm_norm", size)
-    mixed = tracer.delta_rule(qkv, parts, key_heads, (decay, bias), norm, grouped)
+    mixed = tracer.delta_rule(qkv, parts, key_heads, (decay, bias), norm, grouped, sigmoid_gate)
     return block.project(mixed, ssm_out=x.width)

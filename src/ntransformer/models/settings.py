@@ -28,6 +28,23 @@ class Settings:
     def count(self, key: str, default: int | None = None) -> int:
         return math.ceil(self.number(key, default))
 
+    def counts(self, key: str, length: int | None = None) -> tuple[int, ...]:
+        """A list of whole numbers from 0 up, or its first `length`."""
+        value = self._get(key)
+        is_whole = isinstance(value, np.ndarray) and value.dtype.kind in "iub"
+        numbers = (
+            tuple(map(int, value[:length])) if isinstance(value, np.ndarray) and is_whole else ()
+        )
+        if not numbers or min(numbers) < 0 or len(numbers) < (length or 0):
+            raise self._fault(key, f"a list of {length or 'some'} counts")
+        return numbers
+
+    def of_layer(self, key: str, layer: int, default: int | None = None) -> int:
+        """A count that files give for each layer, or once for all."""
+        if isinstance(self._get(key), np.ndarray):
+            return self.counts(key, layer + 1)[layer]
+        return self.count(key, default)
+
     def has(self, key: str) -> bool:
         value = self._get(key)
         return value is not None and not (isinstance(value, int | float) and value == 0)

@@ -123,8 +123,7 @@ def _with_tables(
             if is_due and footprint((table,)) <= spare:
                 tiers[table], spare = Tier.RAM, spare - footprint((table,))
         first, *others = tiers.values()
-        last = others[0] if others else Tier.DISK
-        placements[index] = replace(each, table_tier=first, head_table_tier=last)
+        placements[index] = replace(each, table_tier=first, other_table_tiers=tuple(others))
     return placements[0], ModelDraft(placements[1]) if draft else None
 
 

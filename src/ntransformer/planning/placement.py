@@ -92,8 +92,8 @@ class Placement:
     """They get what the matrices that every token needs have left of each tier."""
     mailbox_rows: int = 0
     """The most that there is room to hand to the CPU."""
-    head_table_tier: Tier = Tier.DISK
-    """Of a draft head's own embedding table, if it has one."""
+    other_table_tiers: tuple[Tier, ...] = ()
+    """Of the rest of `Program.tables`. Without them, those stay on the disk."""
     growth: Growth = field(default_factory=Growth)
     level: int = 0
 
@@ -174,7 +174,8 @@ class Placement:
 
     @property
     def table_tiers(self) -> dict[Tensor, Tier]:
-        return dict(zip(self.program.tables, (self.table_tier, self.head_table_tier), strict=False))
+        tables, tiers = self.program.tables, (self.table_tier, *self.other_table_tiers)
+        return dict.fromkeys(tables, Tier.DISK) | dict(zip(tables, tiers, strict=False))
 
     @property
     def tables_in_ram(self) -> list[Tensor]:

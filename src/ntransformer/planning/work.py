@@ -1,7 +1,7 @@
 """What a step of a program reads and launches, wherever its weights lie."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ntransformer.program.frames import FrameLayout
 from ntransformer.program.ops import (
@@ -9,6 +9,8 @@ from ntransformer.program.ops import (
     Convolve,
     DeltaRule,
     Experts,
+    Index,
+    PoolKey,
     Program,
     Remember,
     matrices,
@@ -44,8 +46,10 @@ class Work:
     @classmethod
     def of(cls, program: Program, kv_type: str) -> "Work":
         ops = program.ops
-        kinds = Counter((op.kv, op.heads) for op in ops if isinstance(op, Attention))
-        written = (op.state for op in ops if isinstance(op, Convolve | DeltaRule | Remember))
+        kinds = Counter((_as_read(op), op.heads) for op in ops if isinstance(op, Attention | Index))
+        written = (
+            op.state for op in ops if isinstance(op, Convolve | DeltaRule | PoolKey | Remember)
+        )
         layers = [op.layer for op in ops if isinstance(op, Experts)]
         return cls(
             len(ops),
@@ -63,3 +67,10 @@ class Work:
             range(layers[0], layers[-1] + 1) if layers else range(0),
             FrameLayout.of(program, kv_type),
         )
+
+
+def _as_read(op: Attention | Index) -> KvState:
+    """A state that costs as much if it is read in the usual way."""
+    if isinstance(op, Index):  # Only keys, and one in each block.
+        return replace(op.kv, head_size=max(32, op.kv.head_size // (2 * op.block) // 32 * 32))
+    return replace(op.kv, window=op.chosen.width) if op.chosen else op.kv

@@ -14,6 +14,9 @@ MAX_PENALIZED = 64
 
 MAX_RANKED = 16
 
+LOOKBACK = 7
+"""The most tokens before a new one that its embedding may depend on."""
+
 MOST_TREE_NODES, MOST_LISTED_PAGES = 1 << 14, 1 << 18
 """Of all spans of a batch together. The second gives way to a pool that is larger still."""
 
@@ -113,6 +116,8 @@ class Span:
     checkpoints: tuple[tuple[int, int], ...] = ()
     """Of a chain: (length, slot), rising, with start < length <= end. Each slot is given the
     recurrent states as they are after that many of the sequence's tokens."""
+    earlier: tuple[int, ...] = ()
+    """The chain's last `LOOKBACK` tokens before the new ones, and then the tree's earlier nodes."""
 
     @property
     def end(self) -> int:

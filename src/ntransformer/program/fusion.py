@@ -29,7 +29,7 @@ def fuse(program: Program) -> Program:
     graph = _Graph(program)
     for index in range(len(program.ops)):
         match op := graph.ops[index]:
-            case RmsNorm(norm=Norm() as norm) if graph.can_norm(op.dst):
+            case RmsNorm(norm=Norm() as norm, groups=1) if graph.can_norm(op.dst):
                 del graph.ops[index]
                 graph.norm_readers(op.dst, op.src, norm)
             case Activate() | Scale() | Add():

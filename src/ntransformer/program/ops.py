@@ -60,6 +60,8 @@ class Rope:
     """YaRN: pairs up to the first number have a scale of 1, pairs from the second on have `scale`,
     and between them it changes linearly."""
     magnitude: float = 1.0
+    shift: int = 0
+    """Added to the position."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,6 +88,8 @@ class RmsNorm:
     norm: Norm | None
     epsilon: float = 0.0
     """In place of a `norm`, for one with no weight."""
+    groups: int = 1
+    """So many equal parts of a row are each normed by themselves."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,6 +130,45 @@ class Concatenate:
 
     left: Value
     right: Value
+    dst: Value
+
+
+@dataclass(frozen=True, slots=True)
+class Slice:
+    """The columns from `first` on, or if `activated` their SiLU."""
+
+    src: Value
+    dst: Value
+    first: int
+    activated: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class MixStreams:
+    """The mean of src · sigmoid(gates) over the streams, which stand side by side in both."""
+
+    src: Value
+    gates: Value
+    dst: Value
+
+
+@dataclass(frozen=True, slots=True)
+class AddToStreams:
+    """Adds branch · 2 sigmoid(g) to each stream of `src`. `gates` ends with a g for each."""
+
+    src: Value
+    branch: Value
+    gates: Value
+    dst: Value
+
+
+@dataclass(frozen=True, slots=True)
+class GateByKey:
+    """For each stream, src · sigmoid(sign(m) · sqrt(|m|)), where m = key @ query / sqrt(width)."""
+
+    src: Value
+    keys: Value
+    queries: Value
     dst: Value
 
 
@@ -190,6 +233,8 @@ class Attention:
     growth: float = 0.0
     period: int = 1
     """A query at position p is also multiplied by 1 + growth · ln(1 + floor(p / period))."""
+    chosen: Value | None = None
+    """From `Index`. Each token then sees only those, and there is no window or growth."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -202,6 +247,41 @@ class StoreKv:
     heads: int
     kv: KvState
     state: int
+
+
+@dataclass(frozen=True, slots=True)
+class PoolKey:
+    """`src` has queries and then one key. `dst` has the queries, the mean of that key and those of
+    the `block` - 1 tokens before it, and a value of zeros. The state is a `History` of the key."""
+
+    src: Value
+    dst: Value
+    block: int
+    state: int
+
+
+@dataclass(frozen=True, slots=True)
+class Index:
+    """Chooses what each token attends to, by the keys that `StoreKv` has left in a state.
+
+    Positions form blocks, and a block has the key of its last one. Its score is the sum of the
+    positive products with the token's rotated queries. A token gets its best whole blocks, the
+    earliest among equals, and the unfinished one. `dst` has the count of those tokens, their
+    indices in the sequence by rising position, and then zeros.
+    """
+
+    qkv: Value
+    angles: Value
+    dst: Value
+    heads: int
+    kv: KvState
+    state: int
+    block: int
+
+    @property
+    def kept(self) -> int:
+        """The most whole blocks."""
+        return self.dst.width // self.block - 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -221,14 +301,16 @@ class Gate:
 class Convolve:
     """silu of a causal convolution along the tokens, of each of the first `dst.width` values.
 
-    `weight` is [channels, taps], the last tap for the newest token. The inputs that later tokens
-    need are kept in `Program.recurrents[state]`, a `History` of taps - 1 rows.
+    `weight` is [channels, taps], of any float type, and its last tap is for the newest token. The
+    taps are `dilation` tokens apart. The inputs that later tokens need are kept in
+    `Program.recurrents[state]`, a `History`.
     """
 
     src: Value
     weight: Tensor
     dst: Value
     state: int
+    dilation: int = 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -257,6 +339,8 @@ class DeltaRule:
     norm: Norm
     state: int
     grouped: bool = False
+    sigmoid_gate: bool = False
+    """sigmoid(z) in place of silu(z)."""
 
     @property
     def head_size(self) -> int:
@@ -469,10 +553,16 @@ Op = (
     | Cap
     | Activate
     | Concatenate
+    | Slice
+    | MixStreams
+    | AddToStreams
+    | GateByKey
     | Linear
     | QkNorm
     | Attention
     | StoreKv
+    | PoolKey
+    | Index
     | Gate
     | Convolve
     | DeltaRule
@@ -513,6 +603,8 @@ class Program:
     draft: "Program | None" = None
     """Guesses at the next tokens on this program's executor: a draft head, or the model's own
     resident part. It has these states and these logits, and otherwise values of its own."""
+    hidden: Value | None = None
+    """What a draft head is to read, if that is not the normed input of the output matrix."""
 
     @property
     def every_op(self) -> tuple[Op, ...]:
@@ -530,7 +622,7 @@ class Program:
 
     @property
     def tables(self) -> list[Tensor]:
-        """The model's embedding table, and then a draft head's if that has its own."""
+        """The model's embedding table, then any `NgramTable`, and a draft head's own."""
         return list(dict.fromkeys(op.table for op in self.every_op if isinstance(op, Embed)))
 
     @property
@@ -586,7 +678,7 @@ def matrices(op: Op) -> tuple[Tensor, ...]:
 
 
 def vectors(op: Op) -> tuple[Tensor, ...]:
-    """The op's small F32 weights, which are always resident."""
+    """The op's small float weights, which are always resident."""
     held: tuple[Tensor | Norm | None, ...] = ()
     match op:
         case Linear():

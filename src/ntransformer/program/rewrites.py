@@ -14,6 +14,7 @@ from ntransformer.program.ops import (
     Embed,
     GatherRows,
     Group,
+    Index,
     Linear,
     Op,
     Program,
@@ -135,23 +136,25 @@ def with_head(program: Program, head: Program) -> Program:
     pass ends with the head's ops as far as storing that, and remembers the last hidden state. The
     head's state is then kept, reused and saved with the model's, and never has to catch up.
     """
-    (hidden,) = (op for op in program.ops if isinstance(op, GatherRows))
-    (output,) = (op for op in program.ops if isinstance(op, Linear) and op.src == hidden.dst)
     (recall,) = (op for op in head.ops if isinstance(op, Recall))
     attention = next(op for op in head.ops if isinstance(op, Attention))
-    before = head.ops[: head.ops.index(attention)]
+    before = [op for op in head.ops[: head.ops.index(attention)] if not isinstance(op, Index)]
     ids = count(_next_id(program))
 
-    normed = Value(next(ids), hidden.src.width)
-    assert output.norm is not None
-    added: list[Op] = [RmsNorm(hidden.src, normed, output.norm)]
+    added: list[Op] = []
+    if (hidden := program.hidden) is None:
+        (last,) = (op for op in program.ops if isinstance(op, GatherRows))
+        (output,) = (op for op in program.ops if isinstance(op, Linear) and op.src == last.dst)
+        assert output.norm is not None
+        hidden = Value(next(ids), last.src.width)
+        added.append(RmsNorm(last.src, hidden, output.norm))
     names = {op.dst: replace(op.dst, id=next(ids)) for op in before}
     for op in (with_values(op, names) for op in before):
-        added.append(replace(op, src=normed) if isinstance(op, Recall) else op)
+        added.append(replace(op, src=hidden) if isinstance(op, Recall) else op)
     qkv, angles = names[attention.qkv], names[attention.angles]
     added += (
         StoreKv(qkv, angles, Value(next(ids), 0), attention.heads, attention.kv, attention.state),
-        Remember(normed, Value(next(ids), 0), recall.state),
+        Remember(hidden, Value(next(ids), 0), recall.state),
     )
     ops = (*program.ops, *added)
     groups = (*program.groups, Group("mtp", None, range(len(program.ops), len(ops))))

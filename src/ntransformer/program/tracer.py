@@ -11,6 +11,7 @@ from ntransformer.program.ops import (
     Activate,
     Activation,
     Add,
+    AddToStreams,
     Attention,
     Cap,
     CombineExperts,
@@ -20,11 +21,15 @@ from ntransformer.program.ops import (
     Embed,
     Experts,
     Gate,
+    GateByKey,
     GatherRows,
     Group,
+    Index,
     Linear,
+    MixStreams,
     Norm,
     Op,
+    PoolKey,
     Program,
     QkNorm,
     Recall,
@@ -34,7 +39,9 @@ from ntransformer.program.ops import (
     RopeTable,
     Route,
     Scale,
+    Slice,
     Stack,
+    StoreKv,
     Value,
 )
 from ntransformer.program.states import DeltaState, History, KvState, RecurrentState
@@ -74,6 +81,7 @@ class Tracer:
         self._first_route = len(after.experts) if after else 0
         self._angles: dict[Rope, Value] = {}
         self._routes: dict[Value, int] = {}
+        self._hidden: Value | None = None
 
     def has(self, name: str) -> bool:
         return name in self._tensors
@@ -125,8 +133,8 @@ class Tracer:
     def embed(self, table: Tensor) -> Node:
         return self._emit(Embed(table, self._value(table.columns)))
 
-    def norm(self, x: Node, norm: Norm) -> Node:
-        return self._emit(RmsNorm(x.value, self._like(x, x.width), norm))
+    def norm(self, x: Node, norm: Norm, groups: int = 1) -> Node:
+        return self._emit(RmsNorm(x.value, self._like(x, x.width), norm, groups=groups))
 
     def plain_norm(self, x: Node, epsilon: float) -> Node:
         return self._emit(RmsNorm(x.value, self._like(x, x.width), None, epsilon))
@@ -143,6 +151,27 @@ class Tracer:
     def concatenate(self, left: Node, right: Node) -> Node:
         dst = self._like(left, left.width + right.width)
         return self._emit(Concatenate(left.value, right.value, dst))
+
+    def slice(self, x: Node, first: int, width: int) -> Node:
+        return self._emit(Slice(x.value, self._like(x, width), first))
+
+    def silu(self, x: Node, width: int) -> Node:
+        """Of its first columns."""
+        return self._emit(Slice(x.value, self._like(x, width), 0, activated=True))
+
+    def mix_streams(self, streams: Node, gates: Node, count: int) -> Node:
+        dst = self._like(streams, streams.width // count)
+        return self._emit(MixStreams(streams.value, gates.value, dst))
+
+    def add_to_streams(self, streams: Node, branch: Node, gates: Node) -> Node:
+        """The sum joins the group that made the branch."""
+        dst = self._value(streams.width)
+        total = self._emit(AddToStreams(streams.value, branch.value, gates.value, dst))
+        self._extend_last_group()
+        return total
+
+    def gate_by_key(self, x: Node, keys: Node, queries: Node) -> Node:
+        return self._emit(GateByKey(x.value, keys.value, queries.value, self._value(keys.width)))
 
     def qk_norm(
         self,
@@ -168,22 +197,34 @@ class Tracer:
         scale: float,
         sinks: Tensor | None,
         temperature: tuple[float, int] = (0.0, 1),
+        chosen: Node | None = None,
     ) -> Node:
         """`temperature` is `Attention`'s growth and period."""
-        if rope not in self._angles:
-            self._angles[rope] = self._emit(RopeTable(rope, self._value(rope.dims))).value
-        self._states.append(kv)
-        dst, state = self._value(heads * kv.head_size), len(self._states) - 1
-        angles = self._angles[rope]
+        angles, state = self._turning(rope), self._paged(kv)
+        dst = self._value(heads * kv.head_size)
         op = Attention(qkv.value, angles, dst, heads, kv, state, scale, sinks, *temperature)
-        return self._emit(op)
+        return self._emit(replace(op, chosen=chosen.value) if chosen else op)
+
+    def pool_key(self, x: Node, size: int, block: int) -> Node:
+        state = self._recurrent(History(size, block - 1))
+        return self._emit(PoolKey(x.value, self._value(x.width + size), block, state))
+
+    def index(
+        self, qkv: Node, heads: int, kv: KvState, rope: Rope, block: int, budget: int
+    ) -> Node:
+        """A block's key turns as if it stood at the block's first position."""
+        behind, state = self._turning(replace(rope, shift=1 - block)), self._paged(kv)
+        self._emit(StoreKv(qkv.value, behind, self._value(0), heads, kv, state))
+        angles = self._turning(rope)
+        dst = self._value(budget + block)
+        return self._emit(Index(qkv.value, angles, dst, heads, kv, state, block))
 
     def gate(self, x: Node, gates: Node, head_size: int) -> Node:
         return self._emit(Gate(x.value, gates.value, self._value(x.width), head_size))
 
-    def convolve(self, x: Node, weight: Tensor) -> Node:
-        state = self._recurrent(History(weight.rows, weight.columns - 1))
-        return self._emit(Convolve(x.value, weight, self._value(weight.rows), state))
+    def convolve(self, x: Node, weight: Tensor, dilation: int = 1) -> Node:
+        state = self._recurrent(History(weight.rows, (weight.columns - 1) * dilation))
+        return self._emit(Convolve(x.value, weight, self._value(weight.rows), state, dilation))
 
     def delta_rule(
         self,
@@ -192,14 +233,14 @@ class Tracer:
         key_heads: int,
         decay: tuple[Tensor, Tensor],
         norm: Norm,
-        grouped: bool,
+        *forms: bool,
     ) -> Node:
-        """`decay` comes with its bias."""
+        """`decay` comes with its bias. The `forms` are the op's last fields."""
         heads = decay[0].columns
         size = qkv.width // (2 * key_heads + heads)
         dst, state = self._value(heads * size), self._recurrent(DeltaState(heads, size))
         values = qkv.value, gates.value, dst
-        return self._emit(DeltaRule(*values, key_heads, heads, *decay, norm, state, grouped))
+        return self._emit(DeltaRule(*values, key_heads, heads, *decay, norm, state, *forms))
 
     def route(
         self,
@@ -239,7 +280,12 @@ class Tracer:
     def remember(self, x: Node, state: int) -> None:
         self._emit(Remember(x.value, self._value(0), state))
 
+    def show_to_draft_head(self, x: Node) -> None:
+        self._hidden = x.value
+
     def gather(self, x: Node) -> Node:
+        if x.value.per_output:
+            return x
         return self._emit(GatherRows(x.value, self._value(x.width, per_output=True)))
 
     def add(self, x: Node, branch: Node) -> Node:
@@ -282,11 +328,21 @@ class Tracer:
         if self._groups:
             self._extend_last_group()
         ops, groups, states = tuple(self._ops), tuple(self._groups), tuple(self._states)
-        return fuse(Program(ops, groups, states, logits.value, tuple(self._recurrents)))
+        recurrents = tuple(self._recurrents)
+        return fuse(Program(ops, groups, states, logits.value, recurrents, hidden=self._hidden))
 
     def _extend_last_group(self) -> None:
         last = self._groups[-1]
         self._groups[-1] = replace(last, ops=range(last.ops.start, len(self._ops)))
+
+    def _turning(self, rope: Rope) -> Value:
+        if rope not in self._angles:
+            self._angles[rope] = self._emit(RopeTable(rope, self._value(rope.dims))).value
+        return self._angles[rope]
+
+    def _paged(self, kv: KvState) -> int:
+        self._states.append(kv)
+        return len(self._states) - 1
 
     def _recurrent(self, state: RecurrentState) -> int:
         self._recurrents.append(state)

@@ -84,8 +84,7 @@ class Interpreter:
         """A running count of bytes."""
 
     def step(self, batch: Batch, drafting: bool) -> StepResult:
-        began, tokens = perf_counter(), [token for span in batch.spans for token in span.tokens]
-        rows = len(tokens)
+        began, rows = perf_counter(), batch.rows
         bound = self._by_rows.get((drafting, rows)) or self._choose(drafting, rows)
         cache = self.cache if bound.cached_layers else None
         hand_off = self.hand_off if bound.is_served or bound.dealing else None
@@ -98,7 +97,7 @@ class Interpreter:
                 cache.begin(batch, bound.cached_layers, bound.dealing)
             if hand_off is not None:
                 hand_off.begin(rows, serve=bound.is_served)
-            self._executor.begin(batch, self._weights.embeddings(tokens))
+            self._executor.begin(batch, self._weights.embeddings(batch.spans, drafting))
             posted = 0
             for op, jobs, action in bound.actions:
                 if op not in self._left_out:

@@ -13,6 +13,8 @@ from ntransformer.formats.tensor import Tensor
 from ntransformer.planning.packing import BLOCK, footprint, pack
 from ntransformer.planning.placement import Placement, Tier
 from ntransformer.planning.schedule import Slot
+from ntransformer.program.batch import Span
+from ntransformer.program.ngrams import NgramTable
 from ntransformer.program.ops import matrices, vectors
 from ntransformer.progress import Progress, silent
 from ntransformer.runtime.experts.store import Store
@@ -146,9 +148,17 @@ class Weights:
             return pack(tensors, self.disk_ring + slot.offset, on_host=True)
         return pack(tensors, self.link_ring + slot.offset, on_host=slot.op in self.landing)
 
-    def embeddings(self, tokens: Sequence[int]) -> NDArray[np.uint8]:
+    def embeddings(self, spans: Sequence[Span], drafting: bool) -> NDArray[np.uint8]:
         """A token's rows of all the tables, side by side."""
-        rows = [self._rows(table, tokens) for table in self._tables]
+        tokens, rows = [token for span in spans for token in span.tokens], []
+        for table in self._tables:
+            if not isinstance(table, NgramTable):
+                rows.append(self._rows(table, tokens))
+            elif drafting:  # A draft head has no use for them, and they may be on the disk.
+                rows.append(np.zeros((len(tokens), table.row_bytes), np.uint8))
+            else:
+                wanted = table.rows_for(spans).ravel().tolist()
+                rows.append(self._rows(table.stored, wanted).reshape(len(tokens), -1))
         return np.hstack(rows) if len(rows) > 1 else rows[0]
 
     def _matrices(self, ops: Iterable[int]) -> list[Tensor]:
@@ -180,8 +190,8 @@ class Weights:
         """From RAM if the table is there, and else from the file."""
         size, address = table.row_bytes, self.on_host.get(table.name)
         if address is None:
-            read = self._reader.read_small
-            rows = b"".join(read(table.shard, table.offset + t * size, size) for t in tokens)
+            offsets = [table.offset + token * size for token in tokens]
+            rows = self._reader.read_small(table.shard, offsets, size)
             return np.frombuffer(rows, np.uint8).reshape(-1, size)
         if table.name not in self._views:
             whole = np.frombuffer(view(address, table.nbytes), np.uint8)

@@ -124,11 +124,14 @@ class FileReader:
                 futures.append(self._submit(pool, self._files[extent.shard], *chunk))
         return _Chunks(futures)
 
-    def read_small(self, shard: int, offset: int, nbytes: int) -> bytes:
+    def read_small(self, shard: int, offsets: Sequence[int], nbytes: int) -> bytes:
         file = self._files[shard]
         try:
-            data = os.pread(file.buffered, nbytes, offset)
-            file.check(len(data) == nbytes)
+            # Asked for all at once, the drive serves them side by side.
+            for offset in offsets[1:]:
+                os.posix_fadvise(file.buffered, offset, nbytes, os.POSIX_FADV_WILLNEED)
+            data = b"".join(os.pread(file.buffered, nbytes, offset) for offset in offsets)
+            file.check(len(data) == len(offsets) * nbytes)
         except OSError as error:
             raise file.failure(error) from error
         return data

@@ -31,8 +31,8 @@ class Reader(Protocol):
         `early` ones are not needed yet. They keep closely to their order, and hold up no other.
         """
 
-    def read_small(self, shard: int, offset: int, nbytes: int) -> bytes:
-        """For a few kilobytes that are needed now, ahead of all queued reads."""
+    def read_small(self, shard: int, offsets: Sequence[int], nbytes: int) -> bytes:
+        """So many bytes from each offset, for rows that are needed now, ahead of queued reads."""
 
     def cancel(self) -> None:
         """Drops queued reads, and returns once nothing more will be written to memory."""

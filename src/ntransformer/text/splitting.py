@@ -56,10 +56,10 @@ _DEEPSEEK_V3 = (
     + _SPACES,
 )
 _FAMILIES = {
-    "llama-bpe llama3 llama-v3 smaug-bpe falcon3 falcon-h1 pixtral lfm2": Splitting(
+    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 pixtral lfm2": Splitting(
         _by_letters(_THREE_DIGITS), whole_words=True, add_bos=True
     ),
-    "glm4 glm5": Splitting(_by_letters(_THREE_DIGITS), whole_words=True),
+    "glm4 glm5 smaug-bpe": Splitting(_by_letters(_THREE_DIGITS), whole_words=True),
     "dbrx chatglm-bpe": Splitting(_by_letters(_THREE_DIGITS)),
     "qwen2 deepseek-r1-qwen stablelm2 hunyuan megrez": Splitting(_by_letters(_DIGIT)),
     "qwen35": Splitting(_by_letters(_DIGIT, letter=r"\p{L}\p{M}")),

@@ -39,8 +39,9 @@ class Lowering:
             case ops.RmsNorm():
                 norm = self._norm(op.norm) if op.norm else C.Norm(epsilon=op.epsilon)
                 if op.norm:
-                    _check_lanes(op.norm.weight.name, op.dst.width)
-                return "rms_norm", C.RmsNorm(**self._values(op), **_shape(op.dst), norm=norm)
+                    _check_lanes(op.norm.weight.name, op.dst.width // op.groups)
+                fields = self._values(op) | _shape(op.dst)
+                return "rms_norm", C.RmsNorm(**fields, norm=norm, groups=op.groups)
             case ops.Add():
                 return "add", C.Add(**self._values(op), **_shape(op.dst))
             case ops.Scale():
@@ -51,12 +52,28 @@ class Lowering:
                 return "activate", C.Activate(**self._values(op), **_shape(op.dst), activation=kind)
             case ops.Concatenate():
                 return "concatenate", self._concatenate(op)
+            case ops.Slice():
+                fields = {"src_width": op.src.width, "first": op.first, "activated": op.activated}
+                return "slice", C.Slice(**self._values(op), **_shape(op.dst), **fields)
+            case ops.MixStreams():
+                fields = _shape(op.dst) | _streams(op.src, op.dst)
+                return "mix_streams", C.MixStreams(**self._values(op), **fields)
+            case ops.AddToStreams():
+                fields = _streams(op.src, op.branch) | {"gates_width": op.gates.width}
+                return "add_to_streams", C.AddToStreams(**self._values(op), **fields)
+            case ops.GateByKey():
+                return "gate_by_key", C.GateByKey(**self._values(op), **_streams(op.dst, op.src))
             case ops.Linear():
                 return "linear", self._linear(op)
             case ops.QkNorm():
                 return "qk_norm", self._qk_norm(op)
             case ops.Attention():
-                return "attention", self._attention(op)
+                return "sparse_attention" if op.chosen else "attention", self._attention(op)
+            case ops.Index():
+                return "index", self._index(op)
+            case ops.PoolKey():
+                history, width = self.recurrents[op.state], op.src.width
+                return "pool_key", C.PoolKey(**self._values(op), history=history, src_width=width)
             case ops.StoreKv():
                 return "store_kv", self._store_kv(op)
             case ops.Gate():
@@ -126,6 +143,7 @@ class Lowering:
             ramp_end=ramp_end,
             magnitude=rope.magnitude,
             dims=rope.dims,
+            shift=rope.shift,
         )
 
     def _concatenate(self, op: ops.Concatenate) -> Any:
@@ -165,7 +183,7 @@ class Lowering:
             gated=op.gated,
         )
 
-    def _store_kv(self, op: ops.StoreKv | ops.Attention) -> Any:
+    def _store_kv(self, op: ops.StoreKv | ops.Attention | ops.Index) -> Any:
         kv = self.states[op.state]
         return C.Attention(**self._values(op), kv=kv, heads=op.heads, rotated=op.angles.width)
 
@@ -173,6 +191,12 @@ class Lowering:
         arguments = self._store_kv(op)
         arguments.window, arguments.scale = min(op.kv.window or NO_WINDOW, NO_WINDOW), op.scale
         arguments.growth, arguments.period = op.growth, op.period
+        arguments.chosen_width = op.chosen.width if op.chosen else 0
+        return arguments
+
+    def _index(self, op: ops.Index) -> Any:
+        arguments = self._store_kv(op)
+        arguments.block, arguments.chosen_width = op.block, op.dst.width
         return arguments
 
     def _gate(self, op: ops.Gate) -> Any:
@@ -185,8 +209,13 @@ class Lowering:
         _check_lanes(op.weight.name, op.dst.width)
         if (taps := op.weight.columns) > (most := C.constants["MAX_TAPS"]):
             raise ModelError(f"{op.weight.name} has {taps} taps; at most {most} are supported.")
-        history = self.recurrents[op.state]
-        return C.Convolve(**self._values(op), history=history, src_width=op.src.width)
+        return C.Convolve(
+            **self._values(op),
+            history=self.recurrents[op.state],
+            src_width=op.src.width,
+            weight_type=op.weight.type.code,
+            dilation=op.dilation,
+        )
 
     def _delta_rule(self, op: ops.DeltaRule) -> Any:
         _check_head_size(op.head_size)
@@ -196,6 +225,7 @@ class Lowering:
             norm=self._norm(op.norm),
             key_heads=op.key_heads,
             grouped=op.grouped,
+            sigmoid_gate=op.sigmoid_gate,
             gates_width=op.gates.width,
         )
 
@@ -241,6 +271,10 @@ class Lowering:
 
 def _shape(value: Value) -> dict[str, int]:
     return {"width": value.width, "per_output": value.per_output}
+
+
+def _streams(every: Value, one: Value) -> dict[str, int]:
+    return {"width": one.width, "streams": every.width // one.width}
 
 
 def _check_lanes(name: str, width: int) -> None:

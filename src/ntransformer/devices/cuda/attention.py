@@ -1,4 +1,4 @@
-"""Picks and sizes the kernels of Attention and StoreKv. The sizes mirror attention.cu."""
+"""Picks and sizes the kernels that read or write KV. The sizes mirror attention.cu."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,7 +9,7 @@ from ntransformer.devices.cuda.step import TALL_DEPTH, TALL_ROWS, TILE_ROWS, WID
 from ntransformer.devices.cuda.workspace import SPLIT_COUNTERS, SPLIT_QUERY_ROWS
 from ntransformer.program.batch import Capacity
 from ntransformer.program.frames import Place
-from ntransformer.program.ops import Attention, StoreKv
+from ntransformer.program.ops import Attention, Index, Program, StoreKv
 
 LEAST_RANGE = 256
 """Keys are not split more finely: merging ranges costs as much as attending to this many."""
@@ -42,22 +42,41 @@ def tiling(head_size: int, tile_rows: int, int8: bool) -> Tiling:
     return Tiling(keys, 2, warps, 1, 8 // warps)
 
 
+def widest_group(program: Program) -> int:
+    """Of query heads that share a KV head. Tiles are cut for it."""
+    attentions = (op for op in program.every_op if isinstance(op, Attention | StoreKv))
+    return max((op.heads // op.kv.heads for op in attentions), default=1)
+
+
 def kernels(op: Attention, capacity: Capacity) -> set[Kernel]:
-    rows = (rows for rows in TILE_ROWS if rows >= op.heads // op.kv.heads)
+    rows = (_own_rows(op, rows) for rows in TILE_ROWS if rows >= op.heads // op.kv.heads)
     rows = (each for each in rows if each < TALL_ROWS or capacity.context > TALL_DEPTH)
     return {store_kernel(op, capacity), *(_attention_kernel(op, capacity, each) for each in rows)}
 
 
 def launches(
-    op: Attention | StoreKv, shape: Shape, arguments: bytes, capacity: Capacity, traits: Traits
+    op: Attention | StoreKv | Index,
+    shape: Shape,
+    tile_tokens: int,
+    arguments: bytes,
+    capacity: Capacity,
+    traits: Traits,
 ) -> Iterator[Launch]:
-    if isinstance(op, StoreKv) or shape.tile_rows >= WIDE_ROWS:
+    if isinstance(op, Index):
+        threads, room = (STRUCTS.constants[f"INDEX_{name}"] for name in ("THREADS", "ROOM"))
+        shared = 4 * (op.heads * op.kv.head_size + 2 * room + threads // 16)
+        grid = (shape.tiles * tile_tokens, 1, 1)
+        yield Launch(index_kernel(op, capacity), grid, threads, shared, arguments)
+        return
+    if isinstance(op, StoreKv) or not _stores(op, shape.tile_rows):
         yield Launch(store_kernel(op, capacity), (shape.tiles, op.kv.heads, 1), 256, 0, arguments)
     if isinstance(op, StoreKv):
         return
 
-    int8, jobs = capacity.kv_type == "q8_0", shape.tiles * op.kv.heads
-    sizes = tiling(op.kv.head_size, shape.tile_rows, int8)
+    tiles, rows = shape.tiles * (tile_tokens if op.chosen else 1), _own_rows(op, shape.tile_rows)
+    int8, jobs = capacity.kv_type == "q8_0", tiles * op.kv.heads
+    sizes = tiling(op.kv.head_size, rows, int8)
+    seen = op.chosen.width if op.chosen else op.kv.window or capacity.context
     # Only decoding splits the keys. A prompt's bits then do not depend on how it is chunked.
     ranges = 1
     if shape.decoding:
@@ -66,13 +85,21 @@ def launches(
             MOST_RANGES,
             sizes.blocks * traits.multiprocessors // jobs,
             places * MERGED_AT_ONCE // (MERGED_AT_ONCE + 1) - 1,
-            -(-min(capacity.context, op.kv.window or capacity.context) // LEAST_RANGE),
+            -(-min(capacity.context, seen) // LEAST_RANGE),
         )
-    grid, warps = (shape.tiles, op.kv.heads, max(1, ranges)), sizes.query_warps * sizes.key_warps
-    shared = _shared_bytes(op.kv.head_size, shape.tile_rows, int8)
-    yield Launch(
-        _attention_kernel(op, capacity, shape.tile_rows), grid, 32 * warps, shared, arguments
-    )
+    grid, warps = (tiles, op.kv.heads, max(1, ranges)), sizes.query_warps * sizes.key_warps
+    shared = _shared_bytes(op.kv.head_size, rows, int8)
+    yield Launch(_attention_kernel(op, capacity, rows), grid, 32 * warps, shared, arguments)
+
+
+def _own_rows(op: Attention, tile_rows: int) -> int:
+    """Tokens that each read other keys cannot share a tile."""
+    group = op.heads // op.kv.heads
+    return next(rows for rows in TILE_ROWS if rows >= group) if op.chosen else tile_rows
+
+
+def _stores(op: Attention, tile_rows: int) -> bool:
+    return tile_rows < WIDE_ROWS and not op.chosen
 
 
 def _shared_bytes(head_size: int, tile_rows: int, int8: bool) -> int:
@@ -93,10 +120,15 @@ def stage(tables: int, place: Place) -> Launch:
     return Launch(STAGE_KV, (STAGING_BLOCKS, 1, 1), threads, 0, bytes(arguments))
 
 
-def store_kernel(op: Attention | StoreKv, capacity: Capacity) -> Kernel:
+def store_kernel(op: Attention | StoreKv | Index, capacity: Capacity) -> Kernel:
     int8 = int(capacity.kv_type == "q8_0")
     sizes = (("HEAD_SIZE", op.kv.head_size), ("ROTATED_PAIRS", op.angles.width // 2))
     return Kernel("store_kv", (*sizes, ("KV_INT8", int8)))
+
+
+def index_kernel(op: Index, capacity: Capacity) -> Kernel:
+    sizes = (("HEADS", op.heads), ("BLOCK", op.block), ("KEPT", op.kept))
+    return Kernel("choose_blocks", store_kernel(op, capacity).defines + sizes)
 
 
 def _attention_kernel(op: Attention, capacity: Capacity, tile_rows: int) -> Kernel:
@@ -105,7 +137,8 @@ def _attention_kernel(op: Attention, capacity: Capacity, tile_rows: int) -> Kern
     defines = (
         ("GROUP", op.heads // op.kv.heads),
         *zip(map(str.upper, Tiling._fields), sizes, strict=True),
-        ("STORES", int(tile_rows < WIDE_ROWS)),
+        ("STORES", int(_stores(op, tile_rows))),
+        ("SPARSE", int(op.chosen is not None)),
         ("SPLITS", int(tile_rows < TALL_ROWS)),
         ("LEAST_RANGE", LEAST_RANGE),
         ("GROWS", int(op.growth != 0)),

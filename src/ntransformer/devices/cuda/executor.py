@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ntransformer.devices.base import Fence, non_finite_logits
 from ntransformer.devices.cuda import lowering
+from ntransformer.devices.cuda.attention import widest_group
 from ntransformer.devices.cuda.gpu import STRUCTS, Gpu, Graph, Launch
 from ntransformer.devices.cuda.planes import KvPlanes
 from ntransformer.devices.cuda.states import RecurrentStates
@@ -20,7 +21,7 @@ from ntransformer.devices.pages import PageTable
 from ntransformer.errors import ModelError
 from ntransformer.program.batch import MAX_RANKED, Batch, Capacity, Replay, StepResult
 from ntransformer.program.mailbox import POSTED
-from ntransformer.program.ops import Attention, Op, Program, StoreKv, Value
+from ntransformer.program.ops import Op, Program, Value
 from ntransformer.progress import Progress
 from ntransformer.storage.memory import view
 
@@ -86,8 +87,7 @@ class CudaExecutor:
     def __init__(
         self, gpu: Gpu, program: Program, capacity: Capacity, progress: Progress, link_rate: float
     ) -> None:
-        attentions = [op for op in program.every_op if isinstance(op, Attention | StoreKv)]
-        group = max((op.heads // op.kv.heads for op in attentions), default=1)
+        group = widest_group(program)
         if group > WIDE_ROWS:
             raise ModelError(
                 f"The GPU takes at most {WIDE_ROWS} heads to a KV head. Use --device cpu."

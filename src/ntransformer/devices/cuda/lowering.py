@@ -56,12 +56,14 @@ def kernels_for(program: Program, capacity: Capacity, traits: Traits) -> set[Ker
                 found |= attention.kernels(op, capacity)
             case ops.StoreKv():
                 found.add(attention.store_kernel(op, capacity))
+            case ops.Index():
+                found.add(attention.index_kernel(op, capacity))
             case ops.Linear():
                 shapes = ((weight.type, weight.shape) for weight in op.weights)
                 linears[op.activation, op.src.per_output, *map(bool, op.multipliers), *shapes] = op
             case ops.Experts():
-                shapes = ((s.tensor.type, s.tensor.shape, bool(s.multiplier)) for s in op.stacks)
-                mixtures[op.activation, *shapes] = op
+                stacks = ((s.tensor.type, s.tensor.shape, bool(s.multiplier)) for s in op.stacks)
+                mixtures[op.activation, *stacks] = op
             case _:
                 found.add(_kernel(op))
     for op in linears.values():
@@ -104,6 +106,7 @@ class Lowering:
         self.staged, self.hidden = self._values + room.staged, self._values + room.hidden
         self.sorted, self.link_rate = self._values + room.sorted, link_rate
         self.frames = FrameLayout.of(program, capacity.kv_type)
+        self.group = attention.widest_group(program)
         self.step = base + self.workspace.step
 
     def address(self, value: Value) -> int:
@@ -143,7 +146,7 @@ class _Step:
                 return self._linear(op, rows)
             case ops.Experts():
                 return self._experts(op, rows)
-            case ops.Attention() | ops.StoreKv():
+            case ops.Attention() | ops.StoreKv() | ops.Index():
                 return self._attention(op)
         return (self._only_launch(op, rows),)
 
@@ -158,20 +161,30 @@ class _Step:
                 fields = {
                     "weight": op.norm,
                     "epsilon": (op.norm or op).epsilon,
-                    "width": op.dst.width,
+                    "width": op.dst.width // op.groups,
                 }
-                return self._launch(op, (rows, 1), 32 * warps, 4 * warps, **fields)
+                return self._launch(op, (rows, op.groups), 32 * warps, 4 * warps, **fields)
             case ops.Add() | ops.Scale() | ops.Cap() | ops.Activate():
                 return self._by_value(op, rows)
             case ops.Concatenate():
                 return self._by_value(op, rows, left_width=op.left.width)
+            case ops.Slice():
+                return self._by_value(op, rows, src_width=op.src.width)
+            case ops.MixStreams():
+                return self._by_value(op, rows, streams=op.src.width // op.dst.width)
+            case ops.AddToStreams():
+                widths = {"branch_width": op.branch.width, "gates_width": op.gates.width}
+                return self._by_value(op, rows, **widths)
+            case ops.GateByKey():
+                warps, grid = SIZES["GATE_BY_KEY_WARPS"], (rows, op.dst.width // op.src.width)
+                return self._launch(op, grid, 32 * warps, 4 * warps, width=op.src.width)
             case ops.Gate():
                 return self._by_value(op, rows, gates_width=op.gates.width)
             case ops.GatherRows():
                 return self._by_value(op, rows, rows=self.within.step + self.sections.outputs)
             case ops.QkNorm():
                 return self._qk_norm(op, rows)
-            case ops.Convolve() | ops.Recall() | ops.Remember():
+            case ops.Convolve() | ops.PoolKey() | ops.Recall() | ops.Remember():
                 return self._history(op)
             case ops.DeltaRule():
                 return self._delta_rule(op)
@@ -242,6 +255,7 @@ class _Step:
             "ramp_start": start,
             "ramp_length": max(end - start, 1e-9),
             "magnitude": rope.magnitude,
+            "shift": rope.shift,
         }
         grid = (-(-rows * pairs // 128), 1)
         return self._launch(op, grid, 128, 0, pairs=pairs, tokens=rows, **fields)
@@ -262,10 +276,14 @@ class _Step:
         grid = (-(-(op.heads + 2 * op.kv.heads) // warps), rows)
         return self._launch(op, grid, 32 * warps, 0, **fields)
 
-    def _attention(self, op: ops.Attention | ops.StoreKv) -> Iterator[Launch]:
+    def _attention(self, op: ops.Attention | ops.StoreKv | ops.Index) -> Iterator[Launch]:
         within = self.within
         place, tables = within.frames.places[op.state], within.step + self.sections.tables
+        tile_tokens = self.shape.tile_rows // within.group
+        chosen = op.chosen if isinstance(op, ops.Attention) else op.dst
         fields = {
+            "chosen_width": chosen.width if chosen else 0,
+            "tile_tokens": tile_tokens,
             "positions": within.step + self.sections.positions,
             "tiles": within.step + self.sections.tiles,
             "tables": tables,
@@ -277,10 +295,10 @@ class _Step:
         }
         arguments = self._arguments(STRUCTS.Attention, op, fields)
         *storing, last = attention.launches(
-            op, self.shape, arguments, within.capacity, within.traits
+            op, self.shape, tile_tokens, arguments, within.capacity, within.traits
         )
         yield from storing
-        if self.shape.staged and isinstance(op, ops.Attention):
+        if self.shape.staged and not isinstance(op, ops.StoreKv):
             yield attention.stage(tables, place)
             fields["part"] = within.frames.parts + place.part
             last = replace(last, arguments=self._arguments(STRUCTS.Attention, op, fields))
@@ -296,11 +314,15 @@ class _Step:
             journal_row_bytes=layout.journal_row_bytes,
         )
 
-    def _history(self, op: ops.Convolve | ops.Recall | ops.Remember) -> Launch:
+    def _history(self, op: ops.Convolve | ops.PoolKey | ops.Recall | ops.Remember) -> Launch:
         width = (op.src if isinstance(op, ops.Remember) else op.dst).width
+        src = self._address(op.src)
+        if isinstance(op, ops.PoolKey):
+            width -= op.src.width
+            src += 4 * (op.src.width - width)
         history = STRUCTS.History(
             state=self._recurrent(op.state),
-            src=self._address(op.src),
+            src=src,
             src_width=op.src.width if op.src else 0,
             width=width,
         )
@@ -377,7 +399,10 @@ def _kernel(op: Op) -> Kernel:
         case ops.Embed():
             defines = {"TYPE": op.table.type.name, "IS_FLOAT": int(op.table.type.is_float)}
         case ops.Convolve():
-            defines = {"TAPS": op.weight.columns}
+            defines = {"TAPS": op.weight.columns, "DILATION": op.dilation}
+            defines["READ_WEIGHT"] = f"from_{op.weight.type.name}"
+        case ops.PoolKey():
+            defines = {"BLOCK": op.block}
         case ops.DeltaRule():
             defines = {"HEAD_SIZE": op.head_size}
         case ops.CombineExperts():

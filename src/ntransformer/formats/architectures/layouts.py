@@ -44,6 +44,7 @@ LAYOUTS: Mapping[str, Layout] = MappingProxyType(
             _QWEN35,
             replace(_QWEN35, architecture="qwen35moe", shared_gate=True),
             replace(_QWEN35, architecture="qwen3next", shared_gate=True),
+            replace(_QWEN35, architecture="qwen4exp", shared_gate=True),
             replace(LLAMA, architecture="smollm3"),
             replace(LLAMA, architecture="muse-glimmer", head_norms=True, branch_norms=True),
             replace(LLAMA, architecture="granite"),

@@ -7,13 +7,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ntransformer.formats.architectures.layouts import LLAMA, Layout
+from ntransformer.formats.architectures.streams import NGRAM_TABLE, Indexer, Ngrams, Streams
+from ntransformer.formats.architectures.streams import Sizes as Sizes
 from ntransformer.formats.quant import QuantType
 
 ROPE_FACTORS = "rope_freqs.weight"
 EMBEDDING = "token_embd.weight"
 HEAD = "output.weight"
 
-Sizes = tuple[int, ...]
+_SMALL = ("ffn_gate_inp", "ssm_conv1d", "ple_conv1d")
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,6 +130,9 @@ class Shape:
     experts: Mixture | None = None
     delta_net: DeltaNet | None = None
     draft_head: DraftHead | None = None
+    streams: Streams | None = None
+    indexer: Indexer | None = None
+    ngrams: Ngrams | None = None
     settings: Mapping[str, object] = field(default_factory=dict)
     """Keys that size no tensor, without the architecture's name before them."""
 
@@ -137,7 +142,11 @@ class Shape:
         return self.layers + bool(self.draft_head)
 
     def with_layers(self, layers: int) -> "Shape":
-        return replace(self, layers=layers)
+        ngrams = self.ngrams if self.ngrams and self.ngrams.layer < layers else None
+        return replace(self, layers=layers, ngrams=ngrams)
+
+    def attends(self, layer: int) -> bool:
+        return not (self.delta_net and layer < self.layers and self.delta_net.is_recurrent(layer))
 
     def rope_factors(self) -> NDArray[np.float32]:
         assert self.rope_scaling
@@ -159,6 +168,13 @@ class Shape:
             "vocab_size": self.vocabulary,
             **(self.experts.settings() if self.experts else {}),
             **(self.delta_net.settings() if self.delta_net else {}),
+            **(self.streams.settings() if self.streams else {}),
+            **(
+                self.indexer.settings([*map(self.attends, range(self.blocks))])
+                if self.indexer
+                else {}
+            ),
+            **(self.ngrams.settings() if self.ngrams else {}),
             **({"nextn_predict_layers": 1} if self.draft_head else {}),
             **self.settings,
         }
@@ -175,13 +191,25 @@ class Shape:
         if self.rope_scaling:
             shapes[ROPE_FACTORS] = ((self.rope_dims or self.head_size) // 2,)
         for layer in range(self.layers):
+            if self.ngrams and self.streams and layer == self.ngrams.layer:
+                shapes |= self._named(
+                    layer, self.ngrams.tensor_shapes(self.width, self.streams.count)
+                )
             shapes |= self._named(layer, self._attention(layer) | self._ffn(layer))
-        shapes["output_norm.weight"] = (self.width,)
+        last = self._norm_or_mixer("output_norm", "output_hc", injects=False)
+        shapes |= {f"{name}.weight": sizes for name, sizes in last.items()}
         if not self.tied:
             shapes[HEAD] = (self.vocabulary, self.width)
         if self.draft_head:
             shapes |= self._named(self.layers, self._draft_head(self.draft_head))
+        if self.ngrams:
+            shapes[NGRAM_TABLE] = (self.ngrams.rows, self.ngrams.head_size)
         return shapes
+
+    def _norm_or_mixer(self, norm: str, mixer: str, *, injects: bool = True) -> dict[str, Sizes]:
+        if self.streams:
+            return self.streams.tensor_shapes(mixer, self.width, injects=injects)
+        return {norm: (self.width,)}
 
     def _named(self, layer: int, roles: Mapping[str, Sizes]) -> dict[str, Sizes]:
         shapes = {}
@@ -197,23 +225,25 @@ class Shape:
         return {
             **({"nextn.embed_tokens": table} if head.own_tables else {}),
             "nextn.enorm": (self.width,),
-            "nextn.hnorm": (self.width,),
+            "nextn.hnorm": (self.width * (self.streams.count if self.streams else 1),),
             "nextn.eh_proj": (self.width, 2 * self.width),
             **self._attention(self.layers),
             **self._ffn(self.layers),
-            "nextn.shared_head_norm": (self.width,),
+            **self._norm_or_mixer("nextn.shared_head_norm", "nextn.hc_head", injects=False),
             **({"nextn.shared_head_head": table} if head.own_tables else {}),
         }
 
     def _attention(self, layer: int) -> dict[str, Sizes]:
-        shapes: dict[str, Sizes] = {"attn_norm": (self.width,)}
-        if self.delta_net and layer < self.layers and self.delta_net.is_recurrent(layer):
+        shapes = self._norm_or_mixer("attn_norm", "hc_attn")
+        if self.delta_net and not self.attends(layer):
             return shapes | self.delta_net.tensor_shapes(self.width)
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
         shapes["attn_q"] = (queries * (2 if self.layout.gated_queries else 1), self.width)
         shapes["attn_k"] = shapes["attn_v"] = (keys, self.width)
         if self.layout.head_norms:
             shapes["attn_q_norm"] = shapes["attn_k_norm"] = (self.head_size,)
+        if self.indexer:
+            shapes |= self.indexer.tensor_shapes(self.width)
         if self.layout.sinks:
             shapes["attn_sinks"] = (self.heads,)
         if self.layout.branch_norms:
@@ -222,7 +252,7 @@ class Shape:
         return shapes | {"attn_output": (self.width, queries)}
 
     def _ffn(self, layer: int) -> dict[str, Sizes]:
-        shapes: dict[str, Sizes] = {self.layout.ffn_norm: (self.width,)}
+        shapes = self._norm_or_mixer(self.layout.ffn_norm, "hc_ffn")
         experts = self.experts
         if not experts or layer < experts.dense_layers:
             return shapes | self._swiglu("", self.ffn)
@@ -254,4 +284,4 @@ def layer_of(name: str) -> int | None:
 
 def stays_f32(name: str, sizes: Sizes) -> bool:
     """Vectors, and the small matrices that no file quantizes."""
-    return len(sizes) == 1 or name.endswith(".bias") or role(name) in ("ffn_gate_inp", "ssm_conv1d")
+    return len(sizes) == 1 or name.endswith(".bias") or role(name) in _SMALL

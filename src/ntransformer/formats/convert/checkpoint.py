@@ -33,7 +33,10 @@ MAX_HEADER_BYTES = 16 << 20
 PACKED = "U8"
 """The type of MXFP4's codes and scales."""
 
-_STORAGE = MappingProxyType({"F32": "<f4", "F16": "<f2", "BF16": "<u2", PACKED: "u1"})
+WHOLE = "I64"
+"""The type of the constants that n-grams are hashed with."""
+
+_STORAGE = MappingProxyType({"F32": "<f4", "F16": "<f2", "BF16": "<u2", PACKED: "u1", WHOLE: "<i8"})
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,6 +13,7 @@ from ntransformer.errors import ModelError
 from ntransformer.formats import quant
 from ntransformer.formats.architectures.layouts import ATTENTION, LAYOUTS, QKV, Layout
 from ntransformer.formats.architectures.shape import DeltaNet, Llama3Scaling, Mixture, Shape
+from ntransformer.formats.architectures.streams import Indexer, Ngrams, Streams
 from ntransformer.formats.convert.checkpoint import CONFIG, read_json
 from ntransformer.formats.gguf import diagnosis
 
@@ -26,6 +27,7 @@ ARCHITECTURES: Mapping[str, str] = MappingProxyType(
         **dict.fromkeys(("qwen3_5", "qwen3_5_text"), "qwen35"),
         **dict.fromkeys(("qwen3_5_moe", "qwen3_5_moe_text"), "qwen35moe"),
         "qwen3_next": "qwen3next",
+        **dict.fromkeys(("qwen4_exp", "qwen4_exp_text", "qwen4_moe", "qwen4_moe_text"), "qwen4exp"),
         "smollm3": "smollm3",
         **dict.fromkeys(("muse_glimmer", "muse_glimmer_text"), "muse-glimmer"),
         "granite": "granite",
@@ -36,7 +38,7 @@ ARCHITECTURES: Mapping[str, str] = MappingProxyType(
 )
 """GGUF's name for each `model_type`."""
 
-HYBRIDS = ("qwen35", "qwen35moe", "qwen3next")
+HYBRIDS = ("qwen35", "qwen35moe", "qwen3next", "qwen4exp")
 
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
 _GRANITE_SCALES = MappingProxyType(
@@ -47,6 +49,7 @@ _GRANITE_SCALES = MappingProxyType(
         "logit_scale": "logits_scaling",
     }
 )
+_FULL_ATTENTION = ("full_attention", "indexed_attention")
 _MAX_LAYERS = 1024
 _MAX_EXPERTS = 1024
 _MAX_VOCABULARY = 1 << 20
@@ -106,7 +109,7 @@ class _Config:
             return None
         if not isinstance(kinds, list) or len(kinds) < self.count("num_hidden_layers"):
             raise self.damaged("layer_types does not list every layer")
-        if others := [each for each in kinds if each not in (kind, "full_attention")]:
+        if others := [each for each in kinds if each not in (kind, *_FULL_ATTENTION)]:
             raise self.unsupported(f"it has layers of the type {others[0]!r:.40}")
         return [each == kind for each in kinds]
 
@@ -150,7 +153,31 @@ def read_config(folder: Path) -> Shape:
         delta_net=_delta_net(config) if config.architecture in HYBRIDS else None,
     )
     settings = _rope_scaling(config, rope_type) | _window(config, shape) | _own_settings(config)
+    shape = _with_streams(config, shape) if config.architecture == "qwen4exp" else shape
     return replace(shape, settings=settings)
+
+
+def _with_streams(config: _Config, shape: Shape) -> Shape:
+    """The n-gram table's hashes are among the tensors, and are added from there."""
+    if config.get("output_gate_type") != "sigmoid":
+        raise config.unsupported("GGUF has no key for an output_gate_type other than sigmoid")
+    config.one_of("norm_topk_prob", True)
+    config.one_of("indexer_kv_heads", 1)
+    keys = ("n_heads", "head_dim", "budget", "compress_ratio")
+    shape = replace(
+        shape,
+        streams=Streams(config.count("hc_count", limit=64), config.count("hc_lowrank")),
+        indexer=Indexer(*(config.count(f"indexer_{key}", limit=1 << 20) for key in keys)),
+    )
+    match config.get("ple_layer_ids", []), np.ravel(config.get("eos_token_id", [])).tolist():
+        case [], _:
+            return shape
+        case [int(layer)], [int(end), *_] if 0 < layer <= shape.layers and end >= 0:
+            heads = max(1, config.count("ngram_size") - 1) * config.count("heads_per_ngram")
+            size = config.count("ple_embed_dim", shape.width) // heads
+            taps = config.count("ple_conv_kernel_size")
+            return replace(shape, ngrams=Ngrams(layer - 1, size, end, taps=taps))
+    raise config.unsupported("it needs one layer in ple_layer_ids, and an eos_token_id")
 
 
 def _is_mxfp4(config: _Config) -> bool:
@@ -291,7 +318,7 @@ def _own_settings(config: _Config) -> dict[str, object]:
             }
         case "qwen3moe" | "qwen3next":
             return {"expert_weights_norm": bool(config.get("norm_topk_prob"))}
-        case "qwen35" | "qwen35moe":
+        case "qwen35" | "qwen35moe" | "qwen4exp":
             sections = config.get("mrope_section", [11, 11, 10])
             match sections:
                 case [int(), int(), int()] if 0 <= min(sections) <= max(sections) < 256:

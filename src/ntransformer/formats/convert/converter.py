@@ -15,7 +15,12 @@ from ntransformer.formats.architectures.shape import EMBEDDING, HEAD, Shape, rol
 from ntransformer.formats.convert.checkpoint import SMALL_FILES, read_tensors, weight_files
 from ntransformer.formats.convert.config import read_config
 from ntransformer.formats.convert.sampling import read_sampling
-from ntransformer.formats.convert.tensors import Part, find_parts, with_stored_head
+from ntransformer.formats.convert.tensors import (
+    Part,
+    find_parts,
+    with_stored_hashes,
+    with_stored_head,
+)
 from ntransformer.formats.convert.vocabulary import read_vocabulary
 from ntransformer.formats.gguf import diagnosis, writer
 from ntransformer.formats.gguf.model_file import user_path
@@ -60,7 +65,7 @@ def convert(
 
     shape = read_config(folder)
     stored = read_tensors(folder)
-    shape = with_stored_head(shape, stored)
+    shape = with_stored_hashes(folder, with_stored_head(shape, stored), stored)
     parts = find_parts(folder, shape, stored)
     metadata = {
         **shape.metadata(),

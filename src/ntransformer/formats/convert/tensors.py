@@ -22,14 +22,39 @@ from ntransformer.formats.architectures.shape import (
     layer_of,
     role,
 )
-from ntransformer.formats.convert.checkpoint import PACKED, Stored
+from ntransformer.formats.architectures.streams import NGRAM_TABLE
+from ntransformer.formats.convert.checkpoint import PACKED, WHOLE, Stored
 from ntransformer.formats.gguf import diagnosis
 
 Order = range | NDArray[np.intp]
 Values = NDArray[np.float32]
 
+_MIXERS = MappingProxyType(
+    {
+        f"{ours}_{part}": f"{theirs}.{name}.weight"
+        for ours, theirs in {
+            "hc_attn": "attn_hyper_connection",
+            "hc_ffn": "mlp_hyper_connection",
+            "output_hc": "model.hyper_connection_mixer",
+            "nextn.hc_head": "mtp.hyper_connection_mixer",
+        }.items()
+        for part, name in {
+            "norm": "hc_norm",
+            "down": "input_mix_weight_down",
+            "up": "input_mix_weight_up",
+            "inject": "block_inject_weight",
+        }.items()
+    }
+)
+
 _NAMES = MappingProxyType(
     {
+        **_MIXERS,
+        **{f"indexer.{x}_norm": f"self_attn.indexer.{x}_layernorm.weight" for x in "qk"},
+        **{f"ple_{x}": f"ple.{x}_proj.weight" for x in ("key", "value")},
+        **{
+            f"ple_{x}": f"ple.{x}.weight" for x in ("norm_key", "norm_query", "norm_conv", "conv1d")
+        },
         "token_embd": "model.embed_tokens.weight",
         "output_norm": "model.norm.weight",
         "output": "lm_head.weight",
@@ -72,6 +97,7 @@ _QWEN_HEAD = MappingProxyType(
         "nextn.enorm": "mtp.pre_fc_norm_embedding.weight",
         "nextn.hnorm": "mtp.pre_fc_norm_hidden.weight",
         "nextn.shared_head_norm": "mtp.norm.weight",
+        **{role: name for role, name in _MIXERS.items() if role.startswith("nextn.")},
     }
 )
 """Qwen keeps its draft head apart. GLM's is the layer after the last, and has GGUF's words."""
@@ -103,6 +129,8 @@ _NOT_TEXT = (
     "vision_projection.",
 )
 _PREDICTS = "eh_proj.weight"
+_HALVES_OF_EH_PROJ = ("mtp.fc_embedding.weight", "mtp.fc_hidden.weight")
+_HASHES = ("layer_multipliers", "ngram_heads_offsets", "ngram_heads_vocab_sizes")
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,9 +145,13 @@ class Part:
     change: Callable[[Values], Values] | None = None
     scales: Stored | None = None
     """If `stored` holds MXFP4 codes."""
+    beside: Stored | None = None
+    """More columns of the same rows."""
 
     def values(self, rows: slice) -> Values:
         values = _gather(self.stored.read, self.rows[slice(None) if self.transposed else rows])
+        if self.beside:
+            values = np.hstack([values, _gather(self.beside.read, self.rows[rows])])
         if self.columns is not None:
             values = values[:, self.columns]
         values = values.T[rows] if self.transposed else values
@@ -146,10 +178,29 @@ def with_stored_head(shape: Shape, stored: Mapping[str, Stored]) -> Shape:
     """The tensors decide, since fine-tuning drops a draft head and leaves it in config.json."""
     names = set(map(_respell, stored))
     has_heads = shape.delta_net or shape.layout.architecture == "glm4moe"
-    if not has_heads or _source(shape, shape.layers, "nextn.eh_proj") not in names:
+    first = (
+        _HALVES_OF_EH_PROJ[0] if shape.streams else _source(shape, shape.layers, "nextn.eh_proj")
+    )
+    if not has_heads or first not in names:
         return shape
     own_tables = _source(shape, shape.layers, "nextn.embed_tokens") in names
     return replace(shape, draft_head=DraftHead(own_tables))
+
+
+def with_stored_hashes(folder: Path, shape: Shape, stored: Mapping[str, Stored]) -> Shape:
+    if shape.ngrams is None:
+        return shape
+    prefix, named = _ngram_prefix(shape), {_respell(name): each for name, each in stored.items()}
+    lists = [named.get(prefix + name) for name in _HASHES]
+    found = [each for each in lists if each and each.dtype == WHOLE and len(each.shape) == 1]
+    numbers = [tuple(each.read_raw(range(1))[0].tolist()) for each in found if each.shape[0] > 1]
+    if len(numbers) < len(_HASHES) or min(map(min, numbers)) < 0:
+        raise diagnosis.damaged(folder, f"it lacks sound lists {prefix}{{{','.join(_HASHES)}}}")
+    shards = (each for name, each in named.items() if name.startswith(f"{prefix}ngram_embedding."))
+    multipliers, offsets, sizes = numbers
+    ngrams = replace(shape.ngrams, multipliers=multipliers, offsets=offsets, sizes=sizes)
+    rows = sum(math.prod(each.shape[:-1]) for each in shards)
+    return replace(shape, ngrams=replace(ngrams, rows=rows))
 
 
 def find_parts(folder: Path, shape: Shape, stored: Mapping[str, Stored]) -> dict[str, list[Part]]:
@@ -181,6 +232,17 @@ class _Finder:
         prefix = _prefix(self._shape, layer)
         if kind in STACKS:
             return self._experts(f"{prefix}mlp.experts.", kind.split("_")[1], sizes)
+        if name == NGRAM_TABLE:
+            return self._ngram_shards(sizes)
+        if (indexer := self._shape.indexer) and kind in ("indexer.q_proj", "indexer.k_proj"):
+            rows = range((indexer.heads + 1) * indexer.head_size)
+            both = self._take(
+                f"{prefix}self_attn.indexer.index_qk_proj.weight", (len(rows), sizes[1])
+            )
+            return [Part(both, rows[: sizes[0]] if kind == "indexer.q_proj" else rows[-sizes[0] :])]
+        if self._shape.streams and kind == "nextn.eh_proj":
+            left, right = (self._take(each, (sizes[0], sizes[0])) for each in _HALVES_OF_EH_PROJ)
+            return [Part(left, range(sizes[0]), beside=right)]
         gain, delta_net = self._shape.layout.query_gain, self._shape.delta_net
         if gain and kind in ("attn_q_norm", "attn_k_norm"):
             # Any stored values will do to give it a size.
@@ -218,6 +280,15 @@ class _Finder:
         left = (n for n in self._unused if not n.startswith((*spare,)) and ".inv_freq" not in n)
         return sorted(self._names[name] for name in left)
 
+    def _ngram_shards(self, sizes: Sizes) -> list[Part]:
+        prefix = _ngram_prefix(self._shape)
+        self._unused -= {prefix + name for name in _HASHES}
+        stem = f"{prefix}ngram_embedding."
+        count = sum(name.startswith(f"{stem}shard_") for name in self._names)
+        names = [f"{stem}shard_{number}.weight" for number in range(count)] or [f"{stem}weight"]
+        rows = sizes[0] // len(names)
+        return [Part(self._take(name, (rows, sizes[1])), range(rows)) for name in names]
+
     def _arrange(self, part: Part, kind: str, sizes: Sizes) -> Part:
         shape, order = self._shape, None
         if shape.layout.interleaved and kind in ("attn_q", "attn_k"):
@@ -229,7 +300,7 @@ class _Finder:
             is_tiled = not shape.delta_net.grouped
             if kind == "ssm_out" and is_tiled:
                 return replace(part, columns=_tiled(shape.delta_net, sizes[1]))
-            if kind.endswith("norm"):
+            if "norm" in kind:
                 # Qwen3.5 stores these less 1, all but the one inside DeltaNet.
                 return part if kind == "ssm_norm" else replace(part, change=lambda x: x + 1)
             if is_tiled and (kind.startswith("ssm_") or kind in ("attn_qkv", "attn_gate")):
@@ -285,7 +356,7 @@ class _Finder:
         if [n for n in found.shape if n != 1] != [n for n in sizes if n != 1]:
             fault = f"{name} is {found.shape}, but config.json implies {sizes}"
             raise diagnosis.damaged(self._folder, fault)
-        if (found.dtype == PACKED) != packed:
+        if (found.dtype == PACKED) != packed or found.dtype == WHOLE:
             raise diagnosis.damaged(self._folder, f"{name} is stored as {found.dtype}")
         return replace(found, shape=sizes)
 
@@ -295,6 +366,11 @@ def _prefix(shape: Shape, layer: int | None) -> str:
         return ""
     is_qwen_head = shape.delta_net and layer == shape.layers
     return "mtp.layers.0." if is_qwen_head else f"model.layers.{layer}."
+
+
+def _ngram_prefix(shape: Shape) -> str:
+    assert shape.ngrams
+    return f"{_prefix(shape, shape.ngrams.layer)}ple.ple_embedding."
 
 
 def _source(shape: Shape, layer: int | None, kind: str) -> str:

@@ -16,6 +16,7 @@ from ntransformer.formats.architectures.shape import (
     role,
     stays_f32,
 )
+from ntransformer.formats.architectures.streams import NGRAM_TABLE
 from ntransformer.formats.gguf import writer
 from ntransformer.formats.gguf.parallel_write import write_pieces
 from ntransformer.formats.quant import F32, QuantType
@@ -33,6 +34,8 @@ _GAINS = MappingProxyType(
 )
 """The size of a matrix's output for an input of size 1, where that is not 1."""
 _HEAD_GAIN = 2.0
+_MIXER_GAIN = 2.0
+"""A mixer of streams lets half of each through."""
 _BIAS = 0.02
 """Small, since a bias is the same for every token and so draws them to the same experts."""
 _CONTROL_DAMPING = 0.25
@@ -127,8 +130,9 @@ class _Weights:
             return shape.rope_factors()
         if role(tensor.name) == "ssm_a":
             return rng.uniform(-0.5, -0.01, tensor.columns).astype(np.float32)
-        if tensor.name.endswith(("norm.weight", "sinks.weight")):
-            return rng.uniform(0.5, 1.5, tensor.columns).astype(np.float32)
+        if "norm" in tensor.name or tensor.name.endswith("sinks.weight"):
+            gain = _MIXER_GAIN if "hc_" in tensor.name else 1
+            return rng.uniform(0.5 * gain, 1.5 * gain, tensor.columns).astype(np.float32)
         if role(tensor.name) == "ffn_gate_inp" and self._model.skewed:
             return self._skewed_router(piece, rng)
         if not self._is_pooled(piece):
@@ -167,7 +171,7 @@ class _Weights:
         if tensor.name == output or role(tensor.name) == "nextn.shared_head_head":
             controls, std = len(self._model.dialect.controls), _HEAD_GAIN * unit
             return [(rows[:-controls], std), (rows[-controls:], std * _CONTROL_DAMPING)]
-        if tensor.name == EMBEDDING:
+        if tensor.name in (EMBEDDING, NGRAM_TABLE):
             return [(rows, 1.0)]
         if tensor.name.endswith(".bias"):
             return [(rows, _BIAS)]

@@ -19,6 +19,7 @@ from ntransformer.formats.architectures.shape import (
     Mixture,
     Shape,
 )
+from ntransformer.formats.architectures.streams import Indexer, Streams, even_ngrams
 from ntransformer.formats.gguf.model_file import user_path
 from ntransformer.formats.quant import MXFP4
 from ntransformer.formats.synth.random_model import RandomModel, random_model, write_random
@@ -108,6 +109,35 @@ SHAPES: Mapping[str, Shape] = MappingProxyType(
             layout=LAYOUTS["qwen35moe"],
             experts=Mixture(count=256, used=8, ffn=512, shared_ffn=512),
             delta_net=DeltaNet(key_heads=16, heads=32, head_size=128),
+        ),
+        # Its rank and the widths of its indexer and table are not published, so they are guesses.
+        "qwen4-35b-a3b": replace(
+            _QWEN35,
+            layers=40,
+            width=2048,
+            ffn=512,
+            heads=16,
+            kv_heads=2,
+            layout=LAYOUTS["qwen4exp"],
+            experts=Mixture(count=256, used=8, ffn=512, shared_ffn=512),
+            delta_net=DeltaNet(key_heads=16, heads=32, head_size=128),
+            streams=Streams(count=4, rank=320),
+            indexer=Indexer(heads=4, head_size=256, budget=2048, block=4),
+            ngrams=even_ngrams(16, 10_000_000, head_size=128, end_token=248_044),
+        ),
+        "qwen3.8-flash-next": replace(
+            _QWEN35,
+            layers=48,
+            width=2560,
+            ffn=640,
+            heads=24,
+            kv_heads=2,
+            layout=LAYOUTS["qwen4exp"],
+            experts=Mixture(count=512, used=10, ffn=640, shared_ffn=640),
+            delta_net=DeltaNet(key_heads=16, heads=48, head_size=128),
+            streams=Streams(count=4, rank=320),
+            indexer=Indexer(heads=4, head_size=128, budget=2048, block=4),
+            ngrams=even_ngrams(16, 20_000_000, head_size=160, end_token=248_044),
         ),
         "qwen3next-80b-a3b": replace(
             _QWEN35,

@@ -31,7 +31,7 @@ class ExpertPrefetcher:
 class _Router:
     def __init__(self, linear: Linear, route: Route, reader: Reader) -> None:
         def read(tensor: Tensor) -> Floats:
-            data = reader.read_small(tensor.shard, tensor.offset, tensor.nbytes)
+            data = reader.read_small(tensor.shard, [tensor.offset], tensor.nbytes)
             return np.frombuffer(data, np.float32).reshape(tensor.shape)
 
         self._route, self._norm = route, linear.norm

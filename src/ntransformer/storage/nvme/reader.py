@@ -81,8 +81,8 @@ class RawReader:
             steps += [self._submitter.start(runs).wait, *self._flush]
         return _InTurn(steps)
 
-    def read_small(self, shard: int, offset: int, nbytes: int) -> bytes:
-        return self._files.read_small(shard, offset, nbytes)
+    def read_small(self, shard: int, offsets: Sequence[int], nbytes: int) -> bytes:
+        return self._files.read_small(shard, offsets, nbytes)
 
     def cancel(self) -> None:
         self._files.cancel()

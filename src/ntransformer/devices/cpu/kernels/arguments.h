@@ -7,6 +7,7 @@
 enum { PAGE_TOKENS = 16 };                // PAGE_SIZE in program/batch.py
 enum { SILU = 1, GELU = 2, CLAMPED = 3 }; // Activation in program/ops.py
 enum { MAX_HEAD_SIZE = 256, MAX_TAPS = 8, MAX_EXPERTS = 1024, MAX_WEIGHTS = 8 };
+enum { MAX_INDEX_HEADS = 8, MAX_CHOSEN_BLOCKS = 2048 };
 
 // What the size of Step.staging follows from.
 enum {
@@ -102,14 +103,14 @@ typedef struct {
     float *dst;
     const float *factors;
     double base, scale, ramp_start, ramp_end, magnitude;
-    int32_t dims;
+    int32_t dims, shift;
 } RopeTable;
 
 typedef struct {
     float *dst;
     const float *src;
     Norm norm;
-    int32_t width, per_output;
+    int32_t width, per_output, groups;
 } RmsNorm;
 
 typedef struct {
@@ -147,6 +148,31 @@ typedef struct {
 typedef struct {
     float *dst;
     const float *src;
+    int32_t width, src_width, first, activated, per_output;
+} Slice;
+
+// In these three, `width` is that of one stream.
+typedef struct {
+    float *dst;
+    const float *src, *gates;
+    int32_t width, streams, per_output;
+} MixStreams;
+
+typedef struct {
+    float *dst;
+    const float *src, *branch, *gates;
+    int32_t width, streams, gates_width;
+} AddToStreams;
+
+typedef struct {
+    float *dst;
+    const float *src, *keys, *queries;
+    int32_t width, streams;
+} GateByKey;
+
+typedef struct {
+    float *dst;
+    const float *src;
     int32_t width, per_output;
 } Copy;
 
@@ -165,13 +191,13 @@ typedef struct {
     int32_t part, heads, head_size, quantized;
 } Kv;
 
-// StoreKv too, without dst, sinks, window and scale.
+// StoreKv and Index too, each with the members that it has.
 typedef struct {
     float *dst;
-    const float *qkv, *angles, *sinks;
+    const float *qkv, *angles, *sinks, *chosen;
     Kv kv;
     int32_t heads, rotated, window; // INT32_MAX for no window
-    int32_t period;
+    int32_t period, block, chosen_width;
     float scale, growth;
 } Attention;
 
@@ -207,17 +233,25 @@ typedef struct {
 
 typedef struct {
     float *dst;
-    const float *src, *weight;
+    const float *src;
+    const uint8_t *weight;
+    History history;
+    int32_t src_width, weight_type, dilation;
+} Convolve;
+
+typedef struct {
+    float *dst;
+    const float *src;
     History history;
     int32_t src_width;
-} Convolve;
+} PoolKey;
 
 typedef struct {
     float *dst;
     const float *qkv, *gates, *decay, *decay_bias;
     DeltaState delta;
     Norm norm;
-    int32_t key_heads, gates_width, grouped;
+    int32_t key_heads, gates_width, grouped, sigmoid_gate;
 } DeltaRule;
 
 typedef struct {

@@ -6,11 +6,8 @@
 //         threads idle, a task for each bundle and segment, and the merge follows from staging.
 // Needs:  a head size that is a multiple of 16 (q8_0: of 32), up to 256.
 // Limit:  memory bandwidth for one row, the FMA units for many.
-#include <math.h>
-
-#include "attention_tiles.h"
 #include "pool.h"
-#include "rowwise.h"
+#include "softmax.h"
 
 enum { BUNDLE = 16 };
 
@@ -32,27 +29,6 @@ typedef struct {
     int starts[BUNDLE], lengths[BUNDLE]; // each query sees the positions between these
 } Bundle;
 
-// Part of a softmax: the largest score, the sum of exp(score - largest), and values so weighted.
-typedef struct {
-    float largest, total, mixed[];
-} Partial;
-
-static void rotate(const Job *job, int row, int head, float scale, float *restrict out) {
-    const Attention *op = job->op;
-    int size = op->kv.head_size;
-    const float *x = op->qkv + ((size_t)row * (op->heads + 2 * op->kv.heads) + head) * size;
-    const float *turn = op->angles + (size_t)row * op->rotated;
-    for (int i = 0; i < op->rotated; i += 2) {
-        out[i] = (x[i] * turn[i] - x[i + 1] * turn[i + 1]) * scale;
-        out[i + 1] = (x[i] * turn[i + 1] + x[i + 1] * turn[i]) * scale;
-    }
-    for (int i = op->rotated; i < size; i++) out[i] = x[i] * scale;
-}
-
-static const int64_t *frames_of(const Job *job, const Span *span) {
-    return job->step->frames + job->op->kv.part * job->step->listed_pages + span->pages;
-}
-
 // By head, not by row: the rows of a page share the cache lines of its keys.
 static void store_head(const void *context, int head) {
     const Job *job = context;
@@ -60,12 +36,12 @@ static void store_head(const void *context, int head) {
     const Kv *kv = &op->kv;
     for (const Span *span = job->step->spans; span < job->step->spans + job->step->span_count;
          span++) {
-        const int64_t *frames = frames_of(job, span);
+        const int64_t *frames = frames_of(job->step, kv, span);
         for (int i = 0; i < span->rows; i++) {
             int row = span->first_row + i, token = span->start + i;
             size_t value = (size_t)row * (op->heads + 2 * kv->heads) + op->heads + kv->heads + head;
             Head key;
-            rotate(job, row, op->heads + head, 1, key);
+            rotate(op, row, op->heads + head, 1, key);
             int64_t frame = frames[token / PAGE_TOKENS];
             int slot = token % PAGE_TOKENS;
             write_side(kv, keys_of(kv, frame, head), 1, slot, key);
@@ -85,7 +61,7 @@ static void find_bundle(const Job *job, int index, Bundle *bundle, Head *queries
     for (index %= job->bundles; index >= bundles_in(job, span); span++)
         index -= bundles_in(job, span);
     *bundle = (Bundle){.kv = &job->op->kv, .span = span, .kv_head = kv_head};
-    bundle->frames = frames_of(job, span);
+    bundle->frames = frames_of(step, bundle->kv, span);
     bundle->parents = step->lists + span->parents;
     bundle->count = MIN(BUNDLE, span->rows * job->group - index * BUNDLE);
     for (int q = 0; q < bundle->count; q++) {
@@ -96,7 +72,7 @@ static void find_bundle(const Job *job, int index, Bundle *bundle, Head *queries
         float scale = job->op->scale;
         if (job->op->growth)
             scale *= 1 + job->op->growth * logf(1 + (bundle->lengths[q] - 1) / job->op->period);
-        if (queries) rotate(job, bundle->rows[q], bundle->heads[q], scale, queries[q]);
+        if (queries) rotate(job->op, bundle->rows[q], bundle->heads[q], scale, queries[q]);
     }
 }
 
@@ -133,26 +109,6 @@ static void score_path(const Bundle *bundle, const Head *query, const int *token
         for (int v = 0; v < MIN(MOST_VECTORS, to - from); v++)
             scores[from + v] = lanes[v * LANES + tokens[from + v] % LANES];
     }
-}
-
-// Turns the scores from `from` to `count` into weights, and returns their total.
-static float soften(float *scores, int from, int count, float *largest) {
-    scores += from / LANES * LANES;
-    count -= from / LANES * LANES;
-    for (int i = 0; i < from % LANES; i++) scores[i] = -INFINITY;
-    for (int i = count; i % LANES; i++) scores[i] = -INFINITY;
-    vf tops = splat_float(-INFINITY), total = {0};
-    for (int i = 0; i < count; i += LANES)
-        tops = choose(load(scores + i) > tops, load(scores + i), tops);
-    float top = tops[0];
-    for (int i = 1; i < LANES; i++) top = MAX(top, tops[i]);
-    for (int i = 0; i < count; i += LANES) {
-        vf weights = exponential(load(scores + i) - top);
-        store(scores + i, weights);
-        total += weights;
-    }
-    *largest = top;
-    return sum_lanes(total);
 }
 
 // The chain's tokens in one segment, which all queries of a bundle have in common.
@@ -224,26 +180,6 @@ static void attend(const Bundle *bundle, const Segment *segment, const Head *que
         mix(kv, scores + q, 1, path, nodes, to[q], mixed + q);
         memcpy(parts[q]->mixed, mixed[q], kv->head_size * sizeof(float));
     }
-}
-
-static void merge(Partial *into, const Partial *part, int size) {
-    float largest = MAX(into->largest, part->largest);
-    vf shrink = exponential((vf){into->largest - largest, part->largest - largest});
-    into->largest = largest;
-    into->total = into->total * shrink[0] + part->total * shrink[1];
-    for (int i = 0; i < size; i += LANES)
-        store(into->mixed + i,
-              load(into->mixed + i) * shrink[0] + load(part->mixed + i) * shrink[1]);
-}
-
-static void write_output(const Attention *op, int row, int head, const Partial *whole) {
-    float *dst = op->dst + ((size_t)row * op->heads + head) * op->kv.head_size,
-          total = whole->total;
-    // Should this overflow, the sink has all the weight, and 0 is the right result.
-    if (op->sinks) total += expf(weight_at(op->sinks, head) - whole->largest);
-    float inverse = 1 / total;
-    for (int i = 0; i < op->kv.head_size; i += LANES)
-        store(dst + i, load(whole->mixed + i) * inverse);
 }
 
 static void run_bundle(const void *context, int index) {

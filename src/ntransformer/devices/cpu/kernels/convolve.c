@@ -1,10 +1,11 @@
 // dst = silu of each channel's causal convolution along a chain, or along each path of a tree.
-// Layout: a sequence's state is a History of its last taps - 1 inputs.
+// Layout: a sequence's state is a History of the inputs that its taps reach back over.
 // Split:  a task for each span and HISTORY_BLOCK channels, lanes across channels.
 // Needs:  channels a multiple of 16, and at most MAX_TAPS.   Limit: the caches.
 #include "pool.h"
 #include "recurrent.h"
 #include "rowwise.h"
+#include "types.h"
 
 typedef struct {
     const Step *step;
@@ -15,14 +16,17 @@ static void convolve_block(const void *context, int index) {
     const Job *job = context;
     const Convolve *op = job->op;
     Strip strip = find_strip(job->step, &op->history, op->src, op->src_width, index);
-    int taps = op->history.length + 1;
+    int taps = op->history.length / op->dilation + 1;
+    _Alignas(CACHE_LINE) float stored[HISTORY_BLOCK * MAX_TAPS];
+    for (int i = 0; i < strip.columns * taps; i += LANES)
+        store(stored + i, load_floats(op->weight_type, op->weight, (size_t)strip.first * taps + i));
     _Alignas(CACHE_LINE) float weights[MAX_TAPS][HISTORY_BLOCK];
     for (int tap = 0; tap < taps; tap++)
-        for (int at = 0; at < strip.columns; at++)
-            weights[tap][at] = weight_at(op->weight, (size_t)(strip.first + at) * taps + tap);
+        for (int at = 0; at < strip.columns; at++) weights[tap][at] = stored[at * taps + tap];
     for (int i = 0; i < strip.span->rows; i++) {
         const float *inputs[MAX_TAPS];
-        for (int tap = 0; tap < taps; tap++) inputs[tap] = row_before(&strip, i, taps - 1 - tap);
+        for (int tap = 0; tap < taps; tap++)
+            inputs[tap] = row_before(&strip, i, (taps - 1 - tap) * op->dilation);
         float *dst = op->dst + (size_t)(strip.span->first_row + i) * op->history.width;
         for (int at = 0; at < strip.columns; at += LANES) {
             vf sum = {0};

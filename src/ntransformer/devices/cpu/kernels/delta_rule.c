@@ -103,8 +103,10 @@ static void take_token(const DeltaRule *op, size_t row, int head, const float *f
         update_columns(&update, from, to, size, first, MOST_VECTORS, dst);
     for (; first < size; first += LANES) update_columns(&update, from, to, size, first, 1, dst);
     float gain = inverse_rms(dst, size, op->norm.epsilon);
-    for (int i = 0; i < size; i += LANES)
-        store(dst + i, load(dst + i) * gain * load(op->norm.weight + i) * silu(load(z + i)));
+    for (int i = 0; i < size; i += LANES) {
+        vf gate = op->sigmoid_gate ? sigmoid(load(z + i)) : silu(load(z + i));
+        store(dst + i, load(dst + i) * gain * load(op->norm.weight + i) * gate);
+    }
 }
 
 static void run_chain(const Step *step, const DeltaRule *op, const Span *span, int head,

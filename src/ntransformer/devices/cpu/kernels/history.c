@@ -1,4 +1,4 @@
-// Recall and Remember, and the replay of accepted paths into any History.
+// Recall, Remember and PoolKey, and the replay of accepted paths into any History.
 // Split:  a task for each span and HISTORY_BLOCK columns; in a replay, for each such block.
 #include "pool.h"
 #include "recurrent.h"
@@ -34,6 +34,30 @@ static void remember_block(const void *context, int index) {
 EXPORT void ISA(nt_remember)(const Step *step, const Remember *op) {
     int tasks = step->span_count * blocks_of(&op->history);
     pool_for(step->pool, remember_block, &(Job){step, op}, tasks);
+}
+
+static void pool_block(const void *context, int index) {
+    const Job *job = context;
+    const PoolKey *op = job->op;
+    size_t size = op->history.width, queries = op->src_width - size;
+    Strip strip = find_strip(job->step, &op->history, op->src + queries, op->src_width, index);
+    for (int i = 0; i < strip.span->rows; i++) {
+        size_t row = strip.span->first_row + i;
+        float *dst = op->dst + row * (queries + 2 * size), *key = dst + queries;
+        memcpy(dst, op->src + row * op->src_width, queries * sizeof *dst);
+        memset(key, 0, 2 * size * sizeof *dst);
+        for (int age = op->history.length; age >= 0; age--) {
+            const float *earlier = row_before(&strip, i, age);
+            for (size_t at = 0; at < size; at++) key[at] += earlier[at];
+        }
+        for (size_t at = 0; at < size; at++) key[at] /= op->history.length + 1;
+    }
+    keep_rows(&strip);
+}
+
+// An indexer's key is no wider than a HISTORY_BLOCK.
+EXPORT void ISA(nt_pool_key)(const Step *step, const PoolKey *op) {
+    pool_for(step->pool, pool_block, &(Job){step, op}, step->span_count);
 }
 
 static void replay_block(const void *context, int block) {

@@ -1,15 +1,18 @@
 // The plain ops that were not folded into a neighbour. Send and Receive are copies.
-// Split:  a task for each row.   Needs: for RmsNorm, a width that is a multiple of 16.
+// Split:  a task for each row.   Needs: for RmsNorm and Slice, a width that is a multiple of 16.
 #include "pool.h"
 #include "rowwise.h"
 
 static void norm_row(const void *context, int row) {
     const RmsNorm *op = context;
-    size_t at = (size_t)row * op->width;
-    float gain = inverse_rms(op->src + at, op->width, op->norm.epsilon);
-    for (int i = 0; i < op->width; i += LANES) {
-        vf normed = load(op->src + at + i) * gain;
-        store(op->dst + at + i, op->norm.weight ? normed * load(op->norm.weight + i) : normed);
+    int width = op->width / op->groups;
+    for (int first = 0; first < op->width; first += width) {
+        size_t at = (size_t)row * op->width;
+        float gain = inverse_rms(op->src + at + first, width, op->norm.epsilon);
+        for (int i = first; i < first + width; i += LANES) {
+            vf normed = load(op->src + at + i) * gain;
+            store(op->dst + at + i, op->norm.weight ? normed * load(op->norm.weight + i) : normed);
+        }
     }
 }
 
@@ -63,6 +66,14 @@ static void concatenate_row(const void *context, int row) {
     memcpy(dst + left, op->right + row * right, right * sizeof *dst);
 }
 
+static void slice_row(const void *context, int row) {
+    const Slice *op = context;
+    for (int i = 0; i < op->width; i += LANES) {
+        vf x = load(op->src + (size_t)row * op->src_width + op->first + i);
+        store(op->dst + (size_t)row * op->width + i, op->activated ? silu(x) : x);
+    }
+}
+
 #define DEFINE_OP(name, Op, task)                                                    \
     EXPORT void ISA(name)(const Step *step, const Op *op) {                          \
         pool_for(step->pool, task, op, op->per_output ? step->outputs : step->rows); \
@@ -73,6 +84,7 @@ DEFINE_OP(nt_scale, Scale, scale_row)
 DEFINE_OP(nt_cap, Cap, cap_row)
 DEFINE_OP(nt_activate, Activate, activate_row)
 DEFINE_OP(nt_concatenate, Concatenate, concatenate_row)
+DEFINE_OP(nt_slice, Slice, slice_row)
 
 // A few rows are not worth a round of the pool.
 EXPORT void ISA(nt_copy)(const Step *step, const Copy *op) {

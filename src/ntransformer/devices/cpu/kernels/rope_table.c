@@ -23,7 +23,7 @@ static void turn_token(const void *context, int token) {
     const Job *job = context;
     const RopeTable *op = job->op;
     float *dst = op->dst + (size_t)token * op->dims;
-    double turn = job->step->positions[token], ratio = pow(op->base, -2.0 / op->dims);
+    double turn = job->step->positions[token] + op->shift, ratio = pow(op->base, -2.0 / op->dims);
     for (int pair = 0; pair < op->dims / 2; pair++, turn *= ratio) {
         double angle = turn * scale_of(op, pair) / (op->factors ? weight_at(op->factors, pair) : 1);
         dst[2 * pair] = (float)(cos(angle) * op->magnitude);

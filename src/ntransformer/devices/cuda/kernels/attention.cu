@@ -5,6 +5,7 @@
 //         rows and a share of every KEYS keys. The last block of a tile to finish merges the ranges.
 //         With STORES, every sequence is a single tile, so a block stores its own new keys.
 //         With a WINDOW, the keys that no row of the tile sees are never read.
+//         If SPARSE, each token is a tile by itself, and its chosen keys are all that there is.
 // Needs:  HEAD_SIZE a multiple of 16.   Limit: latency, then VRAM; for prompts, shared memory.
 #include "attention_keys.cuh"
 
@@ -54,7 +55,14 @@ struct Merged {
 KERNEL(THREADS, BLOCKS) attention(BY_VALUE Attention op) {
     // Late tiles of a prompt see the most keys, so they go first.
     const int tile_index = gridDim.x - 1 - blockIdx.x, head = blockIdx.y;
-    const Tile tile = op.tiles[tile_index];
+    Tile tile = op.tiles[SPARSE ? tile_index / op.tile_tokens : tile_index];
+    if (SPARSE) {
+        await_previous_kernel();
+        if (tile_index % op.tile_tokens >= tile.tokens) return;
+        tile.first_token += tile_index % op.tile_tokens, tile.tokens = 1;
+        tile.chain_length = op.chosen[(u64)tile.first_token * op.chosen_width];
+        tile.start = tile.chain_length - 1;
+    }
     const int lane = threadIdx.x % 32, warp = warp_index(), g = lane / 4, t = lane % 4;
     const int rows = tile.tokens * GROUP, length = tile.start + tile.tokens;
     const int oldest = first_seen(tile) / KEYS * KEYS;

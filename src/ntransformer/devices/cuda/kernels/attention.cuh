@@ -15,6 +15,9 @@ struct Attention {
     float* partials;
     u32* counters;
     const float* sinks;
+    const float* chosen;
+    int chosen_width;
+    int tile_tokens;  // The most in a tile, for the kernels that have a block for each token.
     int heads;
     int kv_heads;
     int part;  // Of the step's table of frames.

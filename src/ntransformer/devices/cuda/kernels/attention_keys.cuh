@@ -28,7 +28,8 @@ DEVICE void for_own_pieces(const Attention& op, const Tile& tile, int head, int 
     for (int round = 0; round < ROUNDS; round++) {
         const int key = (round * THREADS + threadIdx.x) / SHARERS;
         if (KEYS * SHARERS % THREADS && key >= KEYS) break;
-        const int token = least(most(first + key, first_seen(tile)), end - 1);
+        int token = least(most(first + key, first_seen(tile)), end - 1);
+        if (SPARSE) token = op.chosen[(u64)tile.first_token * op.chosen_width + 1 + token];
         u8* page = page_of(op, tile, token);
         const int key_index = index_in_page(op, token, 0, head);
 #pragma unroll

@@ -18,6 +18,7 @@ struct DeltaRule {
     int heads;
     int gates_width;
     int grouped;
+    int sigmoid_gate;
     float epsilon;
 };
 
@@ -102,7 +103,8 @@ KERNEL(THREADS, 2) delta_rule(BY_VALUE DeltaRule op) {
             const float *gates = op.gates + token * op.gates_width, *z = gates + head * HEAD_SIZE + 4 * quad;
             const Float4 query = qkv[key_head * QUADS], key = qkv[(op.key_heads + key_head) * QUADS];
             const Float4 value = qkv[(2 * op.key_heads + head) * QUADS], gain = ((const Float4*)op.norm)[quad];
-            const Float4 gate = {gain.x * silu(z[0]), gain.y * silu(z[1]), gain.z * silu(z[2]), gain.w * silu(z[3])};
+            const auto opening = [&](int i) { return times_sigmoid(op.sigmoid_gate ? 1 : z[i], z[i]); };
+            const Float4 gate = {gain.x * opening(0), gain.y * opening(1), gain.z * opening(2), gain.w * opening(3)};
             const float b = gates[b_at], a = gates[b_at + group] + decay_bias;
             const float kept = expf(decay * (fmaxf(a, 0) + log1pf(expf(-fabsf(a)))));
             own.query[quad] = times(query, inverse_sqrt((sum_of_squares(query) + op.epsilon) * HEAD_SIZE));

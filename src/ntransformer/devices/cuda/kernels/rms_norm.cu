@@ -1,5 +1,5 @@
 // dst = src / sqrt(mean(src²) + epsilon) * weight.
-// Split:  a block per row.   Limit: latency.
+// Split:  a block per row and group.   Limit: latency.
 #include "common.cuh"
 
 constexpr int RMS_NORM_WARPS = 16, THREADS = 32 * RMS_NORM_WARPS;
@@ -8,7 +8,7 @@ struct RmsNorm {
     const float* src;
     const float* weight;
     float* dst;
-    int width;
+    int width;  // Of a group.
     float epsilon;
 };
 
@@ -18,7 +18,7 @@ constexpr int BATCH = 12;
 KERNEL(THREADS, 1) rms_norm(BY_VALUE RmsNorm op) {
     await_previous_kernel();
     allow_next_kernel();
-    const u64 row = (u64)blockIdx.x * op.width;
+    const u64 row = ((u64)blockIdx.x * gridDim.y + blockIdx.y) * op.width;
     const auto load = [&](float (&values)[BATCH], const float* from, int first) {
 #pragma unroll
         for (int i = 0; i < BATCH; i++) values[i] = first + i * THREADS < op.width ? from[first + i * THREADS] : 0;
@@ -38,7 +38,7 @@ KERNEL(THREADS, 1) rms_norm(BY_VALUE RmsNorm op) {
     const float factor = inverse_sqrt(squares / op.width + op.epsilon) + squares * 0;
     for (int first = threadIdx.x; first < op.width; first += BATCH * THREADS) {
         load(values, op.src + row, first);
-        if (op.weight) load(weights, op.weight, first);
+        if (op.weight) load(weights, op.weight + blockIdx.y * op.width, first);
 #pragma unroll
         for (int i = 0; i < BATCH; i++)
             if (first + i * THREADS < op.width) op.dst[row + first + i * THREADS] = values[i] * factor * (op.weight ? weights[i] : 1);

@@ -14,6 +14,7 @@ struct RopeTable {
     float magnitude;
     int pairs;
     int tokens;
+    int shift;
 };
 
 KERNEL(128, 1) rope_table(BY_VALUE RopeTable op) {
@@ -24,7 +25,7 @@ KERNEL(128, 1) rope_table(BY_VALUE RopeTable op) {
     await_previous_kernel();
     allow_next_kernel();
     if (at / op.pairs >= op.tokens) return;
-    turns *= op.positions[at / op.pairs];
+    turns *= op.positions[at / op.pairs] + op.shift;
     float sine, cosine;
     sincosf((float)((turns - rint(turns)) * 6.283185307179586), &sine, &cosine);
     op.dst[at] = {cosine * op.magnitude, sine * op.magnitude};
