@@ -105,6 +105,51 @@ QWEN4 = {
     "indexer_compress_ratio": 4,
     "eos_token_id": 65,  # A letter, so that the text has some.
 }
+GEMMA = NARROW | {
+    "layer_types": ["sliding_attention", "full_attention"],
+    "global_head_dim": 64,
+    "sliding_window": 8,
+    "final_logit_softcapping": 6.0,
+    "tie_word_embeddings": True,
+    "vocab_size_per_layer_input": 264,
+}
+SMALL_GEMMA = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 32,
+}
+GEMMA_EXPERTS = {
+    "enable_moe_block": True,
+    "num_experts": 8,
+    "top_k_experts": 3,
+    "moe_intermediate_size": 32,
+    "hidden_size_per_layer_input": 0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+}
+LATENT = {
+    "hidden_size": 64,
+    "num_key_value_heads": 4,
+    "q_lora_rank": 32,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 24,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "first_k_dense_replace": 1,
+    "routed_scaling_factor": 1.7,
+    "rms_norm_eps": 1e-6,
+}
+GROUPED = {
+    "n_group": 4,
+    "topk_group": 2,
+    "q_lora_rank": None,
+    "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
+}
 MUSE = {
     "num_hidden_layers": 4,
     "sliding_window": 8,
@@ -132,6 +177,10 @@ MODELS = {
     "glm4moe-air": ("glm4_moe", GLM | {"norm_topk_prob": False, "n_shared_experts": 2}),
     "gpt-oss": ("gpt_oss", GPT_OSS),
     "gpt-oss-mxfp4": ("gpt_oss", GPT_OSS),
+    "gemma4": ("gemma4_text", GEMMA | SMALL_GEMMA),
+    "gemma4-moe": ("gemma4_text", GEMMA | GEMMA_EXPERTS),
+    "deepseek2": ("glm4_moe_lite", LATENT | {"num_nextn_predict_layers": 1, "scoring_func": "sigmoid"}),
+    "deepseek2-grouped": ("deepseek_v3", LATENT | GROUPED),
     "smollm3": ("smollm3", {"num_hidden_layers": 4, "hidden_size": 64}),
     "muse-glimmer": ("muse_glimmer_text", NARROW | MUSE),
     "qwen3next": (
@@ -193,7 +242,7 @@ def add_prediction_layer(recipe):
     config, tensors = recipe["config"], recipe["tensors"]
     text = config.get("text_config", config)
     layers, width = text["num_hidden_layers"], text["hidden_size"]
-    if config["model_type"] == "glm4_moe":
+    if config["model_type"].startswith("glm4_moe"):
         outer = layer = f"model.layers.{layers}."
         names = ("eh_proj", "enorm", "hnorm", "shared_head.norm")
     elif config["model_type"].startswith(("qwen3_5", "qwen3_next")):
@@ -231,9 +280,10 @@ def run(model, tokens):
     topk, close = torch.topk, np.zeros(len(tokens), bool)
 
     def watched(scores, k, *arguments, **options):
-        if scores.shape == (len(tokens), 8):
+        if scores.shape in ((len(tokens), 8), (len(tokens), 4)) and k < scores.shape[1]:
             ranked = scores.sort(descending=True).values
-            close[:] |= (ranked[:, k - 1] - ranked[:, k] < MARGIN * scores.std(1)).numpy()
+            spread = scores.nan_to_num(neginf=0).std(1)
+            close[:] |= (ranked[:, k - 1] - ranked[:, k] < MARGIN * spread).numpy()
         if scores.shape[:-1] == (1, len(tokens)) and k < scores.shape[-1]:  # An indexer's.
             last, next_one = scores[0].sort(descending=True).values[:, k - 1 : k + 1].T
             close[:] |= ((next_one >= 0) & (last - next_one <= INDEX_MARGIN * last)).numpy()

@@ -30,10 +30,10 @@ CONVERT = """
 import json, convert_hf_to_gguf
 from conversion import base, glm
 base.TextModel.get_vocab_base_pre = lambda self, tokenizer: "llama-bpe"
-glm.Glm4MoeModel.set_vocab = base.TextModel._set_vocab_gpt2
+glm.Glm4MoeModel.set_vocab = glm.Glm4MoeLiteModel.set_vocab = base.TextModel._set_vocab_gpt2
 load = base.ModelBase.load_hparams
 renamed = lambda config: json.loads(json.dumps(config).replace("indexed_att", "full_att"))
-base.ModelBase.load_hparams = staticmethod(lambda *given: renamed(load(*given)))
+base.ModelBase.load_hparams = staticmethod(lambda *given, **more: renamed(load(*given, **more)))
 convert_hf_to_gguf.main()
 """
 

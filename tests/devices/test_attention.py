@@ -19,17 +19,17 @@ class Layers:
     def __init__(
         self, rig, rng, kv_type="f16", *, heads=4, kv_heads=2, head_size=64,
         rotated=None, layers=1, sequences=1, context=160, rows=130, window=None, sinks=False,
-        temperature=(),
+        temperature=(), latent=0,
     ):  # fmt: skip
         sketch, self._rng, self._kv_type = Sketch(32), rng, kv_type
         self._rope = Rope(rotated or head_size, 1e4)
         angles = sketch.add(RopeTable(self._rope, sketch.value(self._rope.dims))).dst
-        kv, ops = KvState(kv_heads, head_size, window), []
+        kv, ops = KvState(kv_heads, head_size, window, latent), []
         self._sinks = rng.normal(3, 2, heads).astype(np.float32) if sinks else None
         held = (head_size**-0.5, sketch.vector(self._sinks) if sinks else None, *temperature)
         for state in range(layers):
-            qkv = sketch.input((heads + 2 * kv_heads) * head_size)
-            dst = sketch.value(heads * head_size)
+            qkv = sketch.input((heads + kv.sides * kv_heads) * head_size)
+            dst = sketch.value(heads * kv.value_size)
             ops.append(sketch.add(Attention(qkv, angles, dst, heads, kv, state, *held)))
         self._program = sketch.program()
         self.pages = rng.permutation(sequences * pages_for(context)).reshape(sequences, -1)
@@ -55,7 +55,7 @@ class Layers:
         executor.write(self._layers[0][0].angles, rotation)
         for op, subgraph, cache in self._layers:
             qkv = self._rng.standard_normal((batch.rows, op.qkv.width), np.float32)
-            qkv[:, : op.dst.width] *= 0 if census else sharpness
+            qkv[:, : op.heads * op.kv.head_size] *= 0 if census else sharpness
             if census:
                 indices = np.concatenate([np.arange(span.start, span.end) for span in spans])
                 one_hot = np.tile(np.eye(op.kv.head_size)[indices % op.kv.head_size], op.kv.heads)
@@ -108,6 +108,31 @@ def random_tree(rng, nodes):
 def test_head_shapes(rig, rng, head_size, heads, kv_heads, rotated, kv_type):
     shape = {"heads": heads, "kv_heads": kv_heads, "head_size": head_size, "rotated": rotated}
     Layers(rig, rng, kv_type, **shape).extend(0, 1, 1, 37, 1, 3, 33, 1)
+
+
+@pytest.mark.parametrize(
+    ("head_size", "latent", "heads", "kv_heads", "kv_type"),
+    [
+        (96, 64, 20, 1, "f16"),
+        (576, 512, 3, 1, "f16"),
+        *slow_if_emulated(
+            (576, 512, 20, 1, "q8_0"), (512, 0, 8, 1, "f16"), (512, 0, 4, 2, "q8_0"),
+        ),
+    ],
+)  # fmt: skip
+def test_wide_heads_and_latents(rig, rng, head_size, latent, heads, kv_heads, kv_type):
+    shape = {"heads": heads, "kv_heads": kv_heads, "head_size": head_size, "latent": latent}
+    layers = Layers(
+        rig, rng, kv_type, **shape, rotated=32 if latent else None, context=352, rows=300
+    )
+    layers.extend(0, 1, 3, 35)
+    layers.extend(39, 251, verify=False)
+    layers.extend(290, 1)
+    for nodes in (3, 12):
+        layers.step(layers.span(291, nodes, parents=random_tree(rng, nodes)))
+    slot = layers.span(291, 12).slot
+    layers.move([(slot(300), slot(291))])
+    layers.extend(292, 1)
 
 
 @both_kv_types

@@ -236,7 +236,7 @@ def test_bad_settings_are_refused():
         CpuDevice(1, "sve")
 
 
-@pytest.mark.parametrize(("size", "kv_type"), [(24, "f16"), (272, "f16"), (48, "q8_0")])
+@pytest.mark.parametrize(("size", "kv_type"), [(24, "f16"), (592, "f16"), (48, "q8_0")])
 def test_unsupported_head_sizes_are_refused(device, size, kv_type):
     program = Program((), (), (KvState(1, size),), Value(0, 1))
     with pytest.raises(ModelError, match=str(size)):

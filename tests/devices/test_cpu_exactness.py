@@ -59,7 +59,7 @@ def assert_same_bits(actual, expected):
 
 @pytest.mark.parametrize("type", SUPPORTED, ids=lambda type: type.name)
 def test_a_matmul_row_ignores_its_batch_threads_and_addresses(open_device, rng, type):
-    columns, rows = 512 if type.block_size == 256 else 352, 263
+    columns, rows = {256: 512, 128: 384, 64: 448}.get(type.block_size, 352), 263
     sketch = Sketch(columns)
     weights = tuple(sketch.matrix(type, random_rows(type, 37, columns, rng)) for _ in range(2))
     norm = Norm(sketch.vector(rng.uniform(0.5, 1.5, columns)), 1e-5)

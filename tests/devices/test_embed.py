@@ -12,7 +12,7 @@ from tests.support.devices import Sketch, capacity_for, chain
 
 @pytest.mark.parametrize("type", quant.SUPPORTED, ids=lambda type: type.name)
 def test_rows_decode_as_gguf_does(rig, rng, type):
-    width = 2304 if type.block_size == 256 else 2336
+    width = 2304 + max(32, type.block_size) % 256
     sketch = Sketch(width, type)
     executor = rig.executor(sketch.program(), capacity_for(33))
     subgraph = executor.bind(sketch.ops[:1], {})

@@ -48,6 +48,8 @@ def router(experts, used, bias=None, **settings):
         (60, 4, False, {"normalized": False}),
         (160, 8, True, {"sigmoid": True, "scale": 2.5}),
         (512, 10, True, {}),
+        (256, 8, True, {"sigmoid": True, "groups": 8, "groups_used": 4}),
+        (12, 3, False, {"groups": 6, "groups_used": 2}),
         (16, 16, False, {"sigmoid": True, "normalized": False}),
     ],
 )

@@ -1,6 +1,7 @@
 """Each case binds one Linear and runs it at several row counts, which pick different kernels."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,10 +12,18 @@ from ntransformer.formats import quant
 from ntransformer.formats.quant import BF16, F16, F32, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0
 from ntransformer.formats.synth.random_blocks import random_rows
 from ntransformer.formats.tensor import Tensor
-from ntransformer.program.ops import Activation, Linear, Norm, Value
+from ntransformer.program.ops import Activation, HeadLinear, Linear, Norm, Value
 from tests.devices import tolerance
 from tests.support import reference
-from tests.support.devices import REAL_GPU, Sketch, begin, capacity_for, chain, slow_if_emulated
+from tests.support.devices import (
+    REAL_GPU,
+    Sketch,
+    begin,
+    capacity_for,
+    chain,
+    run_alone,
+    slow_if_emulated,
+)
 
 ALL_ROWS = (1, 2, 3, 4, 5, 8, 9, 17, 33, 65, 130)
 SOME_ROWS = (1, 4, 33)
@@ -291,3 +300,24 @@ def test_real_sizes(rig, rng, types, outputs, columns, option):
     options = {"norm": option != "residual"}
     options[option] = Activation.SILU if option == "activation" else True
     check(rig, rng, types, outputs, columns, row_counts, **options)
+
+
+@pytest.mark.parametrize(
+    ("type", "columns", "passed"),
+    [(F16, 32, 0), (Q5_0, 192, 16), *slow_if_emulated((Q4_K, 512, 0), (quant.IQ2_XS, 256, 64))],
+    ids=names,
+)
+def test_a_matrix_for_each_head(rig, rng, type, columns, passed):
+    heads, outputs, sketch = 3, 70, Sketch(32)
+    data = random_rows(type, heads * outputs, columns, rng, columns**-0.5)
+    weight = replace(sketch.matrix(type, data), shape=(heads, outputs, columns))
+    src = sketch.input(heads * (columns + passed))
+    op = sketch.add(HeadLinear(src, weight, sketch.value(heads * (passed + outputs))))
+    block, matrices = tolerance.activation_block(rig.target, type), reference.decode(type, data)
+    for rows in (1, 11):
+        x = exact(rng, rows * heads, columns, block)
+        x = np.hstack([x, rng.integers(-9, 9, (len(x), passed))]).reshape(rows, -1)
+        actual = run_alone(rig, sketch, op, {src: x.astype(np.float32)})
+        expected = reference.head_linear(x, matrices.reshape(weight.shape))
+        allowed = 1e-5 * reference.head_linear(np.abs(x), np.abs(matrices).reshape(weight.shape))
+        tolerance.assert_within(actual, expected, allowed, f"{rows} rows")

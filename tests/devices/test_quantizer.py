@@ -2,7 +2,6 @@
 
 from contextlib import closing
 
-import gguf
 import numpy as np
 import pytest
 
@@ -12,6 +11,7 @@ from ntransformer.devices.cpu.quantizer import TARGETS, Quantizer
 from ntransformer.formats.quant import F32, Q2_K, Q3_K, Q4_0, Q4_K, SUPPORTED
 from ntransformer.formats.synth.random_blocks import random_rows
 from ntransformer.formats.tensor import Tensor
+from tests.support import reference
 
 # Of normal values, as a share of their square. Rounding between each group's extremes gives
 # 0.0061, 0.029, 0.108 and 0.0074.
@@ -20,7 +20,7 @@ each_target = pytest.mark.parametrize("type", TARGETS, ids=lambda type: type.nam
 
 
 def decode(blocks, type):
-    return gguf.dequantize(blocks, gguf.GGMLQuantizationType(type.code)).astype(np.float64)
+    return reference.decode(type, blocks)
 
 
 def quantize(stored, source_type, type, importance=None, threads=2, isa=None):

@@ -36,6 +36,9 @@ FAMILIES = {
     "SmolLM3": {"family": "smollm3"},
     "Qwen3-Next": {"family": "qwen3next"},
     "Qwen4": {"family": "qwen4exp", "head": True},
+    "small Gemma": {"family": "gemma4"},
+    "Gemma MoE": {"family": "gemma4", "experts": 8},
+    "latent": {"family": "deepseek2", "head": True},
     "Muse Glimmer": {"family": "muse-glimmer"},
 }
 NARROW = {"width": 128, "heads": 2, "kv_heads": 1, "ffn": 256, "expert_ffn": 128}

@@ -127,7 +127,8 @@ def test_each_split_gets_its_name(tmp_path, name, split, pre):
 @pytest.mark.parametrize(
     ("name", "config", "message"),
     [
-        ("glm4moe", {"n_group": 2}, "n_group is 2; supported: 1"),
+        ("deepseek2", {"rope_interleave": False}, "rope_interleave is False; supported: True"),
+        ("qwen4exp", {"output_gate_type": "silu"}, "output_gate_type other than sigmoid"),
         ("glm4moe", {"n_routed_experts": 9}, r"mlp\.gate\.weight is \(8, 64\)"),
         ("qwen3moe", {"mlp_only_layers": [0]}, r"mlp_only_layers is \[0\]"),
         ("qwen3", {"text_config": {"model_type": "mistral4"}}, "model_type is 'mistral4'"),

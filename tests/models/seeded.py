@@ -65,7 +65,10 @@ def _draw(kind, name, shape):
 
 
 def _floats(kind, name, shape, rng):
-    if name.endswith("norm.weight") or ".ple.norm_" in name:
+    if kind.startswith("gemma") and name.endswith(("scale", "scalar", "q_norm.weight")):
+        gain = 8 if "router.scale" in name else 0.2 if "q_norm" in name else 1
+        return gain * rng.uniform(0.6, 1.2, shape)
+    if name.endswith(("norm.weight", "norm_1.weight", "norm_2.weight")) or ".ple.norm_" in name:
         less_one = kind.startswith(("qwen3_5", "qwen3_next", "qwen4")) and "linear_attn" not in name
         less_one |= kind.startswith("muse") and name.endswith("layernorm.weight")
         return rng.uniform(0.5, 1.5, shape) - less_one

@@ -8,9 +8,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ntransformer.program.ops import Attention, RopeTable
+from ntransformer.program.ops import Activation, Attention, RopeTable
 from tests.models.programs import exact_logits, program_of
 from tests.models.seeded import MERGED, recipes
+from tests.support import reference
 
 pytestmark = pytest.mark.oracle
 
@@ -41,11 +42,18 @@ def as_llama_cpp_runs(program, architecture):
         if isinstance(op, RopeTable) and op.rope.ramp:
             first, last = op.rope.ramp
             return replace(op, rope=replace(op.rope, ramp=(math.floor(first), math.ceil(last))))
-        if isinstance(op, Attention) and architecture not in ("gpt-oss", "muse-glimmer"):
+        if isinstance(op, Attention) and architecture not in ("gpt-oss", "muse-glimmer", "gemma4"):
             return replace(op, kv=replace(op.kv, window=None))
         return op
 
     return replace(program, ops=tuple(map(change, program.ops)))
+
+
+def gelu_from_a_table(activation, gate, up, exact=reference.activate):
+    """On the CPU, its GELU is a table from F16 to F16."""
+    if activation != Activation.GELU:
+        return exact(activation, gate, up)
+    return np.float16(exact(activation, np.float16(gate).astype(np.float64), 1)) * up
 
 
 def known_to_the_oracle():
@@ -55,7 +63,8 @@ def known_to_the_oracle():
 
 
 @pytest.mark.parametrize("name", known_to_the_oracle())
-def test_llama_cpp_agrees(converted, name, llama_tool, tmp_path):
+def test_llama_cpp_agrees(converted, name, llama_tool, tmp_path, monkeypatch):
+    monkeypatch.setattr(reference, "activate", gelu_from_a_table)
     model = converted(name)
     theirs = their_log_probabilities(llama_tool("llama-perplexity"), model, tmp_path)
     program = as_llama_cpp_runs(program_of(model.file), model.file.metadata["general.architecture"])

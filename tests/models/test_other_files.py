@@ -65,6 +65,14 @@ OLLAMA = {
         ],
         "mistral3.rope.scaling.beta_fast": 32.0,
     },
+    "deepseek2": {
+        "keys": [("deepseek2.", "glm4moelite.")],
+        "general.architecture": "glm4moelite",
+        "glm4moelite.attention.key_length": 48,
+        "glm4moelite.attention.key_length_mla": 80,
+        "glm4moelite.expert_gating_func": None,
+    },
+    "gemma4-moe": {"names": [("ffn_down_exps.scale", "ffn_gate_inp.per_expert_scale")]},
     **{
         name: {
             "names": [("ssm_dt.bias", "ssm_dt")],
@@ -101,19 +109,19 @@ def test_all_that_a_file_lacks_is_named_at_once(converted, tmp_path):
     path = rewrite(
         converted("glm4moe").file,
         tmp_path / "m.gguf",
-        more=[Tensor(f"blk.{n}.ffn_down.scale", F16, (1,)) for n in range(2)],
+        more=[Tensor(f"blk.{n}.ffn_down.lora", F16, (1,)) for n in range(2)],
         change=lambda t: (
             replace(t, type=types.get(t.name.split(".")[-2], t.type)) if len(t.shape) > 1 else t
         ),
         **{
-            "glm4moe.expert_group_count": 4,
+            "glm4moe.expert_group_count": 3,
             "glm4moe.rope.scaling.type": "longrope",
             "prism.hadamard.block_size": 64,
         },
     )
     with pytest.raises(ModelError) as refusal:
         Source(path)
-    for lack in ("TQ1_0", "TQ2_0", "by group", "longrope", "rotated", "blk.0.ffn_down.scale"):
+    for lack in ("TQ1_0", "TQ2_0", "of 3 groups", "longrope", "rotated", "blk.0.ffn_down.lora"):
         assert str(refusal.value).count(lack) == 1
     assert "blk.1" not in str(refusal.value) and "another quantization" not in str(refusal.value)
 

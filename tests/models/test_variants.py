@@ -125,7 +125,7 @@ def test_a_file_with_a_tensor_for_each_expert_is_refused(converted, traced):
         ("qwen3moe", {"expert_used_count": 9}, "9 experts for each token, out of 8"),
         ("qwen3moe", {"expert_count": 4}, "ffn_gate_inp.weight is 8 x 64, but .* 4 x 64"),
         ("qwen3moe", {"expert_weights_norm": "yes"}, "'yes', where true or false"),
-        ("glm4moe", {"expert_group_count": 2}, "chosen by group"),
+        ("glm4moe", {"expert_group_count": 3}, "chosen from 3 of 3 groups"),
         ("glm4moe", {"expert_gating_func": 4}, "gating function 4"),
         ("glm4moe", {"nextn_predict_layers": 3}, "only layers that predict"),
         ("qwen35", {"ssm.state_size": 48}, "DeltaNet heads 48 wide"),

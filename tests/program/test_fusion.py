@@ -174,6 +174,6 @@ def test_a_family_is_the_same_fused_and_unfused(tmp_path, family):
         plain = program_of(file)
     fused = program_of(file)
     assert fuse(plain) == fused == fuse(fused)
-    # A norm after a branch keeps the sum out of its matmul.
-    assert len(plain.ops) >= len(fused.ops) + (8 if family == "muse-glimmer" else 9)
+    # No matmul takes in a sum that follows a norm, or one into several streams.
+    assert len(plain.ops) >= len(fused.ops) + {"muse-glimmer": 8, "qwen4exp": 7}.get(family, 9)
     np.testing.assert_allclose(*(exact_logits(file, TOKENS, p) for p in (plain, fused)), atol=1e-9)

@@ -45,7 +45,8 @@ def test_a_head_adds_one_group_and_leaves_the_others_as_they_were(tmp_path, fami
     *groups, added = program.groups
     assert (program.ops[: added.ops.start], tuple(groups)) == (plain.ops, plain.groups)
     assert (added.kind, added.ops.stop) == ("mtp", len(wiring(program)))
-    assert (program.states[:-1], program.recurrents[:-1]) == (plain.states, plain.recurrents)
+    own = 2 if family == "qwen4exp" else 1  # Its indexer has one of each too.
+    assert (program.states[:-own], program.recurrents[:-own]) == (plain.states, plain.recurrents)
     assert (program.draft.states, program.draft.recurrents) == (program.states, program.recurrents)
     assert program.draft.groups[-1].ops.stop == len(wiring(program.draft))
     assert shared_values(program) == {program.logits}

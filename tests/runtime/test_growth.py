@@ -52,7 +52,11 @@ FAMILIES = {
     "MoE": {"family": "qwen3moe", "experts": 16, "expert_ffn": 128},
     "hybrid": {"family": "qwen35", "head": True},
 }
-INDEXED = {"family": "qwen4exp", "head": True, "expert_ffn": 128, "index_budget": 40}
+OTHERS = {
+    "indexed": {"family": "qwen4exp", "head": True, "expert_ffn": 128, "index_budget": 40},
+    "latent": {"family": "deepseek2", "expert_ffn": 128},
+    "borrowing": {"family": "gemma4"},
+}
 MANY_EXPERTS = {"family": "qwen3moe", "experts": 64, "expert_ffn": 64}
 RATES = Rates(vram=1e10, link=1e8, disk=5e7, ram=1e9, cpu=5e8, cpu_many=1e8)
 PLENTY = 1 << 30
@@ -79,7 +83,9 @@ def files(tmp_path_factory):
     def write(family):
         path = folder / f"{family}.gguf"
         return open_model(
-            write_tiny(path, context=CONTEXT, **SHAPE, **FAMILIES.get(family, MANY_EXPERTS))
+            write_tiny(
+                path, context=CONTEXT, **SHAPE, **(FAMILIES | OTHERS).get(family, MANY_EXPERTS)
+            )
         )
 
     return write
@@ -233,8 +239,9 @@ def test_chats_with_faults_and_cancelling(files, allocated, family, on_gpu, seed
 
 
 @pytest.mark.slow
-def test_chats_with_an_indexer(files, allocated):  # noqa: F811
-    assert any(len(chat(files("indexed"), seed, True, allocated).levels) > 1 for seed in range(2))
+@pytest.mark.parametrize("family", OTHERS)
+def test_chats_with_other_kinds_of_kv(files, allocated, family):  # noqa: F811
+    assert any(len(chat(files(family), seed, True, allocated).levels) > 1 for seed in range(2))
 
 
 def take_turns(chosen, file, device, length, cpu=None):
@@ -277,7 +284,7 @@ def test_kernels_read_pages_in_ram_and_through_stages(files, target, family, tmp
 @pytest.mark.parametrize("target", [REAL_GPU])
 @pytest.mark.parametrize("kv_type", ["f16", "q8_0"])
 @pytest.mark.parametrize("resident", [0.6, 1.0])
-@pytest.mark.parametrize("family", ["dense", "MoE", "hybrid", "indexed"])
+@pytest.mark.parametrize("family", ["dense", "MoE", "hybrid", *OTHERS])
 def test_on_a_gpu(files, target, family, resident, kv_type, tmp_path):
     expected, found, seen = on_cuda(files(family), target, resident, tmp_path, kv_type=kv_type)
     assert_same_bits(found, expected)

@@ -97,14 +97,20 @@ def visible(span, window=None):
     return seen
 
 
+def head_linear(x, weight):
+    multiplied, passed = np.split(x.reshape(len(x), len(weight), -1), [weight.shape[2]], axis=2)
+    products = np.einsum("thc,hrc->thr", multiplied, weight)
+    return np.concatenate([passed, products], axis=2).reshape(len(x), -1)
+
+
 def qk_norm(op, src, query_norm=None, key_norm=None):
     """The norms are the op's weights."""
     heads = src.reshape(len(src), -1, op.kv.head_size)
     step = 2 if op.gated else 1
-    queries, (keys, values) = (
-        heads[:, : step * op.heads : step],
-        np.split(heads[:, step * op.heads :], 2, axis=1),
-    )
+    queries, rest = heads[:, : step * op.heads : step], heads[:, step * op.heads :]
+    keys, values = rest[:, : op.kv.heads], rest[:, -op.kv.heads :]
+    if op.value_epsilon:
+        values = rms_norm(values, 1, op.value_epsilon)
     if op.query_norm:
         queries = rms_norm(queries, query_norm, op.query_norm.epsilon)
     if op.key_norm:
@@ -197,7 +203,10 @@ def recall(x, earlier=None):
 
 def route(op, logits, bias=None, imposed=None):
     scores = sigmoid(logits) if op.sigmoid else softmax(logits)
-    ranked = np.argsort(-(scores + (0 if bias is None else bias)), axis=1, kind="stable")
+    keys = (scores + (0 if bias is None else bias)).reshape(len(scores), op.groups, -1)
+    places = np.argsort(-np.sort(keys)[..., -2:].sum(2), axis=1, kind="stable").argsort(1)
+    keys = np.where(places[..., None] < op.groups_used, keys, -np.inf).reshape(scores.shape)
+    ranked = np.argsort(-keys, axis=1, kind="stable")
     chosen = ranked[:, : op.used] if imposed is None else imposed
     weights = np.take_along_axis(scores, chosen, axis=1)
     if op.normalized:
@@ -268,7 +277,10 @@ class KvCache:
         heads = qkv.reshape(len(qkv), -1, op.kv.head_size)
         queries, keys, values = np.split(heads, [op.heads, op.heads + op.kv.heads], axis=1)
         slots = [span.slot(index) for span in batch.spans for index in range(span.start, span.end)]
-        self._slots.update(zip(slots, np.stack([rotate(keys, rotation), values], 1), strict=True))
+        if keys.size:
+            keys = rotate(keys, rotation)
+            both = np.stack([keys, keys if op.kv.latent else values], 1)
+            self._slots.update(zip(slots, both, strict=True))
         steps = np.array(positions(batch)) // getattr(op, "period", 1)
         sharper = 1 + getattr(op, "growth", 0) * np.log1p(steps)
         return rotate(queries, rotation) * sharper[:, None, None]
@@ -315,7 +327,7 @@ class KvCache:
                 mixed = function(stacked, keys, values, seen, op.scale, own)
                 out[readers] = mixed.reshape(-1, group, op.kv.head_size)
             first = rows.stop
-        return out.reshape(len(out), -1)
+        return out[..., -op.kv.value_size :].reshape(len(out), -1)
 
 
 class RecurrentStates:
@@ -444,7 +456,9 @@ class Model:
             case ops.RmsNorm():
                 parts = by_stream(values[op.src], op.src.width // op.groups)
                 normed = rms_norm(parts, 1, (op.norm or op).epsilon).reshape(-1, op.src.width)
-                return normed * weight(op.norm.weight) if op.norm else normed
+                return (
+                    normed * np.resize(weight(op.norm.weight), op.src.width) if op.norm else normed
+                )
             case ops.Slice():
                 x = values[op.src][:, op.first : op.first + op.dst.width]
                 return silu(x) if op.activated else x
@@ -464,7 +478,7 @@ class Model:
             case ops.Add():
                 return values[op.src] + values[op.branch]
             case ops.Scale():
-                return values[op.src] * op.factor
+                return values[op.src] * op.factor * (weight(op.weight) if op.weight else 1)
             case ops.Activate():
                 return activate(op.activation, *np.hsplit(values[op.src], 2))
             case ops.Concatenate():
@@ -477,6 +491,8 @@ class Model:
                     for matrix, bias, factor in zip_longest(op.weights, op.biases, op.multipliers)
                 ]
                 return combine(op, products, values.get(op.residual))
+            case ops.HeadLinear():
+                return head_linear(values[op.src], weight(op.weight))
             case ops.QkNorm():
                 norms = (norm and weight(norm.weight) for norm in (op.query_norm, op.key_norm))
                 return qk_norm(op, values[op.src], *norms)

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
+from ntransformer.formats.architectures.gemma import Gemma, Proportional
+from ntransformer.formats.architectures.latent import Latent
 from ntransformer.formats.architectures.layouts import LAYOUTS
 from ntransformer.formats.architectures.shape import (
     DeltaNet,
@@ -20,15 +22,10 @@ from ntransformer.formats.synth.random_model import random_model, write_random
 from ntransformer.formats.synth.vocabulary import CHATML
 
 WITH_EXPERTS = (
-    "qwen3moe",
-    "qwen35moe",
-    "qwen3next",
-    "qwen4exp",
-    "granitemoe",
-    "glm4moe",
-    "gpt-oss",
+    *("qwen3moe", "qwen35moe", "qwen3next", "qwen4exp"),
+    *("granitemoe", "glm4moe", "deepseek2", "gpt-oss"),
 )
-WITH_HEADS = ("qwen35", "qwen35moe", "qwen4exp", "glm4moe")
+WITH_HEADS = ("qwen35", "qwen35moe", "qwen4exp", "glm4moe", "deepseek2")
 
 _GRANITE = {
     "attention.scale": 0.1,
@@ -44,6 +41,13 @@ _SETTINGS = {
     "qwen35moe": _QWEN35,
     "qwen4exp": _QWEN35,
     "glm4moe": {"expert_shared_count": 1, "expert_weights_norm": True, "expert_weights_scale": 1.5},
+    "deepseek2": {
+        "expert_shared_count": 1,
+        "expert_gating_func": 2,
+        "expert_group_count": 2,
+        "expert_group_used_count": 1,
+    },
+    "gemma4": {"attention.sliding_window": 12, "final_logit_softcapping": 20.0},
     "muse-glimmer": {
         "attention.sliding_window": 12,
         "logit_scale": 0.9,
@@ -106,9 +110,13 @@ def write_tiny(
         experts = 8
     if shared_ffn is None:
         shared_ffn = (
-            expert_ffn if family in ("glm4moe", "qwen35moe", "qwen3next", "qwen4exp") else 0
+            expert_ffn
+            if family in ("glm4moe", "deepseek2", "qwen35moe", "qwen3next", "qwen4exp")
+            else 0
         )
-    mixture = Mixture(experts, used, expert_ffn, shared_ffn, dense_layers=int(family == "glm4moe"))
+    mixture = Mixture(
+        experts, used, expert_ffn, shared_ffn, dense_layers=int(family in ("glm4moe", "deepseek2"))
+    )
     head_size = head_size or width // heads
     recurrent = family in ("qwen35", "qwen35moe", "qwen3next", "qwen4exp")
     delta_net = DeltaNet(2, 4, 64, attention_every=2, merged=merged, grouped=family == "qwen3next")
@@ -135,6 +143,15 @@ def write_tiny(
         ngrams = replace(even_ngrams(4, 50, head_size=32, end_token=ord(" ")), layer=0)
         indexer = Indexer(heads=4, head_size=max(32, head_size // 2), budget=index_budget, block=4)
         shape = replace(shape, streams=Streams(4, 32), indexer=indexer, ngrams=ngrams)
+    if family == "deepseek2":
+        latent = Latent(query_rank=32, rank=64, still=32, turning=32, value_size=32)
+        shape = replace(shape, kv_heads=1, head_size=96, rope_dims=32, latent=latent)
+    if family == "gemma4":
+        sliding = tuple(layer % 2 == 0 for layer in range(layers))
+        small = {} if experts else {"borrowers": max(0, layers - 2), "own_input": 32}
+        gemma = Gemma(sliding, kv_heads, head_size, values_are_keys=bool(experts), **small)
+        shape = replace(shape, kv_heads=1, head_size=2 * head_size, gemma=gemma)
+        shape = replace(shape, rope_scaling=Proportional(0.25))
     extra = {"general.name": "Tiny (random weights)", "general.alignment": alignment}
     type_of = type if callable(type) else lambda name: type
     model = random_model(shape, dialect, type_of, extra | (metadata or {}))

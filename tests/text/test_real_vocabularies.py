@@ -13,6 +13,7 @@ from ntransformer.formats.gguf.model_file import read_metadata
 from ntransformer.text.template import ChatTemplate
 from ntransformer.text.tokenizer import Tokenizer
 from tests.support.tiny import write_tiny
+from tests.text.published import FETCHED
 from tests.text.vocabularies import G, llama3
 
 
@@ -37,12 +38,12 @@ def vocabulary(shared):
     )
 
 
-def assert_expected_ids(tokenizer, shared, name):
-    stem = shared / f"data/vocab/ggml-vocab-{name}.gguf"
+def assert_expected_ids(tokenizer, shared, name, folder="data/vocab"):
+    stem = shared / folder / f"ggml-vocab-{name}.gguf"
     texts = stem.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
     lines = stem.with_suffix(".gguf.out").read_text().splitlines()
     assert len(lines) > 40
-    for text, line in zip(texts[:-1], lines, strict=True):
+    for text, line in zip(texts if texts[-1] else texts[:-1], lines, strict=True):
         expected = [int(token) for token in line.split()]
         assert tokenizer.encode(text, add_bos=False) == expected, text
         assert tokenizer.decode(expected) == text
@@ -51,6 +52,14 @@ def assert_expected_ids(tokenizer, shared, name):
 @pytest.mark.parametrize("name", ["llama-spm", "gpt-2", "deepseek-coder"])
 def test_expected_ids(shared, vocabulary, name):
     assert_expected_ids(Tokenizer(vocabulary(name)), shared, name)
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize("name", ["gemma-4", "qwen35"])
+def test_expected_ids_of_newer_vocabularies(name):
+    if not (path := FETCHED.parent / f"vocab/ggml-vocab-{name}.gguf").exists():
+        pytest.skip("needs llama.cpp's vocabularies: run tests/text/fetch.sh")
+    assert_expected_ids(Tokenizer(read_metadata(path)), FETCHED.parent, name, "vocab")
 
 
 def test_expected_ids_of_llama3(shared, llama3_metadata, llama3_tokenizer):

@@ -7,6 +7,8 @@ from types import MappingProxyType
 from ntransformer.errors import ModelError, UnsupportedError
 from ntransformer.formats.tensor import Tensor
 from ntransformer.models.blocks import Net
+from ntransformer.models.deepseek2 import deepseek2, deepseek2_draft_head
+from ntransformer.models.gemma4 import gemma4
 from ntransformer.models.glm4moe import glm4moe, glm4moe_draft_head
 from ntransformer.models.gpt_oss import gpt_oss
 from ntransformer.models.granite import granite
@@ -36,6 +38,8 @@ FAMILIES: Mapping[str, Callable[[Net], Node]] = MappingProxyType(
         "qwen4exp": qwen4exp,
         "smollm3": smollm3,
         "muse-glimmer": muse_glimmer,
+        "gemma4": gemma4,
+        "deepseek2": deepseek2,
         "granite": granite,
         "granitemoe": granite,
         "glm4moe": glm4moe,
@@ -49,6 +53,7 @@ DRAFT_HEADS: Mapping[str, Callable[[Net], Node]] = MappingProxyType(
         **dict.fromkeys(("qwen35", "qwen35moe", "qwen3next"), qwen35_draft_head),
         "qwen4exp": qwen4exp_draft_head,
         "glm4moe": glm4moe_draft_head,
+        "deepseek2": deepseek2_draft_head,
     }
 )
 

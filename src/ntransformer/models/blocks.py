@@ -41,7 +41,8 @@ class Block(Scope):
         full_every: the file must give a window, and every such layer goes without it.
         """
         tracer, heads, size = self.tracer, self.spec.heads, self.spec.head_size
-        kv = KvState(self.spec.kv_heads, size, self._window(full_every))
+        kv = KvState(self.spec.kv_heads, size, self.window(full_every))
+        self.check_heads(kv)
         queries, keys = heads * size * (2 if gated else 1), kv.heads * size
         if self.has("attn_qkv"):
             projected = self.project(x, attn_qkv=queries + 2 * keys)
@@ -63,10 +64,10 @@ class Block(Scope):
             mixed = tracer.gate(mixed, projected, size)
         elif self.has("attn_gate"):
             mixed = tracer.gate(mixed, self.project(x, attn_gate=mixed.width), size)
-        return self._end("attention", self.project(mixed, attn_output=x.width))
+        return self.end("attention", self.project(mixed, attn_output=x.width))
 
     def delta_net(self, x: Node, *, sigmoid_gate: bool = False) -> Node:
-        return self._end("attention", gated_delta_net(self, x, sigmoid_gate))
+        return self.end("attention", gated_delta_net(self, x, sigmoid_gate))
 
     def ffn(
         self,
@@ -82,8 +83,15 @@ class Block(Scope):
         """
         first = self.settings.count("leading_dense_block_count", 0)
         if self.settings.has("expert_count") and self.layer >= first:
-            return self._end("experts", mixture(self, x, sigmoid, normalized, activation))
-        return self._end("ffn", self.gated_ffn(x, activation))
+            return self.end("experts", mixture(self, x, sigmoid, normalized, activation))
+        return self.end("ffn", self.gated_ffn(x, activation))
+
+    def check_heads(self, kv: KvState) -> None:
+        heads, size, require = self.spec.heads, kv.head_size, self.settings.require
+        require(heads % kv.heads == 0, f"{heads} heads over {kv.heads} KV heads")
+        fits = size % 16 == 0 and size <= 256 and kv.latent % 16 == 0
+        fits |= (size, kv.value_size) in ((512, 512), (576, 512))
+        require(fits, f"a head size of {size}, not a multiple of 16 up to 256, or 512")
 
     def slides(self, full_every: int) -> bool:
         return self.settings.holds_for(self.layer, "attention.sliding_window_pattern", full_every)
@@ -94,11 +102,11 @@ class Block(Scope):
             return 0.0, 1
         return growth, min(original_context(self.settings), 1 << 30)
 
-    def _window(self, full_every: int) -> int | None:
+    def window(self, full_every: int) -> int | None:
         window = self.settings.count("attention.sliding_window", None if full_every else 0)
         return window if 0 < window < self.spec.context and self.slides(full_every) else None
 
-    def _end(self, kind: str, out: Node) -> Node:
+    def end(self, kind: str, out: Node) -> Node:
         self.tracer.end_group(kind, self.layer)
         return out
 
@@ -107,7 +115,7 @@ class Net(Scope):
     """The model around its layers."""
 
     def embed(self) -> Node:
-        return self.tracer.embed(self._table())
+        return self.tracer.embed(self.table())
 
     def rope(self, whole_pairs: bool = True) -> Rope:
         rope = read_rope(self.settings, self.spec.head_size, whole_pairs)
@@ -137,7 +145,7 @@ class Net(Scope):
         `layer` is the family's own. Each next guess starts from the head's last hidden state.
         """
         block, tracer, width = Block(self, self.spec.layers), self.tracer, self.spec.width
-        table = self._table()
+        table = self.table()
         if block.has("nextn.embed_tokens"):
             table = block.matrix("nextn.embed_tokens", table.rows, width)
         token = block.norm(tracer.embed(table), "nextn.enorm")
@@ -154,9 +162,9 @@ class Net(Scope):
         return self.head(x)
 
     def _logits(self, x: Node, scope: Scope, name: str) -> Node:
-        logits = scope.project(self.tracer.gather(x), **{name: self._table().rows})
+        logits = scope.project(self.tracer.gather(x), **{name: self.table().rows})
         self.tracer.end_group("head", None)
         return logits
 
-    def _table(self) -> Tensor:
+    def table(self) -> Tensor:
         return self.matrix("token_embd", None, self.spec.width)

@@ -1,5 +1,6 @@
 """A mixture of experts: the router, the routed experts, and a shared one if the file has it."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from ntransformer.errors import ModelError
@@ -14,37 +15,63 @@ _SOFTMAX, _SIGMOID, _SOFTMAX_OF_CHOSEN = 1, 2, 3
 
 
 def mixture(block: Scope, x: Node, sigmoid: bool, normalized: bool, activation: Activation) -> Node:
-    tracer, count = block.tracer, block.settings.count("expert_count")
-    choices = _route(block, x, count, sigmoid, normalized)
-    # The shared expert comes first, so that the GPU runs it while the CPU runs routed ones.
+    tracer = block.tracer
+    logits = block.project(x, ffn_gate_inp=expert_count(block))
+    run_experts = routed_experts(block, x, logits, sigmoid, normalized)
     shared = gate = None
     if block.has("ffn_gate_shexp"):
         shared = block.gated_ffn(x, activation, "_shexp")
         if block.has("ffn_gate_inp_shexp"):
             gate = tracer.linear(x, tracer.row(f"{block.prefix}ffn_gate_inp_shexp.weight", x.width))
-    results = tracer.experts(x, choices, *_stacks(block, count, x.width), activation)
-    return tracer.combine(results, choices, shared, gate)
+    return run_experts(activation, shared, gate)
 
 
-def _route(block: Scope, x: Node, count: int, sigmoid: bool, normalized: bool) -> Node:
+def routed_experts(
+    block: Scope, x: Node, logits: Node, sigmoid: bool, normalized: bool
+) -> Callable[[Activation, Node | None, Node | None], Node]:
+    """Routes, and gives a function that runs the experts and adds any shared one, with its gate.
+
+    What is traced in between runs on the GPU while the CPU runs routed experts.
+    """
+    tracer, choices = block.tracer, _route(block, x, logits, sigmoid, normalized)
+
+    def run(activation: Activation, shared: Node | None, gate: Node | None) -> Node:
+        results = tracer.experts(x, choices, *_stacks(block, logits.width, x.width), activation)
+        return tracer.combine(results, choices, shared, gate)
+
+    return run
+
+
+def expert_count(block: Scope) -> int:
     settings = block.settings
-    used, groups = settings.count("expert_used_count"), settings.count("expert_group_count", 1)
-    gating = settings.count("expert_gating_func", _SIGMOID if sigmoid else _SOFTMAX)
+    count, used = settings.count("expert_count"), settings.count("expert_used_count")
     settings.require(count <= MAX_EXPERTS, f"{count} experts (the limit is {MAX_EXPERTS})")
     settings.require(used <= MAX_USED, f"{used} experts for each token (the limit is {MAX_USED})")
     settings.require(used <= count, f"{used} experts for each token, out of {count}")
-    settings.require(groups == 1, f"experts that are chosen by group ({groups} groups)")
+    return count
+
+
+def _route(block: Scope, x: Node, logits: Node, sigmoid: bool, normalized: bool) -> Node:
+    settings, count = block.settings, logits.width
+    used, groups = settings.count("expert_used_count"), settings.count("expert_group_count", 1)
+    gating = settings.count("expert_gating_func", _SIGMOID if sigmoid else _SOFTMAX)
+    best = min(groups, settings.count("expert_group_used_count", groups))
+    settings.require(
+        groups == 1 or (count % groups == 0 and max(2 * best, used) <= best * count // groups),
+        f"{used} of {count} experts that are chosen from {best} of {groups} groups",
+    )
     settings.require(
         gating <= _SOFTMAX_OF_CHOSEN, f"gating function {gating}, not softmax or sigmoid"
     )
     return block.tracer.route(
-        block.project(x, ffn_gate_inp=count),
+        logits,
         x,
         used,
         sigmoid=gating == _SIGMOID,
         bias=block.bias("exp_probs_b", count),
         normalized=gating == _SOFTMAX_OF_CHOSEN or settings.flag("expert_weights_norm", normalized),
         scale=settings.number("expert_weights_scale", 1.0),
+        groups=(groups, best),
     )
 
 

@@ -17,6 +17,7 @@ class Spec:
     width: int
     heads: int
     kv_heads: int
+    """Of the first layer."""
     head_size: int
     context: int
     norm_epsilon: float
@@ -31,20 +32,13 @@ def read_spec(settings: Settings) -> Spec:
         layers=blocks - settings.count("nextn_predict_layers", 0),
         width=width,
         heads=heads,
-        kv_heads=settings.count("attention.head_count_kv", heads),
+        kv_heads=max(1, settings.of_layer("attention.head_count_kv", 0, heads)),
         head_size=settings.count("attention.key_length", width // heads),
         context=_context(settings),
         norm_epsilon=settings.number("attention.layer_norm_rms_epsilon"),
     )
     settings.require(blocks <= MAX_LAYERS, f"{blocks} layers (the limit is {MAX_LAYERS})")
     settings.require(spec.layers > 0, "only layers that predict further tokens")
-    settings.require(
-        spec.heads % spec.kv_heads == 0, f"{spec.heads} heads over {spec.kv_heads} KV heads"
-    )
-    settings.require(
-        spec.head_size in range(16, 257, 16),
-        f"a head size of {spec.head_size}, not a multiple of 16 up to 256",
-    )
     if not 0 < spec.layers <= MAX_LAYERS:
         raise UnsupportedError(settings.lacks)
     return spec

@@ -86,7 +86,7 @@ def _at_level(placement: Placement) -> list[Line]:
         tier: [matrix for op in placement.ops_in(tier) for matrix in matrices(program.ops[op])]
         for tier in placement.budget.limits
     }
-    lines += (Line(tier, "weights", footprint(each)) for tier, each in held.items())
+    lines += (Line(tier, "weights", footprint(set(each))) for tier, each in held.items())
     tables = (table for table in placement.tables_in_ram if table not in held[Tier.RAM])
     lines += (
         Line(Tier.RAM, "embeddings", footprint(tables)),

@@ -6,6 +6,7 @@ from enum import StrEnum
 from ntransformer.errors import InputError
 from ntransformer.options.loading import Options
 from ntransformer.program.ops import Program
+from ntransformer.program.rewrites import has_separable_layers
 from ntransformer.program.states import KV_TYPES
 
 
@@ -51,13 +52,15 @@ def fit_modes(options: Options, program: Program, context: int) -> tuple[Options
             f"--kv-type {options.kv_type} does not suit a head size of "
             f"{program.states[0].head_size}. Use f16."
         )
-    if program.experts and options.is_lossy:
+    kind = "experts" if program.experts else "layers that cannot be left out singly"
+    is_plain = not program.experts and has_separable_layers(program)
+    if not is_plain and options.is_lossy:
         raise InputError(
             "--skip-threshold, --early-exit and --requant-q4k do not work on a model with "
-            "experts. Leave them out."
+            f"{kind}. Leave them out."
         )
-    if program.experts and options.self_spec and options.drafts:
-        notices.append("--self-spec does not work on a model with experts, and is off.")
+    if not is_plain and options.self_spec and options.drafts:
+        notices.append(f"--self-spec does not work on a model with {kind}, and is off.")
         options = replace(options, self_spec=False)
     return options, tuple(notices)
 

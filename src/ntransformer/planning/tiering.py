@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from ntransformer.errors import BudgetError
 from ntransformer.planning import experts
 from ntransformer.planning.account import Line, host_reservations, mailbox_bytes, total
-from ntransformer.planning.packing import BLOCK
+from ntransformer.planning.packing import BLOCK, footprint
 from ntransformer.planning.placement import (
     Budget,
     Growth,
@@ -17,7 +17,7 @@ from ntransformer.planning.placement import (
     ops_shared_with_draft,
 )
 from ntransformer.program.batch import Capacity
-from ntransformer.program.ops import Group, Program
+from ntransformer.program.ops import Group, Program, matrices
 
 RING_DEPTH = 3
 """A ring holds this many of its largest op: one in use, one arriving, one for slack."""
@@ -73,7 +73,8 @@ def divide_device(
     device, pinned = budget.device_tier, ops_shared_with_draft(program)
     limit, sizes = budget.limits[device], op_sizes(program)
     passing = sizes if streamed_as is program else op_sizes(streamed_as)
-    fixed = experts.least_bytes(program) + sum(sizes[op] for op in pinned)
+    shared = {matrix for op in pinned for matrix in matrices(program.ops[op])}
+    fixed = experts.least_bytes(program) + footprint(shared)
     sizes, passing = ({op: s[op] for op in s if op not in pinned} for s in (sizes, passing))
 
     def taken(capacity: Capacity) -> int:

@@ -98,7 +98,7 @@ def _folded(writer: Op, op: Activate | Scale | Add) -> Op | None:
             weights=(gate, up), activation=None, residual=None, biases=(), scale=1
         ) if gate.rows == up.rows:
             return replace(writer, activation=op.activation)
-        case Scale(), (
+        case Scale(weight=None), (
             Embed() | Linear(activation=None, residual=None) | CombineExperts(residual=None)
         ):
             return replace(writer, scale=writer.scale * op.factor)

@@ -89,7 +89,7 @@ class RmsNorm:
     epsilon: float = 0.0
     """In place of a `norm`, for one with no weight."""
     groups: int = 1
-    """So many equal parts of a row are each normed by themselves."""
+    """So many equal parts of a row are each normed by themselves. They may share one weight."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,6 +104,8 @@ class Scale:
     src: Value
     dst: Value
     factor: float
+    weight: Tensor | None = None
+    """One more factor."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -194,6 +196,22 @@ class Linear:
 
 
 @dataclass(frozen=True, slots=True)
+class HeadLinear:
+    """Multiplies the start of each head by its own matrix of `weight`, [heads, rows, columns].
+
+    In `dst`, the rest of the head comes as it is, and then the products.
+    """
+
+    src: Value
+    weight: Tensor
+    dst: Value
+
+    @property
+    def passed(self) -> int:
+        return self.src.width // self.weight.shape[0] - self.weight.columns
+
+
+@dataclass(frozen=True, slots=True)
 class QkNorm:
     """Brings queries, keys and values into the form that `Attention` takes.
 
@@ -201,6 +219,9 @@ class QkNorm:
     i + halves / 2 coming after value i, so that rotating adjacent pairs rotates halves. Queries and
     keys move alike, so their products stay the same. If `gated`, each query in `src` is followed by
     as many values for `Gate`, which `dst` leaves out.
+
+    If `src` ends with the keys, those serve as the values too. If it ends with the queries, so
+    does `dst`.
     """
 
     src: Value
@@ -211,6 +232,14 @@ class QkNorm:
     query_norm: Norm | None = None
     key_norm: Norm | None = None
     gated: bool = False
+    value_epsilon: float = 0.0
+    """If given, each value is normed too, with no weight."""
+
+    @property
+    def sides(self) -> int:
+        """How many of keys and values `src` has."""
+        queries = self.heads * (2 if self.gated else 1)
+        return (self.src.width // self.kv.head_size - queries) // self.kv.heads
 
 
 @dataclass(frozen=True, slots=True)
@@ -218,7 +247,8 @@ class Attention:
     """Rotates Q and K, stores K and V in the pages of `Program.states[state]`, then attends.
 
     `qkv` holds `heads` queries, then the keys, then the values. Query head h reads KV head
-    h // (heads / kv.heads). `angles.width` values of each head are rotated.
+    h // (heads / kv.heads). `angles.width` values of each head are rotated. If `qkv` has only the
+    queries, an earlier op has stored the rest.
     """
 
     qkv: Value
@@ -235,6 +265,10 @@ class Attention:
     """A query at position p is also multiplied by 1 + growth · ln(1 + floor(p / period))."""
     chosen: Value | None = None
     """From `Index`. Each token then sees only those, and there is no window or growth."""
+
+    @property
+    def stores(self) -> bool:
+        return self.qkv.width > self.heads * self.kv.head_size
 
 
 @dataclass(frozen=True, slots=True)
@@ -376,6 +410,9 @@ class Route:
     The scores are the softmax of `logits`, or each one's sigmoid. The largest of score + bias win,
     the lowest number among equals. A weight is the score without the bias, divided by the sum of
     the chosen ones if `normalized`, times `scale`. `src` is what the experts will read.
+
+    With `groups` of neighbours, a group counts for the sum of its two largest, and experts are
+    chosen only from the best `groups_used`.
     """
 
     logits: Value
@@ -387,6 +424,8 @@ class Route:
     bias: Tensor | None = None
     normalized: bool = True
     scale: float = 1.0
+    groups: int = 1
+    groups_used: int = 1
 
     @property
     def used(self) -> int:
@@ -558,6 +597,7 @@ Op = (
     | AddToStreams
     | GateByKey
     | Linear
+    | HeadLinear
     | QkNorm
     | Attention
     | StoreKv
@@ -674,6 +714,8 @@ def with_values(op: Op, names: Mapping[Value, Value]) -> Op:
 
 def matrices(op: Op) -> tuple[Tensor, ...]:
     """The op's large weights, which may live in any tier. Experts have a cache of their own."""
+    if isinstance(op, HeadLinear):
+        return (op.weight,)
     return op.weights if isinstance(op, Linear) else ()
 
 
@@ -691,7 +733,7 @@ def vectors(op: Op) -> tuple[Tensor, ...]:
             held = (op.query_norm, op.key_norm)
         case Attention():
             held = (op.sinks,)
-        case Convolve():
+        case Convolve() | Scale():
             held = (op.weight,)
         case DeltaRule():
             held = (op.decay, op.decay_bias, op.norm)

@@ -22,6 +22,8 @@ from ntransformer.program.ops import (
     Remember,
     RmsNorm,
     RopeTable,
+    Scale,
+    Slice,
     StoreKv,
     Value,
     with_values,
@@ -69,6 +71,16 @@ def residual_stream(program: Program, group: Group) -> tuple[Value, Value]:
         case Linear(residual=Value() as before) | Add(src=before):
             return before, last.dst
     raise ValueError(f"{group} does not end in a sum")
+
+
+def has_separable_layers(program: Program) -> bool:
+    """Whether each only adds to one residual stream, so that it can be left out by itself."""
+    return not any(
+        (isinstance(op, Scale) and op.weight)
+        or (isinstance(op, Attention) and not op.stores)
+        or isinstance(op, Slice)
+        for op in program.ops
+    )
 
 
 def layers_of(program: Program) -> list[Layer]:

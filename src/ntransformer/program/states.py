@@ -22,9 +22,19 @@ class KvState:
     head_size: int
     window: int | None = None
     """A token sees only itself and the window - 1 positions before it."""
+    latent: int = 0
+    """If given, only the key is kept, and so many of its last values are also its value."""
+
+    @property
+    def sides(self) -> int:
+        return 1 if self.latent else 2
+
+    @property
+    def value_size(self) -> int:
+        return self.latent or self.head_size
 
     def token_bytes(self, kv_type: str) -> int:
-        return 2 * self.heads * KV_TYPES[kv_type].row_bytes(self.head_size)
+        return self.sides * self.heads * KV_TYPES[kv_type].row_bytes(self.head_size)
 
     def visible(self, depth: int) -> int:
         """The tokens that are read for one that follows `depth` others."""

@@ -24,6 +24,7 @@ from ntransformer.program.ops import (
     GateByKey,
     GatherRows,
     Group,
+    HeadLinear,
     Index,
     Linear,
     MixStreams,
@@ -145,6 +146,10 @@ class Tracer:
         multipliers = tuple(self.multiplier(weight, 1) for weight in weights)
         return self._emit(replace(op, multipliers=multipliers) if any(multipliers) else op)
 
+    def head_linear(self, x: Node, weight: Tensor) -> Node:
+        width = x.width + weight.rows - weight.shape[0] * weight.columns
+        return self._emit(HeadLinear(x.value, weight, self._value(width)))
+
     def activate(self, x: Node, activation: Activation) -> Node:
         return self._emit(Activate(x.value, self._like(x, x.width // 2), activation))
 
@@ -181,12 +186,14 @@ class Tracer:
         halves: int,
         norms: tuple[Norm | None, Norm | None],
         gated: bool,
+        value_epsilon: float = 0.0,
     ) -> Node:
         """Emits nothing if `qkv` is fit for attention as it is."""
         if not (halves or any(norms) or gated):
             return qkv
-        dst = self._value((heads + 2 * kv.heads) * kv.head_size)
-        return self._emit(QkNorm(qkv.value, dst, heads, kv, halves, *norms, gated))
+        only_queries = qkv.width == heads * kv.head_size
+        dst = self._value(qkv.width if only_queries else (heads + 2 * kv.heads) * kv.head_size)
+        return self._emit(QkNorm(qkv.value, dst, heads, kv, halves, *norms, gated, value_epsilon))
 
     def attend(
         self,
@@ -198,10 +205,12 @@ class Tracer:
         sinks: Tensor | None,
         temperature: tuple[float, int] = (0.0, 1),
         chosen: Node | None = None,
+        *,
+        state: int | None = None,
     ) -> Node:
-        """`temperature` is `Attention`'s growth and period."""
-        angles, state = self._turning(rope), self._paged(kv)
-        dst = self._value(heads * kv.head_size)
+        """`temperature` is `Attention`'s growth and period. A `state` is an earlier layer's."""
+        angles, state = self._turning(rope), self._paged(kv) if state is None else state
+        dst = self._value(heads * kv.value_size)
         op = Attention(qkv.value, angles, dst, heads, kv, state, scale, sinks, *temperature)
         return self._emit(replace(op, chosen=chosen.value) if chosen else op)
 
@@ -252,11 +261,13 @@ class Tracer:
         bias: Tensor | None,
         normalized: bool,
         scale: float,
+        groups: tuple[int, int],
     ) -> Node:
+        """`groups` is how many there are, and how many are used."""
         dst = self._value(2 * used)
         layer = self._routes.setdefault(dst, self._first_route + len(self._routes))
         return self._emit(
-            Route(logits.value, x.value, dst, layer, sigmoid, bias, normalized, scale)
+            Route(logits.value, x.value, dst, layer, sigmoid, bias, normalized, scale, *groups)
         )
 
     def experts(
@@ -299,11 +310,14 @@ class Tracer:
                 self._extend_last_group()
         return total
 
-    def scale(self, x: Node, factor: float) -> Node:
-        return self._emit(Scale(x.value, self._like(x, x.width), factor))
+    def scale(self, x: Node, factor: float, weight: Tensor | None = None) -> Node:
+        return self._emit(Scale(x.value, self._like(x, x.width), factor, weight))
 
     def cap(self, x: Node, limit: float) -> Node:
         return self._emit(Cap(x.value, self._like(x, x.width), limit))
+
+    def writer(self, x: Node) -> Op:
+        return self._ops[x.value.id]
 
     def end_group(self, kind: str, layer: int | None) -> None:
         """Makes a group of the ops since the last one ended."""

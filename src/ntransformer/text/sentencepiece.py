@@ -11,6 +11,7 @@ from functools import cached_property
 from ntransformer.text.vocabulary import TAG, Vocabulary
 
 SPACE = "▁"
+_LINE_OR_BREAKS = re.compile(r"[^\n]+|\n+")
 _WORD_START = re.compile(f"(?<=[^{SPACE}])(?={SPACE})")
 
 
@@ -44,6 +45,11 @@ class SentencePieces:
             tokens += self._fallback(symbol) if token is None else [token]
         return tokens
 
+    def _rank(self, left: str, right: str) -> float | None:
+        """The lowest merges first, and None never."""
+        token = self._ids.get(left + right)
+        return None if token is None else -self._scores[token]
+
     def _merge(self, word: str) -> list[str]:
         # Symbols are spans of the word: `ends` maps a start to its end, and `starts` back.
         ends = {i: i + 1 for i in range(len(word))}
@@ -53,9 +59,9 @@ class SentencePieces:
         def offer(middle: int) -> None:
             if middle in starts and middle in ends:
                 start, end = starts[middle], ends[middle]
-                token = self._ids.get(word[start:end])
-                if token is not None:
-                    heapq.heappush(pairs, (-self._scores[token], start, middle, end))
+                rank = self._rank(word[start:middle], word[middle:end])
+                if rank is not None:
+                    heapq.heappush(pairs, (rank, start, middle, end))
 
         for middle in range(1, len(word)):
             offer(middle)
@@ -75,3 +81,26 @@ class SentencePieces:
             return [self._ids[name] for name in names]
         unknown = self._vocabulary.roles.get("unknown")
         return [] if unknown is None else [unknown]
+
+
+class RankedPieces(SentencePieces):
+    """Gemma 4's: the same pieces, merged in the order of a list, and never across a line's end."""
+
+    def __init__(self, vocabulary: Vocabulary, merges: list[str]) -> None:
+        super().__init__(vocabulary, [], space_prefix=False)
+        self._merges = merges
+
+    def encode(self, text: str) -> list[int]:
+        words = _LINE_OR_BREAKS.findall(text.replace(" ", SPACE))
+        encoded = {word: self._encode_word(word) for word in set(words)}
+        return [token for word in words for token in encoded[word]]
+
+    @cached_property
+    def _ranks(self) -> dict[str, int]:
+        return {merge: rank for rank, merge in reversed(list(enumerate(self._merges)))}
+
+    def _merge(self, word: str) -> list[str]:
+        return [word] if word[0] == "\n" and word in self._ids else super()._merge(word)
+
+    def _rank(self, left: str, right: str) -> float | None:
+        return self._ranks.get(f"{left} {right}") if left + right in self._ids else None

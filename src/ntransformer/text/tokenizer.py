@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 
 from ntransformer.errors import InputError, ModelError
 from ntransformer.text.bpe import BytePairs
-from ntransformer.text.sentencepiece import SentencePieces
+from ntransformer.text.sentencepiece import RankedPieces, SentencePieces
 from ntransformer.text.splitting import choose_splitting
 from ntransformer.text.vocabulary import (
     PREFIX,
@@ -29,7 +29,7 @@ class Tokenizer:
 
     def __init__(self, metadata: Mapping[str, object], *, pre: str | None = None) -> None:
         self._model: BytePairs | SentencePieces
-        if _model_name(metadata) == "gpt2":
+        if (name := _model_name(metadata)) == "gpt2":
             vocabulary = read_vocabulary(metadata, {})
             declared = metadata.get(PREFIX + "pre")
             if not isinstance(declared, str | None):
@@ -39,6 +39,10 @@ class Tokenizer:
             self._model = BytePairs(vocabulary, merges, splitting)
             self.space_prefix = False
             bos_by_default = splitting.add_bos
+        elif name == "gemma4":
+            vocabulary = read_vocabulary(metadata, {})
+            self._model = RankedPieces(vocabulary, read_strings(metadata, "merges"))
+            self.space_prefix, bos_by_default = False, True
         else:
             usual = {"unknown": "<unk>", "bos": "<s>", "eos": "</s>"}
             vocabulary = read_vocabulary(metadata, usual)
@@ -54,6 +58,7 @@ class Tokenizer:
         self.eos: int | None = vocabulary.roles.get("eos")
         self.end_tokens: frozenset[int] = vocabulary.end_tokens
         self.adds_bos = read_flag(metadata, "add_bos_token", bos_by_default)
+        self.adds_bos |= name == "gemma4"  # Its first files deny it, and it is lost without one.
         added = vocabulary.user_defined
         self.tags: Mapping[str, int] = {t: added[t] for t in added if TAG.fullmatch(t)}
         self.markers: Mapping[str, int] = {**self.tags, **vocabulary.control}
@@ -141,10 +146,10 @@ def _model_name(metadata: Mapping[str, object]) -> str:
             "The model has no tokenizer, so it cannot read or write text. "
             "Use a GGUF that includes its vocabulary."
         )
-    if name not in ("gpt2", "llama"):
+    if name not in ("gpt2", "llama", "gemma4"):
         raise ModelError(
             f"The tokenizer {name!r} is not supported. "
-            "Use a model with byte-level BPE ('gpt2') or SentencePiece ('llama')."
+            "Use a model with byte-level BPE ('gpt2') or SentencePiece ('llama', 'gemma4')."
         )
     return name
 

@@ -88,7 +88,7 @@ class CpuExecutor:
         self._states = (C.Kv * len(program.states))()
         for kv, state, place in zip(self._states, program.states, frames.places, strict=True):
             kv.part, kv.in_frame = place.part, place.offset
-            kv.heads, kv.head_size = state.heads, state.head_size
+            kv.heads, kv.head_size, kv.latent = state.heads, state.head_size, state.latent
             kv.quantized = capacity.kv_type == "q8_0"
         self._step = C.Step(
             pool=pool.handle,

@@ -41,6 +41,7 @@ class Lowering:
                 if op.norm:
                     _check_lanes(op.norm.weight.name, op.dst.width // op.groups)
                 fields = self._values(op) | _shape(op.dst)
+                fields["shares_weight"] = bool(op.norm and op.norm.weight.columns < op.dst.width)
                 return "rms_norm", C.RmsNorm(**fields, norm=norm, groups=op.groups)
             case ops.Add():
                 return "add", C.Add(**self._values(op), **_shape(op.dst))
@@ -65,6 +66,8 @@ class Lowering:
                 return "gate_by_key", C.GateByKey(**self._values(op), **_streams(op.dst, op.src))
             case ops.Linear():
                 return "linear", self._linear(op)
+            case ops.HeadLinear():
+                return "head_linear", self._head_linear(op)
             case ops.QkNorm():
                 return "qk_norm", self._qk_norm(op)
             case ops.Attention():
@@ -170,6 +173,17 @@ class Lowering:
             scale=op.scale,
         )
 
+    def _head_linear(self, op: ops.HeadLinear) -> Any:
+        heads, rows, columns = op.weight.shape
+        return C.HeadLinear(
+            dst=self._at(op.dst),
+            src=self._at(op.src),
+            weight=self._matrix(op.weight, self._at(op.weight), rows),
+            heads=heads,
+            columns=columns,
+            passed=op.passed,
+        )
+
     def _qk_norm(self, op: ops.QkNorm) -> Any:
         _check_head_size(op.kv.head_size)
         return C.QkNorm(
@@ -181,11 +195,14 @@ class Lowering:
             head_size=op.kv.head_size,
             halves=op.halves,
             gated=op.gated,
+            sides=op.sides,
+            value_epsilon=op.value_epsilon,
         )
 
     def _store_kv(self, op: ops.StoreKv | ops.Attention | ops.Index) -> Any:
         kv = self.states[op.state]
-        return C.Attention(**self._values(op), kv=kv, heads=op.heads, rotated=op.angles.width)
+        widths = {"rotated": op.angles.width, "qkv_width": op.qkv.width}
+        return C.Attention(**self._values(op), **widths, kv=kv, heads=op.heads)
 
     def _attention(self, op: ops.Attention) -> Any:
         arguments = self._store_kv(op)
@@ -240,6 +257,8 @@ class Lowering:
             layer=op.layer,
             sigmoid=op.sigmoid,
             normalized=op.normalized,
+            groups=op.groups,
+            groups_used=op.groups_used,
             scale=op.scale,
         )
 

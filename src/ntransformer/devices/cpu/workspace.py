@@ -9,7 +9,16 @@ from ntransformer.formats.tensor import Tensor
 from ntransformer.program.batch import Capacity
 from ntransformer.program.frames import kv_bytes
 from ntransformer.program.memory import RecurrentLayout, align, lay_out_scratch
-from ntransformer.program.ops import Attention, Experts, Linear, Op, Program, Value, inputs
+from ntransformer.program.ops import (
+    Attention,
+    Experts,
+    HeadLinear,
+    Linear,
+    Op,
+    Program,
+    Value,
+    inputs,
+)
 
 STACK_BYTES = 1 << 20
 """Of each worker. The kernels keep up to 256 KiB there: tiles, or a head's recurrent state."""
@@ -72,6 +81,10 @@ def _staged_row_bytes(columns: int, weights: Iterable[Tensor]) -> int:
 def _staging_bytes(op: Op, capacity: Capacity, threads: int) -> int:
     if isinstance(op, Linear):
         return _most_rows(op.dst, capacity) * _staged_row_bytes(op.src.width, op.weights)
+    if isinstance(op, HeadLinear):
+        return (
+            capacity.rows * op.weight.shape[0] * _staged_row_bytes(op.weight.columns, [op.weight])
+        )
     if isinstance(op, Experts):
         uses, hidden = capacity.rows * op.used, op.gate.rows
         first = _staged_row_bytes(op.src.width, (op.gate.tensor, op.up.tensor))

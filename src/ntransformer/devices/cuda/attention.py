@@ -5,14 +5,25 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ntransformer.devices.cuda.gpu import STRUCTS, Kernel, Launch, Traits
-from ntransformer.devices.cuda.step import TALL_DEPTH, TALL_ROWS, TILE_ROWS, WIDE_ROWS, Shape
+from ntransformer.devices.cuda.step import (
+    NARROW_ROWS,
+    TALL_DEPTH,
+    TALL_ROWS,
+    TILE_ROWS,
+    WIDE_ROWS,
+    Shape,
+)
 from ntransformer.devices.cuda.workspace import SPLIT_COUNTERS, SPLIT_QUERY_ROWS
 from ntransformer.program.batch import Capacity
 from ntransformer.program.frames import Place
 from ntransformer.program.ops import Attention, Index, Program, StoreKv
+from ntransformer.program.states import KvState
 
 LEAST_RANGE = 256
 """Keys are not split more finely: merging ranges costs as much as attending to this many."""
+
+WARP_HEAD_SIZE = 256
+"""The widest head that one warp has the registers for."""
 
 MOST_RANGES = 128
 MERGED_AT_ONCE = STRUCTS.constants["MERGED_AT_ONCE"]
@@ -27,12 +38,16 @@ class Tiling(NamedTuple):
     key_warps: int
     blocks: int
     """That a multiprocessor should have registers for."""
+    column_warps: int = 1
 
 
-def tiling(head_size: int, tile_rows: int, int8: bool) -> Tiling:
+def tiling(kv: KvState, tile_rows: int, int8: bool) -> Tiling:
     """The stages fit in a GeForce card's shared memory. Wide and tall tiles take as many keys at a
     time, so a prompt gets the same bits in either."""
+    head_size = kv.head_size
     keys, warps = 64 if head_size <= 128 else 32, tile_rows // 16
+    if head_size > WARP_HEAD_SIZE:
+        return Tiling(32 // kv.sides, 2, max(warps, 2), 1, 1, column_warps=2)
     if tile_rows < WIDE_ROWS:
         # Warps that are left with no rows still help to fetch, and to merge.
         warps = max(warps, 64 // keys)
@@ -45,12 +60,25 @@ def tiling(head_size: int, tile_rows: int, int8: bool) -> Tiling:
 def widest_group(program: Program) -> int:
     """Of query heads that share a KV head. Tiles are cut for it."""
     attentions = (op for op in program.every_op if isinstance(op, Attention | StoreKv))
-    return max((op.heads // op.kv.heads for op in attentions), default=1)
+    return max(map(_group, attentions), default=1)
+
+
+def takes_tall_tiles(program: Program) -> bool:
+    return all(state.head_size <= WARP_HEAD_SIZE for state in program.states)
+
+
+def _group(op: Attention | StoreKv) -> int:
+    """All heads share a latent, and they are taken so many at a time as fit in a narrow tile."""
+    sharing = op.heads // op.kv.heads
+    if op.kv.latent:
+        return max(size for size in range(1, NARROW_ROWS + 1) if sharing % size == 0)
+    return sharing
 
 
 def kernels(op: Attention, capacity: Capacity) -> set[Kernel]:
-    rows = (_own_rows(op, rows) for rows in TILE_ROWS if rows >= op.heads // op.kv.heads)
-    rows = (each for each in rows if each < TALL_ROWS or capacity.context > TALL_DEPTH)
+    rows = (_own_rows(op, rows) for rows in TILE_ROWS if rows >= _group(op))
+    is_tall = capacity.context > TALL_DEPTH and op.kv.head_size <= WARP_HEAD_SIZE
+    rows = (each for each in rows if each < TALL_ROWS or is_tall)
     return {store_kernel(op, capacity), *(_attention_kernel(op, capacity, each) for each in rows)}
 
 
@@ -68,18 +96,19 @@ def launches(
         grid = (shape.tiles * tile_tokens, 1, 1)
         yield Launch(index_kernel(op, capacity), grid, threads, shared, arguments)
         return
-    if isinstance(op, StoreKv) or not _stores(op, shape.tile_rows):
+    if isinstance(op, StoreKv) or (op.stores and not _stores(op, shape.tile_rows)):
         yield Launch(store_kernel(op, capacity), (shape.tiles, op.kv.heads, 1), 256, 0, arguments)
     if isinstance(op, StoreKv):
         return
 
     tiles, rows = shape.tiles * (tile_tokens if op.chosen else 1), _own_rows(op, shape.tile_rows)
-    int8, jobs = capacity.kv_type == "q8_0", tiles * op.kv.heads
-    sizes = tiling(op.kv.head_size, rows, int8)
+    int8 = capacity.kv_type == "q8_0"
+    groups = op.heads // _group(op) if op.kv.latent else op.kv.heads
+    sizes, jobs = tiling(op.kv, rows, int8), tiles * groups
     seen = op.chosen.width if op.chosen else op.kv.window or capacity.context
     # Only decoding splits the keys. A prompt's bits then do not depend on how it is chunked.
     ranges = 1
-    if shape.decoding:
+    if shape.decoding and _splits(op.kv, rows):
         places = min(SPLIT_QUERY_ROWS // (16 * sizes.query_warps), SPLIT_COUNTERS) // jobs
         ranges = min(
             MOST_RANGES,
@@ -87,29 +116,37 @@ def launches(
             places * MERGED_AT_ONCE // (MERGED_AT_ONCE + 1) - 1,
             -(-min(capacity.context, seen) // LEAST_RANGE),
         )
-    grid, warps = (tiles, op.kv.heads, max(1, ranges)), sizes.query_warps * sizes.key_warps
-    shared = _shared_bytes(op.kv.head_size, rows, int8)
+    grid, warps = (tiles, groups, max(1, ranges)), sizes.query_warps * sizes.key_warps
+    shared, warps = _shared_bytes(op, rows, int8), warps * sizes.column_warps
     yield Launch(_attention_kernel(op, capacity, rows), grid, 32 * warps, shared, arguments)
 
 
 def _own_rows(op: Attention, tile_rows: int) -> int:
     """Tokens that each read other keys cannot share a tile."""
-    group = op.heads // op.kv.heads
-    return next(rows for rows in TILE_ROWS if rows >= group) if op.chosen else tile_rows
+    return next(rows for rows in TILE_ROWS if rows >= _group(op)) if op.chosen else tile_rows
 
 
 def _stores(op: Attention, tile_rows: int) -> bool:
-    return tile_rows < WIDE_ROWS and not op.chosen
+    """Whether the kernel that attends stores the new keys too."""
+    is_plain = op.stores and not (op.chosen or op.kv.latent)
+    return tile_rows < WIDE_ROWS and is_plain and op.kv.head_size <= WARP_HEAD_SIZE
 
 
-def _shared_bytes(head_size: int, tile_rows: int, int8: bool) -> int:
-    sizes, stride = tiling(head_size, tile_rows, int8), 2 * head_size + 16
-    stages = 2 * sizes.keys * (sizes.stages * head_size + stride if int8 else sizes.stages * stride)
-    rows = 16 * sizes.query_warps
-    queries, results = rows * stride, rows * sizes.key_warps * 4 * (head_size + 4)
-    if tile_rows < WIDE_ROWS:
+def _splits(kv: KvState, tile_rows: int) -> bool:
+    """Whether shared memory holds the results of a tile, for merging."""
+    return tile_rows < (TALL_ROWS if kv.head_size <= WARP_HEAD_SIZE else WIDE_ROWS)
+
+
+def _shared_bytes(op: Attention, tile_rows: int, int8: bool) -> int:
+    kv, sizes = op.kv, tiling(op.kv, tile_rows, int8)
+    stride, rows = 2 * kv.head_size + 16, 16 * sizes.query_warps
+    stages = sizes.stages * kv.head_size + stride if int8 else sizes.stages * stride
+    stages *= kv.sides * sizes.keys
+    queries, results = rows * stride, rows * sizes.key_warps * 4 * (kv.value_size + 4)
+    if _stores(op, tile_rows):
         return max(stages + queries, results)
-    return max(stages, queries, results * (tile_rows < TALL_ROWS))
+    parts = 4 * rows * sizes.keys * sizes.column_warps * (sizes.column_warps > 1)
+    return max(stages + parts, queries, results * _splits(kv, tile_rows))
 
 
 def stage(tables: int, place: Place) -> Launch:
@@ -123,7 +160,7 @@ def stage(tables: int, place: Place) -> Launch:
 def store_kernel(op: Attention | StoreKv | Index, capacity: Capacity) -> Kernel:
     int8 = int(capacity.kv_type == "q8_0")
     sizes = (("HEAD_SIZE", op.kv.head_size), ("ROTATED_PAIRS", op.angles.width // 2))
-    return Kernel("store_kv", (*sizes, ("KV_INT8", int8)))
+    return Kernel("store_kv", (*sizes, ("LATENT", op.kv.latent), ("KV_INT8", int8)))
 
 
 def index_kernel(op: Index, capacity: Capacity) -> Kernel:
@@ -132,14 +169,14 @@ def index_kernel(op: Index, capacity: Capacity) -> Kernel:
 
 
 def _attention_kernel(op: Attention, capacity: Capacity, tile_rows: int) -> Kernel:
-    sizes = tiling(op.kv.head_size, tile_rows, capacity.kv_type == "q8_0")
+    sizes = tiling(op.kv, tile_rows, capacity.kv_type == "q8_0")
     store = store_kernel(op, capacity)
     defines = (
-        ("GROUP", op.heads // op.kv.heads),
+        ("GROUP", _group(op)),
         *zip(map(str.upper, Tiling._fields), sizes, strict=True),
         ("STORES", int(_stores(op, tile_rows))),
         ("SPARSE", int(op.chosen is not None)),
-        ("SPLITS", int(tile_rows < TALL_ROWS)),
+        ("SPLITS", int(_splits(op.kv, tile_rows))),
         ("LEAST_RANGE", LEAST_RANGE),
         ("GROWS", int(op.growth != 0)),
         ("WINDOW", op.kv.window or 0),

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ntransformer.devices.base import Fence, non_finite_logits
 from ntransformer.devices.cuda import lowering
-from ntransformer.devices.cuda.attention import widest_group
+from ntransformer.devices.cuda.attention import takes_tall_tiles, widest_group
 from ntransformer.devices.cuda.gpu import STRUCTS, Gpu, Graph, Launch
 from ntransformer.devices.cuda.planes import KvPlanes
 from ntransformer.devices.cuda.states import RecurrentStates
@@ -125,6 +125,7 @@ class CudaExecutor:
         embedding_bytes = [table.row_bytes for table in program.tables]
         kv_heads = min((state.heads for state in program.states), default=1)
         tall_tiles = -(-gpu.traits.multiprocessors * 7 // 8 // kv_heads)
+        tall_tiles = tall_tiles if takes_tall_tiles(program) else capacity.rows + 1
         self._writer = StepWriter(
             view(self._step, step_bytes), group, embedding_bytes, states, self.pages, tall_tiles
         )

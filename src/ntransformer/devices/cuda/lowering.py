@@ -158,10 +158,12 @@ class _Step:
                 return self._rope_table(op, rows)
             case ops.RmsNorm():
                 warps = SIZES["RMS_NORM_WARPS"]
+                is_whole = op.norm is not None and op.norm.weight.columns == op.dst.width
                 fields = {
                     "weight": op.norm,
                     "epsilon": (op.norm or op).epsilon,
                     "width": op.dst.width // op.groups,
+                    "weight_step": op.dst.width // op.groups * is_whole,
                 }
                 return self._launch(op, (rows, op.groups), 32 * warps, 4 * warps, **fields)
             case ops.Add() | ops.Scale() | ops.Cap() | ops.Activate():
@@ -182,6 +184,8 @@ class _Step:
                 return self._by_value(op, rows, gates_width=op.gates.width)
             case ops.GatherRows():
                 return self._by_value(op, rows, rows=self.within.step + self.sections.outputs)
+            case ops.HeadLinear():
+                return self._head_linear(op, rows)
             case ops.QkNorm():
                 return self._qk_norm(op, rows)
             case ops.Convolve() | ops.PoolKey() | ops.Recall() | ops.Remember():
@@ -265,10 +269,19 @@ class _Step:
         buffers = linear.Buffers(*(self._address(operand) or 0 for operand in operands))
         return linear.launches(op, rows, buffers, self.addresses, self.within.traits)
 
+    def _head_linear(self, op: ops.HeadLinear, rows: int) -> Launch:
+        heads, outputs, columns = op.weight.shape
+        grid = (-(-outputs // SIZES["HEAD_ROWS"]), heads, -(-rows // SIZES["HEAD_TOKENS"]))
+        floats = columns // 32 * SIZES["HEAD_UNIT_FLOATS"] + TABLE_WORDS.get(op.weight.type, 0)
+        fields = {"rows": outputs, "columns": columns, "passed": op.passed, "tokens": rows}
+        arguments = self._arguments(STRUCTS.HeadLinear, op, fields)
+        return Launch(_kernel(op), grid, 4 * SIZES["HEAD_ROWS"], 4 * floats, arguments)
+
     def _qk_norm(self, op: ops.QkNorm, rows: int) -> Launch:
         fields = {
             "kv_heads": op.kv.heads,
             "head_size": op.kv.head_size,
+            "sides": op.sides,
             "query_epsilon": op.query_norm.epsilon if op.query_norm else 0,
             "key_epsilon": op.key_norm.epsilon if op.key_norm else 0,
         }
@@ -284,6 +297,7 @@ class _Step:
         fields = {
             "chosen_width": chosen.width if chosen else 0,
             "tile_tokens": tile_tokens,
+            "qkv_heads": op.qkv.width // op.kv.head_size,
             "positions": within.step + self.sections.positions,
             "tiles": within.step + self.sections.tiles,
             "tables": tables,
@@ -398,6 +412,10 @@ def _kernel(op: Op) -> Kernel:
     match op:
         case ops.Embed():
             defines = {"TYPE": op.table.type.name, "IS_FLOAT": int(op.table.type.is_float)}
+        case ops.HeadLinear():
+            defines = {"TYPE": op.weight.type.name, "IS_FLOAT": int(op.weight.type.is_float)}
+        case ops.QkNorm():
+            defines = {"MOST_PER_LANE": -(-op.kv.head_size // 32)}
         case ops.Convolve():
             defines = {"TAPS": op.weight.columns, "DILATION": op.dilation}
             defines["READ_WEIGHT"] = f"from_{op.weight.type.name}"

@@ -17,7 +17,7 @@ class KvPlanes:
     def __init__(self, program: Program, layout: FrameLayout, kv_type: str) -> None:
         self._by_part: list[list[Any]] = [[] for _ in range(layout.parts)]
         for kv, (part, offset, _) in zip(program.states, layout.places, strict=True):
-            values = 2 * kv.heads * kv.head_size
+            values = kv.sides * kv.heads * kv.head_size
             scales = (offset + PAGE_SIZE * values, values // 16)
             planes = [(offset, 2 * values)] if kv_type == "f16" else [(offset, values), scales]
             self._by_part[part] += (

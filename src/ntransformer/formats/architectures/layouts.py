@@ -49,6 +49,8 @@ LAYOUTS: Mapping[str, Layout] = MappingProxyType(
             replace(LLAMA, architecture="muse-glimmer", head_norms=True, branch_norms=True),
             replace(LLAMA, architecture="granite"),
             replace(LLAMA, architecture="granitemoe"),
+            Layout("gemma4"),
+            Layout("deepseek2", choice_bias=True),
             Layout("glm4moe", ffn_norm="post_attention_norm", choice_bias=True),
             Layout(
                 "gpt-oss",

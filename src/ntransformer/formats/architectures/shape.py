@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from ntransformer.formats.architectures.gemma import Gemma, Proportional
+from ntransformer.formats.architectures.latent import Latent
 from ntransformer.formats.architectures.layouts import LLAMA, Layout
 from ntransformer.formats.architectures.streams import NGRAM_TABLE, Indexer, Ngrams, Streams
 from ntransformer.formats.architectures.streams import Sizes as Sizes
@@ -122,7 +124,7 @@ class Shape:
     context: int
     tied: bool = False
     rope_base: float = 10_000.0
-    rope_scaling: Llama3Scaling | None = None
+    rope_scaling: Llama3Scaling | Proportional | None = None
     rope_dims: int | None = None
     """If RoPE turns less than the whole head."""
     norm_epsilon: float = 1e-5
@@ -133,6 +135,8 @@ class Shape:
     streams: Streams | None = None
     indexer: Indexer | None = None
     ngrams: Ngrams | None = None
+    gemma: Gemma | None = None
+    latent: Latent | None = None
     settings: Mapping[str, object] = field(default_factory=dict)
     """Keys that size no tensor, without the architecture's name before them."""
 
@@ -143,7 +147,11 @@ class Shape:
 
     def with_layers(self, layers: int) -> "Shape":
         ngrams = self.ngrams if self.ngrams and self.ngrams.layer < layers else None
-        return replace(self, layers=layers, ngrams=ngrams)
+        gemma = self.gemma
+        if gemma and layers != self.layers:
+            sliding = tuple(np.resize(gemma.sliding, layers).tolist())
+            gemma = replace(gemma, sliding=sliding, borrowers=0)
+        return replace(self, layers=layers, ngrams=ngrams, gemma=gemma)
 
     def attends(self, layer: int) -> bool:
         return not (self.delta_net and layer < self.layers and self.delta_net.is_recurrent(layer))
@@ -175,6 +183,8 @@ class Shape:
                 else {}
             ),
             **(self.ngrams.settings() if self.ngrams else {}),
+            **(self.gemma.settings(self.kv_heads, self.ffn) if self.gemma else {}),
+            **(self.latent.settings() if self.latent else {}),
             **({"nextn_predict_layers": 1} if self.draft_head else {}),
             **self.settings,
         }
@@ -190,6 +200,8 @@ class Shape:
         shapes: dict[str, Sizes] = {EMBEDDING: (self.vocabulary, self.width)}
         if self.rope_scaling:
             shapes[ROPE_FACTORS] = ((self.rope_dims or self.head_size) // 2,)
+        if self.gemma:
+            shapes |= self.gemma.outer_shapes(self.width, self.vocabulary)
         for layer in range(self.layers):
             if self.ngrams and self.streams and layer == self.ngrams.layer:
                 shapes |= self._named(
@@ -200,10 +212,10 @@ class Shape:
         shapes |= {f"{name}.weight": sizes for name, sizes in last.items()}
         if not self.tied:
             shapes[HEAD] = (self.vocabulary, self.width)
-        if self.draft_head:
-            shapes |= self._named(self.layers, self._draft_head(self.draft_head))
         if self.ngrams:
             shapes[NGRAM_TABLE] = (self.ngrams.rows, self.ngrams.head_size)
+        if self.draft_head:
+            shapes |= self._named(self.layers, self._draft_head(self.draft_head))
         return shapes
 
     def _norm_or_mixer(self, norm: str, mixer: str, *, injects: bool = True) -> dict[str, Sizes]:
@@ -214,7 +226,7 @@ class Shape:
     def _named(self, layer: int, roles: Mapping[str, Sizes]) -> dict[str, Sizes]:
         shapes = {}
         for role, sizes in roles.items():
-            ending = "" if role == "ssm_a" or role.endswith(".bias") else ".weight"
+            ending = "" if role == "ssm_a" or role.endswith((".bias", ".scale")) else ".weight"
             shapes[f"blk.{layer}.{role}{ending}"] = sizes
             if role in self.layout.biased:
                 shapes[f"blk.{layer}.{role}.bias"] = sizes[:-1]
@@ -237,6 +249,11 @@ class Shape:
         shapes = self._norm_or_mixer("attn_norm", "hc_attn")
         if self.delta_net and not self.attends(layer):
             return shapes | self.delta_net.tensor_shapes(self.width)
+        if self.latent:
+            return shapes | self.latent.tensor_shapes(self.width, self.heads)
+        if self.gemma:
+            sizes = self.width, self.heads, self.kv_heads, self.head_size
+            return shapes | self.gemma.attention_shapes(layer, *sizes)
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
         shapes["attn_q"] = (queries * (2 if self.layout.gated_queries else 1), self.width)
         shapes["attn_k"] = shapes["attn_v"] = (keys, self.width)
@@ -254,6 +271,10 @@ class Shape:
     def _ffn(self, layer: int) -> dict[str, Sizes]:
         shapes = self._norm_or_mixer(self.layout.ffn_norm, "hc_ffn")
         experts = self.experts
+        if self.gemma:
+            shapes |= self._swiglu("", self.gemma.ffn(layer, self.ffn))
+            shapes |= self._experts_beside_ffn(experts) if experts else {}
+            return shapes | self.gemma.closing_shapes(self.width)
         if not experts or layer < experts.dense_layers:
             return shapes | self._swiglu("", self.ffn)
         shapes["ffn_gate_inp"] = (experts.count, self.width)
@@ -264,6 +285,15 @@ class Shape:
             if self.layout.shared_gate:
                 shapes["ffn_gate_inp_shexp"] = (self.width,)
         return shapes | self._swiglu("_exps", experts.ffn, experts.count)
+
+    def _experts_beside_ffn(self, experts: Mixture) -> dict[str, Sizes]:
+        vectors = ("ffn_gate_inp.scale", "pre_ffw_norm_2", "post_ffw_norm_1", "post_ffw_norm_2")
+        return {
+            **dict.fromkeys(vectors, (self.width,)),
+            "ffn_gate_inp": (experts.count, self.width),
+            **self._swiglu("_exps", experts.ffn, experts.count),
+            "ffn_down_exps.scale": (experts.count,),
+        }
 
     def _swiglu(self, suffix: str, hidden: int, *count: int) -> dict[str, Sizes]:
         return {

@@ -1,5 +1,6 @@
 """A Hugging Face `config.json`, as the sizes and keys of a GGUF."""
 
+import copy
 import math
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,6 +12,8 @@ import numpy as np
 
 from ntransformer.errors import ModelError
 from ntransformer.formats import quant
+from ntransformer.formats.architectures.gemma import Gemma, Proportional
+from ntransformer.formats.architectures.latent import Latent
 from ntransformer.formats.architectures.layouts import ATTENTION, LAYOUTS, QKV, Layout
 from ntransformer.formats.architectures.shape import DeltaNet, Llama3Scaling, Mixture, Shape
 from ntransformer.formats.architectures.streams import Indexer, Ngrams, Streams
@@ -30,6 +33,8 @@ ARCHITECTURES: Mapping[str, str] = MappingProxyType(
         **dict.fromkeys(("qwen4_exp", "qwen4_exp_text", "qwen4_moe", "qwen4_moe_text"), "qwen4exp"),
         "smollm3": "smollm3",
         **dict.fromkeys(("muse_glimmer", "muse_glimmer_text"), "muse-glimmer"),
+        **dict.fromkeys(("gemma4", "gemma4_text"), "gemma4"),
+        **dict.fromkeys(("deepseek_v3", "kimi_k2", "glm4_moe_lite"), "deepseek2"),
         "granite": "granite",
         **dict.fromkeys(("granitemoe", "granitemoeshared"), "granitemoe"),
         "glm4_moe": "glm4moe",
@@ -77,6 +82,12 @@ class _Config:
         if not isinstance(value := self.get(key, {}), dict):
             raise self.damaged(f"{key} is not an object")
         return value
+
+    def within(self, *keys: str) -> "_Config":
+        """The first of those sections that is there, or an empty one."""
+        inner = copy.copy(self)
+        inner._values = next(filter(None, map(self.section, keys)), {})
+        return inner
 
     def real(self, key: str, default: float | None = None, limit: int = 1 << 40) -> float:
         value = self.get(key, default)
@@ -153,8 +164,62 @@ def read_config(folder: Path) -> Shape:
         delta_net=_delta_net(config) if config.architecture in HYBRIDS else None,
     )
     settings = _rope_scaling(config, rope_type) | _window(config, shape) | _own_settings(config)
-    shape = _with_streams(config, shape) if config.architecture == "qwen4exp" else shape
-    return replace(shape, settings=settings)
+    shape = replace(shape, settings=settings)
+    own = {"qwen4exp": _with_streams, "gemma4": _as_gemma, "deepseek2": _with_latent}
+    return own[config.architecture](config, shape) if config.architecture in own else shape
+
+
+def _with_latent(config: _Config, shape: Shape) -> Shape:
+    config.one_of("rope_interleave", True)
+    config.one_of("scoring_func", "sigmoid")
+    keys = ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
+    latent = Latent(config.count_or_zero("q_lora_rank"), *map(config.count, keys))
+    settings, key = dict(shape.settings), "rope.scaling.yarn_log_multiplier"
+    if key in settings:  # In this architecture alone, the key holds a tenth of it.
+        config.one_of("mscale_all_dim", 1)
+        settings[key] = 0.1
+    shape = replace(shape, kv_heads=1, head_size=latent.rank + latent.turning, latent=latent)
+    return replace(shape, rope_dims=latent.turning, settings=settings)
+
+
+def _as_gemma(config: _Config, shape: Shape) -> Shape:
+    config.one_of("hidden_activation", "gelu_pytorch_tanh")
+    config.one_of("vocab_size_per_layer_input", shape.vocabulary)
+    sliding = (config.layers_of("sliding_attention") or [])[: shape.layers]
+    if False not in sliding:
+        raise config.damaged("layer_types has no layer of full attention")
+    # Newer configurations list the global layers' sizes by layer.
+    own = config.within("per_layer_config").within(*map(str(sliding.index(False)).zfill, (1, 2, 3)))
+    wide, narrow = config.within("full_attention"), config.within("sliding_attention")
+    wide.one_of("rope_type", "proportional")
+    narrow.one_of("rope_type", "default")
+    are_keys = bool(config.get("attention_k_eq_v"))
+    kv_heads = config.count("num_global_key_value_heads", shape.kv_heads) if are_keys else None
+    gemma = Gemma(
+        tuple(sliding),
+        shape.kv_heads,
+        shape.head_size,
+        are_keys,
+        borrowers=config.count_or_zero("num_kv_shared_layers"),
+        borrowers_ffn=2 * shape.ffn * bool(config.get("use_double_wide_mlp")),
+        own_input=config.count_or_zero("hidden_size_per_layer_input"),
+    )
+    settings = {
+        "attention.sliding_window": config.count("sliding_window"),
+        "rope.freq_base_swa": narrow.real("rope_theta"),
+    }
+    if config.get("final_logit_softcapping"):
+        settings["final_logit_softcapping"] = config.real("final_logit_softcapping")
+    return replace(
+        shape,
+        kv_heads=own.count("num_key_value_heads", kv_heads or shape.kv_heads),
+        head_size=own.count("head_dim", config.count("global_head_dim", 512)),
+        rope_base=wide.real("rope_theta"),
+        rope_scaling=Proportional(wide.real("partial_rotary_factor", limit=1)),
+        rope_dims=None,
+        gemma=gemma,
+        settings=settings,
+    )
 
 
 def _with_streams(config: _Config, shape: Shape) -> Shape:
@@ -200,7 +265,6 @@ def _experts(config: _Config) -> Mixture | None:
     key = next((key for key in _EXPERT_COUNTS if config.get(key)), None)
     if key is None:
         return None
-    config.one_of("n_group", 1)
     config.one_of("decoder_sparse_step", 1)
     config.one_of("mlp_only_layers", [])
     config.one_of("swiglu_limit", 7.0)
@@ -208,7 +272,9 @@ def _experts(config: _Config) -> Mixture | None:
     ffn = config.count("moe_intermediate_size" if own_size else "intermediate_size")
     return Mixture(
         count=config.count(key, limit=_MAX_EXPERTS),
-        used=config.count("num_experts_per_tok"),
+        used=config.count(
+            "top_k_experts" if config.get("top_k_experts") else "num_experts_per_tok"
+        ),
         ffn=ffn,
         shared_ffn=config.count_or_zero("shared_expert_intermediate_size")
         or config.count_or_zero("shared_intermediate_size")
@@ -326,8 +392,13 @@ def _own_settings(config: _Config) -> dict[str, object]:
             raise config.damaged("mrope_section is not three counts")
         case "granite" | "granitemoe":
             return {key: config.real(source, 1.0) for key, source in _GRANITE_SCALES.items()}
-        case "glm4moe":
+        case "glm4moe" | "deepseek2":
+            groups = {
+                "count": config.count("n_group", 1),
+                "used_count": config.count("topk_group", 1),
+            }
             return {
+                **{f"expert_group_{key}": n for key, n in groups.items() if groups["count"] > 1},
                 "expert_shared_count": config.count_or_zero("n_shared_experts"),
                 "expert_gating_func": _SIGMOID_GATING,
                 "expert_weights_norm": bool(config.get("norm_topk_prob", True)),

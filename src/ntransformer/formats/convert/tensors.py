@@ -61,6 +61,9 @@ _NAMES = MappingProxyType(
         "attn_norm": "input_layernorm.weight",
         **{f"attn_{x}": f"self_attn.{x}_proj.weight" for x in "qkv"},
         **{f"attn_{x}_norm": f"self_attn.{x}_norm.weight" for x in "qk"},
+        **{f"attn_q_{x}": f"self_attn.q_{x}_proj.weight" for x in "ab"},
+        **{f"attn_{x}_a_norm": f"self_attn.{x}_a_layernorm.weight" for x in ("q", "kv")},
+        "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa.weight",
         "attn_sinks": "self_attn.sinks",
         "attn_output": "self_attn.o_proj.weight",
         "attn_qkv": "linear_attn.in_proj_qkv.weight",
@@ -88,6 +91,24 @@ _BESIDE_BRANCH_NORMS = MappingProxyType(
         "attn_gate": "self_attn.gate_proj.weight",
         "ffn_norm": "pre_feedforward_layernorm.weight",
         "post_ffw_norm": "post_feedforward_layernorm.weight",
+    }
+)
+
+_GEMMA = MappingProxyType(
+    {
+        "per_layer_token_embd": "model.embed_tokens_per_layer.weight",
+        "per_layer_model_proj": "model.per_layer_model_projection.weight",
+        "per_layer_proj_norm": "model.per_layer_projection_norm.weight",
+        "ffn_norm": "pre_feedforward_layernorm.weight",
+        "pre_ffw_norm_2": "pre_feedforward_layernorm_2.weight",
+        **{f"post_ffw_norm{n}": f"post_feedforward_layernorm{n}.weight" for n in ("", "_1", "_2")},
+        "ffn_gate_inp": "router.proj.weight",
+        "ffn_gate_inp.scale": "router.scale",
+        "ffn_down_exps.scale": "router.per_expert_scale",
+        "inp_gate": "per_layer_input_gate.weight",
+        "proj": "per_layer_projection.weight",
+        "post_norm": "post_per_layer_input_norm.weight",
+        "layer_output_scale": "layer_scalar",
     }
 )
 
@@ -127,6 +148,7 @@ _NOT_TEXT = (
     "multi_modal_projector.",
     "vision_adapter.",
     "vision_projection.",
+    *("embed_vision.", "audio_tower.", "embed_audio."),
 )
 _PREDICTS = "eh_proj.weight"
 _HALVES_OF_EH_PROJ = ("mtp.fc_embedding.weight", "mtp.fc_hidden.weight")
@@ -177,7 +199,7 @@ def _gather(read: Callable[[range], np.ndarray], order: Order) -> np.ndarray:
 def with_stored_head(shape: Shape, stored: Mapping[str, Stored]) -> Shape:
     """The tensors decide, since fine-tuning drops a draft head and leaves it in config.json."""
     names = set(map(_respell, stored))
-    has_heads = shape.delta_net or shape.layout.architecture == "glm4moe"
+    has_heads = shape.delta_net or shape.latent or shape.layout.architecture == "glm4moe"
     first = (
         _HALVES_OF_EH_PROJ[0] if shape.streams else _source(shape, shape.layers, "nextn.eh_proj")
     )
@@ -231,8 +253,16 @@ class _Finder:
         layer, kind = layer_of(name), role(name).removesuffix(".bias")
         prefix = _prefix(self._shape, layer)
         if kind in STACKS:
-            return self._experts(f"{prefix}mlp.experts.", kind.split("_")[1], sizes)
-        if name == NGRAM_TABLE:
+            within = "" if self._shape.gemma else "mlp."
+            return self._experts(f"{prefix}{within}experts.", kind.split("_")[1], sizes)
+        if (latent := self._shape.latent) and kind in ("attn_k_b", "attn_v_b"):
+            each = latent.still + latent.value_size
+            both = self._take(f"{prefix}self_attn.kv_b_proj.weight", (sizes[0] * each, latent.rank))
+            heads = (range(first, first + each) for first in range(0, sizes[0] * each, each))
+            if kind == "attn_v_b":
+                return [Part(both, rows[latent.still :]) for rows in heads]
+            return [Part(both, rows[: latent.still], transposed=True) for rows in heads]
+        if name == NGRAM_TABLE and self._shape.ngrams:
             return self._ngram_shards(sizes)
         if (indexer := self._shape.indexer) and kind in ("indexer.q_proj", "indexer.k_proj"):
             rows = range((indexer.heads + 1) * indexer.head_size)
@@ -277,6 +307,9 @@ class _Finder:
         spare = ["lm_head.weight", *_NOT_TEXT, *(f"model.{part}" for part in _NOT_TEXT)]
         # What is left of the layers that predict further tokens could change only guesses.
         spare += ["mtp.", *(n.removesuffix(_PREDICTS) for n in self._names if _PREDICTS in n)]
+        if gemma := self._shape.gemma:
+            borrowers = filter(gemma.borrows, range(self._shape.layers))
+            spare += (f"model.layers.{n}.self_attn.{x}_" for n in borrowers for x in "kv")
         left = (n for n in self._unused if not n.startswith((*spare,)) and ".inv_freq" not in n)
         return sorted(self._names[name] for name in left)
 
@@ -376,6 +409,8 @@ def _ngram_prefix(shape: Shape) -> str:
 def _source(shape: Shape, layer: int | None, kind: str) -> str:
     if shape.delta_net and kind in _QWEN_HEAD:
         return _QWEN_HEAD[kind]
+    if shape.gemma and kind in _GEMMA:
+        return _prefix(shape, layer) + _GEMMA[kind]
     if shape.layout.branch_norms and kind in _BESIDE_BRANCH_NORMS:
         return _prefix(shape, layer) + _BESIDE_BRANCH_NORMS[kind]
     name = f"{kind.removeprefix('nextn.')}.weight" if kind.startswith("nextn.") else _NAMES[kind]

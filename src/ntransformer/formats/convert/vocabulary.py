@@ -58,6 +58,13 @@ _OWN_NAMES: Mapping[tuple[str, str], str] = MappingProxyType(
 )
 """Some architectures go by another name for the same split."""
 
+_GEMMA_TAGS = (
+    *(f"<|{name}>" for name in ("channel", "tool_call", "tool_response")),
+    *(f"<{name}|>" for name in ("channel", "tool_call", "tool_response")),
+    '<|"|>',
+)
+"""Its checkpoints call them special, but a reply is read by them, so GGUF has them printed."""
+
 
 class _Tokens:
     """One entry for each row of the embedding, which may have rows to spare."""
@@ -104,6 +111,9 @@ def _read(folder: Path, size: int, architecture: str) -> dict[str, object]:
     if "merges" in model and any(step["type"] == "ByteLevel" for step in steps):
         keys = _byte_level(folder, model, steps, tokens)
         keys["pre"] = _OWN_NAMES.get((architecture, str(keys["pre"])), keys["pre"])
+    elif architecture == "gemma4" and "merges" in model:
+        keys = _sentencepiece_as_json(tokenizer, steps, tokens)
+        keys |= {"model": "gemma4", "merges": [" ".join(pair) for pair in _merges(model)]}
     elif (folder / "tokenizer.model").exists():
         keys = _sentencepiece(folder / "tokenizer.model", tokens)
     elif "merges" in model and model.get("byte_fallback"):
@@ -114,6 +124,8 @@ def _read(folder: Path, size: int, architecture: str) -> dict[str, object]:
             "tokenizer.json or tokenizer.model there."
         )
     _add_tokens(folder, tokenizer, settings, tokens)
+    if keys["model"] == "gemma4":
+        tokens.kinds[np.isin(tokens.texts, _GEMMA_TAGS)] = _USER_DEFINED
 
     keys |= {"tokens": tokens.texts, "token_type": tokens.kinds}
     keys |= _special_ids(folder, settings, tokens)

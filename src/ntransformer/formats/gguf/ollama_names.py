@@ -5,7 +5,7 @@ from types import MappingProxyType
 
 import numpy as np
 
-_ARCHITECTURES = MappingProxyType({"gptoss": "gpt-oss"})
+_ARCHITECTURES = MappingProxyType({"gptoss": "gpt-oss", "glm4moelite": "deepseek2"})
 
 _KEYS = MappingProxyType(
     {
@@ -21,7 +21,8 @@ _GPT_OSS_ROLES = MappingProxyType({"attn_out": "attn_output", "ffn_norm": "post_
 _NOT_TEXT = ("v.", "mm.", "a.", "mtp.")
 """Vision, its projector, audio, and a draft head with a tensor for each expert."""
 
-_SPLIT = "tokenizer.ggml.pre"
+_SPLIT, _TOKENIZER, _MERGES = (f"tokenizer.ggml.{key}" for key in ("pre", "model", "merges"))
+_SIGMOID = 2
 
 
 def usual_metadata(metadata: Mapping[str, object]) -> dict[str, object]:
@@ -34,7 +35,12 @@ def usual_metadata(metadata: Mapping[str, object]) -> dict[str, object]:
         found[key if own == key else f"{ours}.{_KEYS.get(own, own)}"] = value
     if theirs == "gptoss":
         found.setdefault(f"{ours}.rope.scaling.type", "yarn")
-        found |= {"general.architecture": ours, _SPLIT: "gpt-4o"}
+        found[_SPLIT] = "gpt-4o"
+    if theirs == "glm4moelite":
+        found.setdefault(f"{ours}.expert_gating_func", _SIGMOID)
+    if theirs == "gemma4" and found.get(_TOKENIZER) == "llama" and _MERGES in found:
+        found[_TOKENIZER] = "gemma4"
+    found["general.architecture"] = ours
     if theirs == "mistral3" and found.get(_SPLIT) in (None, "default"):
         found[_SPLIT] = "tekken"
     heads = found.get(f"{ours}.attention.head_count_kv")
@@ -52,6 +58,8 @@ def usual_name(architecture: str, name: str) -> str | None:
     match name.split("."):
         case ["blk", _, "ssm_dt"]:
             return f"{name}.bias"
+        case ["blk", layer, "ffn_gate_inp", "per_expert_scale"]:
+            return f"blk.{layer}.ffn_down_exps.scale"
         case ["blk", _, "attn_sinks"]:
             return f"{name}.weight"
         case ["blk", layer, role, ending] if architecture == "gptoss":

@@ -130,8 +130,15 @@ class _Weights:
             return shape.rope_factors()
         if role(tensor.name) == "ssm_a":
             return rng.uniform(-0.5, -0.01, tensor.columns).astype(np.float32)
+        if tensor.name.endswith("layer_output_scale.weight"):
+            return rng.uniform(0.7, 0.9, 1).astype(np.float32)
+        if tensor.name.endswith(".scale"):
+            gain = tensor.columns**0.5 if role(tensor.name) == "ffn_gate_inp.scale" else 1
+            return rng.uniform(0.9 * gain, 1.1 * gain, tensor.columns).astype(np.float32)
         if "norm" in tensor.name or tensor.name.endswith("sinks.weight"):
-            gain = _MIXER_GAIN if "hc_" in tensor.name else 1
+            gain = _MIXER_GAIN if "hc_" in tensor.name else 1.0
+            if shape.gemma and role(tensor.name) == "attn_q_norm":
+                gain = tensor.columns**-0.5  # Its scores have no other scale.
             return rng.uniform(0.5 * gain, 1.5 * gain, tensor.columns).astype(np.float32)
         if role(tensor.name) == "ffn_gate_inp" and self._model.skewed:
             return self._skewed_router(piece, rng)

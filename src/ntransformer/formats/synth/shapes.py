@@ -10,6 +10,8 @@ from typing import TypeVar
 import numpy as np
 
 from ntransformer.errors import InputError
+from ntransformer.formats.architectures.gemma import Gemma, Proportional
+from ntransformer.formats.architectures.latent import Latent
 from ntransformer.formats.architectures.layouts import LAYOUTS
 from ntransformer.formats.architectures.mixes import MIXES, matrix_types
 from ntransformer.formats.architectures.shape import (
@@ -64,6 +66,28 @@ _QWEN35 = Shape(
     delta_net=DeltaNet(key_heads=16, heads=48, head_size=128, merged=True),
     draft_head=DraftHead(),
     settings={"rope.dimension_sections": np.array([11, 11, 10, 0], np.int32)},
+)
+_FIVE_WINDOWS = (True,) * 5 + (False,)
+_GEMMA4 = Shape(
+    layers=30,
+    width=2816,
+    ffn=2112,
+    heads=16,
+    kv_heads=2,
+    head_size=512,
+    vocabulary=262_144,
+    context=262_144,
+    tied=True,
+    rope_base=1_000_000.0,
+    rope_scaling=Proportional(0.25),
+    norm_epsilon=1e-6,
+    layout=LAYOUTS["gemma4"],
+    gemma=Gemma(_FIVE_WINDOWS * 5, 8, 256, values_are_keys=True),
+    settings={
+        "attention.sliding_window": 1024,
+        "rope.freq_base_swa": 10_000.0,
+        "final_logit_softcapping": 30.0,
+    },
 )
 
 SHAPES: Mapping[str, Shape] = MappingProxyType(
@@ -152,6 +176,38 @@ SHAPES: Mapping[str, Shape] = MappingProxyType(
             delta_net=DeltaNet(key_heads=16, heads=32, head_size=128, grouped=True),
             draft_head=None,
             settings={},
+        ),
+        "gemma4-26b-a4b": replace(_GEMMA4, experts=Mixture(count=128, used=8, ffn=704)),
+        "gemma4-31b": replace(
+            _GEMMA4,
+            layers=60,
+            width=5376,
+            ffn=21_504,
+            heads=32,
+            kv_heads=4,
+            gemma=Gemma(_FIVE_WINDOWS * 10, 16, 256, values_are_keys=True),
+        ),
+        "glm-4.7-flash": Shape(
+            layers=47,
+            width=2048,
+            ffn=10_240,
+            heads=20,
+            kv_heads=1,
+            head_size=576,
+            vocabulary=154_880,
+            context=202_752,
+            rope_base=1_000_000.0,
+            rope_dims=64,
+            layout=LAYOUTS["deepseek2"],
+            experts=Mixture(count=64, used=4, ffn=1536, shared_ffn=1536, dense_layers=1),
+            latent=Latent(query_rank=768, rank=512, still=192, turning=64, value_size=256),
+            draft_head=DraftHead(),
+            settings={
+                "expert_shared_count": 1,
+                "expert_gating_func": 2,
+                "expert_weights_norm": True,
+                "expert_weights_scale": 1.8,
+            },
         ),
         "smollm3-3b": Shape(
             layers=36,

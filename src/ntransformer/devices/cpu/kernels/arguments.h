@@ -6,7 +6,7 @@
 
 enum { PAGE_TOKENS = 16 };                // PAGE_SIZE in program/batch.py
 enum { SILU = 1, GELU = 2, CLAMPED = 3 }; // Activation in program/ops.py
-enum { MAX_HEAD_SIZE = 256, MAX_TAPS = 8, MAX_EXPERTS = 1024, MAX_WEIGHTS = 8 };
+enum { MAX_HEAD_SIZE = 576, MAX_TAPS = 8, MAX_EXPERTS = 1024, MAX_WEIGHTS = 8 };
 enum { MAX_INDEX_HEADS = 8, MAX_CHOSEN_BLOCKS = 2048 };
 
 // What the size of Step.staging follows from.
@@ -110,7 +110,7 @@ typedef struct {
     float *dst;
     const float *src;
     Norm norm;
-    int32_t width, per_output, groups;
+    int32_t width, per_output, groups, shares_weight;
 } RmsNorm;
 
 typedef struct {
@@ -121,7 +121,7 @@ typedef struct {
 
 typedef struct {
     float *dst;
-    const float *src;
+    const float *src, *weight;
     int32_t width, per_output;
     float factor;
 } Scale;
@@ -187,8 +187,16 @@ typedef struct {
 } Linear;
 
 typedef struct {
+    float *dst;
+    const float *src;
+    Matrix weight; // of the first head
+    int32_t heads, columns, passed;
+} HeadLinear;
+
+typedef struct {
     int64_t in_frame;
     int32_t part, heads, head_size, quantized;
+    int32_t latent;
 } Kv;
 
 // StoreKv and Index too, each with the members that it has.
@@ -197,7 +205,7 @@ typedef struct {
     const float *qkv, *angles, *sinks, *chosen;
     Kv kv;
     int32_t heads, rotated, window; // INT32_MAX for no window
-    int32_t period, block, chosen_width;
+    int32_t period, block, chosen_width, qkv_width;
     float scale, growth;
 } Attention;
 
@@ -205,7 +213,8 @@ typedef struct {
     float *dst;
     const float *src;
     Norm query_norm, key_norm;
-    int32_t heads, kv_heads, head_size, halves, gated;
+    int32_t heads, kv_heads, head_size, halves, gated, sides;
+    float value_epsilon;
 } QkNorm;
 
 typedef struct {
@@ -268,7 +277,7 @@ typedef struct {
 typedef struct {
     float *dst;
     const float *logits, *bias;
-    int32_t experts, used, layer, sigmoid, normalized;
+    int32_t experts, used, layer, sigmoid, normalized, groups, groups_used;
     float scale;
 } Route;
 

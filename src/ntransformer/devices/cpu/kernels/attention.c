@@ -4,7 +4,7 @@
 //         Segments before a window are skipped.
 // Split:  a task for each bundle of up to BUNDLE queries of one span and KV head. If that leaves
 //         threads idle, a task for each bundle and segment, and the merge follows from staging.
-// Needs:  a head size that is a multiple of 16 (q8_0: of 32), up to 256.
+// Needs:  a head size that is a multiple of 16 (q8_0: of 32), up to MAX_HEAD_SIZE.
 // Limit:  memory bandwidth for one row, the FMA units for many.
 #include "pool.h"
 #include "softmax.h"
@@ -39,13 +39,13 @@ static void store_head(const void *context, int head) {
         const int64_t *frames = frames_of(job->step, kv, span);
         for (int i = 0; i < span->rows; i++) {
             int row = span->first_row + i, token = span->start + i;
-            size_t value = (size_t)row * (op->heads + 2 * kv->heads) + op->heads + kv->heads + head;
+            size_t value = (size_t)row * op->qkv_width + (op->heads + kv->heads + head) * kv->head_size;
             Head key;
             rotate(op, row, op->heads + head, 1, key);
             int64_t frame = frames[token / PAGE_TOKENS];
             int slot = token % PAGE_TOKENS;
-            write_side(kv, keys_of(kv, frame, head), 1, slot, key);
-            write_side(kv, values_of(kv, frame, head), 0, slot, op->qkv + value * kv->head_size);
+            if (!kv->latent) write_side(kv, keys_of(kv, frame, head), 1, slot, key);
+            write_side(kv, values_of(kv, frame, head), 0, slot, kv->latent ? key : op->qkv + value);
         }
     }
 }
@@ -257,7 +257,8 @@ EXPORT void ISA(nt_attention)(const Step *step, const Attention *op) {
     for (int row = 0; row < step->rows; row++)
         job.segments = MAX(job.segments, step->positions[row] / SEGMENT + 1);
 
-    pool_for(step->pool, store_head, &job, op->kv.heads);
+    if (op->qkv_width > op->heads * op->kv.head_size)
+        pool_for(step->pool, store_head, &job, op->kv.heads);
 
     int bundles = job.bundles * op->kv.heads;
     size_t staged = (size_t)step->rows * op->heads * job.segments * partial_bytes(op);

@@ -59,6 +59,30 @@ INLINE void score_vectors(bool quantized, int size, const Head *queries, int cou
     }
 }
 
+// The same for latents, whose dimensions lie side by side. Each score is summed across lanes.
+INLINE void score_latents(bool quantized, int count, int size, const Head *queries,
+                          const Place *keys, int from, int to, Scores *scores) {
+    enum { TOKENS = LANES == 16 ? 4 : 2 };
+    for (int at = from * LANES; at < to * LANES; at += TOKENS) {
+        const uint8_t *side = keys[at / LANES].side;
+        int token = keys[at / LANES].token + at % LANES;
+        vf sums[QUERIES_AT_ONCE][TOKENS] = {0};
+        for (int first = 0; first < size; first += LANES) {
+            UNROLL for (int t = 0; t < TOKENS; t++) {
+                size_t index = element_index(size, 0, first, token + t);
+                vf key = quantized ? load_bytes(side + index) *
+                                         splat_half(side + scale_offset(size, first, token + t))
+                                   : load_halves(side + 2 * index);
+                UNROLL for (int q = 0; q < count; q++)
+                    sums[q][t] = fmadd(load(queries[q] + first), key, sums[q][t]);
+            }
+        }
+        UNROLL for (int q = 0; q < count; q++) {
+            UNROLL for (int t = 0; t < TOKENS; t++) scores[q][at + t] = sum_lanes(sums[q][t]);
+        }
+    }
+}
+
 // outputs[q][first...] += weights[q][j] * the value at values[j], for j from `from` to `to`.
 INLINE void mix_vectors(bool quantized, int size, const Scores *weights, int count,
                         const Place *values, int from, int to, Head *outputs, int first,
@@ -120,7 +144,8 @@ INLINE void mix_as(bool quantized, int count, int size, const Scores *weights, c
 // as many again, which are prefetched. `from` and `to` count vectors; `from` is such a multiple.
 static void score(const Kv *kv, const Head *queries, int count, const Place *keys, int from, int to,
                   Scores *scores) {
-    SPECIALIZE(score_as, kv, count, queries, keys, from, to, scores)
+    if (kv->latent) SPECIALIZE(score_latents, kv, count, queries, keys, from, to, scores)
+    else SPECIALIZE(score_as, kv, count, queries, keys, from, to, scores)
 }
 
 static void mix(const Kv *kv, const Scores *weights, int count, const Place *values, int from,

@@ -2,7 +2,7 @@
 //
 // Keys are [dimension][token], so that a vector of scores needs no sum across lanes. Values are
 // [token][dimension]. Either is F16, or int8 followed by an F16 scale for each token and KV_BLOCK
-// dimensions; those scales are [block][token] for both.
+// dimensions; those scales are [block][token] for both. A latent is one side, laid out as values.
 #pragma once
 
 #include "quantize.h"
@@ -15,11 +15,12 @@ INLINE size_t side_bytes(int quantized, int head_size) {
 }
 
 INLINE uint8_t *keys_of(const Kv *kv, int64_t frame, int head) {
-    return (uint8_t *)(frame + kv->in_frame) + head * 2 * side_bytes(kv->quantized, kv->head_size);
+    size_t sides = kv->latent ? head : 2 * head;
+    return (uint8_t *)(frame + kv->in_frame) + sides * side_bytes(kv->quantized, kv->head_size);
 }
 
 INLINE uint8_t *values_of(const Kv *kv, int64_t frame, int head) {
-    return keys_of(kv, frame, head) + side_bytes(kv->quantized, kv->head_size);
+    return keys_of(kv, frame, head) + (kv->latent ? 0 : side_bytes(kv->quantized, kv->head_size));
 }
 
 INLINE size_t scale_offset(int head_size, size_t dimension, size_t token) {

@@ -26,7 +26,8 @@ static void move_in_layer(const void *context, int layer) {
             const int64_t *slots = moves->slots + 2 * i;
             int source = slots[0] % PAGE_TOKENS, target = slots[1] % PAGE_TOKENS;
             int64_t from = slots[0] - source, to = slots[1] - target;
-            copy_side(kv, 1, keys_of(kv, to, head), target, keys_of(kv, from, head), source);
+            if (!kv->latent)
+                copy_side(kv, 1, keys_of(kv, to, head), target, keys_of(kv, from, head), source);
             copy_side(kv, 0, values_of(kv, to, head), target, values_of(kv, from, head), source);
         }
     }

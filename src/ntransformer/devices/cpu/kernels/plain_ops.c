@@ -11,7 +11,8 @@ static void norm_row(const void *context, int row) {
         float gain = inverse_rms(op->src + at + first, width, op->norm.epsilon);
         for (int i = first; i < first + width; i += LANES) {
             vf normed = load(op->src + at + i) * gain;
-            store(op->dst + at + i, op->norm.weight ? normed * load(op->norm.weight + i) : normed);
+            if (op->norm.weight) normed *= load(op->norm.weight + i - first * op->shares_weight);
+            store(op->dst + at + i, normed);
         }
     }
 }
@@ -24,7 +25,7 @@ static void add_row(const void *context, int row) {
 
 static void scale_row(const void *context, int row) {
     const Scale *op = context;
-    float factor = op->factor;
+    float factor = op->factor * (op->weight ? weight_at(op->weight, 0) : 1);
     for (size_t i = (size_t)row * op->width, end = i + op->width; i < end; i++)
         op->dst[i] = op->src[i] * factor;
 }

@@ -1,5 +1,5 @@
-// Norms each query and key and interleaves its halves, drops the gates, and copies the values.
-// Split:  a task for each token.   Needs: a head size that is a multiple of 16, up to 256.
+// Norms each query and key and interleaves its halves, drops the gates, and takes the values.
+// Split:  a task for each token.   Needs: a head size that is a multiple of 16.
 #include "pool.h"
 #include "rowwise.h"
 
@@ -19,13 +19,17 @@ static void arrange_head(const QkNorm *op, const float *x, Norm norm, float *res
 static void arrange_token(const void *context, int token) {
     const QkNorm *op = context;
     size_t size = op->head_size, query_step = op->gated ? 2 * size : size;
-    const float *x = op->src + token * (op->heads * query_step + 2 * op->kv_heads * size);
-    float *dst = op->dst + token * size * (op->heads + 2 * op->kv_heads);
+    size_t keys = op->sides ? op->kv_heads * size : 0;
+    const float *x = op->src + token * (op->heads * query_step + op->sides * keys);
+    float *dst = op->dst + token * (op->heads * size + 2 * keys);
     for (int head = 0; head < op->heads; head++, x += query_step, dst += size)
         arrange_head(op, x, op->query_norm, dst);
-    for (int head = 0; head < op->kv_heads; head++, x += size, dst += size)
-        arrange_head(op, x, op->key_norm, dst);
-    memcpy(dst, x, op->kv_heads * size * sizeof *x);
+    for (size_t at = 0; at < keys; at += size) {
+        arrange_head(op, x + at, op->key_norm, dst + at);
+        const float *value = x + (op->sides - 1) * keys + at;
+        float gain = op->value_epsilon ? inverse_rms(value, size, op->value_epsilon) : 1;
+        for (size_t i = 0; i < size; i += LANES) store(dst + keys + at + i, load(value + i) * gain);
+    }
 }
 
 EXPORT void ISA(nt_qk_norm)(const Step *step, const QkNorm *op) {

@@ -20,13 +20,41 @@ static void score_experts(const Route *op, const float *logits, float *scores) {
     for (int e = 0; e < op->experts; e++) scores[e] /= (float)total;
 }
 
-// Without a bias the logits are ranked, since unequal ones may round to the same score.
+static int best_but(const float *keys, int count, int left_out) {
+    int best = left_out == 0;
+    for (int i = 0; i < count; i++)
+        if (i != left_out && keys[i] > keys[best]) best = i;
+    return best;
+}
+
+static void drop_groups(const Route *op, float *keys) {
+    int size = op->experts / op->groups;
+    float sums[MAX_EXPERTS];
+    for (int group = 0; group < op->groups; group++) {
+        const float *own = keys + group * size;
+        int first = best_but(own, size, -1);
+        sums[group] = own[first] + own[best_but(own, size, first)];
+    }
+    for (int group = 0; group < op->groups; group++) {
+        int place = 0;
+        for (int other = 0; other < op->groups; other++)
+            place += other < group ? sums[other] >= sums[group] : sums[other] > sums[group];
+        for (int i = 0; place >= op->groups_used && i < size; i++) keys[group * size + i] = -INFINITY;
+    }
+}
+
+// Without a bias or groups the logits are ranked, as unequal ones may round to the same score.
 static void rank(const Route *op, const float *logits, const float *scores, int32_t *chosen) {
     float best[MAX_EXPERTS]; // with a place for one that drops out
+    float keys[MAX_EXPERTS];
     for (int e = 0; e < op->experts; e++) {
-        float key = op->bias ? scores[e] + weight_at(op->bias, e) : logits[e];
+        keys[e] = op->bias ? scores[e] + weight_at(op->bias, e) : (op->groups > 1 ? scores : logits)[e];
         // A NaN must not upset the order, which makes addresses. It reaches the weights instead.
-        if (isnan(key)) key = -INFINITY;
+        if (isnan(keys[e])) keys[e] = -INFINITY;
+    }
+    if (op->groups > 1) drop_groups(op, keys);
+    for (int e = 0; e < op->experts; e++) {
+        float key = keys[e];
         int place = MIN(e, op->used);
         for (; place && key > best[place - 1]; place--)
             best[place] = best[place - 1], chosen[place] = chosen[place - 1];

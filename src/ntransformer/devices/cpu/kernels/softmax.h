@@ -13,7 +13,7 @@ typedef struct {
 
 static void rotate(const Attention *op, int row, int head, float scale, float *restrict out) {
     int size = op->kv.head_size;
-    const float *x = op->qkv + ((size_t)row * (op->heads + 2 * op->kv.heads) + head) * size;
+    const float *x = op->qkv + (size_t)row * op->qkv_width + head * size;
     const float *turn = op->angles + (size_t)row * op->rotated;
     for (int i = 0; i < op->rotated; i += 2) {
         out[i] = (x[i] * turn[i] - x[i + 1] * turn[i + 1]) * scale;
@@ -57,11 +57,11 @@ static void merge(Partial *into, const Partial *part, int size) {
 }
 
 static void write_output(const Attention *op, int row, int head, const Partial *whole) {
-    float *dst = op->dst + ((size_t)row * op->heads + head) * op->kv.head_size,
-          total = whole->total;
+    int size = op->kv.latent ? op->kv.latent : op->kv.head_size;
+    float *dst = op->dst + ((size_t)row * op->heads + head) * size, total = whole->total;
     // Should this overflow, the sink has all the weight, and 0 is the right result.
     if (op->sinks) total += expf(weight_at(op->sinks, head) - whole->largest);
     float inverse = 1 / total;
-    for (int i = 0; i < op->kv.head_size; i += LANES)
-        store(dst + i, load(whole->mixed + i) * inverse);
+    const float *mixed = whole->mixed + op->kv.head_size - size;
+    for (int i = 0; i < size; i += LANES) store(dst + i, load(mixed + i) * inverse);
 }

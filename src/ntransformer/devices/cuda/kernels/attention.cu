@@ -6,10 +6,15 @@
 //         With STORES, every sequence is a single tile, so a block stores its own new keys.
 //         With a WINDOW, the keys that no row of the tile sees are never read.
 //         If SPARSE, each token is a tile by itself, and its chosen keys are all that there is.
+//         A head too wide for one warp's registers is divided among COLUMN_WARPS, which add up
+//         their parts of each score. Query heads that share a LATENT go in groups, as if each group
+//         had its own.
 // Needs:  HEAD_SIZE a multiple of 16.   Limit: latency, then VRAM; for prompts, shared memory.
 #include "attention_keys.cuh"
 
 constexpr int ROWS = 16 * QUERY_WARPS, WARP_KEYS = KEYS / KEY_WARPS;
+constexpr int WARP_COLUMNS = HEAD_SIZE / COLUMN_WARPS, WARP_VALUES = VALUE_SIZE / COLUMN_WARPS;
+static_assert(COLUMN_WARPS <= 2 && (COLUMN_WARPS == 1 || !STORES));
 
 // One barrier a block will do, if a stage is filled only once all have gone on to the next.
 constexpr bool ONE_BARRIER = !STORES && !KV_INT8;
@@ -18,7 +23,7 @@ constexpr bool ONE_BARRIER = !STORES && !KV_INT8;
 constexpr int MERGED_AT_ONCE = 16;
 
 // A row of results is its unnormalized values, then its largest score and its sum of weights.
-constexpr int RESULT_FLOATS = HEAD_SIZE + 4;
+constexpr int RESULT_FLOATS = VALUE_SIZE + 4;
 
 // Finite, so that a range in which a row sees no key gives weights of 0 and not NaN.
 constexpr float NO_SCORE = -1e30f;
@@ -36,7 +41,7 @@ struct Merged {
 #pragma unroll
             for (int i = 0; i < BATCH; i++) {
                 const float* source = row + i * ROWS * RESULT_FLOATS;
-                if (first + i < count) v[i] = *(const Float4*)(source + column), theirs[i] = *(const Float2*)(source + HEAD_SIZE);
+                if (first + i < count) v[i] = *(const Float4*)(source + column), theirs[i] = *(const Float2*)(source + VALUE_SIZE);
             }
 #pragma unroll
             for (int i = 0; i < BATCH && first + i < count; i++) add(v[i], theirs[i]);
@@ -63,7 +68,8 @@ KERNEL(THREADS, BLOCKS) attention(BY_VALUE Attention op) {
         tile.chain_length = op.chosen[(u64)tile.first_token * op.chosen_width];
         tile.start = tile.chain_length - 1;
     }
-    const int lane = threadIdx.x % 32, warp = warp_index(), g = lane / 4, t = lane % 4;
+    const int lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
+    const int warp = warp_index() / COLUMN_WARPS, share = warp_index() % COLUMN_WARPS;
     const int rows = tile.tokens * GROUP, length = tile.start + tile.tokens;
     const int oldest = first_seen(tile) / KEYS * KEYS;
     const int range = most(LEAST_RANGE, round_up(divide_up(length - oldest, gridDim.z), KEYS));
@@ -111,10 +117,10 @@ KERNEL(THREADS, BLOCKS) attention(BY_VALUE Attention op) {
     if (end > tile.start) store_tokens(op, tile, head, most(first, tile.start), end);
 #endif
     sync_block();
-    u32 q[HEAD_SIZE / 16][4];
+    u32 q[WARP_COLUMNS / 16][4];
 #pragma unroll
-    for (int k = 0; k < HEAD_SIZE / 16; k++)
-        load_matrices(q[k], queries + (warp_row + lane % 16) * KEY_STRIDE + 32 * k + lane / 16 * 16);
+    for (int k = 0; k < WARP_COLUMNS / 16; k++)
+        load_matrices(q[k], queries + (warp_row + lane % 16) * KEY_STRIDE + 2 * share * WARP_COLUMNS + 32 * k + lane / 16 * 16);
     if (!STORES) sync_block();
     const int own_index[2] = {tile.start + least(warp_row + g, rows - 1) / GROUP,
                              tile.start + least(warp_row + 8 + g, rows - 1) / GROUP};
@@ -125,7 +131,7 @@ KERNEL(THREADS, BLOCKS) attention(BY_VALUE Attention op) {
         return least(index, length - 1) < tile.chain_length ? index : tile.chain_length + node(index)[2];
     };
 
-    float out[HEAD_SIZE / 8][4] = {}, largest[2] = {NO_SCORE, NO_SCORE}, weights[2] = {};
+    float out[WARP_VALUES / 8][4] = {}, largest[2] = {NO_SCORE, NO_SCORE}, weights[2] = {};
     Scales scales;
     scales.load(op, tile, head, first, end);
     for (int start = first, done = 0; start < end; start += KEYS, done++) {
@@ -137,19 +143,31 @@ KERNEL(THREADS, BLOCKS) attention(BY_VALUE Attention op) {
         scales.load(op, tile, head, start + KEYS, end);
         sync_block();
         if (ONE_BARRIER) fetch_next();
+        const u8* keys = block + warp_key * KEY_STRIDE;
+        float scores[WARP_KEYS / 8][4] = {};
         if (warp_row < rows) {
-            const u8* keys = block + warp_key * KEY_STRIDE;
-            float scores[WARP_KEYS / 8][4] = {};
 #pragma unroll
-            for (int k = 0; k < HEAD_SIZE / 16; k++)
+            for (int k = 0; k < WARP_COLUMNS / 16; k++)
 #pragma unroll
                 for (int n = 0; n < WARP_KEYS / 16; n++) {
                     u32 b[4];
-                    load_matrices(b, keys + (16 * n + lane / 16 * 8 + lane % 8) * KEY_STRIDE + 32 * k + lane / 8 % 2 * 16);
+                    load_matrices(b, keys + (16 * n + lane / 16 * 8 + lane % 8) * KEY_STRIDE + 2 * share * WARP_COLUMNS + 32 * k + lane / 8 % 2 * 16);
                     mma_f16_m16n8k16(scores[2 * n], q[k], b[0], b[1]);
                     mma_f16_m16n8k16(scores[2 * n + 1], q[k], b[2], b[3]);
                 }
-
+        }
+        if (COLUMN_WARPS > 1) {
+            Float4* parts = (Float4*)(stages + ALL_KEY_BYTES);
+#pragma unroll
+            for (int n = 0; n < WARP_KEYS / 8; n++) parts[n * THREADS + threadIdx.x] = {scores[n][0], scores[n][1], scores[n][2], scores[n][3]};
+            sync_block();
+#pragma unroll
+            for (int n = 0; n < WARP_KEYS / 8; n++) {
+                const Float4 other = parts[n * THREADS + (threadIdx.x ^ 32)];
+                scores[n][0] += other.x, scores[n][1] += other.y, scores[n][2] += other.z, scores[n][3] += other.w;
+            }
+        }
+        if (warp_row < rows) {
             const auto index_of = [&](int i) { return start + warp_key + i / 4 * 8 + 2 * t + i % 2; };
             if (start + KEYS > tile.start) {
 #pragma unroll
@@ -191,17 +209,17 @@ KERNEL(THREADS, BLOCKS) attention(BY_VALUE Attention op) {
             // Deep in a text, a new largest score is rare.
             if (STORES || fades[0] != 1 || fades[1] != 1) {
 #pragma unroll
-                for (int i = 0; i < HEAD_SIZE / 2; i++) out[i / 4][i % 4] *= fades[i / 2 % 2];
+                for (int i = 0; i < WARP_VALUES / 2; i++) out[i / 4][i % 4] *= fades[i / 2 % 2];
             }
 
-            const u8* values = keys + KEYS * KEY_STRIDE;
+            const u8* values = keys + (LATENT ? 2 * (HEAD_SIZE - LATENT) : KEYS * KEY_STRIDE) + 2 * share * WARP_VALUES;
 #pragma unroll
             for (int k = 0; k < WARP_KEYS / 16; k++) {
                 const float *low = scores[2 * k], *high = scores[2 * k + 1];
                 const u32 p[4] = {pack_halves(low[0], low[1]), pack_halves(low[2], low[3]),
                                   pack_halves(high[0], high[1]), pack_halves(high[2], high[3])};
 #pragma unroll
-                for (int n = 0; n < HEAD_SIZE / 16; n++) {
+                for (int n = 0; n < WARP_VALUES / 16; n++) {
                     u32 b[4];
                     load_matrices_transposed(b, values + (16 * k + lane % 16) * KEY_STRIDE + 32 * n + lane / 16 * 16);
                     mma_f16_m16n8k16(out[2 * n], p, b[0], b[1]);
@@ -213,7 +231,7 @@ KERNEL(THREADS, BLOCKS) attention(BY_VALUE Attention op) {
     }
 
     const auto dst_of = [&](int row) {
-        return op.dst + ((u64)(tile.first_token + row / GROUP) * op.heads + head * GROUP + row % GROUP) * HEAD_SIZE;
+        return op.dst + ((u64)(tile.first_token + row / GROUP) * op.heads + head * GROUP + row % GROUP) * VALUE_SIZE;
     };
     const auto inverse_total = [&](int row, float top, float total) {
         return 1 / (op.sinks ? total + fast_exp2(op.sinks[head * GROUP + row % GROUP] * 1.44269504f - top) : total);
@@ -226,8 +244,8 @@ KERNEL(THREADS, BLOCKS) attention(BY_VALUE Attention op) {
             if (row >= rows) continue;
             const float by = inverse_total(row, largest[h], total);
 #pragma unroll
-            for (int n = 0; n < HEAD_SIZE / 8; n++)
-                *(Float2*)(dst_of(row) + 8 * n + 2 * t) = {out[n][2 * h] * by, out[n][2 * h + 1] * by};
+            for (int n = 0; n < WARP_VALUES / 8; n++)
+                *(Float2*)(dst_of(row) + share * WARP_VALUES + 8 * n + 2 * t) = {out[n][2 * h] * by, out[n][2 * h + 1] * by};
         }
         return;
     }
@@ -241,22 +259,22 @@ KERNEL(THREADS, BLOCKS) attention(BY_VALUE Attention op) {
         const float total = sum_lanes<4>(weights[h]);
         if (row >= rows) continue;
 #pragma unroll
-        for (int n = 0; n < HEAD_SIZE / 8; n++) *(Float2*)(result + 8 * n + 2 * t) = {out[n][2 * h], out[n][2 * h + 1]};
-        if (t == 0) *(Float2*)(result + HEAD_SIZE) = {largest[h], total};
+        for (int n = 0; n < WARP_VALUES / 8; n++) *(Float2*)(result + share * WARP_VALUES + 8 * n + 2 * t) = {out[n][2 * h], out[n][2 * h + 1]};
+        if (t == 0 && share == 0) *(Float2*)(result + VALUE_SIZE) = {largest[h], total};
     }
     sync_block();
 
     // Each range has a place, and so has each group of them. With no target the result is final.
-    const int job = tile_index * op.kv_heads + head, most_groups = divide_up(gridDim.z, MERGED_AT_ONCE);
+    const int job = tile_index * gridDim.y + head, most_groups = divide_up(gridDim.z, MERGED_AT_ONCE);
     const auto place = [&](int n) { return op.partials + ((u64)job * (gridDim.z + most_groups) + n) * ROWS * RESULT_FLOATS; };
     const auto merge = [&](const float* sources, int count, float* target) {
-        for (int item = threadIdx.x; item < rows * (HEAD_SIZE / 4); item += THREADS) {
-            const int row = item / (HEAD_SIZE / 4), column = item % (HEAD_SIZE / 4) * 4;
+        for (int item = threadIdx.x; item < rows * (VALUE_SIZE / 4); item += THREADS) {
+            const int row = item / (VALUE_SIZE / 4), column = item % (VALUE_SIZE / 4) * 4;
             Merged all;
             all.add(sources + row * RESULT_FLOATS, count, column);
             if (target) {
                 *(Float4*)(target + row * RESULT_FLOATS + column) = all.values;
-                if (column == 0) *(Float2*)(target + row * RESULT_FLOATS + HEAD_SIZE) = {all.largest, all.weights};
+                if (column == 0) *(Float2*)(target + row * RESULT_FLOATS + VALUE_SIZE) = {all.largest, all.weights};
             } else {
                 const float by = inverse_total(row, all.largest, all.weights);
                 *(Float4*)(dst_of(row) + column) = {all.values.x * by, all.values.y * by, all.values.z * by, all.values.w * by};

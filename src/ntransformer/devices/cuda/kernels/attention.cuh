@@ -2,6 +2,7 @@
 //
 // A page's slot holds every head's key, then every head's value, HEAD_SIZE each. They are F16, or
 // with KV_INT8 they are int8, and an F16 scale for each 32 follows the page's last slot.
+// A LATENT has no values: the last so many of its key serve as those.
 #pragma once
 #include "step.cuh"
 
@@ -20,6 +21,7 @@ struct Attention {
     int tile_tokens;  // The most in a tile, for the kernels that have a block for each token.
     int heads;
     int kv_heads;
+    int qkv_heads;  // All that a row of `qkv` has.
     int part;  // Of the step's table of frames.
     int in_frame;
     int period;
@@ -28,11 +30,12 @@ struct Attention {
 };
 
 constexpr int VALUE_BYTES = KV_INT8 ? 1 : 2, EIGHTHS = HEAD_SIZE / 8;
+constexpr int SIDES = LATENT ? 1 : 2, VALUE_SIZE = LATENT ? LATENT : HEAD_SIZE;
 
 // Eight values of one of the heads in `qkv`. No branch comes between the loads, so all are in
 // flight at once.
 DEVICE void load_head_8(float (&v)[8], const Attention& op, int token, int head, int column, bool rotated) {
-    load_8(v, op.qkv + ((u64)token * (op.heads + 2 * op.kv_heads) + head) * HEAD_SIZE + column);
+    load_8(v, op.qkv + ((u64)token * op.qkv_heads + head) * HEAD_SIZE + column);
 #pragma unroll
     for (int i = 0; i < 4; i++) {
         const int pair = column / 2 + i;
@@ -56,17 +59,17 @@ DEVICE u8* page_of(const Attention& op, const Tile& tile, int index) {
 
 // Counted in values from the start of the page.
 DEVICE int index_in_page(const Attention& op, int index, int is_value, int head) {
-    return ((2 * (index % PAGE_SIZE) + is_value) * op.kv_heads + head) * HEAD_SIZE;
+    return ((SIDES * (index % PAGE_SIZE) + is_value) * op.kv_heads + head) * HEAD_SIZE;
 }
 
-DEVICE u16* scales_of(const Attention& op, u8* page) { return (u16*)(page + 2 * PAGE_SIZE * op.kv_heads * HEAD_SIZE); }
+DEVICE u16* scales_of(const Attention& op, u8* page) { return (u16*)(page + SIDES * PAGE_SIZE * op.kv_heads * HEAD_SIZE); }
 
 // The whole block stores one head's keys and values for the tile's tokens in [first, end).
 DEVICE void store_tokens(const Attention& op, const Tile& tile, int head, int first, int end) {
-    const int count = (end - first) * 2 * EIGHTHS;
+    const int count = (end - first) * SIDES * EIGHTHS;
     for (int item = threadIdx.x; (item & ~31) < count; item += blockDim.x) {
-        const int at = least(item, count - 1), column = at % EIGHTHS * 8, is_value = at / EIGHTHS % 2;
-        const int index = first + at / (2 * EIGHTHS), token = tile.first_token + index - tile.start;
+        const int at = least(item, count - 1), column = at % EIGHTHS * 8, is_value = at / EIGHTHS % SIDES;
+        const int index = first + at / (SIDES * EIGHTHS), token = tile.first_token + index - tile.start;
         u8* page = page_of(op, tile, index);
         const int place = index_in_page(op, index, is_value, head) + column;
         float v[8];

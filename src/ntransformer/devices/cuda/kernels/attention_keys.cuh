@@ -6,15 +6,15 @@
 #pragma once
 #include "attention.cuh"
 
-constexpr int THREADS = 32 * QUERY_WARPS * KEY_WARPS;
+constexpr int THREADS = 32 * QUERY_WARPS * KEY_WARPS * COLUMN_WARPS;
 constexpr int KEY_STRIDE = 2 * HEAD_SIZE + 16;  // An odd number of 16 bytes, for ldmatrix.
-constexpr int BLOCK_BYTES = 2 * KEYS * KEY_STRIDE;
-constexpr int STAGE_BYTES = KV_INT8 ? 2 * KEYS * HEAD_SIZE : BLOCK_BYTES;
+constexpr int BLOCK_BYTES = SIDES * KEYS * KEY_STRIDE;
+constexpr int STAGE_BYTES = KV_INT8 ? SIDES * KEYS * HEAD_SIZE : BLOCK_BYTES;
 constexpr int ALL_KEY_BYTES = STAGES * STAGE_BYTES + KV_INT8 * BLOCK_BYTES;
 
 constexpr int PIECES = HEAD_SIZE * VALUE_BYTES / 16;
 constexpr int SHARERS = PIECES % 8 == 0 ? 8 : PIECES % 4 == 0 ? 4 : 2;
-constexpr int ROUNDS = (KEYS * SHARERS + THREADS - 1) / THREADS, PIECES_A_ROUND = 2 * PIECES / SHARERS;
+constexpr int ROUNDS = (KEYS * SHARERS + THREADS - 1) / THREADS, PIECES_A_ROUND = SIDES * PIECES / SHARERS;
 
 // The first key that any row of the tile sees. Those before it may have no frame.
 DEVICE int first_seen(const Tile& tile) { return WINDOW ? most(0, least(tile.start, tile.chain_length) + 1 - WINDOW) : 0; }
@@ -31,10 +31,10 @@ DEVICE void for_own_pieces(const Attention& op, const Tile& tile, int head, int 
         int token = least(most(first + key, first_seen(tile)), end - 1);
         if (SPARSE) token = op.chosen[(u64)tile.first_token * op.chosen_width + 1 + token];
         u8* page = page_of(op, tile, token);
-        const int key_index = index_in_page(op, token, 0, head);
+        const int key_index = index_in_page(op, token, 0, LATENT ? 0 : head);
 #pragma unroll
         for (int i = 0; i < PIECES_A_ROUND; i++) {
-            const int is_value = i % 2, piece = i / 2 * SHARERS + threadIdx.x % SHARERS;
+            const int is_value = i % SIDES, piece = i / SIDES * SHARERS + threadIdx.x % SHARERS;
             const int index = key_index + is_value * op.kv_heads * HEAD_SIZE + piece * (16 / VALUE_BYTES);
             use(round * PIECES_A_ROUND + i, page, index, is_value * KEYS + key, piece);
         }
@@ -67,7 +67,7 @@ DEVICE void widen_keys(const u8* stage, u8* block, const Scales& scales) {
         if (KEYS * SHARERS % THREADS && key >= KEYS) break;
 #pragma unroll
         for (int i = 0; i < PIECES_A_ROUND; i++) {
-            const int row = i % 2 * KEYS + key, piece = i / 2 * SHARERS + threadIdx.x % SHARERS;
+            const int row = i % SIDES * KEYS + key, piece = i / SIDES * SHARERS + threadIdx.x % SHARERS;
             const Word4 bytes = *(const Word4*)(stage + row * HEAD_SIZE + 16 * piece);
             const u32 scale = scales.of[KV_INT8 ? round * PIECES_A_ROUND + i : 0] * 0x10001u;
             const auto two = [&](u32 word, u32 selector) {

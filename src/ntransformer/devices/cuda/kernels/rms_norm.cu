@@ -9,6 +9,7 @@ struct RmsNorm {
     const float* weight;
     float* dst;
     int width;  // Of a group.
+    int weight_step;  // From one group to the next.
     float epsilon;
 };
 
@@ -38,7 +39,7 @@ KERNEL(THREADS, 1) rms_norm(BY_VALUE RmsNorm op) {
     const float factor = inverse_sqrt(squares / op.width + op.epsilon) + squares * 0;
     for (int first = threadIdx.x; first < op.width; first += BATCH * THREADS) {
         load(values, op.src + row, first);
-        if (op.weight) load(weights, op.weight + blockIdx.y * op.width, first);
+        if (op.weight) load(weights, op.weight + blockIdx.y * op.weight_step, first);
 #pragma unroll
         for (int i = 0; i < BATCH; i++)
             if (first + i * THREADS < op.width) op.dst[row + first + i * THREADS] = values[i] * factor * (op.weight ? weights[i] : 1);

@@ -17,13 +17,15 @@ struct Route {
     int width;
     int sigmoid;
     int normalized;
+    int groups;
+    int groups_used;
     float scale;
 };
 
 constexpr int ROUTE_THREADS = 512;
 
 struct RouteShared {
-    float keys[ROUTE_THREADS], scores[ROUTE_THREADS];
+    float keys[ROUTE_THREADS], scores[ROUTE_THREADS], of_group[ROUTE_THREADS];
     int chosen[32];
 };
 
@@ -31,7 +33,7 @@ KERNEL(ROUTE_THREADS, 1) route(BY_VALUE Route op) {
     await_previous_kernel();
     allow_next_kernel();
     const int token = blockIdx.x, expert = threadIdx.x, lane = threadIdx.x % 32;
-    auto& [keys, scores, chosen] = *(RouteShared*)shared_memory();
+    auto& [keys, scores, of_group, chosen] = *(RouteShared*)shared_memory();
     if (op.posted_inputs)
         for (int at = threadIdx.x; at < op.width / 4; at += ROUTE_THREADS)
             ((Float4*)op.posted_inputs)[token * (op.width / 4) + at] = ((const Float4*)op.src)[token * (op.width / 4) + at];
@@ -47,9 +49,22 @@ KERNEL(ROUTE_THREADS, 1) route(BY_VALUE Route op) {
         score = expf(logit - top) / sum_lanes(sum);
     }
     // A NaN must not upset the order, which makes addresses. It reaches the weights instead.
-    const float key = fmaxf(op.bias && expert < op.experts ? score + op.bias[expert] : op.bias ? 0 : logit, minus_infinity());
-    keys[expert] = key, scores[expert] = score;
+    float key = op.bias ? score + op.bias[least(expert, op.experts - 1)] : op.groups > 1 ? score : logit;
+    keys[expert] = key = fmaxf(key, minus_infinity()), scores[expert] = score;
     sync_block();
+    if (op.groups > 1) {
+        const int size = op.experts / op.groups, group = least(expert / size, op.groups - 1);
+        float first = minus_infinity(), second = first;
+        for (int other = group * size; other < (group + 1) * size; other++)
+            second = fmaxf(second, -fmaxf(-first, -keys[other])), first = fmaxf(first, keys[other]);
+        const float own = first + second;
+        if (expert == group * size) of_group[group] = own;
+        sync_block();
+        int place = 0;
+        for (int other = 0; other < op.groups; other++) place += other < group ? of_group[other] >= own : of_group[other] > own;
+        if (place >= op.groups_used) keys[expert] = key = minus_infinity();
+        sync_block();
+    }
 
     if (op.imposed) {
         if (expert < op.used) chosen[expert] = op.imposed[token * op.used + expert];

@@ -1,9 +1,10 @@
-// dst = src * factor.
+// dst = src * factor, times the one value of any weight.
 // Split:  a thread per value.   Limit: launch latency.
 #include "common.cuh"
 
 struct Scale {
     const float* src;
+    const float* weight;
     float* dst;
     int width;
     float factor;
@@ -15,5 +16,5 @@ KERNEL(256, 1) scale(BY_VALUE Scale op) {
     const int column = blockIdx.x * blockDim.x + threadIdx.x;
     if (column >= op.width) return;
     const u64 at = (u64)blockIdx.y * op.width + column;
-    op.dst[at] = op.src[at] * op.factor;
+    op.dst[at] = op.src[at] * (op.weight ? op.factor * *op.weight : op.factor);
 }
