@@ -10,11 +10,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from ntransformer.devices.cuda import attention
 from ntransformer.devices.cuda.gpu import KERNEL_FOLDER, Kernel, Traits
+from ntransformer.devices.cuda.step import TILE_ROWS, Shape
 from ntransformer.formats import quant
 from ntransformer.formats.convert.converter import convert
 from ntransformer.formats.gguf.model_file import open_model
+from ntransformer.formats.synth.shapes import describe
 from ntransformer.program.batch import Capacity
+from ntransformer.program.ops import Attention, Index
 from tests.devices.programs import transformer
 from tests.models.programs import program_of
 from tests.models.seeded import recipes, write_checkpoint
@@ -28,6 +32,8 @@ CARDS = {
     90: Traits("H100", 132, 227 << 10, dependent_launch=True),
     120: Traits("RTX 5090", 170, 99 << 10, dependent_launch=True),
 }
+NEWER = {"qwen4-35b-a3b": "f16", "gemma4-26b-a4b": "f16", "glm-4.7-flash": "q8_0"}
+"""Real shapes with kernels of their own, each with a type of KV."""
 
 
 @functools.cache
@@ -50,6 +56,11 @@ def variants(arch):
     for type, head_size, kv_type in shapes:
         program, _ = transformer(rng, type, layers=1, head_size=head_size)
         kernels |= kernels_for(program, Capacity(512, 64, 8, 4096, 512, kv_type), CARDS[arch])
+    for name, kv_type in NEWER.items():
+        model = describe(name, "q4_k_m", layers=6)
+        program = program_of(model)
+        found = kernels_for(program, Capacity(512, 64, 8, 4096, 512, kv_type), CARDS[arch])
+        kernels |= {kernel for kernel in found if not kernel.name.startswith("mat")}
     return sorted(kernels, key=repr)
 
 
@@ -77,6 +88,17 @@ def assert_all_compile(kernels, arch):
         for kernel, cubin in zip(kernels, cubins, strict=True):
             assert cubin.startswith(b"\x7fELF"), kernel
             assert kernel.name.encode() in cubin, kernel
+
+
+@pytest.mark.parametrize("kv_type", ["f16", "q8_0"])
+@pytest.mark.parametrize("name", NEWER)
+def test_attention_fits_in_a_geforce_cards_shared_memory(name, kv_type):
+    program, card = program_of(describe(name, "q4_k_m", layers=6)), CARDS[86]
+    capacity = Capacity(512, 64, 8, 4096, 512, kv_type)
+    for op in (op for op in program.ops if isinstance(op, Attention | Index)):
+        for rows in TILE_ROWS[: None if attention.takes_tall_tiles(program) else -1]:
+            launches = attention.launches(op, Shape(1, 1, 1, rows), 1, b"", capacity, card)
+            assert 0 < max(each.shared_bytes for each in launches) <= card.shared_bytes
 
 
 def test_the_files_with_the_most_ptx_compile():
