@@ -14,7 +14,7 @@ from tests.models.checkpoints import DATA
 from tests.models.forward import tensor_bytes
 
 RECORDED = DATA / "llama_cpp_heads.npz"
-FAMILIES = ("qwen35", "qwen35moe", "qwen4exp", "glm4moe", "deepseek2")
+FAMILIES = ("qwen35", "qwen35moe", "qwen3next", "qwen4exp", "glm4moe", "deepseek2")
 FORMS = {"whole": [], "side": ["--mtp"], "headless": ["--no-mtp"]}
 """With the converter's flags."""
 

@@ -25,7 +25,7 @@ WITH_EXPERTS = (
     *("qwen3moe", "qwen35moe", "qwen3next", "qwen4exp"),
     *("granitemoe", "glm4moe", "deepseek2", "gpt-oss"),
 )
-WITH_HEADS = ("qwen35", "qwen35moe", "qwen4exp", "glm4moe", "deepseek2")
+WITH_HEADS = ("qwen35", "qwen35moe", "qwen3next", "qwen4exp", "glm4moe", "deepseek2")
 
 _GRANITE = {
     "attention.scale": 0.1,

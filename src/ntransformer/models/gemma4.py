@@ -87,7 +87,7 @@ def _own_inputs(net: Net, x: Node) -> Node | None:
         return None
     width = size * net.spec.layers
     table = net.matrix("per_layer_token_embd", net.table().rows, width)
-    rows = net.tracer.embed(table) * size**0.5
+    rows = net.tracer.embed(table) * math.sqrt(size)
     projected = net.project(x, per_layer_model_proj=width) * x.width**-0.5
     normed = net.tracer.norm(projected, net.rms("per_layer_proj_norm", size), net.spec.layers)
     return (rows + normed) * math.sqrt(0.5)

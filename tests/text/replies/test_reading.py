@@ -197,7 +197,6 @@ def test_calls_leave_no_markup(family, text, calls):
         (QWEN, f"One. {IN_JSON}Two.", ("", "One. Two.", [OWL])),
         (QWEN, "\n<think>\n a\n\nb \n</think>\n\nc <think>", ("a\n\nb", "c <think>", [])),
         (QWEN, "<think></think>\n\n    return 1\n", ("", "    return 1\n", [])),
-        (UNTAGGED, "<think>cut off </thi", ("cut off </thi", "", [])),
     ],
 )
 def test_reasoning_and_content_are_kept_apart(family, text, expected):
@@ -461,3 +460,9 @@ def test_work_grows_in_proportion_to_the_text(family, start, repeated, stage):
     few = max(12, 120 // len(repeated))
     counts = [lines_run(family, start + repeated * few * n, 4, stage=stage) for n in (1, 2, 3)]
     assert counts[2] - counts[1] <= 1.05 * (counts[1] - counts[0])
+
+
+def test_a_turn_that_the_model_ends_inside_its_thought_has_that_for_its_answer():
+    assert read(QWEN, "<think>\nIt snows.\n") == ("It snows.", "It snows.", [])
+    assert read(UNTAGGED, "<think>cut off </thi", cut=True) == ("cut off </thi", "", [])
+    assert read(QWEN, "<think>\nIt snows.</think>") == ("It snows.", "", [])

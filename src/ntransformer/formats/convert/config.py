@@ -34,7 +34,7 @@ ARCHITECTURES: Mapping[str, str] = MappingProxyType(
         "smollm3": "smollm3",
         **dict.fromkeys(("muse_glimmer", "muse_glimmer_text"), "muse-glimmer"),
         **dict.fromkeys(("gemma4", "gemma4_text"), "gemma4"),
-        **dict.fromkeys(("deepseek_v3", "kimi_k2", "glm4_moe_lite"), "deepseek2"),
+        **dict.fromkeys(("deepseek_v3", "glm4_moe_lite"), "deepseek2"),
         "granite": "granite",
         **dict.fromkeys(("granitemoe", "granitemoeshared"), "granitemoe"),
         "glm4_moe": "glm4moe",

@@ -47,7 +47,7 @@ class MarkedReply:
         """A thought that a token has opened ends only by a token, so it can quote its closer.
 
         Models sometimes call a tool before they have closed the thought. Whole calls that are the
-        last thing in the reply are taken as meant.
+        last thing in the reply are taken as meant. SmolLM3 also answers there, and ends its turn.
         """
         tape, out, closer = self._tape, self._out, self._thought.closer
         calls = Calls(tape, self._outset, in_thought=True)
@@ -56,10 +56,12 @@ class MarkedReply:
         if not spoken:
             yield from tape.blank()
         held, held_from, held_to = None, tape.at, tape.at
+        first, has_markup = tape.at, False
         while True:
             start = tape.at
             yield from tape.blank()
-            if (yield from tape.take(closer, tokens=by_token)) or not (yield from tape.peek()):
+            closed = yield from tape.take(closer, tokens=by_token)
+            if closed or not (yield from tape.peek()):
                 break
             if held:
                 out.say(Reasoning, tape.prose(held_from, held_to))
@@ -67,7 +69,7 @@ class MarkedReply:
             if tape.items[tape.at][0] in starts:
                 tape.fence, aside = partial(tape.sees, closer, tokens=by_token), Transcript()
                 found = yield from calls.read(aside)
-                tape.fence = None
+                tape.fence, has_markup = None, has_markup or found
                 if found and aside.calls and calls.finished:
                     held, held_from, held_to = aside, start, tape.at
                     continue
@@ -85,6 +87,8 @@ class MarkedReply:
                 tape.at = end
             else:
                 out.tell(*held.drain())
+        elif not (closed or has_markup or tape.cut):
+            out.say(Content, tape.prose(first, start))
 
     def _answer(self) -> Reading[None]:
         tape, out, calls = self._tape, self._out, Calls(self._tape, self._outset)
