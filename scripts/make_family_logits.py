@@ -1,7 +1,7 @@
 """Writes the logits that transformers gives a tiny random model of each family.
 
-Run `python -m scripts.make_family_logits [NAME ...]` by hand from the repository's root, in an environment
-with torch and transformers. The tests need neither: they make the same weights from seeds.
+Run `python -m scripts.make_family_logits [NAME ...]` by hand from the repository's root, with
+torch and transformers installed. The tests need neither: they make the same weights from seeds.
 """
 
 import copy
@@ -179,7 +179,10 @@ MODELS = {
     "gpt-oss-mxfp4": ("gpt_oss", GPT_OSS),
     "gemma4": ("gemma4_text", GEMMA | SMALL_GEMMA),
     "gemma4-moe": ("gemma4_text", GEMMA | GEMMA_EXPERTS),
-    "deepseek2": ("glm4_moe_lite", LATENT | {"num_nextn_predict_layers": 1, "scoring_func": "sigmoid"}),
+    "deepseek2": (
+        "glm4_moe_lite",
+        LATENT | {"num_nextn_predict_layers": 1, "scoring_func": "sigmoid"},
+    ),
     "deepseek2-grouped": ("deepseek_v3", LATENT | GROUPED),
     "smollm3": ("smollm3", {"num_hidden_layers": 4, "hidden_size": 64}),
     "muse-glimmer": ("muse_glimmer_text", NARROW | MUSE),
@@ -255,7 +258,9 @@ def add_prediction_layer(recipe):
     last = f".layers.{layers - 1}."
     tensors |= {layer + n.split(last)[1]: shape for n, shape in tensors.items() if last in n}
     if not names:
-        tensors |= {outer + n.removeprefix("model."): s for n, s in tensors.items() if "_mixer." in n}
+        tensors |= {
+            outer + n.removeprefix("model."): s for n, s in tensors.items() if "_mixer." in n
+        }
         tensors |= {f"mtp.fc_{name}.weight": [width, width] for name in ("embedding", "hidden")}
         tensors["mtp.pre_fc_norm_embedding.weight"] = [width]
         tensors["mtp.pre_fc_norm_hidden.weight"] = [text["hc_count"] * width]

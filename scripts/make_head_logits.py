@@ -1,7 +1,7 @@
 """Records what llama.cpp 1.0 makes of the tiny checkpoints that have a draft head.
 
-Run `python -m scripts.make_head_logits LLAMA_CPP [NAME ...]` by hand from the repository's root, in an
-environment with torch and transformers. LLAMA_CPP is its source, with libllama in build/bin.
+Run `python -m scripts.make_head_logits LLAMA_CPP [NAME ...]` by hand from the repository's root,
+with torch and transformers installed. LLAMA_CPP is its source, with libllama in build/bin.
 """
 
 import json

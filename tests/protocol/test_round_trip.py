@@ -173,8 +173,9 @@ def go_round(name, seed, count):
     return followed
 
 
-# These write an earlier turn otherwise than they ask for a new one: they drop its thought.
-REWRITING = ("R1", "r1", "QwQ", "V3.1", "gemma-4")
+# These write an earlier turn otherwise than they ask for a new one: they drop its thought. Kimi's
+# does so only here, since it changes a list, which the sandbox forbids; its calls are spelt out.
+REWRITING = ("R1", "r1", "QwQ", "V3.1", "gemma-4", "Kimi-K2-Thinking")
 
 
 @pytest.mark.parametrize("name", published.ALL)

@@ -28,6 +28,8 @@ IN_SHARED = {
 IN_LLAMA_CPP = {
     "Bielik-11B-v3.0-Instruct": families.QWEN,
     "GLM-4.7-Flash": families.GLM_47,
+    "Kimi-K2-Instruct": families.KIMI,
+    "Kimi-K2-Thinking": families.KIMI,
     "Mistral-Small-3.2-24B-Instruct-2506": families.SMALL,
     "NousResearch-Hermes-2-Pro-Llama-3-8B-tool_use": families.QWEN,
     "NousResearch-Hermes-3-Llama-3.1-8B-tool_use": families.QWEN,

@@ -38,6 +38,7 @@ def test_every_splitting_keeps_the_text(pre):
         ("qwen2", "aB 1 2 3 4"),
         ("tekken", "a B 1 2 3 4"),
         ("gpt-4o", "a B 123 4"),
+        ("kimi-k2", "a B 123 4"),
     ],
 )
 def test_families_split_differently(pre, expected):

@@ -37,6 +37,12 @@ def _by_case(digits: str, ending: str = "") -> tuple[str]:
     return (rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}",)
 
 
+def _han_apart() -> tuple[str]:
+    upper, lower = (f"(?:(?!\\p{{Han}}){case})" for case in (_UPPER, _LOWER))
+    words = f"{_LEAD}(?:{upper}*{lower}+|{upper}+{lower}*)(?:{_CONTRACTION})?"
+    return (rf"\p{{Han}}+|{words}|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}",)
+
+
 _DIGIT = r"\p{N}"
 _THREE_DIGITS = r"\p{N}{1,3}"
 _ASIAN_SCRIPTS = "[\u0800-\u9fa5\uac00-\ud7ff]+"
@@ -67,6 +73,7 @@ _FAMILIES = {
     "smollm starcoder refact command-r codeshell exaone minerva-7b": Splitting((_DIGIT, _GPT2)),
     "tekken": Splitting(_by_case(_DIGIT), whole_words=True, add_bos=True),
     "gpt-4o llama4 minimax-m2": Splitting(_by_case(_THREE_DIGITS, f"(?:{_CONTRACTION})?")),
+    "kimi-k2": Splitting(_han_apart()),
     "deepseek-coder": Splitting(_DEEPSEEK_CODER),
     "deepseek-llm": Splitting(_DEEPSEEK_LLM),
     "deepseek-v3 hunyuan-dense": Splitting(_DEEPSEEK_V3),

@@ -67,6 +67,12 @@ GEMMA = Family(
 HARMONY = Family(
     "<|channel|>", "<|start|> <|channel|> <|constrain|> <|message|> <|end|> <|return|> <|call|>"
 )
+KIMI = Family(
+    "<|tool_call_argument_begin|>",
+    "<|im_middle|> <|im_end|>",
+    f"{_THINK} <|tool_calls_section_begin|> <|tool_calls_section_end|> <|tool_call_begin|> "
+    "<|tool_call_argument_begin|> <|tool_call_end|>",
+)
 MUSE = Family("<atem:invoke", "<|start|> <|message|> <|eom|> <|eot|>")
 
 FIND = {"type": "object", "properties": {"word": {"type": "string"}, "top": {"type": "integer"}}}

@@ -17,6 +17,7 @@ from tests.text.replies.families import (
     GLM_47,
     GRANITE,
     HARMONY,
+    KIMI,
     LLAMA,
     MINISTRAL,
     MUSE,
@@ -59,6 +60,7 @@ FAMILIES = (
     GEMMA,
     HARMONY,
     MUSE,
+    KIMI,
 )
 
 

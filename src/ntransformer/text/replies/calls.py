@@ -2,7 +2,7 @@
 
 import json
 
-from ntransformer.text.replies.forms import ID, NAME, Objects, Shape, Tags, words
+from ntransformer.text.replies.forms import ID, NAME, NUMBER, Objects, Shape, Tags, words
 from ntransformer.text.replies.kinds import Parameters
 from ntransformer.text.replies.literals import BrokenError, Copier, Notation, Text, is_name
 from ntransformer.text.replies.outset import Outset
@@ -82,6 +82,8 @@ class Calls:
         for word in parts:
             if word == ID:
                 call.id = yield from tape.run(is_name, LONGEST_NAME)
+            elif word == NUMBER:
+                yield from tape.run(str.isdigit, LONGEST_NAME)
             elif word == NAME:
                 name = yield from tape.run(is_name, LONGEST_NAME)
                 call.name = name if name in self._tools else name.removesuffix(".call")

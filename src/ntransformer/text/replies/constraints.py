@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from ntransformer.errors import InputError
-from ntransformer.text.replies.forms import HERMES, ID, NAME, Form, Objects, Shape, Tags
+from ntransformer.text.replies.forms import HERMES, ID, NAME, NUMBER, Form, Objects, Shape, Tags
 from ntransformer.text.replies.literals import WORDS
 from ntransformer.text.replies.outset import Outset
 from ntransformer.text.replies.tagged import LONGEST_KEY
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from ntransformer.text.schema import Member, Schema
 
 _GAP = r"/\n{1,2}/?"
-_ID = "/[a-zA-Z0-9]{9}/"
+_ID, _NUMBER = "/[a-zA-Z0-9]{9}/", "/[0-9]{1,6}/"
 _JSON_LEXEME = re.compile(r'"[^"]*"|[:,] |.')
 _KEY = re.compile(rf"[^<>\s]([^<>\n]{{0,{LONGEST_KEY - 2}}}[^<>\s])?")
 
@@ -108,7 +108,8 @@ class Constraints:
         if self._form.shapes[0].leading:
             # Lexemes are greedy, so a head in one piece would shut out an answer in JSON.
             return " ".join(map(self._grammars.literal, _JSON_LEXEME.findall(text)))
-        return f" {_ID} ".join(map(self._grammars.literal, text.split(ID)))
+        mark, pattern = (NUMBER, _NUMBER) if NUMBER in text else (ID, _ID)
+        return f" {pattern} ".join(map(self._grammars.literal, text.split(mark)))
 
     def _rule(self, body: str) -> str:
         self._rules.append(f"rule{len(self._rules)}: {body}")

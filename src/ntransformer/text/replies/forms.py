@@ -17,6 +17,8 @@ Tools = Mapping[str, Mapping[str, Any]]
 """The JSON Schema of each function's arguments, by its name."""
 
 NAME, ID = "\0name\0", "\0id\0"
+NUMBER = "\0number\0"
+"""Counts calls. It is no id, since some templates start again in every turn."""
 
 
 class Objects(NamedTuple):
@@ -40,7 +42,7 @@ class Tags(NamedTuple):
 
 
 class Shape(NamedTuple):
-    """One way to write a call. Except with `Objects`, the head holds NAME, and maybe ID."""
+    """One way to write a call. Except with `Objects`, the head holds NAME, maybe ID or NUMBER."""
 
     head: str
     body: Objects | Tags | Notation
@@ -110,7 +112,11 @@ class Form:
         """Calls, each a name and its arguments, for a template that cannot render them."""
         first, before, after, last = self.around()
         written = (
-            (before.replace(NAME, name) + self._arguments(arguments) + after).replace(ID, f"{i:09}")
+            (
+                before.replace(NAME, name).replace(NUMBER, str(i))
+                + self._arguments(arguments)
+                + after
+            ).replace(ID, f"{i:09}")
             for i, (name, arguments) in enumerate(calls)
         )
         return first + ("\n" if self.between is None else self.between).join(written) + last
@@ -256,6 +262,20 @@ FORMS = (
         shapes=(Shape("<|tool_call|>", Objects()), IN_TAGS),
         listed="<|tool_call|>",
         between=", ",
+    ),
+    Form(  # Kimi K2
+        sign=r"<\|tool_call_argument_begin\|>",
+        shapes=(
+            Shape(
+                f"<|tool_call_begin|>functions.{NAME}:{NUMBER}<|tool_call_argument_begin|>",
+                JSON,
+                "<|tool_call_end|>",
+            ),
+            IN_TAGS,
+        ),
+        section=("<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"),
+        between="",
+        thought=Thought(pad=""),
     ),
     _DEEPSEEK,  # R1
     replace(  # V3.1
