@@ -45,7 +45,10 @@ def record(file: ModelFile, texts: list[str], tokens: int) -> np.ndarray:
         pages, rows = tuple(range(-(-tokens // PAGE_SIZE))), runner.capacity.rows
         for ids in (tokenizer.encode(text)[:tokens] for text in texts):
             for first in range(0, len(ids), rows):
-                runner.step(Batch((Span(tuple(ids[first : first + rows]), first, pages),)))
+                span = Span(
+                    tuple(ids[first : first + rows]), first, pages, earlier=tuple(ids[:first])
+                )
+                runner.step(Batch((span,)))
     return np.array([np.vstack(parts) for parts in recorder.chosen.values()], np.intp)
 
 

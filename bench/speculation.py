@@ -188,7 +188,7 @@ def divergences(runner: Runner, sequence: Sequence) -> Iterator[tuple[int, float
         *range(runner.capacity.rows, prompt, runner.capacity.rows),
         *range(prompt, len(tokens)),
     ):
-        span = Span(tuple(tokens[first:end]), first, pages)
+        span = Span(tuple(tokens[first:end]), first, pages, earlier=tuple(tokens[:first]))
         result = runner.step(Batch((span,), (end - first - 1,), (GREEDY,)))
         if end >= prompt and result.tokens[0] != tokens[end]:
             (logits,) = runner.logits(range(1))

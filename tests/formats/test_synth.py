@@ -241,7 +241,9 @@ def test_the_mixes_are_those_of_llama_quantize(tmp_path, llama_tool, name, sizes
     write_random(random_model(shape, CHATML, lambda name: quant.F16, {}), path)
     text.write_text("Any text will do. " * 5)
     run(llama_tool("llama-imatrix"), "-m", path, "-f", text, "-o", matrix, "-c", "32", "-t", "1")
-    for type in (type for type in TYPES if "q" in type):
+    # The build that CI installs lacks Q2_0, and none has a stand-in for Q1_0 in odd rows.
+    lacking = {"q2_0": not os.environ.get("LLAMA_CPP_IS_1_0"), "q1_0": shape.width % 128}
+    for type in (type for type in TYPES if "q" in type and not lacking.get(type)):
         options = ["--imatrix", matrix] if type.startswith("iq") else []
         report = run(llama_tool("llama-quantize"), "--dry-run", *options, path, type)
         theirs = {n: t.upper() for n, t in re.findall(r"\] (\S+) .*MiB \((\w+)\)", report)}

@@ -57,8 +57,9 @@ def gelu_from_a_table(activation, gate, up, exact=reference.activate):
 
 
 def known_to_the_oracle():
-    """The build that CI installs is from before 1.0."""
-    newer = () if os.environ.get("LLAMA_CPP_IS_1_0") else ("muse-glimmer", "qwen4exp")
+    """The build that CI installs is from before 1.0, and lacks these families or their heads."""
+    newer = ("muse-glimmer", "qwen4exp", "qwen3next", "deepseek2")
+    newer = () if os.environ.get("LLAMA_CPP_IS_1_0") else newer
     return [name for name in (*recipes(), *MERGED) if name not in newer]
 
 
