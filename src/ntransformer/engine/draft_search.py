@@ -2,7 +2,6 @@
 
 import logging
 import math
-import re
 from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
@@ -12,7 +11,7 @@ from ntransformer.errors import Error
 from ntransformer.formats.gguf.model_file import ModelFile, open_model
 from ntransformer.formats.gguf.peek import vocabulary_size
 from ntransformer.models import DRAFT_HEADS, FAMILIES
-from ntransformer.sources.on_disk import Stored, other_files
+from ntransformer.sources.catalog import Listed, beside
 
 log = logging.getLogger(__name__)
 
@@ -61,17 +60,17 @@ def _suitable(model: ModelFile, ollama_store: str | None) -> Iterator[Candidate]
     if not isinstance(tokens, list):
         return
 
-    def seems_a_head(stored: Stored) -> bool:
+    def seems_a_head(stored: Listed) -> bool:
         """A side file repeats the model's tables, so beside a small model it is not small."""
         where = f"{stored.path.parent.name}/{stored.path.name}"
         return _architecture(model) in DRAFT_HEADS and "mtp" in where.lower()
 
-    others = other_files(model.paths, ollama_store)
+    others = beside(model.paths, ollama_store)
     likely = (each for each in others if each.nbytes <= most or seems_a_head(each))
     for stored in sorted(likely, key=lambda each: (not seems_a_head(each), each.nbytes)):
         try:
             size = vocabulary_size(stored.path)
-            if _is_later_shard(stored) or not (size is None or sizes_agree(size, len(tokens))):
+            if not (size is None or sizes_agree(size, len(tokens))):
                 continue
             file = open_model(stored.path)
             fault = _unfit(model, file) or fault_of(model, file)
@@ -81,10 +80,6 @@ def _suitable(model: ModelFile, ollama_store: str | None) -> Iterator[Candidate]
             log.debug("%s is passed over as a draft: %s", stored.name, fault)
         else:
             yield Candidate(stored.name, file)
-
-
-def _is_later_shard(stored: Stored) -> bool:
-    return bool(re.search(r"-(?!00001)\d{5}-of-\d{5}\.gguf$", stored.path.name))
 
 
 def _unfit(model: ModelFile, file: ModelFile) -> str | None:

@@ -1,5 +1,6 @@
 """Reads hf:OWNER/REPO[:QUANT], and picks the files that it means from those of a repository."""
 
+import contextlib
 import re
 from collections.abc import Collection
 
@@ -32,6 +33,25 @@ def parse(model: str) -> tuple[str, str]:
             f"{model!r:.80} is not a name. Write it like hf:OWNER/REPO or hf:OWNER/REPO:Q4_K_M."
         )
     return match[1], match[2] or ""
+
+
+def is_name(model: str) -> bool:
+    return bool(_NAME.fullmatch(model))
+
+
+def name_of(repo: str, file: str, offered: Collection[str]) -> str | None:
+    """The shortest name that picks the file's model from those offered, if any does."""
+    stem = _SHARD.sub("", file)
+    # A missing shard is no reason for a longer name.
+    whole = {_SHARD.sub(".gguf", name) for name in offered}
+    base, quant = stem.rpartition("/")[2], _quant_of(stem)
+    short = [quant] if _QUANT.fullmatch(quant) and "-mtp-" not in stem else []
+    for wanted in (*short, base, stem):
+        with contextlib.suppress(ModelError):
+            name = f"{PREFIX}{repo}:{wanted}"
+            if is_name(name) and choose_files(repo, wanted, whole) == [f"{stem}.gguf"]:
+                return name
+    return None
 
 
 def is_passed_over(name: str, quant: str) -> bool:

@@ -1,6 +1,5 @@
 """Finds the GGUF file of a model that Ollama has pulled. Its store is only read."""
 
-import contextlib
 import json
 import os
 import re
@@ -49,16 +48,16 @@ def find_blob(model: str) -> Path:
     parts = match[1].split("/")
     wanted = "/".join([*_USUAL[: 3 - len(parts)], *parts, match[2] or "latest"]).lower()
     stores = [user_path(store) for store in ([chosen] if chosen else STORES)]
-    pulled = {}
+    known = {}
     for store in stores:
         for key, manifest in _manifests(store).items():
             if key.lower() == wanted:
                 return _blob(store, manifest, name)
-            pulled[_short(key)] = store
-    if pulled:
+            known[_short(key)] = store
+    if known:
         raise ModelError(
             f"Ollama has no {name}. Run `ollama pull {name}`, or choose from: "
-            f"{diagnosis.listed(sorted(pulled), 8)}."
+            f"{diagnosis.listed(sorted(known), 8)}."
         )
     raise ModelError(
         f"No Ollama models can be read in {chosen or ' or '.join(STORES[:2])}. Run `ollama pull "
@@ -66,12 +65,20 @@ def find_blob(model: str) -> Path:
     )
 
 
-def pulled_blobs(chosen: str | None) -> Iterator[tuple[str, Path]]:
-    """The name and the file of every model that can be read, in that store or the usual ones."""
+def pulled(chosen: str | None) -> Iterator[tuple[str, Path, Path | ModelError]]:
+    """Each model's name and manifest, and its file or why it has none. `chosen` is the store."""
+    seen = set()
     for store in map(user_path, [chosen] if chosen else STORES):
         for key, manifest in sorted(_manifests(store).items()):
-            with contextlib.suppress(ModelError):
-                yield PREFIX + _short(key), _blob(store, manifest, key)
+            name = _short(key)
+            if not _NAME.fullmatch(name):
+                continue
+            try:
+                blob: Path | ModelError = _blob(store, manifest, name)
+            except ModelError as error:
+                blob = error
+            yield PREFIX + name + f"@{store}" * (key.lower() in seen), manifest, blob
+            seen.add(key.lower())
 
 
 def _manifests(store: Path) -> dict[str, Path]:

@@ -11,11 +11,46 @@ from ntransformer.stored import cache_folder
 CACHE_FOLDER = "models-v1"
 """The version goes up when the converter's output changes in a way that matters."""
 
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DEFAULT_NAME = f"hf:{DEFAULT_MODEL}:Q8_0"
+
+_SPELLING = ".spelling-v1"
+"""A link whose text is the repository's name, since its folder's is in lower case."""
+
 _log = logging.getLogger(__name__)
 
 
 def models_folder(cache: Path | None = None) -> Path:
     return (cache or cache_folder()) / CACHE_FOLDER
+
+
+def default_path(models: Path) -> Path:
+    return models / f"{DEFAULT_MODEL.partition('/')[2]}-Q8_0.gguf"
+
+
+def repository_folder(repo: str, models: Path) -> Path:
+    return models / "hf" / repo.lower()
+
+
+def keep_spelling(repo: str, folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        (folder / _SPELLING).symlink_to(repo)
+
+
+def repository_of(folder: Path) -> str:
+    repo = f"{folder.parent.name}/{folder.name}"
+    with contextlib.suppress(OSError):
+        if (spelt := str((folder / _SPELLING).readlink())).lower() == repo:
+            return spelt
+    return repo
+
+
+def snapshot(folder: Path) -> Path | None:
+    """The main branch in a repository's folder of Hugging Face's own cache."""
+    try:
+        return folder / "snapshots" / (folder / "refs/main").read_text().strip()
+    except (OSError, ValueError):
+        return None
 
 
 @contextlib.contextmanager
