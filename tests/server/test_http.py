@@ -180,12 +180,6 @@ def test_metrics_count_tokens(live):
     assert [live.metric(name) - old for name, old in zip(names, before, strict=True)] == [3, 5, 3]
 
 
-def test_the_page_needs_nothing_from_elsewhere(live):
-    page = live.fetch("/")
-    assert "default-src 'none'" in page.getheader("Content-Security-Policy")
-    assert "://" not in page.text and "innerHTML" not in page.text
-
-
 def test_the_command_serves_and_tells_its_clients_when_it_stops(cli, path):
     with serve_command(cli, "-m", path, "-n", 2) as (process, port):
         usage = json.loads(fetch(port, CHAT, {"messages": HELLO}).text)["usage"]

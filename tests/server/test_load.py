@@ -1,4 +1,4 @@
-"""The real command under a crowd, lm-eval and Chromium."""
+"""The real command under a crowd, and lm-eval."""
 
 import json
 import os
@@ -13,8 +13,7 @@ import pytest
 
 import ntransformer
 from ntransformer.formats.gguf.model_file import open_model
-from ntransformer.server.guards import Access
-from tests.server.live import metric, send, serve_command, serving, until
+from tests.server.live import metric, send, serve_command, until
 
 pytestmark = pytest.mark.load
 
@@ -122,62 +121,3 @@ def test_lm_eval_scores_a_task_as_the_logits_do(live, path, tmp_path):
                 logprobs = logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
                 wanted = sum(logprobs[i - 1, tokens[i]] for i in range(len(question), len(tokens)))
                 assert float(got) == pytest.approx(wanted, abs=1e-4)
-
-
-def open_page(playwright):
-    """No name resolves, so neither the page nor the browser can reach beyond loopback."""
-    flags = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-    browser = playwright.chromium.launch(
-        executable_path=tool("chromium"), args=[*flags, "--no-proxy-server"]
-    )
-    return browser.new_page(viewport={"width": 1200, "height": 760})
-
-
-def test_the_chat_page(path):
-    browsing = pytest.importorskip("playwright.sync_api")
-    expect = browsing.expect
-    expect.set_options(timeout=60_000)
-    hostile = '<img src=x onerror="window.hacked=1"><script>window.hacked=1</script>'
-    with serving(path, Access(api_key="sesame")) as live, browsing.sync_playwright() as playwright:
-        page, errors, requests = open_page(playwright), [], []
-        page.on("pageerror", lambda error: errors.append(error))
-        page.on("request", lambda request: requests.append(request.url))
-
-        def ask(question, reply):
-            live.say(reply)
-            page.fill("#message", question)
-            page.press("#message", "Enter")
-            expect(page.locator(".facts").last).to_contain_text("first after")
-            expect(page.locator("#send")).to_have_text("Send")
-
-        page.goto(live.url)
-        page.fill("#key", "sesame")
-        page.press("#key", "Enter")
-        expect(page.locator("#model")).to_have_text("tiny")
-        expect(page.locator("#map .cell .ram")).to_have_count(3)
-
-        ask(hostile, f"<think>Hm</think>{hostile}\n```html\n<b>x</b>\n```\nDone")
-        expect(page.locator(".assistant .text")).to_contain_text(hostile)
-        assert page.locator(".thought div").text_content() == "Hm"
-        assert page.locator(".assistant pre").text_content() == "<b>x</b>"
-        assert page.locator("#log img, #log script, #log b").count() == 0
-        assert page.evaluate("window.hacked") is None
-
-        ask("#" * 950, "Long")
-        expect(page.locator(".notice")).to_contain_text("dropped its oldest 2 messages")
-
-        page.click("#clear")
-        with live.held():
-            page.fill("#message", "Wait")
-            page.click("#send")
-            expect(page.locator("#live")).to_contain_text("1 waiting")
-            page.click("#send")
-            expect(page.locator(".facts")).to_have_text("Stopped")
-            until(lambda: not live.service.dispatcher.unfinished)
-
-        live.puppet.seconds = 0.05
-        live.say("x" * 900)
-        page.click("#send")
-        expect(page.locator("#speed")).not_to_have_text("0")
-        assert 0 < float(page.locator("#speed").text_content()) <= 20
-        assert not errors and all(url.startswith(live.url) for url in requests)

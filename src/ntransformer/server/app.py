@@ -1,13 +1,9 @@
 """The routes."""
 
-import base64
-import hashlib
-import re
 import secrets
 import time
 from collections.abc import Mapping
 from dataclasses import asdict
-from importlib.resources import files
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -28,6 +24,7 @@ from ntransformer.protocol.request_parser import (
     URLS,
     RequestParser,
 )
+from ntransformer.server import page
 from ntransformer.server.guards import Access, Guard, refusal
 from ntransformer.server.intake import Intake, Limits
 from ntransformer.server.metrics import Metrics
@@ -54,7 +51,7 @@ class Service:
         app.api_route("/health", methods=["GET", "HEAD"])(self._health)
         app.get("/metrics")(self._prometheus)
         app.get("/status")(self._status)
-        app.get("/")(_page)
+        page.add_routes(app)
         app.exception_handler(HTTPException)(_no_route)
         app.add_middleware(Guard, access)
         if access.origins:
@@ -85,6 +82,7 @@ class Service:
             "object": "model",
             "created": self._started,
             "owned_by": "ntransformer",
+            "loaded": True,
             "max_model_len": self._engine.loop.context,
             "type": "model",
             "display_name": name,
@@ -108,6 +106,7 @@ class Service:
             planned = self._engine.plan
             status |= {
                 "model": self._engine.name,
+                "loading": None,
                 "context": self._engine.loop.context,
                 "bottleneck": planned.bottleneck,
                 "predicted_tok_s": planned.predicted_decode_tok_s,
@@ -129,15 +128,3 @@ async def _no_route(request: Request, error: HTTPException) -> Response:
     )
     code = "not_found" if error.status_code == 404 else "invalid_request"
     return refusal(ApiError(error.status_code, code, message), dict(error.headers or {}))
-
-
-async def _page() -> Response:
-    """Only the page's own script may run, so even a slip could not make a reply into markup."""
-    page = files(__package__).joinpath("chat.html").read_text("utf-8")
-    policy = ["default-src 'none'", "connect-src 'self'", "img-src data:", "frame-ancestors 'none'"]
-    for tag, text in re.findall(r"<(script|style)>(.*?)</\1>", page, re.DOTALL):
-        digest = base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
-        policy.append(f"{tag}-src 'sha256-{digest}'")
-    return Response(
-        page, headers={"Content-Security-Policy": "; ".join(policy)}, media_type="text/html"
-    )

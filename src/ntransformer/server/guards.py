@@ -13,7 +13,6 @@ from ntransformer.protocol.bodies import dump_json
 from ntransformer.protocol.request_parser import MESSAGES
 
 _LOOPBACK = frozenset({"localhost", "127.0.0.1", "::1"})
-_WITHOUT_KEY = frozenset({"/", "/health"})
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -65,7 +64,7 @@ class Guard:
         if origin is not None and "*" not in allowed and origin.lower() not in allowed:
             message = f"Pages from {origin!r:.80} are refused. Start with --allow-origin ORIGIN."
             return refusal(ApiError(403, "foreign_origin", message))
-        if access.api_key is not None and scope["path"] not in _WITHOUT_KEY:
+        if access.api_key is not None and _needs_key(scope["path"]):
             scheme, _, bearer = headers.get("authorization", "").partition(" ")
             keys = [headers.get("x-api-key", ""), bearer if scheme.lower() == "bearer" else ""]
             wanted = access.api_key.encode()
@@ -78,6 +77,11 @@ class Guard:
                     ApiError(401, "invalid_api_key", message), {"WWW-Authenticate": "Bearer"}
                 )
         return None
+
+
+def _needs_key(path: str) -> bool:
+    """The chat page has to load before it can ask for the key."""
+    return path not in ("/", "/health") and not path.startswith("/page/")
 
 
 def _name(host: str) -> str | None:
