@@ -27,7 +27,7 @@ class Exchange:
         sequence = generation.sequence
         self.prompt = list(sequence.request.prompt)
         self.prompt_text = prompter.tokenizer.decode(self.prompt, special=True)
-        sent = builder.encode(builder.opening())
+        sent = builder.framing.encode(builder.opening())
         for token in (*tokens, prompter.tokenizer.eos) if tokens else ():
             logits = np.zeros(prompter.tokenizer.size, np.float32)
             for processor in sequence.request.processors:
@@ -35,7 +35,7 @@ class Exchange:
             so_far = prompter.tokenizer.decode(sequence.tokens[len(self.prompt) :], special=True)
             assert logits[token] == 0, f"not allowed after {so_far!r}"
             delta = generation.absorb(sequence.accept(token, None, None))
-            sent += builder.encode(builder.absorb(delta))
+            sent += builder.framing.encode(builder.absorb(delta))
             if builder.done:
                 self.whole = json.loads(dump_json(builder.response()))
                 break

@@ -17,6 +17,7 @@ from ntransformer.server.app import Service
 from ntransformer.server.guards import Access
 from ntransformer.server.intake import Limits
 from ntransformer.server.listener import Server, listen
+from ntransformer.server.roster import Served
 from tests.support.tiny import write_tiny
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -131,13 +132,22 @@ def serving(path, access=None, limits=None, ctx_size=None, parallel=2, **loading
     puppet = Puppet(engine.loop._stepper)
     if engine.saved is None:
         engine.loop = Loop(puppet)
-    service = Service(engine, {}, access or Access(), limits or Limits(1 << 16, 8))
+    model = Served(engine.name, lambda progress: None)
+    service = Service([model], {}, access or Access(), limits or Limits(1 << 16, 8))
+    service.switch.install(model, engine, 0.0)
+    with listening(service) as port:
+        yield Live(engine, puppet, service, port)
+
+
+@contextmanager
+def listening(service):
+    """Yields the port."""
     server = Server(service)
-    with closing(engine), closing(service.dispatcher), listen("127.0.0.1", 0) as listener:
+    with closing(service), listen("127.0.0.1", 0) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:
-            yield Live(engine, puppet, service, listener.getsockname()[1])
+            yield listener.getsockname()[1]
         finally:
             server.should_exit = True
             thread.join()

@@ -43,7 +43,7 @@ def in_background(*, requests: bool) -> Iterator[None]:
     writer = threading.Thread(target=handler.write_all, name="log", daemon=True)
     writer.start()
     level = logging.INFO if requests else logging.WARNING
-    logging.getLogger("ntransformer.server.request_log").setLevel(level)
+    logging.getLogger("ntransformer.server").setLevel(level)
     before, ours.handlers = ours.handlers, []
     root.addHandler(handler)
     try:

@@ -4,7 +4,9 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable
+from contextlib import suppress
 
+from ntransformer.decoding.loop import SchedulerStats
 from ntransformer.engine.core import Engine
 from ntransformer.engine.generation import Delta, Generation
 from ntransformer.errors import Error
@@ -13,6 +15,8 @@ log = logging.getLogger(__name__)
 
 Listener = Callable[[Delta | Exception], None]
 """Called on the dispatcher's thread. An exception is the last that it hears of a generation."""
+
+AfterStep = Callable[[list[Delta], SchedulerStats], None]
 
 
 class StoppedError(Error):
@@ -23,7 +27,7 @@ class StoppedError(Error):
 class Dispatcher:
     """Its methods are quick, and for any thread. To withdraw a generation, call `cancel`."""
 
-    def __init__(self, engine: Engine, after_step: Callable[[list[Delta]], None] | None = None):
+    def __init__(self, engine: Engine, after_step: AfterStep | None = None) -> None:
         self._engine, self._after_step = engine, after_step
         self._listeners: dict[Generation, Listener] = {}
         self._queue: deque[Generation] = deque()
@@ -86,6 +90,9 @@ class Dispatcher:
     def close(self) -> None:
         self.stop()
         self._thread.join()
+        # An answer that a client is slow to read refers to this, and must not keep the model.
+        with suppress(AttributeError):
+            del self._engine
 
     def __iter__(self) -> "Dispatcher":
         return self
@@ -136,7 +143,7 @@ class Dispatcher:
 
     def _deliver(self, deltas: list[Delta]) -> None:
         if self._after_step is not None:
-            self._after_step(deltas)
+            self._after_step(deltas, self.stats)
         for delta in deltas:
             with self._changed:
                 find = self._listeners.pop if delta.finish_reason else self._listeners.get

@@ -17,6 +17,14 @@ _ANTHROPIC_TYPES = {
 }
 
 
+class UnknownModelError(InputError):
+    """A request names a model that is not served."""
+
+
+class LoadError(Error):
+    """The model that a request names could not be loaded."""
+
+
 class ApiError(NamedTuple):
     status: int
     code: str
@@ -30,6 +38,10 @@ class ApiError(NamedTuple):
         if isinstance(error, ContextError):
             counts = (error.tokens, error.context) if error.tokens and error.context else None
             return cls(400, "context_length_exceeded", str(error), counts=counts)
+        if isinstance(error, UnknownModelError):
+            return cls(404, "model_not_found", str(error), "model")
+        if isinstance(error, LoadError):
+            return cls(500, "load_failed", str(error))
         if isinstance(error, InputError):
             return cls(400, "invalid_request", str(error), getattr(error, "field", None))
         if isinstance(error, StoppedError):

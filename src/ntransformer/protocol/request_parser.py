@@ -8,25 +8,65 @@ from typing import Any, cast
 from ntransformer.decoding.logits_processors import Bias, LogitsProcessor
 from ntransformer.engine.chat import prepare, prompt_tokens
 from ntransformer.engine.core import Engine
-from ntransformer.engine.generation import Extras, Generation, Settings
+from ntransformer.engine.generation import Extras, Generation, Settings, read_sampling
 from ntransformer.engine.prompts import Prompter
-from ntransformer.errors import FieldError
+from ntransformer.errors import FieldError, InputError
 from ntransformer.program.batch import MAX_PENALIZED
 from ntransformer.protocol.bodies import Json
 from ntransformer.protocol.completions.choices import ChatChoice, Choice, TextChoice
 from ntransformer.protocol.completions.request import ChatCompletionsBody, TextBody
-from ntransformer.protocol.completions.response import Completion
+from ntransformer.protocol.completions.response import Completion, CompletionFraming
 from ntransformer.protocol.fields import Body, ChatBody
+from ntransformer.protocol.framing import Framing
 from ntransformer.protocol.messages.request import MessagesBody
-from ntransformer.protocol.messages.response import Message
+from ntransformer.protocol.messages.response import Message, MessageFraming
 from ntransformer.protocol.response_builder import ResponseBuilder
+from ntransformer.protocol.responses.framing import ResponseFraming
 from ntransformer.protocol.responses.request import ResponsesBody
 from ntransformer.protocol.responses.response import Response
+from ntransformer.protocol.shapes import without_nulls
+from ntransformer.text.messages import check_messages
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 URLS = CHAT, TEXT, RESPONSES, MESSAGES
 COUNT_TOKENS = f"{MESSAGES}/count_tokens"
+
+_SAMPLING = "temperature", "top_k", "top_p", "min_p", "repeat_penalty", "seed"
+
+
+def named_model(given: object) -> str | None:
+    if not isinstance(given, dict):
+        raise InputError("The request must be a JSON object.")
+    if not isinstance(name := given.get("model"), str | None):
+        raise FieldError("model", "model must be a string: one of the ids in GET /v1/models.")
+    return name or None
+
+
+def preview(url: str, given: object, model: str, defaults: Mapping[str, Any]) -> Framing | None:
+    """Raises for what is wrong whatever the model. If a stream is asked for, gives its framing."""
+    framing: Framing
+    body: Body
+    if url == MESSAGES:
+        body, framing = MessagesBody.read(given, defaults), MessageFraming()
+    elif url == RESPONSES:
+        body = ResponsesBody.read(given, defaults)
+        framing = ResponseFraming(model, cast("Json", given))
+    else:
+        body = (TextBody if url == TEXT else ChatCompletionsBody).read(given, defaults)
+        framing = CompletionFraming()
+    if isinstance(body, TextBody):
+        body.prompts()
+    elif isinstance(body, ChatBody):
+        check_messages(body.request().messages)
+    read_sampling(cast("Settings", without_nulls({k: getattr(body, k) for k in _SAMPLING})))
+    return framing if body.stream else None
+
+
+def count_tokens(prompter: Prompter, given: object, defaults: Mapping[str, Any]) -> Json:
+    """Of a Messages request's prompt, whether they fit or not."""
+    request = MessagesBody.read(given, defaults).request()
+    return {"input_tokens": len(prompt_tokens(prompter, request))}
 
 
 class RequestParser:
@@ -69,11 +109,6 @@ class RequestParser:
             for index, generation in enumerate(self._chat(chat, seed))
         ]
         return Completion(model, chat, choices)
-
-    def count(self, given: object) -> Json:
-        """The tokens of a Messages request's prompt, whether they fit or not."""
-        request = MessagesBody.read(given, self._defaults).request()
-        return {"input_tokens": len(prompt_tokens(self._prompter, request))}
 
     def _chat(self, body: ChatBody, seed: int) -> list[Generation]:
         settings, biases = self._settings(body, seed), self._biases(body)

@@ -4,15 +4,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from ntransformer.engine.generation import Delta, Generation
-from ntransformer.protocol.api_errors import ApiError
-from ntransformer.protocol.bodies import Json, dump_json
+from ntransformer.protocol.bodies import Json
+from ntransformer.protocol.framing import Framing
 
 
 class ResponseBuilder(ABC):
-    """The methods that return bytes may run beside `absorb`, though not beside each other."""
-
-    def __init__(self, generations: Sequence[Generation], *, stream: bool) -> None:
+    def __init__(
+        self, generations: Sequence[Generation], framing: Framing, *, stream: bool
+    ) -> None:
         self.stream = stream
+        self.framing = framing
+        """A stream that began before its model was loaded puts its own here."""
         self.generations = list(generations)
         self._unfinished = len(generations)
 
@@ -32,24 +34,9 @@ class ResponseBuilder(ABC):
         for generation in self.generations:
             generation.sequence.cancel()
 
-    def encode(self, events: Sequence[Json]) -> bytes:
-        """As server-sent events, in the order in which they are sent."""
-        return b"".join(
-            b"event: %b\ndata: %b\n\n" % (event["type"].encode(), dump_json(event))
-            for event in events
-        )
-
-    def keep_alive(self) -> bytes:
-        """For a stream that has nothing to say."""
-        return b": working\n\n"
-
     @abstractmethod
     def opening(self) -> list[Json]:
         """What a stream says before there is any token."""
-
-    @abstractmethod
-    def ending(self, error: ApiError | None) -> bytes:
-        """The last bytes of a stream."""
 
     @abstractmethod
     def response(self) -> Json: ...

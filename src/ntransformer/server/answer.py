@@ -6,13 +6,13 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from ntransformer.engine.dispatch import Dispatcher, StoppedError
+from ntransformer.engine.dispatch import Dispatcher
 from ntransformer.engine.generation import Delta
 from ntransformer.errors import Error
 from ntransformer.protocol.api_errors import ApiError
+from ntransformer.protocol.framing import Framing
 from ntransformer.protocol.response_builder import ResponseBuilder
 from ntransformer.server.guards import refusal
 from ntransformer.server.request_log import Record
@@ -41,14 +41,16 @@ _STREAM_HEADERS = (
 )
 
 
-async def until_gone(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
+async def begin_stream(send: Send) -> None:
+    await send({"type": "http.response.start", "status": 200, "headers": [*_STREAM_HEADERS]})
 
 
-class Answer(Response):
+class Answer:
     """Made on any thread. Events are put into words on the dispatcher's, and a whole response by
-    one of the `writers`. `finished` is told how it ended: "ok", "error" or "cancelled"."""
+    one of the `writers`. `release` is called, on any thread, once the model is no longer needed.
+
+    `begun` is the framing of a stream whose headers have already gone out.
+    """
 
     def __init__(
         self,
@@ -56,11 +58,12 @@ class Answer(Response):
         dispatcher: Dispatcher,
         writers: Workers,
         record: Record,
-        finished: Callable[[str], None],
+        release: Callable[[], None],
+        begun: Framing | None,
     ) -> None:
-        super().__init__()
         self._builder, self._dispatcher, self._writers = builder, dispatcher, writers
-        self._record, self._finished = record, finished
+        self._record, self._release, self._has_begun = record, release, begun is not None
+        self._framing = builder.framing = begun or builder.framing
         sequences = [generation.sequence for generation in builder.generations]
         record.choices = [each.stats for each in sequences]
         record.prompts = [each.stats for each in sequences if not each.request.choice]
@@ -71,32 +74,26 @@ class Answer(Response):
         """Events are numbered as they are worded, so they are posted under the same hold."""
         self._posting = threading.Lock()
         """Of what follows. It is never held for long, so the event loop may wait for it."""
-        self._unsent = bytearray(builder.encode(builder.opening()) if builder.stream else b"")
+        self._unsent = bytearray(self._framing.encode(builder.opening()) if builder.stream else b"")
         self._paused = False
         self._outcome: str | None = None
         self._error: ApiError | None = None
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def send(
+        self, gone: asyncio.Task[None], scope: Scope, receive: Receive, send: Send
+    ) -> str:
+        """Gives how it ended: "ok", "error" or "cancelled"."""
         self._loop = asyncio.get_running_loop()
-        watcher = asyncio.create_task(self._watch(receive))
-        delivered = False
+        self._dispatcher.submit(self._builder.generations, self._listen, owner=object())
+        gone.add_done_callback(self._leave)
         try:
-            try:
-                self._dispatcher.submit(self._builder.generations, self._listen, owner=object())
-            except StoppedError as error:
-                self._post(b"", "error", ApiError.of(error))
-                await self._whole(scope, receive, send)
-            else:
-                await (
-                    self._stream(send)
-                    if self._builder.stream
-                    else self._whole(scope, receive, send)
-                )
-            delivered = not watcher.done()
+            await (
+                self._stream(send) if self._builder.stream else self._whole(scope, receive, send)
+            )
+            return (not gone.done() and self._outcome) or "cancelled"
         finally:
-            watcher.cancel()
+            gone.remove_done_callback(self._leave)
             self._dispatcher.cancel(self._builder.generations)
-            self._finished((delivered and self._outcome) or "cancelled")
 
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._news.wait()
@@ -109,7 +106,7 @@ class Answer(Response):
                 (b"content-length", b"%d" % len(body)),
             ]
             await send({"type": "http.response.start", "status": 200, "headers": headers})
-            await _send(send, body, is_last=True)
+            await send_body(send, body, is_last=True)
 
     def _write(self) -> bytearray:
         body = bytearray()
@@ -118,7 +115,8 @@ class Answer(Response):
         return body
 
     async def _stream(self, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": [*_STREAM_HEADERS]})
+        if not self._has_begun:
+            await begin_stream(send)
         outcome = None
         while outcome is None:
             if not self._unsent:
@@ -133,17 +131,16 @@ class Answer(Response):
                 if self._paused:
                     self._paused = False
                     self._dispatcher.resume(self._builder.generations)
-            await _send(send, body, is_last=outcome is not None)
+            await send_body(send, body, is_last=outcome is not None)
 
     def _keep_alive(self) -> None:
         if self._wording.acquire(blocking=False):
             try:
-                self._post(self._builder.keep_alive())
+                self._post(self._framing.keep_alive())
             finally:
                 self._wording.release()
 
-    async def _watch(self, receive: Receive) -> None:
-        await until_gone(receive)
+    def _leave(self, _gone: object) -> None:
         self._record.fail(GONE)
         self._post(b"", "cancelled")
 
@@ -156,7 +153,7 @@ class Answer(Response):
             try:
                 data, error = b"", ApiError.of(event) if isinstance(event, Exception) else None
                 if isinstance(event, Delta) and (error := self._count_scores(event)) is None:
-                    data = builder.encode(builder.absorb(event))
+                    data = self._framing.encode(builder.absorb(event))
                     self._record.note(event)
             except Exception as fault:  # one request's failure must not end the others
                 if not isinstance(fault, Error):
@@ -164,7 +161,7 @@ class Answer(Response):
                 error = ApiError.of(fault)
             outcome = "error" if error else "ok" if builder.done else None
             if outcome and builder.stream:
-                data += builder.ending(error)
+                data += self._framing.ending(error)
             if data or outcome:
                 self._post(data, outcome, error)
 
@@ -195,12 +192,14 @@ class Answer(Response):
             elif len(self._unsent) >= MOST_UNSENT and not self._paused:
                 self._paused = True
                 self._dispatcher.pause(self._builder.generations)
+        if outcome is not None:
+            self._release()
         if must_wake:
             with suppress(RuntimeError):  # the event loop has closed
                 self._loop.call_soon_threadsafe(self._news.set)
 
 
-async def _send(send: Send, body: bytearray, *, is_last: bool) -> None:
+async def send_body(send: Send, body: bytes | bytearray, *, is_last: bool) -> None:
     """Each piece waits until the client has made room for the one before."""
     for start in range(0, max(len(body), is_last), PIECE):
         more = not is_last or start + PIECE < len(body)

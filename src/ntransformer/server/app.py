@@ -1,9 +1,7 @@
 """The routes."""
 
-import secrets
 import time
-from collections.abc import Mapping
-from dataclasses import asdict
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -12,40 +10,41 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import JSONResponse
 
-from ntransformer.engine.core import Engine
-from ntransformer.protocol.api_errors import ApiError
-from ntransformer.protocol.bodies import parse_json
-from ntransformer.protocol.request_parser import (
-    CHAT,
-    COUNT_TOKENS,
-    MESSAGES,
-    RESPONSES,
-    TEXT,
-    URLS,
-    RequestParser,
-)
+from ntransformer.engine.dispatch import Dispatcher
+from ntransformer.protocol.api_errors import ApiError, UnknownModelError
+from ntransformer.protocol.request_parser import CHAT, COUNT_TOKENS, MESSAGES, RESPONSES, TEXT, URLS
 from ntransformer.server import page
+from ntransformer.server.exchange import Desk, Exchange
 from ntransformer.server.guards import Access, Guard, refusal
-from ntransformer.server.intake import Intake, Limits
+from ntransformer.server.intake import Limits
 from ntransformer.server.metrics import Metrics
+from ntransformer.server.roster import Roster, Served
+from ntransformer.server.status import Status
+from ntransformer.server.switch import Switch
 
 
 class Service:
+    """`defaults` are fields for the requests that lack them."""
+
     def __init__(
-        self, engine: Engine, defaults: Mapping[str, Any], access: Access, limits: Limits
+        self,
+        models: Sequence[Served],
+        defaults: Mapping[str, Any],
+        access: Access,
+        limits: Limits,
+        unload_after: float | None = None,
     ) -> None:
-        self._engine, self.limits = engine, limits
-        self._parser = RequestParser.of(engine, defaults)
-        self._metrics = Metrics(engine)
-        self.dispatcher = self._metrics.dispatcher
-        self._intake = Intake(self._metrics, limits)
+        self.limits = limits
+        self._roster, self._metrics = roster, metrics = Roster(models), Metrics()
+        self.switch = switch = Switch(metrics, unload_after)
+        self._desk = Desk(roster, switch, limits, metrics, defaults)
+        self._now = Status(roster, switch, metrics)
         self._started = int(time.time())
 
         # FastAPI's own pages of documentation load scripts from a CDN.
         self.app = app = FastAPI(openapi_url=None)
-        for url in URLS:
-            app.post(url)(self._generate)
-        app.post(COUNT_TOKENS)(self._count_tokens)
+        for url in (*URLS, COUNT_TOKENS):
+            app.post(url)(self._exchange)
         app.get("/v1/models")(self._models)
         app.get("/v1/models/{name:path}")(self._model)
         app.api_route("/health", methods=["GET", "HEAD"])(self._health)
@@ -58,42 +57,50 @@ class Service:
             origins = sorted(access.origins)
             app.add_middleware(CORSMiddleware, origins, ["GET", "POST"], ["*"])
 
-    async def _generate(self, request: Request) -> Response:
-        url, parser = request.scope["route"].path, self._parser
-        return await self._intake.answer(
-            request, lambda body: parser.begin(url, parse_json(body), secrets.randbits(63))
-        )
+    @property
+    def dispatcher(self) -> Dispatcher | None:
+        """Of the loaded model."""
+        loaded = self.switch.loaded
+        return loaded.dispatcher if loaded else None
 
-    async def _count_tokens(self, request: Request) -> Response:
-        parser = self._parser
-        return await self._intake.compute(request, lambda body: parser.count(parse_json(body)))
+    def close(self) -> None:
+        self.switch.close()
 
-    async def _models(self) -> dict[str, Any]:
-        name = self._engine.name
-        pages = {"has_more": False, "first_id": name, "last_id": name}
-        return {"object": "list", "data": [await self._model(name)], **pages}
+    async def _exchange(self, request: Request) -> Response:
+        return Exchange(self._desk, request)
 
-    async def _model(self, name: str) -> dict[str, Any]:
-        """With OpenAI's fields, and then Anthropic's."""
-        if name != self._engine.name:
-            raise HTTPException(404)
+    async def _models(self) -> Response:
+        models = [self._describe(model) for model in self._roster]
+        pages = {"has_more": False, "first_id": models[0]["id"], "last_id": models[-1]["id"]}
+        return JSONResponse({"object": "list", "data": models, **pages})
+
+    async def _model(self, name: str) -> Response:
+        try:
+            return JSONResponse(self._describe(self._roster.named(name)))
+        except UnknownModelError as error:
+            return refusal(ApiError.of(error))
+
+    def _describe(self, model: Served) -> dict[str, Any]:
+        """With OpenAI's fields, and then Anthropic's. Only a load tells the context."""
+        loaded = self.switch.loaded
+        context = loaded.engine.loop.context if loaded and loaded.model is model else None
         return {
-            "id": name,
+            "id": model.name,
             "object": "model",
             "created": self._started,
             "owned_by": "ntransformer",
-            "loaded": True,
-            "max_model_len": self._engine.loop.context,
+            "loaded": context is not None,
+            "max_model_len": context,
             "type": "model",
-            "display_name": name,
+            "display_name": model.name,
             "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self._started)),
             "lifecycle": "active",
-            "max_input_tokens": self._engine.loop.context,
+            "max_input_tokens": context,
         }
 
     async def _health(self) -> Response:
         # This route needs no key, so it gives no reason, which might name a path.
-        if self.dispatcher.last_step_failed:
+        if (dispatcher := self.dispatcher) and dispatcher.last_step_failed:
             return refusal(ApiError(503, "engine_error", "The last pass failed. See the log."))
         return JSONResponse({"status": "ok"})
 
@@ -101,24 +108,7 @@ class Service:
         return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def _status(self, plan: bool = False) -> dict[str, Any]:
-        status: dict[str, Any] = self._metrics.live()
-        if plan:
-            planned = self._engine.plan
-            status |= {
-                "model": self._engine.name,
-                "loading": None,
-                "context": self._engine.loop.context,
-                "bottleneck": planned.bottleneck,
-                "predicted_tok_s": planned.predicted_decode_tok_s,
-                "losses": planned.losses,
-                "shares": [asdict(share) for share in planned.shares()],
-                "bytes": {
-                    "vram": planned.vram_bytes,
-                    "ram": planned.ram_bytes,
-                    "disk": planned.disk_bytes,
-                },
-            }
-        return status
+        return self._now.as_json(with_plan=plan)
 
 
 async def _no_route(request: Request, error: HTTPException) -> Response:

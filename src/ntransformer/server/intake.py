@@ -1,27 +1,16 @@
-"""Takes requests in: reads each within its limits, gives it a place, and prepares it."""
+"""Takes requests in: reads each within its limits, and gives it a place."""
 
 import asyncio
-import logging
-import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse, Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Receive
 
-from ntransformer.errors import Error
 from ntransformer.protocol.api_errors import ApiError
-from ntransformer.protocol.bodies import Json
-from ntransformer.protocol.response_builder import ResponseBuilder
-from ntransformer.server.answer import GONE, Answer, until_gone
-from ntransformer.server.guards import refusal
-from ntransformer.server.metrics import Metrics
-from ntransformer.server.request_log import Record
 from ntransformer.server.workers import Workers
-
-log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -41,78 +30,56 @@ class Limits:
     """For which a client may keep the server waiting, to read or to write."""
 
 
-class _RefusedError(Exception):
+class RefusedError(Exception):
     def __init__(self, error: ApiError, headers: dict[str, str] | None = None) -> None:
         self.error, self.headers = error, headers
 
 
-class _Nothing(Response):
-    """For a client that has gone."""
+@dataclass(slots=True)
+class Place:
+    """Of a request in the queue."""
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        pass
+    body: bytes
+    gone: asyncio.Task[None]
+    """Done once the client has left."""
+    _workers: Workers
+
+    async def run(self, work: Callable[[bytes], T]) -> T:
+        """On the body, in another thread."""
+
+        def job() -> T:
+            self.check_is_there()
+            return work(self.body)
+
+        result = await self._workers.run(job)
+        self.check_is_there()
+        return result
+
+    def check_is_there(self) -> None:
+        if self.gone.done():
+            raise ClientDisconnect
 
 
 class Intake:
-    """Lives on the event loop. What it is given to call, it calls in another thread."""
+    """Lives on the event loop."""
 
-    def __init__(self, metrics: Metrics, limits: Limits) -> None:
-        self._metrics, self._limits = metrics, limits
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
         self._open = self._arriving_bytes = 0
         self._small, self._large = Workers("parser", 32), Workers("parser", 2)
-        self._writers = Workers("writer", 32)
 
-    async def answer(self, request: Request, begin: Callable[[bytes], ResponseBuilder]) -> Response:
-        record, metrics = Record.of(request.scope), self._metrics
-
-        def finished(outcome: str) -> None:
-            self._open -= 1
-            metrics.requests.labels(outcome).inc()
-            if outcome == "ok":
-                metrics.durations.observe(time.monotonic() - record.began)
-
-        def prepare(body: bytes) -> Answer:
-            return Answer(begin(body), metrics.dispatcher, self._writers, record, finished)
-
-        try:
-            return await self._take(request, prepare)
-        except Exception as error:
-            outcome, response = _turn_down(error, record)
-            metrics.requests.labels(outcome).inc()
-            return response
-
-    async def compute(self, request: Request, work: Callable[[bytes], Json]) -> Response:
-        """For a request that needs no pass."""
-        try:
-            result = await self._take(request, work)
-        except Exception as error:
-            return _turn_down(error, Record.of(request.scope))[1]
-        self._open -= 1
-        return JSONResponse(result)
-
-    async def _take(self, request: Request, work: Callable[[bytes], T]) -> T:
-        """Unless this raises, the request is left holding a place."""
+    @asynccontextmanager
+    async def take(self, request: Request) -> AsyncIterator[Place]:
         body = await self._read(request)
         if self._open >= self._limits.requests:
             raise self._full()
-        gone = asyncio.create_task(until_gone(request.receive))
-
-        def job() -> T:
-            if gone.done():
-                raise ClientDisconnect
-            return work(body)
-
+        gone = asyncio.create_task(_until_gone(request.receive))
         self._open += 1
         try:
-            result = await (self._large if len(body) > LARGE_BODY else self._small).run(job)
-            if gone.done():
-                raise ClientDisconnect
-        except BaseException:
-            self._open -= 1
-            raise
+            yield Place(body, gone, self._large if len(body) > LARGE_BODY else self._small)
         finally:
+            self._open -= 1
             gone.cancel()
-        return result
 
     async def _read(self, request: Request) -> bytes:
         """A body that is still arriving holds no place, or slow senders could fill the queue."""
@@ -120,7 +87,7 @@ class Intake:
         message = f"The body is over {limits.body_bytes:,} bytes. Shorten it or raise --max-body."
         too_large = ApiError(413, "body_too_large", message)
         if int(request.headers.get("content-length", 0)) > limits.body_bytes:
-            raise _RefusedError(too_large)
+            raise RefusedError(too_large)
         deadline = clock() + limits.stall_seconds
         try:
             async with asyncio.timeout_at(deadline) as timeout:
@@ -128,7 +95,7 @@ class Intake:
                     body += part
                     self._arriving_bytes += len(part)
                     if len(body) > limits.body_bytes:
-                        raise _RefusedError(too_large)
+                        raise RefusedError(too_large)
                     if self._arriving_bytes > (limits.requests + 1) * limits.body_bytes:
                         raise self._full()
                     earned = deadline + len(part) / LEAST_UPLOAD
@@ -139,27 +106,16 @@ class Intake:
                 f"{LEAST_UPLOAD >> 10} KiB a second. Send it again."
             )
             late = ApiError(408, "request_timeout", message)
-            raise _RefusedError(late, {"Connection": "close"}) from None
+            raise RefusedError(late, {"Connection": "close"}) from None
         finally:
             self._arriving_bytes -= len(body)
         return bytes(body)
 
-    def _full(self) -> _RefusedError:
+    def _full(self) -> RefusedError:
         message = f"The queue is full, at {self._limits.requests}. Try again, or raise --max-queue."
-        return _RefusedError(ApiError(429, "queue_full", message), {"Retry-After": "1"})
+        return RefusedError(ApiError(429, "queue_full", message), {"Retry-After": "1"})
 
 
-def _turn_down(fault: Exception, record: Record) -> tuple[str, Response]:
-    """The outcome, for the metrics, and the response."""
-    if isinstance(fault, ClientDisconnect):
-        record.fail(GONE)
-        return "cancelled", _Nothing()
-    if isinstance(fault, _RefusedError):
-        outcome, error, headers = "rejected", fault.error, fault.headers
-    elif isinstance(fault, Error):
-        outcome, error, headers = "invalid", ApiError.of(fault), None
-    else:
-        log.error("A request could not be prepared.", exc_info=fault)
-        outcome, error, headers = "error", ApiError.of(fault), None
-    record.fail(error.message)
-    return outcome, refusal(error, headers)
+async def _until_gone(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

@@ -55,5 +55,5 @@ class Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Tells the clients that wait, since uvicorn would wait for them in turn."""
-        self._service.dispatcher.stop()
+        self._service.switch.stop()
         await super().shutdown(sockets)

@@ -1,15 +1,13 @@
-"""What the server has done and is doing, for Prometheus and for the chat page."""
+"""What the server has done, over all the models that it has loaded."""
 
 import time
 from collections import deque
-from collections.abc import Iterator
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from ntransformer.engine.core import Engine
-from ntransformer.engine.dispatch import Dispatcher
+from ntransformer.decoding.loop import SchedulerStats
+from ntransformer.engine.dispatch import AfterStep
 from ntransformer.engine.generation import Delta
 
 RECENT_SECONDS = 3.0
@@ -17,10 +15,7 @@ _WAITS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
 
 
 class Metrics:
-    """Owns the dispatcher, whose steps it counts."""
-
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
         own: dict[str, Any] = {"namespace": "ntransformer", "registry": registry}
         self.requests = Counter("requests", "Requests, by how they ended.", ["outcome"], **own)
@@ -30,59 +25,51 @@ class Metrics:
         self._prompt = Counter("prompt_tokens", "Tokens of finished answers' prompts.", **own)
         self._cached = Counter("cached_tokens", "Those of them whose KV was reused.", **own)
         self._generated = Counter("generated_tokens", "Tokens drawn.", **own)
+        self._passes = Counter("passes", "Passes over the model.", **own)
+        self._streamed = Counter("streamed_bytes", "Weights moved to the device.", **own)
+        self._preemptions = Counter("preemptions", "Answers that gave up their KV.", **own)
+        self._hits = Counter("expert_hits", "Chosen experts, by where they lay.", ["tier"], **own)
+        self._loads = Counter("loads", "Loads of a model, by how they ended.", ["outcome"], **own)
+        for outcome in ("ok", "cancelled", "error"):
+            self._loads.labels(outcome)
+        self._load_seconds = Counter("load_seconds", "Spent on loads.", **own)
         self._recent: deque[tuple[float, int, int]] = deque(maxlen=4096)
         """When each pass ended, the tokens that it drew, and the bytes streamed until then."""
-        self.dispatcher = Dispatcher(engine, self._count)
         ProcessCollector(registry=registry)
-        registry.register(self)
 
-    def collect(self) -> Iterator[Metric]:
-        current = self.dispatcher.stats
-        gauges = {
-            "sequences_running": ("Answers that hold KV.", current.running),
-            "sequences_waiting": ("Answers that wait for room.", self._waiting()),
-            "kv_pages_used": ("Pages held by answers, not cached ones.", current.held_pages),
-            "kv_pages": ("Pages in the pool.", self._engine.loop.capacity.pages),
-        }
-        counters = {
-            "passes": ("Passes over the model.", current.passes),
-            "streamed_bytes": ("Weights moved to the device.", current.streamed_bytes),
-            "preemptions": ("Answers that gave up their KV.", current.preemptions),
-        }
-        for name, (text, value) in gauges.items():
-            yield GaugeMetricFamily(f"ntransformer_{name}", text, value)
-        for name, (text, value) in counters.items():
-            yield CounterMetricFamily(f"ntransformer_{name}", text, value)
-        text = "Chosen experts, by where they lay."
-        hits = CounterMetricFamily("ntransformer_expert_hits", text, labels=["tier"])
-        for tier, count in current.expert_hits.items():
-            hits.add_metric([tier], count)
-        yield hits
+    def count_load(self, outcome: str, seconds: float) -> None:
+        self._loads.labels(outcome).inc()
+        self._load_seconds.inc(seconds)
 
-    def live(self) -> dict[str, float]:
-        """Rates are over the last seconds, or over the last pass if that took longer."""
-        current, passes = self.dispatcher.stats, self._recent.copy()
-        tokens = streamed = 0.0
-        if self.dispatcher.unfinished and len(passes) > 1:
-            while len(passes) > 2 and passes[0][0] < time.monotonic() - RECENT_SECONDS:
-                passes.popleft()
-            began, _, before = passes.popleft()
-            seconds = max(1e-6, passes[-1][0] - began)
-            tokens = sum(drawn for _, drawn, _ in passes) / seconds
-            streamed = (passes[-1][2] - before) / seconds
-        return {
-            "tok_s": tokens,
-            "streamed_bytes_s": streamed,
-            "running": current.running,
-            "waiting": self._waiting(),
-            "kv_share": current.held_pages / self._engine.loop.capacity.pages,
-        }
+    def step_counter(self) -> AfterStep:
+        """For a newly loaded engine, whose own counts start from nothing."""
+        before = SchedulerStats(0, 0, 0, 0, 0, {})
+        self._recent.clear()
 
-    def _waiting(self) -> int:
-        return max(0, self.dispatcher.unfinished - self.dispatcher.stats.running)
+        def count(deltas: list[Delta], now: SchedulerStats) -> None:
+            nonlocal before
+            self._passes.inc(now.passes - before.passes)
+            self._streamed.inc(now.streamed_bytes - before.streamed_bytes)
+            self._preemptions.inc(now.preemptions - before.preemptions)
+            for tier, hits in now.expert_hits.items():
+                self._hits.labels(tier).inc(hits - before.expert_hits.get(tier, 0))
+            self._count_tokens(deltas, before := now)
 
-    def _count(self, deltas: list[Delta]) -> None:
-        current, drawn = self.dispatcher.stats, sum(delta.tokens for delta in deltas)
+        return count
+
+    def rates(self) -> tuple[float, float]:
+        """Tokens and streamed bytes a second: lately, or in the last pass if that took longer."""
+        passes = self._recent.copy()
+        if len(passes) < 2:
+            return 0.0, 0.0
+        while len(passes) > 2 and passes[0][0] < time.monotonic() - RECENT_SECONDS:
+            passes.popleft()
+        began, _, before = passes.popleft()
+        seconds = max(1e-6, passes[-1][0] - began)
+        return sum(drawn for _, drawn, _ in passes) / seconds, (passes[-1][2] - before) / seconds
+
+    def _count_tokens(self, deltas: list[Delta], current: SchedulerStats) -> None:
+        drawn = sum(delta.tokens for delta in deltas)
         self._generated.inc(drawn)
         self._recent.append((time.monotonic(), drawn, current.streamed_bytes))
         if not current.running:

@@ -21,6 +21,10 @@ class Record:
 
     began: float = field(default_factory=time.monotonic)
     status: int | None = None
+    model: str | None = None
+    """If there are several."""
+    waited: float | None = None
+    """For its model, if that was not ready."""
     prompts: list[Stats] = field(default_factory=list)
     """Of the first choice of each prompt."""
     choices: list[Stats] = field(default_factory=list)
@@ -46,7 +50,9 @@ class Record:
             self.endings[_ending(delta)] += 1
 
     def __str__(self) -> str:
-        facts = []
+        facts = [f"model {self.model}"] if self.model else []
+        if self.waited is not None:
+            facts.append(f"waited {self.waited:.2f} s for the model")
         if self.prompts:
             tokens = sum(each.prompt_tokens for each in self.prompts)
             reused = sum(each.cached_tokens for each in self.prompts)

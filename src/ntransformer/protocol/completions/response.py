@@ -9,14 +9,24 @@ from ntransformer.protocol.api_errors import ApiError
 from ntransformer.protocol.bodies import Json, dump_json
 from ntransformer.protocol.completions.choices import Choice
 from ntransformer.protocol.completions.request import ChatCompletionsBody, TextBody
+from ntransformer.protocol.framing import Framing
 from ntransformer.protocol.response_builder import ResponseBuilder
+
+
+class CompletionFraming(Framing):
+    def encode(self, events: Sequence[Json]) -> bytes:
+        return b"".join(b"data: %b\n\n" % dump_json(event) for event in events)
+
+    def ending(self, error: ApiError | None) -> bytes:
+        return self.encode([error.body()] if error else []) + b"data: [DONE]\n\n"
 
 
 class Completion(ResponseBuilder):
     def __init__(
         self, model: str, body: ChatCompletionsBody | TextBody, choices: Sequence[Choice]
     ) -> None:
-        super().__init__([choice.generation for choice in choices], stream=body.stream)
+        generations = [choice.generation for choice in choices]
+        super().__init__(generations, CompletionFraming(), stream=body.stream)
         self._chat = chat = isinstance(body, ChatCompletionsBody)
         self._choices = dict(zip(self.generations, choices, strict=True))
         self._n, self._with_usage = body.n, body.stream_options.include_usage
@@ -30,12 +40,6 @@ class Completion(ResponseBuilder):
 
     def opening(self) -> list[Json]:
         return [self._chunk(part) for each in self._choices.values() for part in each.opening()]
-
-    def encode(self, events: Sequence[Json]) -> bytes:
-        return b"".join(b"data: %b\n\n" % dump_json(event) for event in events)
-
-    def ending(self, error: ApiError | None) -> bytes:
-        return self.encode([error.body()] if error else []) + b"data: [DONE]\n\n"
 
     def response(self) -> Json:
         choices = [choice.whole() for choice in self._choices.values()]

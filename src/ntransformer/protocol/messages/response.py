@@ -7,15 +7,24 @@ from contextlib import suppress
 from ntransformer.engine.generation import Delta, Generation
 from ntransformer.protocol.api_errors import ApiError
 from ntransformer.protocol.bodies import Json
+from ntransformer.protocol.framing import Framing
 from ntransformer.protocol.messages.request import MessagesBody
 from ntransformer.protocol.response_builder import ResponseBuilder
 from ntransformer.protocol.transcript import pack
 from ntransformer.text.replies.events import Arguments, CallEnd, CallStart, Content, Reasoning
 
 
+class MessageFraming(Framing):
+    def keep_alive(self) -> bytes:
+        return self.encode([{"type": "ping"}])
+
+    def ending(self, error: ApiError | None) -> bytes:
+        return self.encode([error.anthropic_body()] if error else [])
+
+
 class Message(ResponseBuilder):
     def __init__(self, model: str, body: MessagesBody, generation: Generation) -> None:
-        super().__init__([generation], stream=body.stream)
+        super().__init__([generation], MessageFraming(), stream=body.stream)
         self._generation = generation
         self._hides_thinking = body.thinking is not None and body.thinking.display == "omitted"
         self._head = {
@@ -34,12 +43,6 @@ class Message(ResponseBuilder):
         usage = _usage(len(self._generation.sequence.request.prompt), 0, 0)
         empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         return [{"type": "message_start", "message": self._head | empty}]
-
-    def keep_alive(self) -> bytes:
-        return self.encode([{"type": "ping"}])
-
-    def ending(self, error: ApiError | None) -> bytes:
-        return self.encode([error.anthropic_body()] if error else [])
 
     def response(self) -> Json:
         """A call that was cut off is left out, since its input could only look whole."""
