@@ -277,6 +277,8 @@ def test_plan_projects_what_the_draft_then_gives_and_fetches_nothing(model, publ
     assert tip["projected_tok_s"] == pytest.approx(speed, rel=0.02)
     assert tip["projected_gain"] == tip["projected_tok_s"] / plain["predicted_decode_tok_s"]
     assert drafted["suggested_draft"] is None
+    assert published.sent["tiny-Q8_0.gguf"] < len(published.files["tiny-Q8_0.gguf"]) / 4
+    load(model)
     assert json.loads(run(plan_command, model, "--json").stdout)["suggested_draft"]["on_disk"]
 
 

@@ -1,12 +1,15 @@
 """A Hugging Face hub on loopback. While its fixture is in use, no other host can be reached."""
 
 import hashlib
+import io
 import json
 import re
 import socket
 import threading
+from collections import Counter
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pytest
@@ -14,45 +17,64 @@ from huggingface_hub import constants
 
 from tests.models.checkpoints import LLAMA31
 
+PIECE = 1 << 18
 COMMIT = "1" * 40
 REPO = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
-def sibling(name, data):
-    lfs = {"size": len(data), "sha256": hashlib.sha256(data).hexdigest(), "pointerSize": 130}
-    return {"rfilename": name, "size": len(data), "lfs": lfs}
+def size_of(content):
+    return content.stat().st_size if isinstance(content, Path) else len(content)
+
+
+def sibling(name, content):
+    """A file that is given by its path may be huge and sparse, so its checksum is made up."""
+    hashed = bytes(content)
+    lfs = {"size": size_of(content), "sha256": hashlib.sha256(hashed).hexdigest()}
+    return {"rfilename": name, "size": lfs["size"], "lfs": lfs | {"pointerSize": 130}}
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
+        """Returns the body's content, and its span in that."""
         hub, path = self.server, unquote(urlsplit(self.path).path)
         status, code = hub.refusal or (200, "")
-        if path == f"/api/models/{hub.repo}":
+        span = None
+        if path.lower() == f"/api/models/{hub.repo}".lower():
             siblings = [sibling(*file) for file in hub.files.items()]
             body = json.dumps({"id": hub.repo, "sha": COMMIT, "siblings": siblings}).encode()
-        elif not path.startswith(f"/{hub.repo}/resolve/{COMMIT}/"):
+        elif not path.lower().startswith(f"/{hub.repo}/resolve/{COMMIT}/".lower()):
             status, code, body = 404, "RepoNotFound", b""
         elif hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             status, code, body = 401, "GatedRepo", b""
         else:
             body = hub.spoil(hub.files[path.partition(f"{COMMIT}/")[2]])
             if hub.ranges and (
-                span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
+                asked := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
             ):
-                hub.starts.append(int(span[1]))
-                status, body = 206, body[int(span[1]) : int(span[2]) + 1]
+                hub.starts.append(int(asked[1]))
+                status, span = 206, range(size_of(body))[int(asked[1]) : int(asked[2]) + 1]
+        span = range(size_of(body)) if span is None else span
         self.send_response(status)
         self.send_header("X-Error-Code", code)
         self.send_header("X-Repo-Commit", COMMIT)
-        self.send_header("ETag", hashlib.sha256(body).hexdigest())
-        self.send_header("Content-Length", str(len(body)))
+        self.send_header("ETag", hashlib.sha256(bytes(body)).hexdigest())
+        self.send_header("Content-Length", str(len(span)))
         self.end_headers()
-        return body
+        return body, span
 
     def do_GET(self):
-        self.server.fetched.append(self.path.rpartition("/")[2])
-        body = self.do_HEAD()
-        self.wfile.write(body[: self.server.hang_up_after] if "/resolve/" in self.path else body)
+        hub, name = self.server, self.path.rpartition("/")[2]
+        hub.fetched.append(name)
+        body, span = self.do_HEAD()
+        span = span[: hub.hang_up_after] if "/resolve/" in self.path else span
+        # What waits in a buffer counts as sent, and the system's own would hold megabytes.
+        self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, PIECE)
+        with body.open("rb") if isinstance(body, Path) else io.BytesIO(body) as file:
+            file.seek(span.start)
+            for start in span[::PIECE]:
+                piece = file.read(min(PIECE, span.stop - start))
+                hub.sent[name] += len(piece)
+                self.wfile.write(piece)
 
     def log_message(self, *arguments):
         pass
@@ -70,7 +92,7 @@ def point_at(port, monkeypatch):
 def serving(monkeypatch, tmp_path):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.files = {file.name: file.read_bytes() for file in LLAMA31.iterdir()}
-    server.fetched, server.refusal = [], None
+    server.fetched, server.sent, server.refusal = [], Counter(), None
     server.repo, server.token, server.hang_up_after = REPO, None, None
     server.ranges, server.starts, server.spoil = True, [], lambda data: data
     server.handle_error = lambda *request: None

@@ -21,6 +21,8 @@ LINE_INTERVAL = 10.0
 _STAGES = MappingProxyType(
     {
         "download": ("Downloading", None),
+        "headers": ("Reading headers", "files"),
+        "compare": ("Comparing", "quantizations"),
         "convert": ("Converting", None),
         "write": ("Writing", None),
         "load": ("Loading", None),

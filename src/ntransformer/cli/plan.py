@@ -1,9 +1,8 @@
 """The `plan` command: where each weight would lie, and how fast the model would then run."""
 
+import logging
 import math
-import os
 import shutil
-import sys
 from collections import Counter
 from functools import partial
 from types import MappingProxyType
@@ -11,13 +10,20 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ntransformer.cli import advice, console, flags
+from ntransformer.cli import advice, console, flags, plan_comparison
 from ntransformer.cli.bars import Bars
+from ntransformer.cli.table import one_line
+from ntransformer.errors import ModelError
 
 if TYPE_CHECKING:
+    from ntransformer.engine.comparison import Comparison
+    from ntransformer.engine.loading import Source
+    from ntransformer.formats.gguf.model_file import ModelFile
     from ntransformer.options.loading import Options
     from ntransformer.planning.plan import Plan
     from ntransformer.planning.rounds import Round
+
+log = logging.getLogger(__name__)
 
 PIPES = MappingProxyType(
     {"vram": "VRAM bandwidth", "link": "the PCIe link", "cpu": "the CPU", "disk": "the disk"}
@@ -50,39 +56,75 @@ _DEPTHS = (512, 4096, 32768, 131072)
 def plan(**given: Any) -> None:
     """Show where the weights would lie, and predict the speed.
 
-    No weight is loaded, except once to calibrate --skip-threshold. --vram, --ram, --link and
-    --disk may describe another machine.
+    No weight is loaded or downloaded, except once to calibrate --skip-threshold. hf:OWNER/REPO
+    with no QUANT compares the repository's quantizations. --vram, --ram, --link and --disk may
+    describe another machine.
     """
     from ntransformer.engine.draft_advice import advise
     from ntransformer.engine.loading import Source
-    from ntransformer.engine.wiring import plan_model
+    from ntransformer.sources.outlines import Outlines
+    from ntransformer.sources.resolve import on_the_hub
 
-    options = flags.read_options(given)
+    options, model, comparison = flags.read_options(given), given["model"], None
     with Bars(given["quiet"]) as bars:
-        source = Source(given["model"], bars)
-        planning = partial(
-            plan_model, source.file, link=given["link"], disk=given["disk"], progress=bars
-        )
-        draft = source.draft(options, partial(planning, quiet=True))
-        planned = planning(options, draft_file=draft)
+        outlines, planning = Outlines(bars), partial(_plan, given, options, bars)
+        needs_weights = options.skip_threshold is not None
+        if needs_weights and not outlines.is_on_disk(model):
+            log.warning("--skip-threshold calibrates on the weights, so they are fetched first.")
+        elif not needs_weights and (name := on_the_hub(model)) and not name[1]:
+            from ntransformer.engine.comparison import compare
+            from ntransformer.sources.offers import offered
+
+            quietly = partial(planning, quiet=True)
+            comparison = compare(offered(name[0], outlines), outlines, quietly, bars)
+            if comparison.shown is None or not (given["as_json"] or len(comparison.rows) == 1):
+                bars.clear()
+                return _write_comparison(comparison, given["as_json"])
+            model = comparison.shown.offer.name
+        source = Source(model, bars, None if needs_weights else outlines.open)
+        planned, draft = planning(source), source.draft(options)
     advised = advise(source.file, options, planned)
     if given["as_json"]:
-        console.write_json(
-            describe(planned, options) | {"suggested_draft": advice.as_json(advised)}
-        )
-        return
+        compared = plan_comparison.as_json(comparison) if comparison else {}
+        tip = {"suggested_draft": advice.as_json(advised)}
+        return console.write_json(describe(planned, options) | tip | compared)
+    return _write_plan(source, draft, planned, options, advice.sentence(advised) if advised else "")
+
+
+def _plan(
+    given: dict[str, Any], options: "Options", bars: Bars, source: "Source", quiet: bool = False
+) -> "Plan":
+    from ntransformer.engine.outline_plan import plan_ahead
+
+    planning = partial(
+        plan_ahead, source.file, link=given["link"], disk=given["disk"], progress=bars
+    )
+    draft = source.draft(options, partial(planning, quiet=True))
+    return planning(options, draft_file=draft, quiet=quiet)
+
+
+def _write_comparison(comparison: "Comparison", as_json: bool) -> None:
+    if as_json:
+        console.write_json(plan_comparison.as_json(comparison))
+    else:
+        console.write(plan_comparison.as_text(comparison))
+    if comparison.recommended is None:
+        raise ModelError(f"No quantization of {comparison.offered.repo} runs here. Each says why.")
+
+
+def _write_plan(
+    source: "Source", draft: "ModelFile | None", planned: "Plan", options: "Options", tip: str
+) -> None:
     total = planned.vram_bytes + planned.ram_bytes + planned.disk_bytes
-    title = f"{source.file.paths[0].name}: {source.spec.layers} layers, {console.size(total)}"
+    title = f"{one_line(source.file.name)}: {source.spec.layers} layers, {console.size(total)}"
     if draft is not None and planned.draft is not None:
-        title += f", with {console.harmless(draft.paths[0].name)}"
-    tip = advice.sentence(advised) if advised else ""
+        title += f", with {one_line(draft.name)}"
     speed = _speed(planned, options, source.context_of(planned, options), tip)
     text = (
         "\n\n".join([title, _map(planned), _tiers(planned, total), speed, _by_depth(planned)])
         + "\n"
     )
-    coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    console.write(text if coloured else click.unstyle(text))
+    console.write_styled(text)
 
 
 def describe(plan: "Plan", options: "Options") -> dict[str, object]:

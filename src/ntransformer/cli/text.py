@@ -57,18 +57,17 @@ def perplexity(**given: Any) -> None:
 def tokenize(**given: Any) -> None:
     """Print a text's token ids as a JSON list.
 
-    Only the model's vocabulary is read.
+    Only the model's vocabulary is read, or fetched.
     """
-    from ntransformer.formats.gguf.model_file import read_metadata
-    from ntransformer.sources.resolve import resolve
+    from ntransformer.sources.outlines import Outlines
     from ntransformer.text.tokenizer import Tokenizer
 
     text = flags.read_prompt(given["prompt"], given["file"])
     if text is None:
         raise click.UsageError("Give the text with -p or -f.")
     with Bars(given["quiet"]) as bars:
-        path = resolve(given["model"], bars)
-    tokenizer = Tokenizer(read_metadata(path), pre=given["tokenizer_pre"])
+        metadata = Outlines(bars).vocabulary(given["model"])
+    tokenizer = Tokenizer(metadata, pre=given["tokenizer_pre"])
     add_bos = False if given["no_bos"] else None
     console.write_json(
         tokenizer.encode(text, add_bos=add_bos, special=not given["no_parse_special"])

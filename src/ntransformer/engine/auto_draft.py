@@ -11,13 +11,13 @@ from ntransformer.errors import BudgetError, Error
 from ntransformer.formats.gguf.model_file import ModelFile
 from ntransformer.options.loading import Options
 from ntransformer.planning.plan import Plan
-from ntransformer.progress import Progress
+from ntransformer.sources.resolve import Opener
 
 log = logging.getLogger(__name__)
 
 
 def choose_draft(
-    model: ModelFile, options: Options, planned: Callable[[Options], Plan], progress: Progress
+    model: ModelFile, options: Options, planned: Callable[[Options], Plan], opener: Opener
 ) -> ModelFile | None:
     """`planned` plans the model with no draft, on the machine that is meant."""
     if has_head(model):
@@ -35,14 +35,14 @@ def choose_draft(
             log.info("--draft-model auto takes %s.", draft.name)
             return draft.file
     if wants_model:
-        return _fetched(model, options, plain, found, progress)
+        return _fetched(model, options, plain, found, opener)
     if options.spec != "mtp":
         log.warning("--draft-model auto fetches nothing: the whole model is resident.")
     return None
 
 
 def _fetched(
-    model: ModelFile, options: Options, plain: Plan, passed: list[Candidate], progress: Progress
+    model: ModelFile, options: Options, plain: Plan, passed: list[Candidate], opener: Opener
 ) -> ModelFile | None:
     if (known := draft_to_fetch(model)) is None:
         _go_without(
@@ -56,9 +56,9 @@ def _fetched(
     if expected is None or (expected.gain < WORTH_NAMING and not options.draft_nodes):
         _go_without(_no_gain(known))
         return None
-    log.warning("Fetching %s (%.1f GB) as the draft.", known.name, nbytes(known.file) / 1e9)
+    log.warning("The draft is %s, a download of %.1f GB.", known.name, nbytes(known.file) / 1e9)
     try:
-        file = open_draft(model, replace(options, draft_model=known.name), progress)
+        file = open_draft(model, replace(options, draft_model=known.name), opener)
     except Error as error:
         _go_without(str(error))
         return None

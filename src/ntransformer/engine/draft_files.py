@@ -5,13 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from ntransformer.errors import ModelError
-from ntransformer.formats.gguf.model_file import ModelFile, open_model
+from ntransformer.formats.gguf.model_file import ModelFile
 from ntransformer.models import DRAFT_HEADS, draft_head_tensors
 from ntransformer.models.settings import Settings
 from ntransformer.models.spec import Spec, read_spec
 from ntransformer.options.loading import Options
-from ntransformer.progress import Progress
-from ntransformer.sources.resolve import is_checkpoint, resolve
+from ntransformer.sources.resolve import Opener, is_checkpoint
 from ntransformer.text.vocabulary import Kind, read_numbers, read_strings
 
 AUTO = "auto"
@@ -22,20 +21,18 @@ MOST_PADDING = 0.1
 _SIZES = ("layers", "width", "heads", "kv_heads", "head_size")
 
 
-def open_draft(target: ModelFile, options: Options, progress: Progress) -> ModelFile | None:
+def open_draft(target: ModelFile, options: Options, opener: Opener) -> ModelFile | None:
     """A whole model, or the side file with the target's draft head."""
     if options.draft_model is None or not options.drafts:
         return None
-    draft = open_model(resolve(options.draft_model, progress))
+    draft = opener(options.draft_model)
     if fault := fault_of(target, draft):
         advice = (
             "Use the mtp- file that was made from this model."
             if is_side_file(draft)
             else "Choose a draft with the same vocabulary."
         )
-        raise ModelError(
-            f"{draft.paths[0].name} cannot draft for {target.paths[0].name}: {fault}. {advice}"
-        )
+        raise ModelError(f"{draft.name} cannot draft for {target.name}: {fault}. {advice}")
     return draft
 
 
@@ -74,7 +71,7 @@ def is_side_file(file: ModelFile) -> bool:
 def check_is_whole(file: ModelFile) -> None:
     if is_side_file(file):
         raise ModelError(
-            f"{file.paths[0].name} holds only a draft head (MTP), which cannot run alone. "
+            f"{file.name} holds only a draft head (MTP), which cannot run alone. "
             "Give the model itself with -m, and this file with --draft-model."
         )
 
@@ -85,7 +82,7 @@ def with_side_file(model: ModelFile, side: ModelFile) -> ModelFile:
     replaced, head = (draft_head_tensors(spec, file.tensors) for file in (model, side))
     tensors = {name: tensor for name, tensor in model.tensors.items() if name not in replaced}
     tensors |= {name: replace(tensor, shard=first + tensor.shard) for name, tensor in head.items()}
-    return ModelFile((*model.paths, *side.paths), model.metadata, tensors)
+    return ModelFile((*model.paths, *side.paths), model.metadata, tensors, model.outline_of)
 
 
 def _spec(file: ModelFile) -> Spec:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar
 
 from ntransformer.decoding.loop import Loop
@@ -25,7 +24,7 @@ from ntransformer.planning.plan import Plan
 from ntransformer.planning.planner import Hardware, Programs, plan
 from ntransformer.progress import Progress, silent
 from ntransformer.sources import ollama
-from ntransformer.sources.resolve import resolve
+from ntransformer.sources.resolve import Name, Opener, resolve
 from ntransformer.text.files import given_template
 
 T = TypeVar("T")
@@ -34,10 +33,14 @@ T = TypeVar("T")
 class Source:
     """A model that has been found and judged from its header, but not loaded."""
 
-    def __init__(self, model: str | os.PathLike[str] | None, progress: Progress = silent) -> None:
+    def __init__(
+        self, model: Name, progress: Progress = silent, opener: Opener | None = None
+    ) -> None:
+        """`opener` finds it and its draft. With none, they are downloaded or converted."""
         if not isinstance(model, str | os.PathLike | None):
             raise InputError(f"A model is given by its path or name, not as {model!r:.40}.")
-        self.file = _open(resolve(model, progress))
+        self._opener = opener or (lambda name: open_model(resolve(name, progress)))
+        self.file = _open(model, self._opener)
         self._given = model
         check_is_whole(self.file)
         self.spec, program = trace(self.file.metadata, self.file.tensors)
@@ -50,7 +53,7 @@ class Source:
     def name(self) -> str:
         if isinstance(self._given, str) and self._given.startswith(ollama.PREFIX):
             return self._given.removeprefix(ollama.PREFIX).partition("@")[0]
-        return re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", self.file.paths[0].name)
+        return re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", self.file.name)
 
     def draft(
         self, options: Options, planned: Callable[[Options], Plan] | None = None
@@ -60,14 +63,14 @@ class Source:
         `auto` chooses by the plan with no draft, which `planned` gives if for another machine.
         """
         if not (options.drafts and is_auto(options.draft_model)):
-            return open_draft(self.file, options, self._progress)
+            return open_draft(self.file, options, self._opener)
         from ntransformer.engine.auto_draft import choose_draft
 
         # A server or a batch sizes its KV around the draft, so the choice has to outlast that.
         key = replace(options, parallel=1, kv_tokens=None)
         if key not in self._auto_drafts:
             planned = planned or partial(self._choose, choice=plan)
-            self._auto_drafts[key] = choose_draft(self.file, options, planned, self._progress)
+            self._auto_drafts[key] = choose_draft(self.file, options, planned, self._opener)
         return self._auto_drafts[key]
 
     def context_of(self, planned: Plan, options: Options) -> str:
@@ -143,6 +146,10 @@ class Source:
                 runner.room.chooser.is_idle_saved = True
         return engine
 
+    def check_tokenizer(self) -> None:
+        # A splitting that is named gives no warning about the file's own.
+        self.prompter(pre="default")
+
     def prompter(self, *, pre: str | None, chat_template: str | None = None) -> Prompter:
         if known := self._prompters.get((pre, chat_template)):
             return known
@@ -155,10 +162,10 @@ class Source:
         return self._prompters.setdefault((pre, chat_template), prompter)
 
 
-def _open(path: Path) -> ModelFile:
+def _open(model: Name, opener: Opener) -> ModelFile:
     """Another quantization is no remedy for a file that lacks more than its types."""
     try:
-        return open_model(path)
+        return opener(model)
     except UnsupportedTypesError as types:
         try:
             trace(types.outline.metadata, types.outline.tensors)

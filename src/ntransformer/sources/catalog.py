@@ -16,12 +16,14 @@ from pathlib import Path
 from ntransformer.errors import ModelError
 from ntransformer.formats.gguf.model_file import user_path
 from ntransformer.sources import hub_names, ollama, store
+from ntransformer.sources.store import glob
 
 LM_STUDIO_HOMES = ("~/.lmstudio", "~/.cache/lm-studio")
 LM_STUDIO_POINTER = "~/.lmstudio-home-pointer"
 
 _SHARD = re.compile(r"-\d{5}(-of-\d{5}\.gguf)$")
 _PARTIAL = re.compile(r"\.[0-9a-f]{12}\.incomplete$")
+_UNFINISHED = "Its download did not finish. `models pull` goes on with it."
 
 
 class Owner(StrEnum):
@@ -73,7 +75,7 @@ def beside(model: Sequence[Path], ollama_store: str | None) -> list[Listed]:
         each
         for folder in dict.fromkeys((model[0].parent, Path(os.path.realpath(model[0])).parent))
         for pattern in ("*.gguf", "[Mm][Tt][Pp]/*.gguf")
-        for each in _models(_glob(folder, pattern), Owner.USER)
+        for each in _models(glob(folder, pattern), Owner.USER)
     ]
     whole = (each for each in everywhere(ollama_store) if not each.fault and each.path.is_file())
     return _distinct([*near, *whole], seen=map(_identity, model))
@@ -84,56 +86,53 @@ def ours() -> list[Listed]:
     models = store.models_folder()
     found = [
         replace(each, name=store.DEFAULT_NAME) if each.path == store.default_path(models) else each
-        for each in _models(_glob(models, "*.gguf"), Owner.OURS)
+        for each in _models(glob(models, "*.gguf"), Owner.OURS)
     ]
     found += _conversions_begun(models, store.DEFAULT_NAME)
-    for folder in _glob(models, "hf/*/*"):
+    for folder in glob(models, "hf/*/*"):
         repo = store.repository_of(folder)
         found += _in_repository(repo, folder, Owner.OURS)
         found += _conversions_begun(folder, hub_names.PREFIX + repo)
-    for folder in _glob(models, "checkpoints/*/*/[!.]*"):
+    for folder in glob(models, "checkpoints/*/*/[!.]*"):
         found += _checkpoint(str(folder), folder, Owner.OURS)
     return found
 
 
 def _in_repository(repo: str, folder: Path, owner: Owner) -> list[Listed]:
-    paths = _glob(folder, "**/*.gguf")
+    paths = glob(folder, "**/*.gguf")
     if owner == Owner.OURS:
-        paths += _glob(folder, "**/*.gguf.*.incomplete")
-    offered = {_finished(path).relative_to(folder).as_posix() for path in paths}
+        paths += glob(folder, "**/*.gguf.*.incomplete")
+    offered = {finished(path).relative_to(folder).as_posix() for path in paths}
     found = []
     for each in _models(paths, owner):
-        file = _finished(each.path).relative_to(folder).as_posix()
+        file = finished(each.path).relative_to(folder).as_posix()
         found.append(replace(each, name=hub_names.name_of(repo, file, offered) or each.name))
     return found
 
 
 def _conversions_begun(folder: Path, name: str) -> Iterator[Listed]:
-    for downloads in _glob(folder, "*.download"):
+    for downloads in glob(folder, "*.download"):
         for each in _checkpoint(name, downloads, Owner.OURS):
-            yield replace(each, fault=_unfinished(name))
+            yield replace(each, fault=_UNFINISHED)
 
 
 def _checkpoint(name: str, folder: Path, owner: Owner) -> Iterator[Listed]:
-    sizes = _sizes(_glob(folder, "**/*"))
+    sizes = _sizes(glob(folder, "**/*"))
     if sizes:
         yield Listed(name, folder, sum(sizes.values()), owner, tuple(sizes))
 
 
 def _in_hub_cache() -> Iterator[Listed]:
     """A name leads only to the main branch, so other revisions go by their paths."""
-    from huggingface_hub import constants
-
-    for folder in _glob(Path(constants.HF_HUB_CACHE), "models--*"):
-        repo, main = folder.name.removeprefix("models--").replace("--", "/"), store.snapshot(folder)
-        for snapshot in sorted(_glob(folder, "snapshots/*"), key=lambda each: each != main):
+    for repo, (main, snapshots) in store.hub_snapshots().items():
+        for snapshot in sorted(snapshots, key=lambda each: each != main):
             is_named = snapshot == main and hub_names.is_name(hub_names.PREFIX + repo)
             if is_named:
                 found = _in_repository(repo, snapshot, Owner.HUB)
             else:
-                found = _models(_glob(snapshot, "**/*.gguf"), Owner.HUB)
+                found = _models(glob(snapshot, "**/*.gguf"), Owner.HUB)
             yield from found
-            if _glob(snapshot, "*.safetensors") and _glob(snapshot, "config.json"):
+            if glob(snapshot, "*.safetensors") and glob(snapshot, "config.json"):
                 name = hub_names.PREFIX + repo if is_named and not found else str(snapshot)
                 yield from _checkpoint(name, snapshot, Owner.HUB)
 
@@ -158,7 +157,7 @@ def _in_lm_studio() -> Iterator[Listed]:
             )
     for folder in dict.fromkeys(filter(Path.is_absolute, folders)):
         # PUBLISHER/MODEL/FILE, and no deeper than a folder of shards: the user may choose any.
-        paths = (path for depth in range(4) for path in _glob(folder, "*/" * depth + "*.gguf"))
+        paths = (path for depth in range(4) for path in glob(folder, "*/" * depth + "*.gguf"))
         yield from _models(paths, Owner.LM_STUDIO)
 
 
@@ -166,7 +165,7 @@ def _models(paths: Iterable[Path], owner: Owner) -> list[Listed]:
     """Named by their paths, with the shards of each together."""
     sizes, sets = _sizes(sorted(paths)), dict[str, list[Path]]()
     for path in sizes:
-        sets.setdefault(_SHARD.sub(r"\1", str(_finished(path))), []).append(path)
+        sets.setdefault(_SHARD.sub(r"\1", str(finished(path))), []).append(path)
     return [
         Listed(
             str(files[0]),
@@ -174,17 +173,14 @@ def _models(paths: Iterable[Path], owner: Owner) -> list[Listed]:
             sum(sizes[file] for file in files),
             owner,
             tuple(files),
-            _unfinished("it") if any(_PARTIAL.search(file.name) for file in files) else None,
+            _UNFINISHED if any(finished(file) not in sizes for file in files) else None,
         )
         for files in sets.values()
     ]
 
 
-def _unfinished(name: str) -> str:
-    return f"Its download did not finish. Pull {name} again to go on."
-
-
-def _finished(path: Path) -> Path:
+def finished(path: Path) -> Path:
+    """The name that a file will have once its download ends."""
     return path.with_name(_PARTIAL.sub("", path.name))
 
 
@@ -217,10 +213,3 @@ def _sizes(paths: Iterable[Path]) -> dict[Path, int]:
             if stat.S_ISREG((status := path.stat()).st_mode):
                 sizes[path] = status.st_size
     return sizes
-
-
-def _glob(folder: Path, pattern: str) -> list[Path]:
-    try:
-        return sorted(folder.glob(pattern))
-    except OSError:
-        return []

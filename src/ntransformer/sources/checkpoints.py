@@ -9,7 +9,7 @@ from ntransformer.formats.convert.converter import check_output, convert
 from ntransformer.formats.gguf.model_file import user_path
 from ntransformer.progress import Progress, silent
 from ntransformer.sources import hub
-from ntransformer.sources.store import models_folder, writing_to
+from ntransformer.sources.store import checkpoints_folder, models_folder, writing_to
 
 
 def convert_checkpoint(
@@ -29,6 +29,6 @@ def convert_checkpoint(
 
 def fetch_checkpoint(repo: str, progress: Progress = silent) -> Path:
     """It stays in the cache, for conversions to other types."""
-    folder = models_folder() / "checkpoints" / repo.lower()
+    folder = checkpoints_folder(repo, models_folder())
     with writing_to(folder):
         return hub.fetch_safetensors(repo, folder, progress)

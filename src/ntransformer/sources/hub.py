@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from ntransformer.errors import Error, ModelError, StorageError, first_line
 from ntransformer.formats.convert.checkpoint import CONFIG, SMALL_FILES, weight_files
@@ -20,69 +21,81 @@ _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACC
 
 def fetch_safetensors(repo: str, parent: Path, progress: Progress) -> Path:
     """A folder in `parent`, named after the revision, with all that a conversion reads."""
-    with _explained(repo, parent):
-        revision = _Revision(repo)
-        folder = parent / digest(revision.commit)
-        revision.fetch([CONFIG], folder, silent)
-        # An unsupported model is refused before its weights are fetched.
-        read_config(folder)
-        revision.fetch([name for name in SMALL_FILES if name in revision.files], folder, silent)
-        revision.fetch(weight_files(folder), folder, progress)
+    revision = Revision(repo)
+    folder = revision.fetch_settings(parent)
+    revision.fetch(weight_files(folder), folder, progress)
     return folder
 
 
 def fetch_gguf(repo: str, quant: str, folder: Path, progress: Progress) -> Path | None:
     """The model's first file, in `folder`, or None if the repository holds no GGUF model."""
-    with _explained(repo, folder):
-        revision = _Revision(repo)
-        if not (names := choose_files(repo, quant, revision.files)):
-            return None
-        revision.fetch(names, folder, progress)
+    revision = Revision(repo)
+    if not (names := choose_files(repo, quant, revision.files)):
+        return None
+    revision.fetch(names, folder, progress)
     return folder / names[0]
 
 
-def cached_snapshot(repo: str) -> Path | None:
-    """What Hugging Face's own tools have fetched of the main branch. Needs no network."""
-    from huggingface_hub import constants
-
-    folder = Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
-    try:
-        return folder / "snapshots" / (folder / "refs/main").read_text().strip()
-    except (OSError, ValueError):
-        return None
+class HubFile(NamedTuple):
+    url: str
+    size: int
+    sha256: str | None
 
 
-class _Revision:
+class Revision:
     """The head of a repository's main branch."""
 
     def __init__(self, repo: str) -> None:
         from huggingface_hub import HfApi
 
-        info = HfApi().model_info(repo, files_metadata=True, timeout=TIMEOUT_SECONDS)
-        self._repo, self.commit = repo, info.sha
+        with explained(repo):
+            info = HfApi().model_info(repo, files_metadata=True, timeout=TIMEOUT_SECONDS)
+        self.repo, self.commit = repo, info.sha
         self.files = {file.rfilename: file for file in info.siblings or ()}
+
+    def file(self, name: str) -> HubFile:
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+        if (file := self.files.get(name)) is None:
+            raise ModelError(
+                f"{self.repo} has no {name}. Choose a repository with the model as safetensors."
+            )
+        url = hf_hub_url(self.repo, name, revision=self.commit)
+        with explained(self.repo):
+            size = file.size or get_hf_file_metadata(url, timeout=TIMEOUT_SECONDS).size or 0
+        return HubFile(url, size, file.lfs.sha256 if file.lfs else None)
+
+    def cached(self, name: str) -> Path | None:
+        """By Hugging Face's own tools."""
+        from huggingface_hub import try_to_load_from_cache
+
+        kept = try_to_load_from_cache(self.repo, name, revision=self.commit)
+        return Path(kept) if isinstance(kept, str) else None
+
+    def fetch_settings(self, parent: Path) -> Path:
+        """A folder in `parent`, named after the revision, with a checkpoint's small files."""
+        folder = parent / digest(self.commit)
+        self.fetch([CONFIG], folder, silent)
+        # An unsupported model is refused before more is fetched.
+        read_config(folder)
+        self.fetch([name for name in SMALL_FILES if name in self.files], folder, silent)
+        return folder
 
     def fetch(self, names: list[str], folder: Path, progress: Progress) -> None:
         """A file that is in Hugging Face's own cache is only linked to."""
-        from huggingface_hub import get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
-
-        repo, downloads = self._repo, []
-        for name in names:
-            if (file := self.files.get(name)) is None:
-                raise ModelError(
-                    f"{repo} has no {name}. Choose a repository with the model as safetensors."
-                )
-            url, target = hf_hub_url(repo, name, revision=self.commit), folder / name
-            size = file.size or get_hf_file_metadata(url, timeout=TIMEOUT_SECONDS).size or 0
-            if target.exists() and target.stat().st_size == size:
-                continue
-            target.unlink(missing_ok=True)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            if isinstance(kept := try_to_load_from_cache(repo, name, revision=self.commit), str):
-                target.symlink_to(kept)
-            else:
-                downloads.append(Download(url, target, size, file.lfs.sha256 if file.lfs else None))
-        _download(repo, downloads, folder, progress)
+        downloads = []
+        with explained(self.repo, folder):
+            for name in names:
+                file, target = self.file(name), folder / name
+                if target.exists() and target.stat().st_size == file.size:
+                    continue
+                target.unlink(missing_ok=True)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                if kept := self.cached(name):
+                    target.symlink_to(kept)
+                else:
+                    downloads.append(Download(file.url, target, file.size, file.sha256))
+            _download(self.repo, downloads, folder, progress)
 
 
 def _download(repo: str, downloads: list[Download], folder: Path, progress: Progress) -> None:
@@ -102,7 +115,8 @@ def _download(repo: str, downloads: list[Download], folder: Path, progress: Prog
 
 
 @contextmanager
-def _explained(repo: str, cache: Path) -> Iterator[None]:
+def explained(repo: str, cache: Path | None = None) -> Iterator[None]:
+    """`cache` is the folder that is being written to."""
     try:
         yield
     except Error:
@@ -120,7 +134,7 @@ def _check_room(repo: str, needed: int, folder: Path) -> None:
         )
 
 
-def _explain(repo: str, cache: Path, error: Exception) -> Error:
+def _explain(repo: str, cache: Path | None, error: Exception) -> Error:
     from huggingface_hub import errors
 
     causes: list[BaseException] = [error]
@@ -129,7 +143,7 @@ def _explain(repo: str, cache: Path, error: Exception) -> Error:
     statuses = [getattr(getattr(cause, "response", None), "status_code", None) for cause in causes]
     status = next(filter(None, statuses), None)
 
-    if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
+    if cache and isinstance(error, OSError) and error.errno in _DISK_ERRORS:
         return write_failure(cache, error)
     if any(isinstance(cause, errors.OfflineModeIsEnabled) for cause in causes):
         reason = "HF_HUB_OFFLINE is set. Unset it, or pass a local model"

@@ -43,9 +43,9 @@ def name_of(repo: str, file: str, offered: Collection[str]) -> str | None:
     """The shortest name that picks the file's model from those offered, if any does."""
     stem = _SHARD.sub("", file)
     # A missing shard is no reason for a longer name.
-    whole = {_SHARD.sub(".gguf", name) for name in offered}
+    whole = {unsharded(name) for name in offered}
     base, quant = stem.rpartition("/")[2], _quant_of(stem)
-    short = [quant] if _QUANT.fullmatch(quant) and "-mtp-" not in stem else []
+    short = [quant] if _QUANT.fullmatch(quant) and not may_be_a_head(stem, quant) else []
     for wanted in (*short, base, stem):
         with contextlib.suppress(ModelError):
             name = f"{PREFIX}{repo}:{wanted}"
@@ -54,29 +54,24 @@ def name_of(repo: str, file: str, offered: Collection[str]) -> str | None:
     return None
 
 
+def unsharded(file: str) -> str:
+    return _SHARD.sub(".gguf", file)
+
+
 def is_passed_over(name: str, quant: str) -> bool:
     """A side file is chosen only when `quant` is its name."""
+    return bool(_SIDE_FILE.search(name)) and not _is_named(name, quant)
+
+
+def _is_named(name: str, quant: str) -> bool:
     stem, wanted = (_SHARD.sub("", each).upper() for each in (name, quant))
-    is_named = f"/{stem}".endswith(f"/{wanted}") and not _QUANT.fullmatch(wanted)
-    return bool(_SIDE_FILE.search(name)) and not is_named
+    return f"/{stem}".endswith(f"/{wanted}") and not _QUANT.fullmatch(wanted)
 
 
 def choose_files(repo: str, quant: str, offered: Collection[str]) -> list[str]:
     """One model's shards in order, or none if the repository holds no GGUF model."""
-    models: dict[str, list[str]] = {}
-    passed_over = []
-    for name in sorted(offered):
-        if not (shard := _SHARD.search(name)) or _HIDDEN.search(name):
-            continue
-        stem = name[: shard.start()]
-        if is_passed_over(name, quant):
-            passed_over.append(name)
-        # Some publish a model both whole and in shards.
-        elif stem not in models or _count(models[stem][0]) == _count(name):
-            models.setdefault(stem, []).append(name)
-        elif not shard[1]:
-            models[stem] = [name]
-    if not models:
+    if not (models := models_in(offered, quant)):
+        passed_over = side_files(offered)
         if passed_over and not any(name.endswith(".safetensors") for name in offered):
             raise ModelError(
                 f"{repo} holds only files that go beside a model, such as drafts. To get one, put "
@@ -84,12 +79,44 @@ def choose_files(repo: str, quant: str, offered: Collection[str]) -> list[str]:
             )
         return []
     files = models[_choose(repo, quant, list(models))]
+    check_shards(repo, files)
+    return files
+
+
+def models_in(offered: Collection[str], quant: str = "") -> dict[str, list[str]]:
+    """The shards of each, by its name without their numbers. `quant` may name a side file."""
+    models: dict[str, list[str]] = {}
+    for name in _ggufs(offered):
+        if is_passed_over(name, quant):
+            continue
+        stem = _SHARD.sub("", name)
+        # Some publish a model both whole and in shards.
+        if stem not in models or _count(models[stem][0]) == _count(name):
+            models.setdefault(stem, []).append(name)
+        elif name == f"{stem}.gguf":
+            models[stem] = [name]
+    return models
+
+
+def side_files(offered: Collection[str]) -> list[str]:
+    return [name for name in _ggufs(offered) if is_passed_over(name, "")]
+
+
+def check_shards(repo: str, files: list[str]) -> None:
     if len(files) != _count(files[0]):
         raise ModelError(
             f"{repo} has only {len(files)} of the {_count(files[0])} shards of {files[0]}. "
             "Choose another quantization."
         )
-    return files
+
+
+def may_be_a_head(name: str, quant: str) -> bool:
+    """Some name a head like m-mtp-Q8_0, which only the model beside it gives away."""
+    return "-mtp-" in name and not _is_named(name, quant)
+
+
+def _ggufs(offered: Collection[str]) -> list[str]:
+    return sorted(name for name in offered if _SHARD.search(name) and not _HIDDEN.search(name))
 
 
 def _count(name: str) -> int:
@@ -111,8 +138,7 @@ def _choose(repo: str, quant: str, stems: list[str]) -> str:
             if re.search(rf"(^|[-./]|(?<![A-Z]\d)_){re.escape(wanted)}$", stem.upper())
             or _quant_of(stem) == wanted
         ]
-        # Some name a head like m-mtp-Q8_0, which only the model beside it gives away.
-        found = [stem for stem in found if "-mtp-" not in stem] or found
+        found = [stem for stem in found if not may_be_a_head(stem, wanted)] or found
         if len(found) > 1:
             raise ModelError(
                 f"{repo} has several models at {wanted}. Put one of these after the colon: "

@@ -50,7 +50,7 @@ class KnownDraft:
             name: Tensor(name, types.get(name, F32), sizes)
             for name, sizes in self.shape.tensor_shapes().items()
         }
-        return ModelFile((Path(self.name),), self.shape.metadata(), tensors)
+        return ModelFile((Path(self.name),), self.shape.metadata(), tensors, self.name)
 
 
 def _shape(

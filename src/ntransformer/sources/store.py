@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ntransformer.errors import StorageError
-from ntransformer.stored import cache_folder
+from ntransformer.stored import cache_folder, digest
 
 CACHE_FOLDER = "models-v1"
 """The version goes up when the converter's output changes in a way that matters."""
@@ -45,12 +45,35 @@ def repository_of(folder: Path) -> str:
     return repo
 
 
-def snapshot(folder: Path) -> Path | None:
-    """The main branch in a repository's folder of Hugging Face's own cache."""
+def checkpoints_folder(repo: str, models: Path) -> Path:
+    return models / "checkpoints" / repo.lower()
+
+
+def choice_link(folder: Path, quant: str) -> Path:
+    """It remembers which file a name led to, so that the hub is asked only once."""
+    return folder / f".choice-{digest(quant.upper())}"
+
+
+def hub_snapshots() -> dict[str, tuple[Path | None, list[Path]]]:
+    """By repository in Hugging Face's own cache: its main branch, and all its revisions."""
+    from huggingface_hub import constants
+
+    found = {}
+    for folder in glob(Path(constants.HF_HUB_CACHE), "models--*"):
+        main = None
+        with contextlib.suppress(OSError, ValueError):
+            main = folder / "snapshots" / (folder / "refs/main").read_text().strip()
+        repo = folder.name.removeprefix("models--").replace("--", "/")
+        found[repo] = main, glob(folder, "snapshots/*")
+    return found
+
+
+def glob(folder: Path, pattern: str) -> list[Path]:
+    """Sorted, and empty if the folder cannot be read."""
     try:
-        return folder / "snapshots" / (folder / "refs/main").read_text().strip()
-    except (OSError, ValueError):
-        return None
+        return sorted(folder.glob(pattern))
+    except OSError:
+        return []
 
 
 @contextlib.contextmanager

@@ -34,6 +34,8 @@ MAX_NAME_BYTES = 512
 MAX_DIMENSIONS = 4
 MAX_ALIGNMENT = 1 << 30
 
+_READ_AHEAD = 1 << 18
+
 _BOOL, _STRING, _ARRAY = 7, 8, 9
 _NUMBER_FORMATS = MappingProxyType(
     {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", _BOOL: "?", 10: "Q", 11: "q", 12: "d"}
@@ -101,21 +103,26 @@ def read_header(path: Path) -> Header:
         # Opening a pipe would wait for a writer.
         if not stat.S_ISREG(status.st_mode):
             raise diagnosis.not_a_file(path)
-        with path.open("rb", buffering=1 << 18) as file:
-            start = file.read(diagnosis.SNIFF_BYTES)
-            if not start.startswith(MAGIC):
-                raise diagnosis.not_gguf(path, start)
-            file.seek(len(MAGIC))
-            return _Parser(path, file).header()
+        with path.open("rb", buffering=_READ_AHEAD) as file:
+            return parse_header(path, file, os.fstat(file.fileno()).st_size)
     except OSError as error:
         raise diagnosis.unreadable(path, error) from error
 
 
+def parse_header(path: Path, file: BinaryIO, file_bytes: int) -> Header:
+    """`file` need hold only the header, and little is read past it. `path` is for messages."""
+    start = file.read(diagnosis.SNIFF_BYTES)
+    if not start.startswith(MAGIC):
+        raise diagnosis.not_gguf(path, start)
+    file.seek(len(MAGIC))
+    return _Parser(path, file, file_bytes).header()
+
+
 class _Parser:
-    def __init__(self, path: Path, file: BinaryIO) -> None:
+    def __init__(self, path: Path, file: BinaryIO, file_bytes: int) -> None:
         self._path = path
         self._file = file
-        self._file_bytes = os.fstat(file.fileno()).st_size
+        self._file_bytes = file_bytes
         self._position = file.tell()
         self._strings = 0
 
@@ -175,7 +182,7 @@ class _Parser:
 
         def hold(nbytes: int) -> int:
             self._check_end(first + nbytes)
-            data.extend(self._file.read(min(2 * nbytes, room) - len(data)))
+            data.extend(self._file.read(min(nbytes + min(nbytes, _READ_AHEAD), room) - len(data)))
             if len(data) < nbytes:
                 raise self._cut_short()
             return len(data)

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
@@ -30,11 +30,17 @@ class ModelFile:
     metadata: Mapping[str, object] = field(repr=False)
     """Strings, Python numbers and bools, lists of strings, and NumPy arrays of numbers."""
     tensors: Mapping[str, Tensor] = field(repr=False)
+    outline_of: str | None = None
+    """The name of its first file, if the weights are not on this machine, and so not in `paths`."""
+
+    @property
+    def name(self) -> str:
+        return self.outline_of or self.paths[0].name
 
 
 class UnsupportedTypesError(UnsupportedError):
-    def __init__(self, outline: ModelFile, lack: str, remedy: str) -> None:
-        super().__init__([lack], remedy, str(outline.paths[0]))
+    def __init__(self, outline: ModelFile, lack: str, remedy: str, what: Path) -> None:
+        super().__init__([lack], remedy, str(what))
         self.outline = outline
         """With F32 in their place, for finding out what else it lacks."""
 
@@ -48,37 +54,39 @@ def open_model(path: str | os.PathLike[str]) -> ModelFile:
         _check_not_joined(given, count)
     paths = _shard_paths(given)
     _check_present(given, paths)
+    headers = (
+        given if shard == number else _read_shard(shard_path, shard, count)
+        for shard, shard_path in enumerate(paths)
+    )
+    return from_headers(headers, tuple(shard_path.absolute() for shard_path in paths))
 
-    first, unknown = given, list[int]()
-    tensors: dict[str, Tensor] = {}
-    for shard, shard_path in enumerate(paths):
-        header = given if shard == number else _read_shard(shard_path, shard, count)
+
+def from_headers(headers: Iterable[Header], paths: tuple[Path, ...]) -> ModelFile:
+    """The headers are those of all the shards, in order."""
+    unknown, tensors = list[int](), dict[str, Tensor]()
+    for shard, header in enumerate(headers):
+        _check_place(header, shard, len(paths))
         if shard == 0:
             first = header
-        header = _in_usual_names(header, first)
-        unknown += (entry.code for entry in header.entries if entry.code not in _TYPES)
-        for tensor in _tensors(header, shard):
+            diagnosis.check_is_model(first.path, first.metadata)
+        usual = _in_usual_names(header, first)
+        unknown += (entry.code for entry in usual.entries if entry.code not in _TYPES)
+        for tensor in _tensors(usual, shard):
             if tensors.setdefault(tensor.name, tensor) is not tensor:
-                raise diagnosis.damaged(shard_path, f"tensor {tensor.name!r:.80} appears twice")
+                raise diagnosis.damaged(header.path, f"tensor {tensor.name!r:.80} appears twice")
         if len(tensors) > MAX_TENSORS:
-            raise diagnosis.over_limit(shard_path, f"{len(tensors):,} tensors in all", MAX_TENSORS)
+            raise diagnosis.over_limit(header.path, f"{len(tensors):,} tensors in all", MAX_TENSORS)
 
-    metadata = usual_metadata(first.whole_metadata())
-    diagnosis.check_is_model(paths[0], metadata)
     if not tensors:
-        raise ModelError(f"{given.path} holds no tensors, only metadata. Get the model's own GGUF.")
-    if count > 1 and (wanted := _integer(given, "split.tensors.count")) not in (0, len(tensors)):
+        raise ModelError(f"{first.path} holds no tensors, only metadata. Get the model's own GGUF.")
+    if len(paths) > 1 and (n := _integer(first, "split.tensors.count")) not in (0, len(tensors)):
         raise ModelError(
-            f"The shards of {given.path} hold {len(tensors)} tensors where {wanted} are expected, "
+            f"The shards of {first.path} hold {len(tensors)} tensors where {n} are expected, "
             "so they are not one set. Download them again."
         )
-    file = ModelFile(
-        tuple(shard_path.absolute() for shard_path in paths),
-        MappingProxyType(metadata),
-        MappingProxyType(tensors),
-    )
+    file = ModelFile(paths, metadata_of(first), MappingProxyType(tensors))
     if unknown:
-        raise UnsupportedTypesError(file, *diagnosis.unsupported_types(unknown))
+        raise UnsupportedTypesError(file, *diagnosis.unsupported_types(unknown), first.path)
     return file
 
 
@@ -90,9 +98,12 @@ def read_metadata(path: str | os.PathLike[str]) -> Mapping[str, object]:
         first = _shard_paths(header)[0]
         _check_present(header, (first,))
         header = _read_shard(first, 0, count)
-    metadata = usual_metadata(header.whole_metadata())
-    diagnosis.check_is_model(header.path, metadata)
-    return MappingProxyType(metadata)
+    return metadata_of(header)
+
+
+def metadata_of(first: Header) -> Mapping[str, object]:
+    diagnosis.check_is_model(first.path, first.metadata)
+    return MappingProxyType(usual_metadata(first.whole_metadata()))
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
@@ -202,12 +213,17 @@ def _check_present(given: Header, paths: tuple[Path, ...]) -> None:
 
 def _read_shard(path: Path, number: int, count: int) -> Header:
     header = read_header(path)
-    if _place(header) != (number, count):
-        raise ModelError(
-            f"{path} is not shard {number + 1} of {count}, as its name says. Download it again."
-        )
+    _check_place(header, number, count)
     _check_not_joined(header, count)
     return header
+
+
+def _check_place(header: Header, number: int, count: int) -> None:
+    if _place(header) != (number, count):
+        raise ModelError(
+            f"{header.path} is not shard {number + 1} of {count}, as its name says. "
+            "Download it again."
+        )
 
 
 def _check_not_joined(header: Header, count: int) -> None:
