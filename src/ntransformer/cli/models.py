@@ -1,12 +1,13 @@
 """The `models` commands: what is on the disk, and fetching and removing our own."""
 
 import os
+import re
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 import click
 
-from ntransformer.cli import console, flags
+from ntransformer.cli import console, flags, interrupt
 from ntransformer.cli.bars import Bars
 from ntransformer.cli.table import one_line, table
 from ntransformer.errors import InputError
@@ -68,7 +69,8 @@ def pull(model: str, as_json: bool, quiet: bool) -> None:
 
     name = _hub_name(model)
     with Bars(quiet) as bars:
-        check_worth_fetching(name, bars)
+        with interrupt.ends_the_process():
+            check_worth_fetching(name, bars)
         paths = open_model(resolve(name, bars)).paths
     name = next((each.name for each in listed(os.environ) if _has(each, paths[0])), name)
     nbytes = sum(path.stat().st_size for path in paths)
@@ -145,6 +147,6 @@ def _as_text(found: list["Listed"], faults: list[str | None]) -> str:
     for line, each, fault in zip(lines, found, faults, strict=True):
         text.append(line)
         if fault:
-            reason = one_line(fault.replace(str(each.path), "It", fault.startswith(str(each.path))))
+            reason = one_line(re.sub(f"^{re.escape(str(each.path))}(?= )", "It", fault))
             text.append(" " * (heading.index("Name") + 2) + reason)
     return "\n".join(text) + "\n"

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ntransformer.cli import advice, console, flags, plan_comparison
+from ntransformer.cli import advice, console, flags, interrupt, plan_comparison
 from ntransformer.cli.bars import Bars
 from ntransformer.cli.table import one_line
 from ntransformer.errors import ModelError
@@ -66,17 +66,17 @@ def plan(**given: Any) -> None:
     from ntransformer.sources.resolve import on_the_hub
 
     options, model, comparison = flags.read_options(given), given["model"], None
-    with Bars(given["quiet"]) as bars:
+    with Bars(given["quiet"]) as bars, interrupt.ends_the_process():
         outlines, planning = Outlines(bars), partial(_plan, given, options, bars)
         needs_weights = options.skip_threshold is not None
         if needs_weights and not outlines.is_on_disk(model):
             log.warning("--skip-threshold calibrates on the weights, so they are fetched first.")
-        elif not needs_weights and (name := on_the_hub(model)) and not name[1]:
+        if not needs_weights and (name := on_the_hub(model)) and not name[1]:
             from ntransformer.engine.comparison import compare
             from ntransformer.sources.offers import offered
 
-            quietly = partial(planning, quiet=True)
-            comparison = compare(offered(name[0], outlines), outlines, quietly, bars)
+            offers, quietly = offered(name[0], outlines), partial(planning, quiet=True)
+            comparison = compare(offers, options, outlines.open, quietly, bars)
             if comparison.shown is None or not (given["as_json"] or len(comparison.rows) == 1):
                 bars.clear()
                 return _write_comparison(comparison, given["as_json"])
@@ -96,6 +96,11 @@ def _plan(
 ) -> "Plan":
     from ntransformer.engine.outline_plan import plan_ahead
 
+    if source.file.outline_of:
+        try:
+            source.check_tokenizer()
+        except ModelError as error:
+            log.warning("It would not load. %s", error)
     planning = partial(
         plan_ahead, source.file, link=given["link"], disk=given["disk"], progress=bars
     )

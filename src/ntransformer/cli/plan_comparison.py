@@ -35,6 +35,7 @@ def _row_as_json(row: "Row") -> dict[str, object]:
         "ram_bytes": plan and plan.ram_bytes,
         "disk_bytes": plan and plan.disk_bytes,
         "predicted_decode_tok_s": plan and plan.predicted_decode_tok_s,
+        "projected_draft_tok_s": row.drafted_tok_s,
         "bottleneck": plan and plan.bottleneck,
         "ctx_size": plan and plan.placement.capacity.context,
     }
@@ -45,23 +46,26 @@ def as_text(comparison: "Comparison") -> str:
     plans = [row.plan for row in comparison.rows if row.plan]
     tiers = ("VRAM", "RAM", "Disk")[0 if any(plan.placement.on_gpu for plan in plans) else 1 :]
     speed = "Projected" if any(plan.assumed for plan in plans) else "Predicted"
-    rows = [("", "Size", "Bits", *tiers, "Context", speed, "")]
+    rows = [["", "Size", "Bits", *tiers, "Context", speed]]
+    if has_drafts := any(row.drafted_tok_s for row in comparison.rows):
+        rows[0].append("With a draft")
+    rows[0].append("")
     for row in comparison.rows:
         cells = [row.offer.quant, console.size(row.nbytes), f"{row.bits:.1f}" if row.bits else ""]
         if plan := row.plan:
             held = (plan.vram_bytes, plan.ram_bytes, plan.disk_bytes)[-len(tiers) :]
+            speeds = (plan.predicted_decode_tok_s, row.drafted_tok_s)[: 1 + has_drafts]
             cells += [console.size(nbytes) if nbytes else "-" for nbytes in held]
             cells += [f"{plan.placement.capacity.context:,}"]
-            cells += [f"{console.rate(plan.predicted_decode_tok_s)} tok/s"]
-        else:
-            cells += [""] * (len(tiers) + 2)
+            cells += [f"{console.rate(rate)} tok/s" if rate else "-" for rate in speeds]
+        cells += [""] * (len(rows[0]) - 1 - len(cells))
         notes = {
             "recommended": row is best,
             "default": row.offer.name == offered.default,
             "on the disk": not row.offer.download_bytes,
             "does not run": plan is None,
         }
-        rows.append((*cells, ", ".join(note for note, holds in notes.items() if holds)))
+        rows.append([*cells, ", ".join(note for note, holds in notes.items() if holds)])
     faults = [f"{row.offer.quant}: {row.why_not}" for row in comparison.rows if row.why_not]
     parts = (
         [f"hf:{offered.repo}: {len(comparison.rows)} quantizations"],
@@ -74,6 +78,8 @@ def as_text(comparison: "Comparison") -> str:
 
 def _asides(comparison: "Comparison") -> list[str]:
     offered, lines = comparison.offered, []
+    if any(row.drafted_tok_s for row in comparison.rows):
+        lines.append("The speed with a draft is a projection. Each one's own plan names its draft.")
     if converted := [o for o in offered.offers if o.nbytes is None and o.download_bytes]:
         size = console.size(converted[0].download_bytes)
         lines.append(f"It holds no GGUF: each is converted here from {size} of safetensors.")

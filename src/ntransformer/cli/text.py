@@ -65,7 +65,7 @@ def tokenize(**given: Any) -> None:
     text = flags.read_prompt(given["prompt"], given["file"])
     if text is None:
         raise click.UsageError("Give the text with -p or -f.")
-    with Bars(given["quiet"]) as bars:
+    with Bars(given["quiet"]) as bars, interrupt.ends_the_process():
         metadata = Outlines(bars).vocabulary(given["model"])
     tokenizer = Tokenizer(metadata, pre=given["tokenizer_pre"])
     add_bos = False if given["no_bos"] else None
