@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import os
-import secrets
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -15,6 +14,7 @@ import numpy as np
 from ntransformer.errors import InputError, StorageError
 from ntransformer.formats.gguf.header import DEFAULT_ALIGNMENT, align
 from ntransformer.formats.tensor import Tensor
+from ntransformer.stored import atomic_write
 
 
 def lay_out(metadata: Mapping[str, object], tensors: Iterable[Tensor]) -> dict[str, Tensor]:
@@ -59,27 +59,19 @@ def create(
     """
     check_target(path, overwrite)
     size = file_size(metadata, tensors)
-    partial = path.with_name(f"{path.name[:50]}.{secrets.token_hex(4)}.partial")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if size > (free := shutil.disk_usage(path.parent).free):
-            raise StorageError(
-                f"{path} needs {size / 1e9:.2f} GB, but its disk has {free / 1e9:.2f} GB free. "
-                "Free some space or choose another place."
-            )
-        _write_header(partial, metadata, tensors)
-        with partial.open("r+b", buffering=0) as file:
+        with atomic_write(path, durable=durable) as file:
+            if size > (free := shutil.disk_usage(path.parent).free):
+                raise StorageError(
+                    f"{path} needs {size / 1e9:.2f} GB, but its disk has {free / 1e9:.2f} GB free. "
+                    "Free some space or choose another place."
+                )
+            _write_header(Path(f"/dev/fd/{file.fileno()}"), metadata, tensors)
             file.truncate(size)
             yield file.fileno()
-            if durable:
-                os.fsync(file.fileno())
-        check_target(path, overwrite)
-        partial.replace(path)
+            check_target(path, overwrite)
     except OSError as error:
         raise write_failure(path, error) from error
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
 
 
 def write_failure(path: Path, error: OSError) -> StorageError:
