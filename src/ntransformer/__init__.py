@@ -31,7 +31,9 @@ __all__ = [
     "ModelError",
     "Reasoning",
     "Result",
+    "ScoredToken",
     "StorageError",
+    "ToolCall",
     "__version__",
     "load",
 ]
@@ -39,10 +41,10 @@ __all__ = [
 logging.getLogger(__name__).addHandler(logging.NullHandler())
 
 if TYPE_CHECKING:
-    from ntransformer.engine.generation import Result
     from ntransformer.engine.loading import load
     from ntransformer.engine.model import Model
-    from ntransformer.text.replies.events import Content, Reasoning
+    from ntransformer.engine.result import Result, ScoredToken
+    from ntransformer.text.replies.events import Content, Reasoning, ToolCall
 else:
 
     def __getattr__(name):
@@ -51,7 +53,9 @@ else:
             "Content": "text.replies.events",
             "Model": "engine.model",
             "Reasoning": "text.replies.events",
-            "Result": "engine.generation",
+            "Result": "engine.result",
+            "ScoredToken": "engine.result",
+            "ToolCall": "text.replies.events",
             "load": "engine.loading",
         }.get(name)
         if module is None:

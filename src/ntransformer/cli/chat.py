@@ -19,13 +19,13 @@ def converse(printer: Printer, opening: list[dict[str, str]], first: str | None)
     """At a terminal, a refused turn or an interrupted reply leaves the chat running."""
     interactive = sys.stdin.isatty()
     if interactive and not printer.quiet:
-        console.tell(console.dim(HELP))
+        console.tell(HELP, dim=True)
     history = list(opening)
     for text in chain([first] if first else [], _turns(interactive)):
         if text == "/reset":
             history = list(opening)
             if not printer.quiet:
-                console.tell(console.dim("The chat starts afresh."))
+                console.tell("The chat starts afresh.", dim=True)
             continue
         if text in ("/help", "/?") and interactive:
             console.tell(HELP)

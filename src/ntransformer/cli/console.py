@@ -1,4 +1,8 @@
-"""Standard streams: results on stdout, everything else on stderr."""
+"""Standard streams: results on stdout, everything else on stderr.
+
+Any text may hold a model's or a file's. So a terminal gets its control characters spelt out, while
+a pipe gets it as it is.
+"""
 
 import io
 import json
@@ -7,7 +11,13 @@ import os
 import re
 import sys
 
+import click
+
 from ntransformer.errors import StorageError
+
+_STDOUT, _STDERR = 1, 2
+_COLOUR = re.compile(r"(\x1b\[(?:[012]|[34][0-7])m)")
+_CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]|\r(?!\n)")
 
 
 def prepare_streams() -> None:
@@ -18,6 +28,7 @@ def prepare_streams() -> None:
             setattr(sys, name, open(os.devnull, "r+"))  # noqa: PTH123, SIM115
         elif isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors=errors)
+    logging.setLogRecordFactory(_Record)
 
 
 def repair(text: str) -> str:
@@ -26,6 +37,20 @@ def repair(text: str) -> str:
 
 
 def write(text: str) -> None:
+    _write(_for(_STDOUT, text))
+
+
+def write_styled(text: str) -> None:
+    """Keeps colours, whoever wrote them, so names in the text are best made `harmless` first."""
+    parts = _COLOUR.split(text)
+    if os.isatty(_STDOUT) and not os.environ.get("NO_COLOR"):
+        parts[::2] = map(harmless, parts[::2])
+        _write("".join(parts))
+    else:
+        write("".join(parts[::2]))
+
+
+def _write(text: str) -> None:
     try:
         sys.stdout.write(text)
         sys.stdout.flush()
@@ -41,18 +66,22 @@ def write_json(value: object) -> None:
     write(json.dumps(value) + "\n")
 
 
-def tell(text: str, end: str = "\n") -> None:
+def tell(text: str, end: str = "\n", *, dim: bool = False) -> None:
+    """`dim` is for text that stands next to the model's."""
+    text = _for(_STDERR, text)
+    if dim and is_live() and not os.environ.get("NO_COLOR"):
+        text = click.style(text, dim=True)
     print(text, end=end, file=sys.stderr, flush=True)
 
 
 def harmless(text: str) -> str:
     """With the characters that could steer a terminal spelt out."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
-def dim(text: str) -> str:
-    """For text on stderr that stands next to the model's."""
-    return f"\x1b[2m{text}\x1b[0m" if is_live() and not os.environ.get("NO_COLOR") else text
+def _for(descriptor: int, text: str) -> str:
+    """Not by the stream, which a progress bar replaces while it is drawn."""
+    return harmless(text) if os.isatty(descriptor) else text
 
 
 def is_live() -> bool:
@@ -67,6 +96,13 @@ def size(nbytes: float) -> str:
 def rate(value: float) -> str:
     """Three significant digits or more, and never an exponent or a separator."""
     return f"{value:.{1 if value >= 10 else 2 if value >= 1 or not value else 3}f}"
+
+
+class _Record(logging.LogRecord):
+    """Every logger's, since libraries and the server have handlers of their own."""
+
+    def getMessage(self) -> str:
+        return _for(_STDERR, super().getMessage())
 
 
 class _Handler(logging.Handler):

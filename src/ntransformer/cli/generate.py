@@ -1,5 +1,6 @@
 """The default command: completes a prompt, or chats."""
 
+import json
 import sys
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, cast
@@ -11,13 +12,14 @@ from ntransformer.cli import advice, console, flags, interrupt, prompting
 from ntransformer.cli.bars import Bars
 from ntransformer.cli.chat import converse
 from ntransformer.cli.reply import Printer
-from ntransformer.errors import InputError
+from ntransformer.errors import InputError, first_line
 
 if TYPE_CHECKING:
-    from ntransformer.engine.generation import Settings
+    from ntransformer.engine.keywords import Keywords
     from ntransformer.engine.prompts import Prompter
 
 BENCHMARK_PROMPT = "The meaning of life is"
+_FOR_CHATS = ("system", "chat_template", "reasoning", "reasoning_budget")
 
 
 def _refuse_delta(_context: click.Context, _flag: click.Parameter, value: str | None) -> None:
@@ -49,8 +51,17 @@ def _refuse_delta(_context: click.Context, _flag: click.Parameter, value: str | 
 )
 @click.option("--seed", type=int, metavar="N", help="Default 42.")
 @click.option("--stop", multiple=True, metavar="TEXT", help="End before this text. Repeatable.")
+@click.option("--ignore-eos", is_flag=True, help="Go on past end tokens.")
+@click.option("--json-schema", metavar="FILE", help="A JSON Schema to obey: a file, or its text.")
+@click.option("--grammar", metavar="FILE", help="A GBNF grammar to obey: a file, or its text.")
 @click.option("--chat", is_flag=True, help="Chat, with -p or -f as the first turn.")
 @click.option("--system", metavar="TEXT", help="The chat's system prompt.")
+@click.option(
+    "--reasoning",
+    metavar="MODE",
+    help="on, off, or an effort such as low or high. Default auto: as the template has it.",
+)
+@click.option("--reasoning-budget", type=int, metavar="N", help="End a thought after N tokens.")
 @prompting.loading
 @click.option("--save-prompt", is_flag=True, help="Keep the prompt's KV in --prompt-cache.")
 @flags.machine(flags.CONTEXT_HELP)
@@ -66,7 +77,8 @@ def generate(**given: Any) -> None:
       ntransformer -m model.gguf -p "Hello" -n 128
       ntransformer -m model.gguf --chat
     """
-    from ntransformer.engine.generation import Generation, read_sampling
+    from ntransformer.engine.generation import read_sampling
+    from ntransformer.engine.keywords import begin
     from ntransformer.engine.loading import Source
 
     options, settings = flags.read_options(given), _settings(given)
@@ -77,15 +89,17 @@ def generate(**given: Any) -> None:
         raise click.UsageError("--benchmark times one completion, so it cannot go with --chat.")
     if given["save_prompt"] and given["prompt_cache"] is None:
         raise click.UsageError("--save-prompt needs a folder. Give one with --prompt-cache.")
-    if not chat and (given["system"] is not None or given["chat_template"] is not None):
-        raise click.UsageError("--system and --chat-template apply only to a chat. Add --chat.")
+    if not chat and (misplaced := [flag for flag in _FOR_CHATS if given[flag] is not None]):
+        raise click.UsageError(
+            f"--{misplaced[0].replace('_', '-')} applies only to a chat. Add --chat."
+        )
     text = BENCHMARK_PROMPT if prompt is None else prompt
     system = given["system"]
     opening = [] if system is None else [{"role": "system", "content": console.repair(system)}]
 
     def check(prompter: "Prompter", context: int) -> None:
         turn = [*opening, {"role": "user", "content": prompt or ""}]
-        Generation(prompter, context, turn if chat else text, settings)
+        begin(prompter, context, turn if chat else text, settings)
 
     loading = prompting.read_loading(given)
     with Bars(given["quiet"]) as bars, ExitStack() as cleanup:
@@ -98,7 +112,7 @@ def generate(**given: Any) -> None:
         if not given["quiet"]:
             # A script that reads stderr hears of it only if it is less than was to be expected.
             if sys.stderr.isatty() or model.plan.placement.capacity.context < wanted:
-                console.tell(console.dim(f"Context: {source.context_of(model.plan, options)}."))
+                console.tell(f"Context: {source.context_of(model.plan, options)}.", dim=True)
             advice.tell_once(source, options, model.plan)
         printer = Printer(model, settings, bars, as_json=given["as_json"], quiet=quiet)
         if chat:
@@ -107,11 +121,40 @@ def generate(**given: Any) -> None:
             printer.reply(text, echo=given["prompt"] is not None)
 
 
-def _settings(given: dict[str, Any]) -> "Settings":
-    from ntransformer.engine.generation import Settings
+def _settings(given: dict[str, Any]) -> "Keywords":
+    from ntransformer.engine.keywords import Keywords
+    from ntransformer.text.files import read_text
 
-    settings = {key: given[key] for key in Settings.__annotations__ if given.get(key) is not None}
+    settings = {key: given[key] for key in Keywords.__annotations__ if given.get(key) is not None}
+    if (schema := given["json_schema"]) is not None:
+        settings["json_schema"] = _schema(schema)
+    if (grammar := given["grammar"]) is not None:
+        settings["grammar"] = console.repair(grammar) if "::=" in grammar else read_text(grammar)
+    if (mode := given["reasoning"]) is not None:
+        settings["reasoning"] = _reasoning(mode)
     settings["stop"] = [console.repair(stop) for stop in given["stop"]]
     if given["benchmark"]:
         settings |= {"temperature": 0, "ignore_eos": True}
-    return cast("Settings", settings)
+    return cast("Keywords", settings)
+
+
+def _schema(given: str) -> dict[str, Any]:
+    from ntransformer.text.files import read_text
+
+    text = console.repair(given) if given.lstrip().startswith("{") else read_text(given)
+    try:
+        schema = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"--json-schema is not JSON: {first_line(error)}. Correct it.") from None
+    if not isinstance(schema, dict):
+        raise InputError('--json-schema must be an object, such as {"type": "array"}.')
+    return schema
+
+
+def _reasoning(mode: str) -> bool | str | None:
+    from ntransformer.text.thinking import EFFORTS
+
+    modes = {"auto": None, "on": True, "off": False, "none": False} | {e: e for e in EFFORTS}
+    if mode not in modes:
+        raise InputError(f"--reasoning {mode!r:.40} is unknown. Use one of: {', '.join(modes)}.")
+    return modes[mode]

@@ -11,16 +11,17 @@ from ntransformer.cli import console
 from ntransformer.cli.bars import Bars
 
 if TYPE_CHECKING:
-    from ntransformer.engine.generation import Result, Settings
+    from ntransformer.engine.keywords import Keywords
     from ntransformer.engine.model import Model
     from ntransformer.engine.prompts import Prompt
+    from ntransformer.engine.result import Result
 
 log = logging.getLogger(__name__)
 
 
 class Printer:
     def __init__(
-        self, model: "Model", settings: "Settings", bars: Bars, *, as_json: bool, quiet: bool
+        self, model: "Model", settings: "Keywords", bars: Bars, *, as_json: bool, quiet: bool
     ) -> None:
         self._model, self._settings, self._bars = model, settings, bars
         self._as_json = as_json
@@ -34,20 +35,21 @@ class Printer:
     def reply(self, prompt: "Prompt", *, echo: bool = False) -> None:
         """`echo` shows a raw prompt before its continuation, where both go to a terminal."""
         from ntransformer.engine.generation import token_limit
+        from ntransformer.engine.result import Result
         from ntransformer.text.replies.events import Content, Reasoning
 
         echo = echo and not self.quiet and sys.stdout.isatty() and sys.stderr.isatty()
         self.pieces = []
         try:
             with closing(self._model.events(prompt, **self._settings)) as events:
-                while True:
-                    match next(events):
+                for event in events:
+                    match event:
                         case Reasoning(text):
                             self._show_reasoning(text)
                         case Content(text):
                             self._show(text, str(prompt) if echo else "")
-        except StopIteration as end:
-            result: Result = end.value
+                        case Result():
+                            result = event
         except Exception:
             if self.pieces and not self._as_json and sys.stdout.isatty():
                 console.tell("")
@@ -57,20 +59,20 @@ class Printer:
             self._end_reasoning()
 
         if self._as_json:
-            console.write_json(asdict(result))
+            console.write_json({k: v for k, v in asdict(result).items() if k != "logprobs"})
         else:
             console.write("\n")
         limit = token_limit(prompt, self._settings)
         if result.finish_reason == "length" and len(result.tokens) != limit:
             console.tell("Warning: The context is full, so the text stops here. Raise --ctx-size.")
         if self._model.plan.draft is not None and not self.quiet:
-            console.tell(console.dim(_speculation(result)))
+            console.tell(_speculation(result), dim=True)
         elif result.stats.drafted_tokens:
             log.info("%s", _speculation(result))
         if not self.quiet:
             if any(result.stats.expert_hits.values()):
-                console.tell(console.dim(_experts(result.stats.expert_hits)))
-            console.tell(console.dim(_statistics(result)))
+                console.tell(_experts(result.stats.expert_hits), dim=True)
+            console.tell(_statistics(result), dim=True)
 
     def _prefill_seconds(self, tokens: int) -> float:
         from ntransformer.decoding.shares import prompt_seconds
@@ -81,7 +83,7 @@ class Printer:
     def _show_reasoning(self, text: str) -> None:
         if not (self.quiet or self._as_json):
             self._reasoning = True
-            console.tell(console.dim(console.harmless(text)), end="")
+            console.tell(text, end="", dim=True)
 
     def _end_reasoning(self) -> None:
         if self._reasoning:
@@ -94,7 +96,7 @@ class Printer:
         self._end_reasoning()
         if not self._as_json:
             if before and len(self.pieces) == 1:
-                console.tell(console.dim(before), end="")
+                console.tell(before, end="", dim=True)
             console.write(piece)
 
 

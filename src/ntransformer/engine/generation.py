@@ -1,7 +1,7 @@
 """From a prompt and its settings to text."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import repeat
 from typing import Any, NamedTuple, TypedDict
 
@@ -15,8 +15,9 @@ from ntransformer.decoding.sequence import FinishReason, Request, Stats, Update
 from ntransformer.engine.chat import Chat, ChatRequest, prepare
 from ntransformer.engine.logprobs import Logprob, score
 from ntransformer.engine.prompts import Prompt, Prompter, is_chat
+from ntransformer.engine.result import Result
 from ntransformer.progress import Progress
-from ntransformer.text.replies.events import Content, Event, ToolCall, gather
+from ntransformer.text.replies.events import Content, Event, gather
 from ntransformer.text.replies.reader import Reader
 from ntransformer.text.stream import TextStream
 
@@ -37,30 +38,7 @@ class Settings(TypedDict, total=False):
     save_prompt: bool
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Result:
-    """A finished generation."""
-
-    text: str
-    """Without the prompt, and cut before the first stop string."""
-    tokens: list[int]
-    """The new tokens, without an end token."""
-    finish_reason: FinishReason
-    """Is "stop" for an end token or a stop string, "length" for `max_tokens` or a full context."""
-    stats: Stats
-    reasoning: str = ""
-    """What the model thought before it answered a chat. It is no part of `text`."""
-    tool_calls: list[ToolCall] = field(default_factory=list)
-    reasoning_tokens: int = 0
-    """How many of `tokens` went into the reasoning."""
-    stop_string: str | None = None
-    """The stop string that ended the text, if one did."""
-
-
 def read_sampling(settings: Settings, defaults: Mapping[str, Any] | None = None) -> Sampling:
-    if unknown := settings.keys() - Settings.__optional_keys__:
-        known = ", ".join(Settings.__annotations__)
-        raise TypeError(f"Unknown setting {min(unknown)!r}. The settings are: {known}.")
     given: dict[str, Any] = {k: v for k, v in settings.items() if k in Sampling.__annotations__}
     return Sampling(**{**(defaults or {}), **given})
 
@@ -72,7 +50,7 @@ def token_limit(prompt: Prompt | Chat, settings: Settings) -> int | None:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Extras:
-    """What a request over HTTP or in a batch may ask for beyond the settings."""
+    """What a request may ask for beyond the settings."""
 
     choice: int = 0
     processors: tuple[LogitsProcessor, ...] = ()
