@@ -12,6 +12,7 @@ from ntransformer.capi.options import NAMES
 from ntransformer.cli.generate import generate
 from ntransformer.cli.main import COMMANDS
 from ntransformer.engine.generation import Settings
+from ntransformer.engine.keywords import Keywords
 from tests.server.live import serving, write_model
 
 MODEL = "-m/--model"
@@ -27,7 +28,8 @@ TEXT = (
 VOICE = "-v/--verbose -q/--quiet"
 FLAGS = {
     "generate": f"{MODEL} {MACHINE} {TEXT} {VOICE} -p/--prompt -f/--file --stop --chat --system "
-    "--save-prompt --benchmark --json --delta-model --version",
+    "--save-prompt --benchmark --json --delta-model --version --ignore-eos --json-schema "
+    "--grammar --reasoning --reasoning-budget",
     "serve": f"{MODEL} {MACHINE} {TEXT} {VOICE} --host --port --api-key --allow-host "
     "--allow-origin --max-body --max-queue --parallel",
     "batch": f"{MODEL} {MACHINE} {TEXT} {VOICE} source -o/--output --parallel --ray --json",
@@ -97,18 +99,23 @@ def test_every_flag_is_documented():
 def test_python():
     errors = words("BudgetError ContextError DeviceError Error InputError ModelError StorageError")
     assert set(ntransformer.__all__) == errors | words(
-        "Content Model Reasoning Result __version__ load"
+        "Content Model Reasoning Result ScoredToken ToolCall __version__ load"
     )
     assert all(issubclass(getattr(ntransformer, name), ntransformer.Error) for name in errors)
     keywords = inspect.signature(ntransformer.load).parameters
     assert set(keywords) == words(f"model {LOADING} parallel streaming progress")
     assert {name for name in vars(ntransformer.Model) if not name.startswith("_")} == words(
-        "generate stream events chat generate_many logits tokenize detokenize plan close"
+        "generate stream events chat generate_many logits tokenize detokenize plan close "
+        "agenerate achat astream aevents"
     )
     assert set(Settings.__annotations__) == words(f"max_tokens temperature top_k top_p {SETTINGS}")
+    assert Keywords.__annotations__.keys() - Settings.__annotations__ == words(
+        "tools tool_choice parallel_tool_calls json_schema grammar reasoning reasoning_budget "
+        "logprobs"
+    )
     result = {field.name: field.type for field in fields(ntransformer.Result)}
     assert set(result) == words(
-        "text tokens finish_reason stats reasoning tool_calls reasoning_tokens stop_string"
+        "text tokens finish_reason stats reasoning tool_calls reasoning_tokens stop_string logprobs"
     )
     assert {field.name for field in fields(result["stats"])} == words(
         "prompt_tokens cached_tokens prompt_seconds decode_seconds decode_tokens passes "

@@ -78,8 +78,7 @@ _speculation = together(
         metavar="MODEL",
         callback=_with_store,
         help="A small model with the same vocabulary, or the model's mtp- file, to guess ahead. "
-        "auto finds one on the disk, or fetches it. "
-        "The model checks every guess, though on a GPU rounding can still change the text.",
+        "auto finds one on the disk, or fetches it.",
     ),
     click.option("--self-spec", is_flag=True, help="The model's resident part guesses ahead."),
     click.option(

@@ -4,8 +4,9 @@ import click
 
 _GROUPS = (
     ("Model", "--model --ctx-size --tokenizer-pre"),
-    ("Prompt", "--prompt --file --n-tokens --stop --prompt-cache --save-prompt"),
-    ("Chat", "--chat --system --chat-template"),
+    ("Prompt", "--prompt --file --n-tokens --stop --ignore-eos --prompt-cache --save-prompt"),
+    ("Form of the answer", "--json-schema --grammar"),
+    ("Chat", "--chat --system --chat-template --reasoning --reasoning-budget"),
     ("Sampling", "--temperature --top-k --top-p --min-p --repeat-penalty --seed"),
     ("Hardware", "--device --vram --ram --threads --streaming --cpu-assist --kv-type --io"),
     ("Speculation", "--draft-model --self-spec --spec --draft-k --draft-nodes"),
@@ -13,6 +14,10 @@ _GROUPS = (
     ("Output", "--benchmark --json --verbose --quiet --version --help"),
 )
 _FEW_FLAGS = 10
+_NEAR_TIES = (
+    "The model checks every guess. But on the GPU a draft or a batch changes the rounding, and so "
+    "can change a token at a near-tie, and the text after it."
+)
 
 
 class _Grouped(click.Command):
@@ -28,10 +33,13 @@ class _Grouped(click.Command):
             if records:
                 with formatter.section(title):
                     formatter.write_dl(records)
+                    if title == "Speculation":
+                        formatter.write_paragraph()
+                        formatter.write_text(_NEAR_TIES)
 
 
 def with_grouped_help(command: click.Command) -> click.Command:
-    if len(command.params) <= _FEW_FLAGS:
+    if len(command.params) <= _FEW_FLAGS or isinstance(command, click.Group):
         return command
     return _Grouped(
         command.name,

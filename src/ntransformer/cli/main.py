@@ -8,6 +8,7 @@ from typing import NoReturn
 import click
 
 from ntransformer.cli import console, interrupt
+from ntransformer.cli.arguments import translate
 from ntransformer.cli.batch import batch
 from ntransformer.cli.bench import bench
 from ntransformer.cli.c_api import c_api
@@ -15,13 +16,27 @@ from ntransformer.cli.doctor import doctor
 from ntransformer.cli.files import convert, synth
 from ntransformer.cli.generate import generate
 from ntransformer.cli.help import with_grouped_help
+from ntransformer.cli.models import models
 from ntransformer.cli.nvme import nvme
 from ntransformer.cli.plan import plan
 from ntransformer.cli.serve import serve
 from ntransformer.cli.text import perplexity, tokenize
 from ntransformer.errors import Error
 
-COMMANDS = (serve, batch, plan, bench, perplexity, tokenize, convert, synth, doctor, nvme, c_api)
+COMMANDS = (
+    serve,
+    batch,
+    models,
+    plan,
+    bench,
+    perplexity,
+    tokenize,
+    convert,
+    synth,
+    doctor,
+    nvme,
+    c_api,
+)
 
 COMPLETE = "_NTRANSFORMER_COMPLETE"
 
@@ -53,8 +68,11 @@ def run(arguments: list[str]) -> int:
             raise click.UsageError(
                 f"{arguments[0]!r:.60} is not a command. Give a model with -m and a prompt with -p."
             )
+        words, warnings = translate(command, arguments, [generate, *COMMANDS])
         command = with_grouped_help(command)
-        with command.make_context(name, arguments, help_option_names=["-h", "--help"]) as context:
+        with command.make_context(name, words, help_option_names=["-h", "--help"]) as context:
+            for warning in warnings:
+                console.tell(f"Warning: {warning}")
             command.invoke(context)
     except click.exceptions.Exit as stop:
         return stop.exit_code
@@ -81,7 +99,12 @@ def _fail(message: str) -> int:
 def _list_commands() -> str:
     lines = [f"  {command.name:<12}{command.get_short_help_str(64)}" for command in COMMANDS]
     tab = f'Tab completion: eval "$({COMPLETE}=bash_source ntransformer)"'
-    return "\n".join(["\b", "Other commands, each with its own --help:", *lines, "", "\b", tab])
+    habit = (
+        "llama.cpp's common flags are taken too, or answered with ours. But -t is the temperature."
+    )
+    return "\n".join(
+        [habit, "", "\b", "Other commands, each with its own --help:", *lines, "", "\b", tab]
+    )
 
 
 generate.epilog = _list_commands()

@@ -12,7 +12,7 @@ sampler = flags.together(
         "--temperature",
         type=float,
         metavar="X",
-        help="Default: the file's, or 0.7. 0 is greedy.",
+        help="Default: the file's, or 0.7. 0 is greedy. For threads, see --threads.",
     ),
     click.option("--top-k", type=int, metavar="N", help="Default: the file's, or 40. 0 is off."),
     click.option("--top-p", type=float, metavar="X", help="Default: the file's, or 0.9. 1 is off."),
