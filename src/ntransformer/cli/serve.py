@@ -100,8 +100,10 @@ def serve(**given: Any) -> None:
     from ntransformer.options.loading import parse_size
     from ntransformer.server.app import Service
     from ntransformer.server.intake import Limits
+    from ntransformer.server.leftovers import sweep, use_one_heap
     from ntransformer.server.listener import Server, listen
 
+    use_one_heap()
     options, loading = flags.read_options(given), prompting.read_loading(given)
     recipe = Recipe(options, loading, chooses_parallel=given["parallel"] is None)
     defaults, access, quiet = prompting.read_defaults(given), _access(given), given["quiet"]
@@ -117,6 +119,7 @@ def serve(**given: Any) -> None:
             models = _models(given, recipe, bars)
         cleanup.enter_context(interrupt.ends_the_process())
         service = cleanup.enter_context(closing(Service(models, defaults, access, limits, idle)))
+        sweep()
         # Before any load, since a frozen model could never be collected.
         gc.freeze()
         if len(models) == 1:

@@ -91,53 +91,49 @@ class Exchange(Response):
         return count_tokens(self._desk.prompters.of(model), parse_json(body), self._desk.defaults)
 
     async def _generate(self, model: Served, place: Place) -> str:
-        switch, framing, loop = self._desk.switch, None, asyncio.get_running_loop()
-        if must_wait := not switch.is_open_to(model):
-            # A bad request is not worth a load. Only its bytes wait, which are far smaller.
-            framing = await place.run(partial(self._preview, model))
-        settled, asked = loop.create_future(), time.monotonic()
+        lease, request = Lease(model), self._request
+        try:
+            if not self._desk.switch.enter(lease):
+                # A bad request is not worth a load. Only its bytes wait, which are far smaller.
+                await self._wait(lease, place, await place.run(partial(self._preview, model)))
+            prepared = await place.run(partial(self._prepare, lease))
+            place.body = b""
+            return await prepared.send(place.gone, request.scope, request.receive, self._send)
+        finally:
+            self._desk.switch.release(lease)
+
+    def _preview(self, model: Served, body: bytes) -> Framing | None:
+        return preview(self._url, parse_json(body), model.name, self._desk.defaults)
+
+    async def _wait(self, lease: Lease, place: Place, stream: Framing | None) -> None:
+        """A stream's headers wait for its first silence, so that a quick fault gets its status."""
+        loop, began = asyncio.get_running_loop(), time.monotonic()
+        settled = loop.create_future()
 
         def tell() -> None:
             with suppress(RuntimeError):  # the event loop has closed
                 loop.call_soon_threadsafe(settled.set_result, None)
 
-        lease = Lease(model, tell)
-        try:
-            switch.ask(lease)
-            try:
-                await self._wait(settled, place, framing)
-            finally:
-                self._record.waited = time.monotonic() - asked if must_wait else None
-            if lease.refusal:
-                raise lease.refusal
-            prepared = await place.run(partial(self._prepare, lease))
-            place.body = b""
-            request = self._request
-            return await prepared.send(place.gone, request.scope, request.receive, self._send)
-        finally:
-            switch.release(lease)
-
-    def _preview(self, model: Served, body: bytes) -> Framing | None:
-        return preview(self._url, parse_json(body), model.name, self._desk.defaults)
-
-    async def _wait(
-        self, settled: asyncio.Future[None], place: Place, framing: Framing | None
-    ) -> None:
-        """A stream's headers wait for its first silence, so that a quick fault gets its status."""
-        while True:
+        self._desk.switch.queue(lease, tell)
+        while not settled.done():
             await asyncio.wait(
                 (settled, place.gone),
-                timeout=answer.KEEP_ALIVE_SECONDS if framing else None,
+                timeout=answer.KEEP_ALIVE_SECONDS,
                 return_when=asyncio.FIRST_COMPLETED,
             )
+            self._record.waited = time.monotonic() - began
             place.check_is_there()
-            if settled.done() or framing is None:
-                return
-            if self._begun is None:
-                self._begun = framing
-                await begin_stream(self._send)
-            alive = framing.encode(framing.opening()) + framing.keep_alive()
-            await send_body(self._send, alive, is_last=False)
+            if stream and not settled.done():
+                await self._keep_alive(stream)
+        if lease.refusal:
+            raise lease.refusal
+
+    async def _keep_alive(self, stream: Framing) -> None:
+        if self._begun is None:
+            self._begun = stream
+            await begin_stream(self._send)
+        alive = stream.encode(stream.opening()) + stream.keep_alive()
+        await send_body(self._send, alive, is_last=False)
 
     def _prepare(self, lease: Lease, body: bytes) -> Answer:
         desk, loaded = self._desk, self._desk.switch.loaded

@@ -2,16 +2,28 @@
 
 import ctypes
 import gc
+import platform
 
-_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None)
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_M_ARENA_MAX = -8
+
+
+def use_one_heap() -> None:
+    """To be called before any thread starts.
+
+    glibc gives threads heaps of their own, and `sweep` cannot shorten those. Each would grow to
+    the most that a load ever took in it. Under the interpreter's lock, sharing one costs little.
+    """
+    if _GLIBC is not None:
+        _GLIBC.mallopt(_M_ARENA_MAX, 1)
 
 
 def sweep() -> None:
     """The next model is planned from the memory that is free, so none may be freed late.
 
-    Weights go with the last reference to them, which cycles hold. A tokenizer is many small blocks
-    of glibc's heap, which keeps them unless it is asked.
+    An engine's parts refer to each other, and a tokenizer is many small blocks, which glibc keeps
+    unless it is asked.
     """
     gc.collect()
-    if _TRIM is not None:
-        _TRIM(0)
+    if _GLIBC is not None:
+        _GLIBC.malloc_trim(0)

@@ -40,8 +40,6 @@ class Lease:
     """One request's claim on a model. Once it is granted, that model stays until its release."""
 
     model: Served
-    on_settled: Callable[[], None]
-    """Called on any thread, when it is granted or refused."""
     refusal: Error | None = None
 
 
@@ -73,7 +71,8 @@ class Switch:
         self.loaded: Loaded | None = None
         self.loading: Load | None = None
         self._retired: Loaded | None = None
-        self._waiting: list[Lease] = []
+        self._waiting: dict[Lease, Callable[[], None]] = {}
+        """Oldest first."""
         self._granted: set[Lease] = set()
         self._turn_ends = self._linger = self._idle_since = 0.0
         self._stopped = False
@@ -86,14 +85,17 @@ class Switch:
         """Requests whose model has yet to get its turn."""
         return len(self._waiting)
 
-    def is_open_to(self, model: Served) -> bool:
-        """Whether a lease would be granted at once."""
+    def enter(self, lease: Lease) -> bool:
+        """Grants the lease if that can be done at once."""
         with self._changed:
-            return self._may_enter(model, is_next=not self._waiting)
+            if may := self._may_enter(lease.model, is_next=not self._waiting):
+                self._granted.add(lease)
+            return may
 
-    def ask(self, lease: Lease) -> None:
+    def queue(self, lease: Lease, on_settled: Callable[[], None]) -> None:
+        """`on_settled` is called, on any thread, when the lease is granted or refused."""
         with self._changed:
-            self._waiting.append(lease)
+            self._waiting[lease] = on_settled
             self._settle()
 
     def release(self, lease: Lease) -> None:
@@ -102,8 +104,7 @@ class Switch:
             if lease in self._granted:
                 self._granted.remove(lease)
                 self._idle_since = time.monotonic()
-            elif lease in self._waiting:
-                self._waiting.remove(lease)
+            self._waiting.pop(lease, None)
             self._settle()
 
     def install(self, model: Served, engine: Engine, seconds: float) -> None:
@@ -136,17 +137,17 @@ class Switch:
         return is_there and (is_next or time.monotonic() < self._turn_ends)
 
     def _settle(self, everyone_for: Served | None = None) -> None:
-        leases, self._waiting = self._waiting, []
-        for lease in leases:
+        leases, self._waiting = self._waiting, {}
+        for lease, on_settled in leases.items():
             if self._stopped:
                 lease.refusal = StoppedError()
             elif lease.refusal is None:
                 is_next = not self._waiting or lease.model is everyone_for
                 if not self._may_enter(lease.model, is_next=is_next):
-                    self._waiting.append(lease)
+                    self._waiting[lease] = on_settled
                     continue
                 self._granted.add(lease)
-            lease.on_settled()
+            on_settled()
         self._changed.notify()
 
     def _work(self) -> None:
@@ -157,7 +158,7 @@ class Switch:
                 if self._stopped:
                     return
                 if self._waiting:
-                    self.loading = Load(self._waiting[0].model)
+                    self.loading = Load(next(iter(self._waiting)).model)
                 else:
                     self._retire()
             if self.loading:
