@@ -102,7 +102,9 @@ def run(command, model, *more, share=0.5):
 
 
 def warned(caplog):
-    return [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
+    """That a model streams is told at every load, whatever becomes of its draft."""
+    lines = (record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING)
+    return [line for line in lines if "stream from the disk, for about" not in line]
 
 
 def test_a_draft_beside_the_model_is_taken_and_changes_no_token(model, published, caplog):

@@ -13,14 +13,19 @@ import pytest
 from huggingface_hub import constants
 
 from ntransformer.engine import outline_plan
+from ntransformer.engine.loadable import why_not
 from ntransformer.engine.recommendation import Runnable, recommend
 from ntransformer.formats import quant
+from ntransformer.formats.gguf.model_file import open_model
 from ntransformer.hardware.machine import Machine
 from ntransformer.planning.rates import Rates
 from ntransformer.sources.hub_headers import headers_folder
+from ntransformer.sources.outlines import Outlines
+from ntransformer.sources.resolve import resolve
 from ntransformer.sources.store import DEFAULT_MODEL, models_folder
 from tests.formats import raw
 from tests.models.checkpoints import LLAMA31
+from tests.models.seeded import recipes, write_checkpoint
 from tests.sources.mock_hub import COMMIT
 from tests.sources.sparse import write_sparse
 from tests.support.tiny import write_tiny
@@ -281,6 +286,20 @@ def test_safetensors_are_planned_and_tokenized_as_their_conversion(command, hub)
     assert default == local and found.items() >= local.items()
     assert folder["ram_bytes"] == local["ram_bytes"]
     assert ids == command("tokenize", "-m", path, *text).out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", recipes())
+def test_the_outline_of_each_familys_checkpoint_is_its_conversion(command, hub, tmp_path, family):
+    folder = write_checkpoint(tmp_path / "M-GGUF", recipes()[family])
+    hub.files = {path.name: path.read_bytes() for path in folder.iterdir()}
+    outline, fault = Outlines().open(folder), why_not(folder)
+    converted = open_model(resolve(folder))
+    assert (outline.tensors, fault) == (converted.tensors, None)
+    if any(".ple." in key for key in converted.metadata):
+        assert "n-gram table" in command("plan", "-m", NAME, status=1).err
+    else:
+        assert Outlines().open(NAME).tensors == converted.tensors
 
 
 @pytest.mark.slow

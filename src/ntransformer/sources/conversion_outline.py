@@ -19,15 +19,14 @@ from ntransformer.sources.hub_headers import headers_folder, safetensors_names
 from ntransformer.sources.store import writing_to
 
 
-def outline_of_folder(folder: Path, name: str) -> ModelFile:
-    """`name` is that of the file that it would become."""
+def outline_of_folder(folder: Path, type: str) -> ModelFile:
     shape, stored = read_config(folder), read_tensors(folder)
     shape = with_stored_hashes(folder, with_stored_head(shape, stored), stored)
     find_parts(folder, shape, stored)
-    return _outline(folder, shape, "q8_0", folder.resolve().name, name)
+    return _outline(folder, shape, type, folder.resolve().name)
 
 
-def outline_of_repository(revision: Revision, type: str, name: str) -> ModelFile:
+def outline_of_repository(revision: Revision, type: str) -> ModelFile:
     folder = _settings(revision)
     shape = read_config(folder)
     if shape.ngrams is not None:
@@ -39,7 +38,7 @@ def outline_of_repository(revision: Revision, type: str, name: str) -> ModelFile
     names = index if isinstance(index, dict) else safetensors_names(revision, WEIGHTS)
     # Only which tensors there are decides whether it has a draft head.
     shape = with_stored_head(shape, dict.fromkeys(names, Stored(folder, "F32", (), 0)))
-    return _outline(folder, shape, type, revision.repo.partition("/")[2], name)
+    return _outline(folder, shape, type, revision.repo.partition("/")[2])
 
 
 def vocabulary_of(checkpoint: Path | Revision) -> dict[str, object]:
@@ -53,7 +52,7 @@ def _settings(revision: Revision) -> Path:
         return revision.fetch_settings(parent)
 
 
-def _outline(folder: Path, shape: Shape, type: str, title: str, name: str) -> ModelFile:
+def _outline(folder: Path, shape: Shape, type: str, title: str) -> ModelFile:
     mix = MIXES[type]
     metadata = {
         **shape.metadata(),
@@ -63,4 +62,5 @@ def _outline(folder: Path, shape: Shape, type: str, title: str, name: str) -> Mo
         **vocabulary_of(folder),
     }
     tensors = writer.lay_out(metadata, converter._tensors(shape, mix.base))
+    name = f"{title}-{type.upper()}.gguf"
     return ModelFile((folder,), MappingProxyType(metadata), MappingProxyType(tensors), name)

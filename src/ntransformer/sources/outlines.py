@@ -38,7 +38,6 @@ class _Published:
 class _Unconverted:
     checkpoint: "Path | Revision"
     type: str
-    target: Path
 
 
 class Outlines:
@@ -61,12 +60,12 @@ class Outlines:
                 headers = (gguf_header(revision, shard) for shard in shards)
                 file = from_headers(headers, tuple(kept_header(revision, n) for n in shards))
                 return replace(file, outline_of=PurePosixPath(shards[0]).name)
-            case _Unconverted(checkpoint, type, target):
+            case _Unconverted(checkpoint, type):
                 from ntransformer.sources import conversion_outline
 
                 if isinstance(checkpoint, Path):
-                    return conversion_outline.outline_of_folder(checkpoint, target.name)
-                return conversion_outline.outline_of_repository(checkpoint, type, target.name)
+                    return conversion_outline.outline_of_folder(checkpoint, type)
+                return conversion_outline.outline_of_repository(checkpoint, type)
             case path:
                 return open_model(path)
 
@@ -137,14 +136,14 @@ class Outlines:
         if not resolve.is_checkpoint(path):
             return path
         target = resolve.conversion_of_folder(path, self._models)
-        return target if resolve.is_whole(target) else _Unconverted(path, "q8_0", target)
+        return target if resolve.is_whole(target) else _Unconverted(path, "q8_0")
 
     def _on_the_hub(self, repo: str, quant: str) -> Path | _Published | _Unconverted:
         revision = self.revision(repo)
         if not (shards := hub_names.choose_files(repo, quant, revision.files)):
             type = resolve.type_to_convert(repo, quant)
             target = resolve.conversion_of(repo, quant, self._models)
-            return target if resolve.is_whole(target) else _Unconverted(revision, type, target)
+            return target if resolve.is_whole(target) else _Unconverted(revision, type)
         if len(shards) > MAX_SHARDS:
             raise ModelError(f"{shards[0]} has {len(shards)} shards; the limit is {MAX_SHARDS}.")
         ours = store.repository_folder(repo, self._models)
