@@ -70,7 +70,7 @@ export class Chat {
 
   /** Shows that version of a turn, and the latest of what followed it. */
   choose(turn) {
-    this.leaf = this.#newest((each) => this.path(each).includes(turn)).id;
+    this.leaf = this.#newest((each) => this.path(each).includes(turn))?.id;
   }
 
   #newest(test = () => true) {

@@ -29,7 +29,7 @@ export function setChildren(parent, children) {
 }
 
 export function setTerms(list, rows) {
-  list.replaceChildren(...rows.flatMap(([name, value]) => [make("dt", {}, name), make("dd", {}, value)]));
+  list.replaceChildren(...rows.map(([name, value]) => make("div", {}, make("dt", {}, name), make("dd", {}, value))));
 }
 
 /** Enter submits, unless it is Shift+Enter or confirms an input method's word. */

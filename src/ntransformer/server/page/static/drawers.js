@@ -9,6 +9,9 @@ for (const [id, query] of Object.entries(ROOM)) {
   const room = matchMedia(query);
   room.onchange = () => ($(id).popover = room.matches ? null : "auto");
   room.onchange();
+  $(id).ontoggle = () => {
+    document.querySelector("main").classList.toggle("covered", Boolean(document.querySelector(":popover-open")));
+  };
 }
 
 export function openDrawer(id) {

@@ -125,6 +125,7 @@ async function answer(turn, replaced) {
   await ended;
   removeEventListener("pagehide", save);
   own.reply = null;
+  own.choose(turn); // another tab may have gone on from it
   save();
   draw();
   announce(turn.error || "The reply has ended.");

@@ -7,8 +7,8 @@ import MarkdownIt from "./vendor/markdown-it.esm.min.mjs";
 import DOMPurify from "./vendor/purify.es.mjs";
 
 const LINK = /^(?:https?:\/\/|mailto:)/i;
-/** Some grammars take quadratic time on a long line. Past either limit, code has no colours. */
-const MOST_HIGHLIGHTED = 50_000, LONGEST_LINE = 2000;
+/** Some grammars take quadratic time on a long word or line. Past a limit, code has no colours. */
+const MOST_HIGHLIGHTED = 50_000, TOO_LONG = /\w{200}|^.{2000}/m;
 const ALLOWED = {
   ALLOWED_TAGS: "a blockquote br code em h1 h2 h3 h4 h5 h6 hr li ol p pre s span strong table tbody td th thead tr ul".split(" "),
   ALLOWED_ATTR: ["class", "href", "start", "title"],
@@ -47,7 +47,7 @@ rules.th_open = rules.td_open = (tokens, index) => {
 };
 
 function highlight(code, language) {
-  const isSmall = code.length <= MOST_HIGHLIGHTED && code.split("\n").every((line) => line.length <= LONGEST_LINE);
+  const isSmall = code.length <= MOST_HIGHLIGHTED && !TOO_LONG.test(code);
   return isSmall && hljs.getLanguage(language) ? hljs.highlight(code, { language, ignoreIllegals: true }).value : "";
 }
 

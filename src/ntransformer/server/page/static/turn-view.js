@@ -65,7 +65,8 @@ export class TurnView {
       "They stay here, but the model no longer sees them.");
 
     parts.thought.hidden = !turn.reasoning;
-    setText(parts.summary, isRunning && !turn.answer ? "Thinking…" : "Reasoning");
+    const isThinking = parts.summary.classList.toggle("waiting", isRunning && !turn.answer);
+    setText(parts.summary, isThinking ? "Thinking…" : "Reasoning");
     this.#showReasoning();
     this.#answer.show(turn.answer, !isRunning);
 
