@@ -40,13 +40,23 @@ def output(tmp_path):
 
 @pytest.fixture
 def run(path, tmp_path, output):
-    def run(content, output=output, progress=silent, path=path, prompt_cache=None):
-        source = tmp_path / "in.jsonl"
+    def run(content, output=output, progress=silent, path=path, *, name="in.jsonl", **how):
+        source = tmp_path / name
         source.write_bytes(content if isinstance(content, bytes) else content.encode())
-        loading = {"chat_template": None, "tokenizer_pre": None, "prompt_cache": prompt_cache}
+        loading = {
+            "chat_template": None,
+            "tokenizer_pre": None,
+            "prompt_cache": how.pop("prompt_cache", None),
+        }
         options = Options(device="cpu", threads=1)
-        setup = Setup(model=str(path), options=options, parallel=None, loading=loading, defaults={})
-        return run_job(source, output, setup, None, progress)
+        setup = Setup(
+            model=str(path),
+            options=options,
+            parallel=None,
+            loading=loading,
+            defaults=how.pop("defaults", {}),
+        )
+        return run_job(source, output, setup, None, progress, **how)
 
     return run
 
@@ -242,6 +252,7 @@ def test_the_command_takes_defaults_and_sums_up(cli, path, tmp_path, output):
 
 def test_a_row_that_an_earlier_release_could_not_decode_stays_answered(run, output, monkeypatch):
     row = '{"prompt": "Où est la gare ? Ça coûte très cher.", "max_tokens": 1}\n'.encode("cp1252")
+    row += b'{"prompt": "a", "max_tokens": 1}\n'
     with monkeypatch.context() as earlier:
         earlier.setattr("ntransformer.text.files._encoding", lambda data: "utf_8")
         assert run(row).failed_rows == 1

@@ -13,6 +13,7 @@ import pytest
 
 from ntransformer.jobs.cluster import import_ray, without_dashboard
 from tests.jobs.test_batch import answers, prompts, records
+from tests.jobs.test_formats import saved, table
 from tests.server.live import until
 
 pytestmark = pytest.mark.load
@@ -59,6 +60,35 @@ def test_twenty_kills_leave_each_row_once(cli, job, tmp_path):
     assert 0 < size(output) < whole
     cli(*job("killed", 3000))
     assert answers(output) == answers(tmp_path / "clean")
+
+
+@pytest.mark.parametrize(
+    ("name", "ending", "order"),
+    [("in.csv", "csv", ["--ordered"]), ("in.txt", "jsonl", ["--ordered"]), ("in.csv", "csv", [])],
+)
+def test_kills_leave_each_row_once_in_any_format(cli, path, tmp_path, name, ending, order):
+    rows, chance = 600, random.Random(0)
+    cells = [["prompt", "max_tokens"], *([f'"é",\n{n}', 1 + n * 7 % 9] for n in range(rows))]
+    lines = "".join(f"é {n}\n" for n in range(rows))
+    (source := tmp_path / name).write_text(saved(cells) if name == "in.csv" else lines)
+    clean, killed = (tmp_path / f"{each}.{ending}" for each in ("clean", "killed"))
+    flags = ("-m", path, "--device", "cpu", "--threads", 1, "-q", "-n", 5, "--parallel", 4, *order)
+    cli("batch", source, "-o", clean, *flags)
+    for _ in range(3):
+        goal = size(killed) + chance.randrange(1, size(clean) // 20)
+        with cli.start("batch", source, "-o", killed, *flags) as process:
+            until(lambda: size(killed) >= goal)  # noqa: B023
+            process.kill()
+        os.truncate(killed, max(0, size(killed) - chance.randrange(400)))
+    assert 0 < size(killed) < size(clean)
+    cli("batch", source, "-o", killed, *flags)
+    if ending == "csv":
+        found, expected = table(killed), sorted(table(clean), key=lambda row: int(row["row"]))
+        assert (found if order else sorted(found, key=lambda row: int(row["row"]))) == expected
+        assert [int(row["row"]) for row in expected] == list(range(1, rows + 1))
+    else:
+        assert answers(killed) == answers(clean)
+        assert list(records(killed)) == [f"row-{n + 1}" for n in range(rows)]
 
 
 @pytest.fixture

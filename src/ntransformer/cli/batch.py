@@ -13,7 +13,15 @@ from ntransformer.cli.bars import Bars
 
 @click.command()
 @click.argument("source", metavar="IN")
-@click.option("-o", "--output", required=True, metavar="OUT", help="Results are appended here.")
+@click.option(
+    "-o",
+    "--output",
+    required=True,
+    metavar="OUT",
+    help="Results are appended here: as CSV if it is named *.csv, and else as JSON Lines.",
+)
+@click.option("--ordered", is_flag=True, help="Leave the results in the input's order.")
+@click.option("--chat", is_flag=True, help="Send each prompt as a user's message.")
 @flags.model
 @click.option(
     "--parallel",
@@ -30,8 +38,9 @@ from ntransformer.cli.bars import Bars
 def batch(**given: Any) -> None:
     """Answer a file of requests, many in each pass.
 
-    IN has a JSON object on each line: an OpenAI batch request, {"prompt": ...} or
-    {"messages": ...}. To resume, run the same command again.
+    IN is CSV with a prompt column, plain text with a prompt on each line, or JSON Lines of
+    OpenAI batch requests, {"prompt": ...} or {"messages": ...}. To resume, run the same command
+    again.
     """
     from ntransformer.formats.gguf.model_file import user_path
     from ntransformer.jobs.job import run_job
@@ -48,9 +57,11 @@ def batch(**given: Any) -> None:
     # Ray prints its news on stdout, and has processes of its own to stop after Ctrl-C.
     manner = redirect_stdout(sys.stderr) if ray else interrupt.ends_the_process()
     with Bars(given["quiet"]) as bars, manner:
-        summary = run_job(source, output, setup, ray, bars)
+        summary = run_job(
+            source, output, setup, ray, bars, ordered=given["ordered"], chat=given["chat"]
+        )
     if given["as_json"]:
-        console.write_json(asdict(summary))
+        console.write_json(asdict(summary) | {"first_error": summary.first_error or None})
     if not given["quiet"]:
         resumed = f" ({summary.resumed_rows:,} from before)" if summary.resumed_rows else ""
         speed = console.rate(summary.new_tokens / summary.seconds if summary.seconds else 0)
@@ -60,5 +71,6 @@ def batch(**given: Any) -> None:
         )
     if summary.failed_rows:
         console.tell(
-            f'Warning: {summary.failed_rows:,} of the rows failed. See their "error" in {output}.'
+            f'Warning: {summary.failed_rows:,} of the rows failed. See their "error" in {output}. '
+            + summary.first_error
         )

@@ -11,8 +11,9 @@ from time import perf_counter
 from ntransformer.engine.loading import Source
 from ntransformer.errors import InputError
 from ntransformer.jobs import local
+from ntransformer.jobs.input_file import InputFile
 from ntransformer.jobs.results_file import ResultsFile
-from ntransformer.jobs.rows import Row, count_rows, read_rows
+from ntransformer.jobs.rows import Row
 from ntransformer.jobs.setup import Setup
 from ntransformer.progress import Progress
 
@@ -31,26 +32,51 @@ class Summary:
     failed_rows: int
     new_tokens: int
     seconds: float
+    first_error: str = ""
+    """With its row's number."""
 
 
 def run_job(
-    source_path: Path, output: Path, setup: Setup, ray: str | None, progress: Progress
+    source_path: Path,
+    output: Path,
+    setup: Setup,
+    ray: str | None,
+    progress: Progress,
+    *,
+    ordered: bool = False,
+    chat: bool = False,
 ) -> Summary:
     if source_path.exists() and output.exists() and source_path.samefile(output):
         raise InputError(f"The output is the input, {source_path}. Give -o another file.")
-    if source_path.exists() and not (source_path.is_file() or source_path.is_dir()):
-        raise InputError(f"{source_path} cannot be read twice. Save the rows to a file first.")
-    rows = count_rows(source_path)
-    source = Source(setup.model, progress)
+    requests = InputFile(source_path, chat=chat)
+    summary = _answer(requests, output, setup, ray, progress)
+    # By their names, since either file may have been saved over since it was opened.
+    with closing(ResultsFile(output, requests.rows)) as results:
+        if next(results.pending(requests), None):
+            raise results.changed()
+        if ordered:
+            results.sort()
+        if results.failed == requests.rows:
+            raise InputError(
+                f"No row of {source_path} could be answered. {results.first_error}\n"
+                f"{output} has each row's error. Delete it before you try again."
+            )
+    return replace(summary, first_error=results.first_error)
+
+
+def _answer(
+    requests: InputFile, output: Path, setup: Setup, ray: str | None, progress: Progress
+) -> Summary:
+    source, rows = Source(setup.model, progress), requests.rows
     with ExitStack() as cleanup:
         results = cleanup.enter_context(closing(ResultsFile(output, rows)))
-        sample, resumed = _sample(results.pending(read_rows(source_path))), results.done
+        sample, resumed = _sample(results.pending(requests)), results.done
         if others := results.models - {source.name}:
             log.warning("%s holds results from %s. They are kept.", output, min(others))
         if not sample:
             return Summary(rows, resumed, results.failed, 0, 0.0)
         workload = setup.survey(source, sample, rows - resumed)
-        pending = results.pending(read_rows(source_path))
+        pending = results.pending(requests)
         if ray is None:
             engine = cleanup.enter_context(closing(setup.start(source, workload)))
             steps = local.answer(engine, setup.defaults, pending)
@@ -66,18 +92,9 @@ def run_job(
                 progress("batch", results.done, rows)
         if results.done < rows:
             raise InputError(
-                f"{source_path} grew shorter while it was read. Run the command again."
+                f"{requests.path} grew shorter while it was read. Run the command again."
             )
-        summary = Summary(rows, resumed, results.failed, results.tokens, perf_counter() - began)
-    _confirm(source_path, output, rows)
-    return summary
-
-
-def _confirm(source_path: Path, output: Path, rows: int) -> None:
-    """By their names, since either file may have been saved over since it was opened."""
-    with closing(ResultsFile(output, rows)) as results:
-        if next(results.pending(read_rows(source_path)), None):
-            raise results.changed()
+        return Summary(rows, resumed, results.failed, results.tokens, perf_counter() - began)
 
 
 def _sample(rows: Iterable[Row]) -> list[Row]:

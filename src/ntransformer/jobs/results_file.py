@@ -1,35 +1,40 @@
 """A batch's output. It is the only record of what is done, so no kill can put two out of step.
 
-Each line's id holds its row's number and checksum. Version 1 of that form is `_ID`.
+Each record's id holds its row's number and checksum.
 """
 
 import fcntl
-import json
 import os
-import re
 import stat
 from array import array
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
-from ntransformer.errors import InputError, StorageError
-from ntransformer.jobs.rows import ID_PREFIX, Record, Row
+import numpy as np
 
-_START = f'{{"id":"{ID_PREFIX}'.encode()
-_HEAD_BYTES = 64
-_ID = re.compile(rf"{ID_PREFIX}([1-9]\d{{0,11}})_([0-9a-f]{{8}})")
+from ntransformer.errors import InputError, StorageError
+from ntransformer.jobs.input_file import SPREADSHEET_SUFFIXES
+from ntransformer.jobs.output_formats import HEAD_BYTES, Csv, Entry, Format, JsonLines
+from ntransformer.jobs.rows import ID_PREFIX, Record, Row
+from ntransformer.stored import atomic_write
 
 
 class ResultsFile:
     """Holds the file's lock, and four bytes for each row. `rows` counts those of the input."""
 
     def __init__(self, path: Path, rows: int) -> None:
+        if path.suffix.lower() in SPREADSHEET_SUFFIXES:
+            raise InputError(f"A batch cannot write {path.suffix} files. Give -o a name in .csv.")
         self._path, self._rows = path, rows
+        self._format: Format = Csv() if path.suffix.lower() == ".csv" else JsonLines()
         self._checksums = array("I", bytes(4 * (rows + 1)))
         self.done = self.failed = self.tokens = 0
         """`tokens` counts those of this run only."""
         self.models: set[str] = set()
         """That gave the results already there."""
+        self.first_error = ""
+        """Of those results."""
         try:
             self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
         except OSError as error:
@@ -57,7 +62,8 @@ class ResultsFile:
         """They are on the disk when this returns."""
         if not records:
             return
-        data = memoryview(b"".join(record.line for record in records))
+        header = b"" if self._size else self._format.header
+        data = memoryview(header + b"".join(map(self._format.encode, records)))
         try:
             if not self._is_as_it_was_left():
                 raise self.changed()
@@ -68,8 +74,29 @@ class ResultsFile:
         except OSError as error:
             raise self._failure(error) from None
         self.done += len(records)
-        self.failed += sum(record.failed for record in records)
-        self.tokens += sum(record.tokens for record in records)
+        self.failed += sum(bool(record.cells.error) for record in records)
+        self.tokens += sum(record.cells.completion_tokens for record in records)
+
+    def sort(self) -> None:
+        """Into the input's order, by a copy that takes the file's place once it is whole.
+
+        Nothing can be appended afterwards.
+        """
+        try:
+            places = np.fromiter(
+                ((entry.row, start, size) for entry, start, size in self._entries()), (np.int64, 3)
+            )
+            if np.all(np.diff(places[:, 0]) >= 0):
+                return
+            mode = stat.S_IMODE(os.fstat(self._descriptor).st_mode)
+            with atomic_write(self._path.resolve(), durable=True, mode=mode) as copy:
+                copy.write(self._format.header)
+                for _, start, size in places[np.argsort(places[:, 0], kind="stable")]:
+                    copy.write(os.pread(self._descriptor, size, start))
+                if not self._is_as_it_was_left():
+                    raise self.changed()
+        except OSError as error:
+            raise self._failure(error) from None
 
     def close(self) -> None:
         os.close(self._descriptor)
@@ -97,42 +124,52 @@ class ResultsFile:
             raise InputError(
                 f"Another batch is writing to {self._path}. Wait for it, or give another -o."
             ) from None
-        with os.fdopen(self._descriptor, "rb", closefd=False) as file:
-            # The first bytes alone, so that a model given by mistake is not read into memory.
-            if not _begins_a_record(file.read(_HEAD_BYTES)):
+        # The first bytes alone, so that a model given by mistake is not read into memory.
+        head = os.pread(self._descriptor, HEAD_BYTES, 0).rstrip(b"\0")
+        if not self._format.begins(head):
+            # Release 0.1.0 wrote JSON Lines under any name.
+            self._format = JsonLines()
+            if not self._format.begins(head):
                 raise InputError(f"{self._path} is not a result of this command. Give another -o.")
-            file.seek(0)
-            for number, line in enumerate(file, 1):
-                if line.endswith(b"\n"):
-                    self._note(number, line)
-                # A kill can cut a line short, and a loss of power can leave zeros in its place.
-                elif _begins_a_record(line.rstrip(b"\0")[:_HEAD_BYTES]):
-                    os.ftruncate(self._descriptor, file.tell() - len(line))
-                else:
-                    raise self._foreign(number)
-        folder = os.open(self._path.absolute().parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+        for entry, _, _ in self._entries():
+            self._note(entry)
+        # Not every file system can sync a folder, nor may everyone read it.
+        with suppress(OSError):
+            folder = os.open(self._path.absolute().parent, os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
 
-    def _note(self, number: int, line: bytes) -> None:
-        if line.isspace():
-            return
-        try:
-            record = json.loads(line)
-            match, failed = _ID.fullmatch(record["id"]), record["error"] is not None
-            if not failed:
-                self.models.add(record["response"]["body"]["model"])
-        except (ValueError, LookupError, TypeError, RecursionError):
-            match = None
-        if match is None:
-            raise self._foreign(number)
-        if (row := int(match[1])) > self._rows:
-            raise self._other_input(row)
-        if not self._checksums[row]:
-            self.done, self.failed = self.done + 1, self.failed + failed
-        self._checksums[row] = int(match[2], 16)
+    def _entries(self) -> Iterator[tuple[Entry, int, int]]:
+        """Each with its place and size. A last one that is not whole is removed."""
+        start, line = 0, 1
+        with os.fdopen(self._descriptor, "rb", closefd=False) as file:
+            file.seek(0)
+            for data, is_whole in self._format.split(file):
+                if is_whole:
+                    try:
+                        entry = self._format.decode(data)
+                    except ValueError:
+                        raise self._foreign(line) from None
+                    yield from [(entry, start, len(data))] if entry else ()
+                # A kill can cut it short, and a loss of power can leave zeros in its place.
+                elif self._format.is_cut(data.rstrip(b"\0")):
+                    os.ftruncate(self._descriptor, start)
+                else:
+                    raise self._foreign(line)
+                start, line = start + len(data), line + data.count(b"\n")
+
+    def _note(self, entry: Entry) -> None:
+        if entry.row > self._rows:
+            raise self._other_input(entry.row)
+        if entry.error is not None:
+            self.first_error = self.first_error or f"Row {entry.row}: {entry.error:.300}"
+        elif entry.model is not None:
+            self.models.add(entry.model)
+        if not self._checksums[entry.row]:
+            self.done, self.failed = self.done + 1, self.failed + (entry.error is not None)
+        self._checksums[entry.row] = entry.checksum
 
     def _foreign(self, line: int) -> InputError:
         return InputError(
@@ -151,8 +188,3 @@ class ResultsFile:
             f"Cannot write to {self._path}: {error.strerror}. "
             "Mend that and run the same command again: finished rows are kept."
         )
-
-
-def _begins_a_record(head: bytes) -> bool:
-    """White space does not count, since the file may have been through jq."""
-    return _START.startswith(b"".join(head.split())[: len(_START)])

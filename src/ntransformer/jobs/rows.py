@@ -2,26 +2,35 @@
 
 import re
 import secrets
+import unicodedata
 import zlib
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ntransformer.engine.generation import Delta
 from ntransformer.errors import Error, InputError, StorageError
 from ntransformer.protocol.api_errors import ApiError
-from ntransformer.protocol.bodies import dump_json, parse_json
+from ntransformer.protocol.bodies import Json, dump_json, parse_json
 from ntransformer.protocol.request_parser import CHAT, TEXT, URLS, RequestParser
 from ntransformer.protocol.response_builder import ResponseBuilder
-from ntransformer.text.files import read_lines
 
 ID_PREFIX = "batch_req_"
+
+LONGEST_COPY = 32_000
+"""Of a prompt beside its answer. A spreadsheet's cell holds little more."""
+
+_ESCAPE = re.compile(r"(\\u....|\\.)")
 
 
 class Row(NamedTuple):
     number: int
     """From 1. Blank lines do not count."""
     text: str
+    """The request, as JSON."""
+    fault: str = ""
+    """Why it cannot be answered, if a table's cells show that."""
+    is_chat: bool = False
+    """A bare prompt is a user's message."""
 
     @property
     def checksum(self) -> int:
@@ -36,31 +45,31 @@ class Row(NamedTuple):
         return not self.text.isascii() and checksum == self._replace(text=misread).checksum
 
 
+class Cells(NamedTuple):
+    """A record as a table has it. For a row with several answers, theirs hold a JSON list."""
+
+    row: int
+    custom_id: str
+    prompt: str
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: str = ""
+    finish_reason: str = ""
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    error: str = ""
+    model: str = ""
+    id: str = ""
+
+
 class Record(NamedTuple):
-    """A line of the output."""
-
     line: bytes
-    failed: bool = False
-    tokens: int = 0
+    cells: Cells
 
 
-def read_rows(path: Path) -> Iterator[Row]:
-    texts = (text for line in read_lines(path) if (text := line.strip()))
-    return (Row(number, text) for number, text in enumerate(texts, 1))
-
-
-def count_rows(path: Path) -> int:
-    """Refuses one JSON document, whose every line would otherwise get an error of its own."""
-    rows = read_rows(path)
-    first = next(rows, Row(0, ""))
-    count = first.number + sum(1 for _ in rows)
-    is_list = re.match(r"\[\s*\{", first.text) and (count == 1 or not first.text.endswith("]"))
-    if is_list or first.text in ("[", "{"):
-        raise InputError(
-            f"{path} is one JSON document, but a batch has an object on each line. "
-            f"Convert it with: jq -c '[.] | flatten(1)[]'"
-        )
-    return count
+def read_request(text: str) -> tuple[str, Json]:
+    """The URL and the body."""
+    return _request(_parse(text))
 
 
 class Task:
@@ -70,6 +79,7 @@ class Task:
         self._row = row
         self._custom_id: object = f"row-{row.number}"
         self._builder: ResponseBuilder | None = None
+        self._prompt = ""
         self.record: Record | None = None
         try:
             url, body = self._read()
@@ -90,32 +100,83 @@ class Task:
             self._fail(error)
             return self.record
         if self._builder.done:
-            body = self._builder.response()
-            response = {"status_code": 200, "request_id": secrets.token_hex(12), "body": body}
-            tokens = sum(len(each.result().tokens) for each in self.generations)
-            self.record = Record(self._line(response, None), tokens=tokens)
+            self._succeed(self._builder.response())
         return self.record
 
-    def _read(self) -> tuple[str, dict[str, Any]]:
-        given = parse_json(self._row.text)
-        if not isinstance(given, dict):
-            raise InputError('A row must be a JSON object, such as {"prompt": "Hello"}.')
+    def _read(self) -> tuple[str, Json]:
+        given = _parse(self._row.text)
         named = (given[key] for key in ("custom_id", "id") if isinstance(given.get(key), str | int))
         self._custom_id = next(named, self._custom_id)
-        body = given.get("body", given)
-        url = given.get("url") if "body" in given else None
-        if url not in (None, *URLS):
-            raise InputError(f"The url {url!r:.60} is not supported. Use {', '.join(URLS)}.")
-        if not isinstance(body, dict) or not (url or body.keys() & {"prompt", "messages"}):
-            raise InputError('A row needs a "prompt" or "messages", by itself or in a "body".')
-        return url or (CHAT if "messages" in body else TEXT), body | {"stream": False}
+        self._prompt = _last_text(given)[:LONGEST_COPY]
+        if self._row.fault:
+            raise InputError(self._row.fault)
+        url, body = _request(given)
+        if self._row.is_chat and "body" not in given and url == TEXT:
+            return CHAT, body | {"messages": [{"role": "user", "content": body["prompt"]}]}
+        return url, body
+
+    def _succeed(self, body: Json) -> None:
+        results = [generation.result() for generation in self.generations]
+        calls = [
+            [{"name": c.name, "arguments": c.arguments} for c in r.tool_calls] for r in results
+        ]
+        usage = body["usage"]
+        self._finish(
+            {"status_code": 200, "request_id": secrets.token_hex(12), "body": body},
+            None,
+            text=_cell([result.text for result in results]),
+            reasoning=_cell([result.reasoning for result in results]),
+            tool_calls=_cell(calls),
+            finish_reason=_cell([result.finish_reason for result in results]),
+            prompt_tokens=usage.get("prompt_tokens", results[0].stats.prompt_tokens),
+            completion_tokens=sum(len(result.tokens) for result in results),
+            model=body["model"],
+        )
 
     def _fail(self, error: Error) -> None:
-        api_error = ApiError.of(error)
-        line = self._line(None, {"code": api_error.code, "message": api_error.message})
-        self.record = Record(line, failed=True)
+        told = ApiError.of(error)
+        self._finish(None, {"code": told.code, "message": told.message}, error=told.message)
 
-    def _line(self, response: object, error: object) -> bytes:
-        name = f"{ID_PREFIX}{self._row.number}_{self._row.checksum:08x}"
-        fields = {"id": name, "custom_id": self._custom_id, "response": response, "error": error}
-        return dump_json(fields) + b"\n"
+    def _finish(self, response: object, failure: object, **cells: Any) -> None:
+        row, custom_id = self._row, self._custom_id
+        name = f"{ID_PREFIX}{row.number}_{row.checksum:08x}"
+        fields = {"id": name, "custom_id": custom_id, "response": response, "error": failure}
+        table = Cells(row.number, str(custom_id), self._prompt, id=name, **cells)
+        self.record = Record(dump_json(fields) + b"\n", table)
+
+
+def _parse(text: str) -> Json:
+    """Accents that were saved as characters of their own are joined. Escapes stay as they are."""
+    if not unicodedata.is_normalized("NFC", text):
+        text = "".join(unicodedata.normalize("NFC", part) for part in _ESCAPE.split(text))
+    given = parse_json(text)
+    if not isinstance(given, dict):
+        raise InputError('A row must be a JSON object, such as {"prompt": "Hello"}.')
+    return given
+
+
+def _request(given: Json) -> tuple[str, Json]:
+    body = given.get("body", given)
+    url = given.get("url") if "body" in given else None
+    if url not in (None, *URLS):
+        raise InputError(f"The url {url!r:.60} is not supported. Use {', '.join(URLS)}.")
+    if not isinstance(body, dict) or not (url or body.keys() & {"prompt", "messages"}):
+        raise InputError('A row needs a "prompt" or "messages", by itself or in a "body".')
+    return url or (CHAT if "messages" in body else TEXT), body | {"stream": False}
+
+
+def _last_text(part: object) -> str:
+    """Of a request in any dialect: its prompt, or what its last message says."""
+    if isinstance(part, list):
+        return _last_text(part[-1]) if part else ""
+    if isinstance(part, dict):
+        keys = ("body", "messages", "prompt", "input", "content", "text")
+        return _last_text(next((part[key] for key in keys if key in part), None))
+    return part if isinstance(part, str) else ""
+
+
+def _cell(answers: Sequence[object]) -> str:
+    if not any(answers):
+        return ""
+    value = answers[0] if len(answers) == 1 else answers
+    return value if isinstance(value, str) else dump_json(value).decode()

@@ -34,7 +34,7 @@ class Setup:
         """The workload of `rows` rows that are like the sample."""
         template, context = self.loading["chat_template"], self.options.context(source.spec.context)
         prompter = source.prompter(pre=self.loading["tokenizer_pre"], chat_template=template)
-        if template is not None or all(_CHAT.search(row.text) for row in sample):
+        if template is not None or all(row.is_chat or _CHAT.search(row.text) for row in sample):
             prompter.template  # noqa: B018 - a bad or missing one is the job's fault, not a row's
         parser = RequestParser(source.name, prompter, context, self.defaults, can_save=True)
         requests = [g.sequence.request for row in sample for g in Task(row, parser).generations]

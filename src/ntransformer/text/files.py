@@ -6,8 +6,10 @@ import logging
 import math
 import os
 import re
+import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 from ntransformer.errors import InputError
@@ -20,7 +22,8 @@ _ENCODINGS = ("utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252")
 _MOST_CHAOS = 0.2
 """The library's own default limit on how little like text a reading may look."""
 
-_HEAD_BYTES = 4096
+_HEAD_BYTES, _SAMPLE_BYTES = 4096, 1 << 20
+_AS_WINDOWS = "%s is not UTF-8, so it is read as Windows-1252."
 _BAD_BYTE = re.compile("[\udc80-\udcff]")
 
 
@@ -30,7 +33,7 @@ def read_text(path: str | os.PathLike[str]) -> str:
         data = head + file.read()
     encoding = _encoding(data)
     if encoding == "cp1252":
-        log.warning("%s is not UTF-8, so it is read as Windows-1252.", path)
+        log.warning(_AS_WINDOWS, path)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
@@ -42,8 +45,9 @@ def read_text(path: str | os.PathLike[str]) -> str:
 
 
 def read_prompt(path: str | os.PathLike[str]) -> str:
-    """Without the blank lines around it, which its author neither sees nor means the model to."""
-    lines = read_text(path).split("\n")
+    """Without what its author neither sees nor means the model to: blank lines around it, and
+    accents that were saved as characters of their own."""
+    lines = unicodedata.normalize("NFC", read_text(path)).split("\n")
     written = [number for number, line in enumerate(lines) if line.strip()]
     return "\n".join(lines[written[0] : written[-1] + 1]) if written else ""
 
@@ -74,21 +78,26 @@ def given_template(value: str | os.PathLike[str]) -> str:
     return read_template(value) if is_path else value
 
 
-def read_lines(path: str | os.PathLike[str]) -> Iterator[str]:
+def read_lines(path: str | os.PathLike[str], *, warn: bool = False) -> Iterator[str]:
     """The lines of such a file, one at a time. A bad byte becomes a lone surrogate in its line.
 
-    Each line that has one is judged alone, so that it cannot change how the others read.
+    Only a line that has one may be Windows-1252, so that it cannot change how the others read.
     """
     with _opened(path) as (file, head):
         file.seek(0)
         wide = 0 in head  # UTF-16 and UTF-32 have a zero in each line's end.
         how = (_encoding(head), "surrogatepass") if wide else ("utf_8", "surrogateescape")
+        # A short line is too little to judge by.
+        of_file = cache(lambda: _encoding(os.pread(file.fileno(), _SAMPLE_BYTES, 0)))
         try:
             with io.TextIOWrapper(file, *how) as lines:
                 for line in lines:
-                    if not wide and _BAD_BYTE.search(line):
-                        data = line.encode(*how)
-                        line = data.decode("cp1252") if _encoding(data) == "cp1252" else line
+                    data = b"" if wide or not _BAD_BYTE.search(line) else line.encode(*how)
+                    if data and (of_file() == "cp1252" or _encoding(data) == "cp1252"):
+                        line = data.decode("cp1252", "surrogateescape")
+                        if warn:
+                            log.warning(_AS_WINDOWS, path)
+                        warn = False
                     # Files that were joined have a mark at each seam.
                     yield line.removeprefix("\ufeff").removesuffix("\n")
         except UnicodeDecodeError:
@@ -108,7 +117,9 @@ def _opened(path: str | os.PathLike[str]) -> Iterator[tuple[io.BufferedReader, b
             while len(head) < 2 * _HEAD_BYTES and not head[-2:].isascii() and file.peek(1):
                 head += file.read(4)
             if 0 in head and "\0" in head.decode(_encoding(head), errors="replace"):
-                raise InputError(f"{path} is a binary file. Give a text file, saved as UTF-8.")
+                raise InputError(
+                    f"{path} is a binary file, or holds a NUL. Give a text file, saved as UTF-8."
+                )
             yield file, head
     except FileNotFoundError:
         raise InputError(f"There is no file {path}. Check the path.") from None
@@ -121,14 +132,19 @@ def _opened(path: str | os.PathLike[str]) -> Iterator[tuple[io.BufferedReader, b
 
 def _encoding(data: bytes) -> str:
     """UTF-8 if nothing fits, so that decoding tells where it fails."""
-    from charset_normalizer import from_bytes
+    from charset_normalizer import CharsetMatch, from_bytes
 
     readings = from_bytes(
         data, cp_isolation=list(_ENCODINGS), threshold=math.inf, preemptive_behaviour=False
     )
+
     # Its own first choice for a short text can be Chinese, even for "?!" in UTF-8. A wrong reading
-    # holds NULs or swells, so its order only breaks ties.
-    best = min(readings, key=lambda r: ("\0" in str(r)[:1024], len(r.output())), default=None)
+    # holds NULs or swells, so its order only breaks ties, or shows that a NUL is a stray in UTF-8.
+    def rank(reading: CharsetMatch) -> tuple[bool, int]:
+        is_stray = reading.encoding == "utf_8" and reading is readings.best()
+        return "\0" in str(reading)[:1024] and not is_stray, len(reading.output())
+
+    best = min(readings, key=rank, default=None)
     if best is None or (best.chaos >= _MOST_CHAOS and not best.bom and 0 not in data):
         return "utf_8"
     return best.encoding
