@@ -2,13 +2,18 @@
 
 import json
 import os
+import re
 import struct
 
 import numpy as np
 import pytest
 
 import ntransformer
+from ntransformer.engine.wiring import plan_model
 from ntransformer.formats.gguf.model_file import open_model
+from ntransformer.hardware import probes
+from ntransformer.hardware.other_work import OtherWork
+from ntransformer.options.loading import Options
 from ntransformer.stored import atomic_write
 from tests.runtime.test_exactness import split
 from tests.support.tiny import write_tiny
@@ -90,6 +95,62 @@ def test_two_first_runs_at_once_agree_and_leave_a_whole_cache(cli, tmp_path):
     assert first == second == later
     kept = [file.suffix for file in (tmp_path / "cache").rglob("*.*")]
     assert sorted(kept) == [".blocks", ".json", ".npz"]
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3moe"])
+def test_a_model_that_streams_says_so_before_it_loads(tmp_path, cache_home, caplog, family):
+    path = write_tiny(tmp_path / "m.gguf", family=family, layers=LAYERS)
+    before_load = []
+
+    def note(stage, done, total):
+        if stage == "load":
+            before_load.append(list(caplog.messages))
+
+    with ntransformer.load(path, **EXACT, ram="6MiB", progress=note) as model:
+        speed = f"{model.plan.predicted_decode_tok_s:.3g}"
+    (line,) = before_load[0]
+    told = re.fullmatch(r"[\d.]+ MB of the .* disk.* about (\S+) tok/s. --ram (\S+) would.*", line)
+    assert told[1] == speed
+    with ntransformer.load(path, **EXACT, ram=told[2]) as model:
+        assert not model.plan.placement.uses_disk and caplog.messages == [line]
+
+
+def test_a_rate_measured_beside_other_work_serves_only_while_that_lasts(tmp_path, monkeypatch):
+    file = open_model(write_tiny(tmp_path / "m.gguf"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+
+    def planned(is_busy, rate):
+        monkeypatch.setattr(OtherWork, "is_busy", lambda *_: is_busy)
+        monkeypatch.setattr(probes.CpuProbe, "rate", lambda *_: rate)
+        return plan_model(file, Options(**EXACT)).rates.cpu
+
+    moments = [(True, 1e6), (True, 2e6), (False, 9e6), (False, 8e6), (True, 1e6)]
+    assert [planned(*moment) for moment in moments] == [1e6, 1e6, 9e6, 9e6, 9e6]
+
+
+@pytest.mark.parametrize(
+    ("user", "idle", "stolen", "ours", "is_busy"),
+    [
+        (100, 0, 0, 97, False),
+        (0, 100, 0, 0, False),
+        (100, 0, 0, 50, True),
+        (60, 0, 40, 60, True),
+        (2, 0, 0, 0, None),
+        (0, 0, 0, 50, False),
+    ],
+)
+def test_other_work_is_what_the_cpus_did_less_our_own(
+    tmp_path, monkeypatch, user, idle, stolen, ours, is_busy
+):
+    """In ticks. The last is a sandbox that counts none. We may not run on the second CPU."""
+    (stat := tmp_path / "proc/stat").parent.mkdir()
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0})
+    monkeypatch.setattr("time.process_time", lambda: 0)
+    stat.write_text("cpu0 7 0 0 0 0 0 0 0 0 0\ncpu1 0 0 0 0 0 0 0 0 0 0\n")
+    others = OtherWork(tmp_path)
+    monkeypatch.setattr("time.process_time", lambda: ours / os.sysconf("SC_CLK_TCK"))
+    stat.write_text(f"cpu0 {7 + user} 0 0 {idle} 0 0 0 {stolen} 0 0\ncpu1 99 0 0 0 0 0 0 0 0 0\n")
+    assert others.is_busy(0) is is_busy
 
 
 def test_an_interrupted_write_leaves_the_earlier_file(tmp_path):

@@ -42,6 +42,9 @@ def tree(root, files):
         pytest.param(v2(4 * GIB, 4 * GIB, 3 * GIB), 4, 3, id="v2 full of cache"),
         pytest.param(v2(4 * GIB, 5 * GIB), 4, 0, id="v2 overdrawn"),
         pytest.param(v2(4 * GIB, GIB) | v2(8 * GIB, 7 * GIB, at="a"), 4, 1, id="v2 busy parent"),
+        pytest.param(
+            v2("max", GIB) | {"sys/fs/cgroup/a/b/memory.high": 4 * GIB}, 4, 3, id="v2 throttled"
+        ),
         pytest.param(v1(2**63 - 4096, GIB), 64, 40, id="v1 unlimited"),
         pytest.param(v1(4 * GIB, GIB), 4, 3, id="v1 low"),
         pytest.param(v1(4 * GIB, 4 * GIB, 2 * GIB), 4, 2, id="v1 full of cache"),
@@ -82,3 +85,17 @@ def test_cores_are_physical_and_within_the_quota(tmp_path, monkeypatch, files, c
     path = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     siblings = {path.format(cpu): f"{cpu % 4},{cpu % 4 + 4}" for cpu in range(8)}
     assert usable_cores(tree(tmp_path, siblings | files)) == cores
+
+
+@pytest.mark.parametrize(
+    ("performance", "efficiency", "allowed", "cores"),
+    [(8, 16, range(32), 12), (6, 4, range(16), 7), (2, 8, range(12), 4), (8, 8, range(16, 24), 8)],
+)
+def test_a_cluster_of_efficiency_cores_counts_as_one(
+    tmp_path, monkeypatch, performance, efficiency, allowed, cores
+):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(allowed), raising=False)
+    path, first = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list", 2 * performance
+    files = {path.format(cpu): f"{cpu & ~1}-{cpu | 1}" for cpu in range(first)}
+    files["sys/devices/cpu_atom/cpus"] = f"{first},{first + 1}-{first + efficiency - 1}"
+    assert usable_cores(tree(tmp_path, files)) == cores

@@ -1,28 +1,33 @@
 """From a file and options to a plan, and from the plan to a runner."""
 
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from ntransformer.compression.early_exit import EarlyExit
 from ntransformer.compression.requantizer import Requantizer
+from ntransformer.devices.base import Device
 from ntransformer.devices.cpu import device as cpu
 from ntransformer.devices.cuda import workspace as cuda
 from ntransformer.engine.draft_files import as_found, check_is_whole, is_side_file, with_side_file
+from ntransformer.engine.slow_disk import describe_disk
 from ntransformer.errors import BudgetError, DeviceError
 from ntransformer.formats.gguf.model_file import ModelFile
 from ntransformer.hardware import readers
 from ntransformer.hardware.budgets import find_budget
 from ntransformer.hardware.machine import Machine
+from ntransformer.hardware.pin_limit import find_pinning
 from ntransformer.models import add_draft_head, draft_head_tensors, trace
 from ntransformer.options.loading import Options, parse_rate, parse_size
 from ntransformer.planning.context import in_words
 from ntransformer.planning.drafts import ModelDraft, SelfDraft
 from ntransformer.planning.modes import choose_source, fit_modes
+from ntransformer.planning.pinning import FREE
 from ntransformer.planning.placement import Budget
 from ntransformer.planning.plan import Plan
 from ntransformer.planning.planner import Hardware, Programs, fits, plan
@@ -30,6 +35,7 @@ from ntransformer.planning.rates import Rates
 from ntransformer.program.ops import matrices
 from ntransformer.program.rewrites import Requantized
 from ntransformer.progress import Progress, silent
+from ntransformer.runtime.ration import Rationed
 from ntransformer.runtime.runner import Hook, Runner
 from ntransformer.storage import available
 from ntransformer.stored import cache_folder
@@ -138,8 +144,17 @@ class _Setup:
     ) -> Hardware:
         options = self.options
         given = readers.assumed_rates(options) | (given or {})
+        pinning = FREE
+        if gpu is not None:
+            pinning = find_pinning(gpu, budget.ram, self.cache, progress, afresh=afresh)
         machine = Machine(
-            gpu, self.threads, self.cache, isa=options.cpu_kernels, afresh=afresh, progress=progress
+            gpu,
+            self.threads,
+            self.cache,
+            isa=options.cpu_kernels,
+            afresh=afresh,
+            pinnable=pinning.nbytes,
+            progress=progress,
         )
         rates = partial(
             machine.rates,
@@ -150,7 +165,7 @@ class _Setup:
         )
         on_cpu = partial(cpu.workspace_bytes, threads=self.threads)
         workspace = on_cpu if budget.vram is None else cuda.workspace_bytes
-        return Hardware(budget, workspace, rates, tuple(given), machine.correct)
+        return Hardware(budget, workspace, rates, tuple(given), machine.correct, pinning)
 
 
 def plan_model(
@@ -233,7 +248,7 @@ def start(
             planned = plan(setup.programs, hardware, options)
             if setup.calibration is not None or not _needs_calibration(planned):
                 if not quiet:
-                    _announce(setup, planned, gpu)
+                    _announce(setup, planned, hardware, gpu)
                 threshold = options.early_exit
                 hook = EarlyExit(planned.placement.program, threshold) if threshold else None
                 runner = _load(setup, planned, gpu, cleanup, progress, hook)
@@ -261,7 +276,7 @@ def _needs_calibration(plan: Plan) -> bool:
     return isinstance(plan.draft, SelfDraft) or any(isinstance(m, Requantized) for m in used)
 
 
-def _announce(setup: _Setup, plan: Plan, gpu: "CudaDevice | None") -> None:
+def _announce(setup: _Setup, plan: Plan, hardware: Hardware, gpu: "CudaDevice | None") -> None:
     options = setup.options
     log.info(
         "%s: %.2f GB of weights in VRAM, %.2f in RAM and %.2f on the disk. Context: %s. "
@@ -273,6 +288,9 @@ def _announce(setup: _Setup, plan: Plan, gpu: "CudaDevice | None") -> None:
     )
     for warning in (*plan.notices, *plan.losses):
         log.warning("%s", warning)
+    with_ram = partial(_with_ram, setup, hardware, plan.rates)
+    if line := describe_disk(plan, options, setup.file.paths[0], with_ram):
+        log.warning("%s", line)
     if plan.why_no_draft:
         asked = options.self_spec or setup.draft_file or setup.shards is not setup.file
         log.log(logging.WARNING if asked else logging.INFO, "%s", plan.why_no_draft)
@@ -280,6 +298,11 @@ def _announce(setup: _Setup, plan: Plan, gpu: "CudaDevice | None") -> None:
         log.info("%s", plan.draft)
     elif options.self_spec and options.drafts and not plan.placement.experts:
         log.warning("The whole model is resident, so --self-spec has nothing to save and is off.")
+
+
+def _with_ram(setup: _Setup, hardware: Hardware, rates: Rates, ram: int) -> Plan:
+    roomier = replace(hardware, budget=replace(hardware.budget, ram=ram), rates=lambda _: rates)
+    return plan(setup.programs, roomier, setup.options)
 
 
 def _load(
@@ -319,9 +342,12 @@ def _load(
             draft_reader = readers.open_file_reader(setup.draft_file.paths, options, plan)
             cleanup.callback(draft_reader.close)
         offloads = plan.mailbox_rows or plan.top.mailbox_rows
+        device: Device = gpu or cpu.CpuDevice(setup.threads, options.cpu_kernels)
+        if gpu is not None and plan.rates.pinned < math.inf:
+            device = cast("Device", Rationed(gpu, gpu.link, plan.rates.pinned))
         runner = Runner(
             plan,
-            gpu or cpu.CpuDevice(setup.threads, options.cpu_kernels),
+            device,
             reader,
             cpu.CpuDevice(setup.threads, options.cpu_kernels) if offloads else None,
             progress,
@@ -362,7 +388,7 @@ def _open_gpu(setup: _Setup, cleanup: ExitStack, quiet: bool = False) -> "CudaDe
 
 def _check_room(setup: _Setup, gpu: "CudaDevice") -> None:
     budget = replace(find_budget(setup.options, gpu, within_means=False), ram=available.UNLIMITED)
-    if not fits(setup.programs, setup.hardware(budget, gpu), setup.options):
+    if not fits(setup.programs, setup.hardware(budget, None), setup.options):
         raise DeviceError(
             f"The GPU has {gpu.memory().free / 2**20:,.0f} MiB free, too little for this model "
             "and context. Close other programs, or pass a shorter -c or --kv-type q8_0."

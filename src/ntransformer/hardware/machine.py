@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ntransformer.devices.cpu.device import CpuDevice, supported_isas
 from ntransformer.formats.gguf.model_file import ModelFile
+from ntransformer.hardware import system
+from ntransformer.hardware.other_work import OtherWork
 from ntransformer.hardware.rate_cache import Measured, RateCache
 from ntransformer.planning.cost import offloadable
 from ntransformer.planning.experts import as_dense
@@ -26,6 +28,9 @@ if TYPE_CHECKING:
 
 CACHE_NAME, ROUTING_NAME = "rates-v1.json", "routing-v1.json"
 DOUBTFUL_SECONDS = 600
+BUSY = ", while busy"
+"""Ends the key of what was measured beside other work. It serves only while that goes on."""
+
 PROBE_BYTES = 512 << 20
 """The most that a probe of the link copies over and over. A GPU's own reads take twice this."""
 
@@ -50,9 +55,10 @@ class Machine:
         *,
         isa: str | None = None,
         afresh: bool = False,
+        pinnable: float = math.inf,
         progress: Progress = silent,
     ) -> None:
-        self._progress, self._isa = progress, isa
+        self._progress, self._isa, self._pinnable = progress, isa, pinnable
         self._gpu, self._threads, self._afresh = gpu, threads, afresh
         self._cache, self._routing = RateCache(cache / CACHE_NAME), RateCache(cache / ROUTING_NAME)
         self._keys, self._model = set[str](), ""
@@ -90,7 +96,10 @@ class Machine:
             needed.append(_Probe(key, names, measure))
         elif linked is not None:
             key = f"link: {host}, {_scale(placement.passing_vram)}"
-            needed.append(_Probe(key, ["link"], lambda: _link(linked, placement)))
+            needed.append(_Probe(key, ["link"], lambda: _link(linked, self._link_span(placement))))
+        if gpu is not None and streamed and self._pinnable < math.inf:
+            key = f"unpinned: {host}, {_scale(placement.passing_vram)}"
+            needed.append(_Probe(key, ["unpinned"], lambda: _unpinned(gpu, placement)))
         if placement.uses_disk and "disk" not in given:
             key = f"disk: {host}, {file.paths[0].resolve()}, {'direct' if direct else 'buffered'}"
             needed.append(_Probe(key, ["disk"], lambda: _disk(placement, file, direct)))
@@ -118,12 +127,16 @@ class Machine:
         ):
             found = {"cpu": cpu.rate(1), "cpu_many": cpu.rate(MANY_ROWS), "ram": cpu.read_rate()}
             if gpu is not None:
-                with probes.link_probe(gpu, min(PROBE_BYTES, placement.passing_vram)) as link:
+                with probes.link_probe(gpu, self._link_span(placement)) as link:
                     found["link"] = link.rate()
                     link_rate, cpu_rate = probes.rates_together(link, found["link"], cpu)
                 found["link_share"] = min(1.0, link_rate / found["link"])
                 found["cpu_share"] = min(1.0, cpu_rate / found["cpu"])
         return found
+
+    def _link_span(self, placement: Placement) -> int:
+        """No more than can be pinned, or the probe would time the other kind of copy."""
+        return int(min(PROBE_BYTES, placement.passing_vram, self._pinnable or math.inf))
 
     def correct(self, rates: Rates) -> None:
         """Remembers them in place of those that were last given out."""
@@ -136,26 +149,46 @@ class Machine:
 
     def _recall(self, needed: list[_Probe]) -> Measured:
         entries = {
-            key: rates for key, (when, rates) in self._cache.load().items() if _holds(when, rates)
+            key: rates
+            for key, (when, rates) in self._cache.load().items()
+            if _holds(key, when, rates)
         }
-        missing = [
-            (key, measure)
-            for key, names, measure in needed
-            if self._afresh or not entries.get(key, {}).keys() >= set(names)
-        ]
-        for done, (key, measure) in enumerate(missing):
+        keys = {} if self._afresh else _usable_keys(needed, entries)
+        missing = [probe for probe in needed if probe.key not in keys]
+        for done, probe in enumerate(missing):
             self._progress("measure", done, len(missing))
-            entries[key] = measure()
-            self._cache.store(key, entries[key])
+            others = OtherWork(system.ROOT)
+            rates = probe.measure()
+            key = keys[probe.key] = probe.key + (BUSY if _is_busy(others) else "")
+            entries[key] = rates
+            self._cache.store(key, rates)
         if missing:
             self._progress("measure", len(missing), len(missing))
-        self._keys = {probe.key for probe in needed}
-        return {name: rate for probe in needed for name, rate in entries[probe.key].items()}
+        self._keys = set(keys.values())
+        return {name: rate for probe in needed for name, rate in entries[keys[probe.key]].items()}
 
 
-def _holds(when: float, rates: Measured) -> bool:
+def _usable_keys(needed: list[_Probe], entries: dict[str, Measured]) -> dict[str, str]:
+    """By the probe's own, for those that need not run."""
+
+    def found(ending: str) -> dict[str, str]:
+        known = (p for p in needed if entries.get(p.key + ending, {}).keys() >= set(p.names))
+        return {probe.key: probe.key + ending for probe in known}
+
+    quiet, busy = found(""), found(BUSY)
+    has_calmed = busy.keys() - quiet.keys() and _is_busy(OtherWork(system.ROOT)) is False
+    return quiet if has_calmed else busy | quiet
+
+
+def _is_busy(others: OtherWork) -> bool | None:
+    from ntransformer.hardware import probes
+
+    return others.is_busy(probes.PROBE_SECONDS)
+
+
+def _holds(key: str, when: float, rates: Measured) -> bool:
     """Cores that look much slower than the link get no work, so no pass could correct them."""
-    is_doubtful = rates.get("cpu", math.inf) < rates.get("link", 0) / 2
+    is_doubtful = key.endswith(BUSY) or rates.get("cpu", math.inf) < rates.get("link", 0) / 2
     return not is_doubtful or time.time() - when < DOUBTFUL_SECONDS
 
 
@@ -185,11 +218,17 @@ def _vram(gpu: "CudaDevice", room: int) -> Measured:
     return {"vram": probes.vram_rate(gpu, min(2 * PROBE_BYTES, room))}
 
 
-def _link(gpu: "CudaDevice", placement: Placement) -> Measured:
+def _link(gpu: "CudaDevice", nbytes: int) -> Measured:
     from ntransformer.hardware import probes
 
-    with probes.link_probe(gpu, min(PROBE_BYTES, placement.passing_vram)) as link:
+    with probes.link_probe(gpu, nbytes) as link:
         return {"link": link.rate()}
+
+
+def _unpinned(gpu: "CudaDevice", placement: Placement) -> Measured:
+    from ntransformer.hardware import probes
+
+    return {"unpinned": probes.unpinned_rate(gpu, min(PROBE_BYTES, placement.passing_vram))}
 
 
 def _disk(placement: Placement, file: ModelFile, direct: bool) -> Measured:

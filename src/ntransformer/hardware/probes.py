@@ -75,6 +75,13 @@ def link_probe(gpu: "CudaDevice", nbytes: int) -> Iterator[LinkProbe]:
         yield LinkProbe(gpu.link, cleanup.enter_context(gpu.borrow(source.nbytes)), source)
 
 
+def unpinned_rate(gpu: "CudaDevice", nbytes: int) -> float:
+    source = HostBuffer(nbytes)
+    source.array.fill(1)
+    with gpu.borrow(nbytes) as target:
+        return LinkProbe(gpu.link, target, source).rate()
+
+
 def pause_overhead(gpu: "CudaDevice") -> float:
     """The seconds that a pause between two copies takes beyond those it is asked for."""
     with link_probe(gpu, BLOCK) as link:

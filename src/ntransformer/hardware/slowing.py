@@ -4,7 +4,6 @@ import logging
 from typing import TYPE_CHECKING, cast
 
 from ntransformer.devices.base import Device
-from ntransformer.devices.cuda.slow_link import SlowLink
 from ntransformer.hardware import probes
 
 if TYPE_CHECKING:
@@ -29,9 +28,9 @@ def slow_link(gpu: "CudaDevice", rate: float) -> float:
 
 def slowed_rate(device: Device) -> float | None:
     """What a link that has been slowed is measured to carry."""
-    if not isinstance(link := device.link, SlowLink):
+    if device.link is None or not (rate := getattr(device, "slowed_to", None)):
         return None
-    return _link_rate(cast("CudaDevice", device), link.rate)
+    return _link_rate(cast("CudaDevice", device), rate)
 
 
 def _link_rate(gpu: "CudaDevice", expected: float) -> float:

@@ -66,8 +66,7 @@ def _lengthened(
         return frames_within(base, _spare(base, draft, Tier.RAM), frames, to_disk=to_disk)
 
     def held(placement: Placement, most: int) -> int:
-        frames, counts = room(placement.top), range(1, most + 1)
-        return bisect_left(counts, True, key=lambda n: frames_needed(layout, sized(n)) > frames)
+        return min(most, pages_within(base, room(placement.top), demand.parallel))
 
     least = wanted.pages if demand.least_pages is None else demand.least_pages
     grown = reaching(wanted.pages, to_disk=False)
@@ -81,6 +80,16 @@ def _lengthened(
         capacity = replace(sized(pages), context=min(wanted.context, pages * PAGE_SIZE))
         grown = replace(grown, capacity=capacity, workspace=workspace(grown.program, capacity))
     return grown
+
+
+def pages_within(placement: Placement, frames: int, parallel: int) -> int:
+    """How many of its pool's pages so many frames hold."""
+    layout, capacity = placement.work.frames, placement.capacity
+
+    def is_too_many(pages: int) -> bool:
+        return frames_needed(layout, with_pages(capacity, layout, pages, parallel)) > frames
+
+    return bisect_left(range(1, capacity.pages + 1), True, key=is_too_many)
 
 
 def in_words(placement: Placement, wanted: int) -> str:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ntransformer.planning.capacity import frames_needed
 from ntransformer.planning.misses import Dealing, expert_cost
+from ntransformer.planning.pinning import as_copied
 from ntransformer.planning.placement import Placement, Tier
 from ntransformer.planning.rates import KERNEL_SECONDS, Rates
 from ntransformer.planning.tiering import spread
@@ -71,7 +72,7 @@ def cost(
     dealing: Dealing | None = None,
 ) -> Cost:
     """Of a pass. With no `dealing`, every expert that a GPU lacks crosses the link."""
-    work, step = placement.work, Step(rows, depth, sequences)
+    work, step, rates = placement.work, Step(rows, depth, sequences), as_copied(placement, rates)
     shares = [placement.matrix_bytes(group.ops) for group in offloaded]
     dense = _dense(placement, rates, step, shares, far_bytes(placement, step))
     return _with_experts(dense, placement, work, rates, rows, dealing)
@@ -100,7 +101,7 @@ def draft_cost(
     placement: Placement, work: Work, rates: Rates, step: Step, dealing: Dealing | None
 ) -> Cost:
     """Of a step of the `work` of `placement.program.draft`, whose matrices are all resident."""
-    on_gpu = placement.on_gpu
+    on_gpu, rates = placement.on_gpu, as_copied(placement, rates)
     rate = rates.gpu_at(step.rows) if on_gpu else rates.cpu_at(step.rows)
     seconds = work.matrix_bytes / rate + _beside_weights(work, rates, step, on_gpu)
     layers = sum(each.token_bytes for each in work.attending) * PAGE_SIZE
@@ -139,7 +140,7 @@ def choose_offloaded(
     One of the `known` choices is taken if it is nearly as quick.
     None if the CPU's rate is unknown, as it is to a plan that borrows a resident one's rates.
     """
-    groups = offloadable(placement)
+    groups, rates = offloadable(placement), as_copied(placement, rates)
     if not groups or rates.cpu == math.inf:
         return ()
     sizes = [placement.matrix_bytes(group.ops) for group in groups]

@@ -19,6 +19,7 @@ from ntransformer.planning.drafts import Draft, ModelDraft
 from ntransformer.planning.experts import ExpertPool
 from ntransformer.planning.growth import room
 from ntransformer.planning.misses import Dealing, all_for_cpu, choose_dealing
+from ntransformer.planning.pinning import as_copied, fetches_experts, reads_far_pages
 from ntransformer.planning.placement import Placement, Tier
 from ntransformer.planning.rates import MANY_ROWS, Rates
 from ntransformer.planning.tiering import MAILBOX_ROWS
@@ -97,7 +98,8 @@ class Plan:
         below, there = self.at_level(level - 1), self.at_level(level)
         far = (frames - below.placement.frames) * placement.work.frames.nbytes
         saved = there.decode.seconds - below.decode.seconds - far / far_rate(self.rates)
-        return level - 1 if saved > 0 and frames <= room(below.placement) else level
+        is_held = self._reads_far_pages and frames <= room(below.placement)
+        return level - 1 if saved > 0 and is_held else level
 
     @property
     def top(self) -> "Plan":
@@ -176,7 +178,8 @@ class Plan:
     def most_swaps(self, pool: ExpertPool) -> int:
         """Between RAM and VRAM during one pass, as a rule."""
         share = SWAP_SHARE * len(pool.ops) / len(self.placement.program.experts)
-        affordable = share * self.decode.seconds * self.rates.link / (2 * pool.expert_bytes)
+        link = as_copied(self.placement, self.rates).link
+        affordable = share * self.decode.seconds * link / (2 * pool.expert_bytes)
         return int(min(max(1, affordable), pool.swapping))
 
     @property
@@ -224,6 +227,10 @@ class Plan:
     @cached_property
     def _levels(self) -> dict[int, "Plan"]:
         return {self.placement.level: self}
+
+    @cached_property
+    def _reads_far_pages(self) -> bool:
+        return reads_far_pages(self.placement, self.rates)
 
     @cached_property
     def _seconds(self) -> dict[Step, float]:
@@ -334,11 +341,10 @@ def _dealing(
     if cpu_assist == "off" or rows > placement.mailbox_rows or not placement.caches_experts:
         return None
     forced = cpu_assist == "on" and rows <= MANY_ROWS
-    return (
-        all_for_cpu(placement, rows)
-        if forced
-        else choose_dealing(placement, rates, rows, fetches=fetches)
-    )
+    if forced:
+        return all_for_cpu(placement, rows)
+    fetches = fetches and fetches_experts(placement, rates)
+    return choose_dealing(placement, as_copied(placement, rates), rows, fetches=fetches)
 
 
 def _recall(

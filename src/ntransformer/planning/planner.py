@@ -12,12 +12,20 @@ from ntransformer.planning.drafts import Draft, Importance
 from ntransformer.planning.layout import Modes, lay_out
 from ntransformer.planning.losses import describe_losses, redundant_layers
 from ntransformer.planning.modes import DraftSource, choose_source, fit_modes, suits_kv_type
+from ntransformer.planning.pinning import (
+    FREE,
+    Pinning,
+    UnpinnedError,
+    describe_pinning,
+    lay_out_within,
+    with_pinning,
+)
 from ntransformer.planning.placement import Budget, Placement, Tier, Workspace
 from ntransformer.planning.plan import Plan, make_plan
 from ntransformer.planning.rates import Rates
 from ntransformer.planning.rounds import MOST_NODES
 from ntransformer.planning.tiering import TooSmallError
-from ntransformer.program.batch import PAGE_SIZE, pages_for
+from ntransformer.program.batch import PAGE_SIZE, Capacity, pages_for
 from ntransformer.program.memory import align
 from ntransformer.program.ops import Program
 from ntransformer.program.rewrites import without_layers
@@ -57,6 +65,7 @@ class Hardware:
     assumed: tuple[str, ...] = ()
     correct: Callable[[Rates], None] | None = None
     """Remembers them as passes have shown them to be."""
+    pinning: Pinning = FREE
 
 
 def plan(programs: Programs, hardware: Hardware, options: Options) -> Plan:
@@ -67,16 +76,18 @@ def plan(programs: Programs, hardware: Hardware, options: Options) -> Plan:
     def planned(source: DraftSource | None, rates: Rates | None = None) -> Plan:
         try:
             placement, draft = _place(programs, hardware, options, source)
-        except TooSmallError as error:
+        except (TooSmallError, UnpinnedError) as error:
             if source is not None and source.optional(options):
                 raise
             raise _refusal(programs, hardware, options, source, error) from None
         rates = rates or hardware.rates(placement.top)
+        rates = with_pinning(rates, hardware.pinning, placement, draft)
+        slowed = describe_pinning(placement, rates, hardware.pinning, options.cpu_assist)
         return replace(
             make_plan(placement, rates, options.cpu_assist, hardware.assumed),
             draft=draft,
             losses=tuple(describe_losses(options, placement, programs.cosines)),
-            notices=(*notices, *_without_reuse(placement)),
+            notices=(*notices, *_without_reuse(placement), *slowed),
         )
 
     if source is None:
@@ -160,7 +171,11 @@ def _place(
         idle_share=0 if options.kv_tokens else IDLE_SHARE if options.ram is None else 1,
     )
     wanted = wanted_capacity(options, context, on_gpu=budget.vram is not None)
-    return lay_out(program, budget, wanted, hardware.workspace, modes)
+
+    def placed(wanted: Capacity, modes: Modes) -> tuple[Placement, Draft | None]:
+        return lay_out(program, budget, wanted, hardware.workspace, modes)
+
+    return lay_out_within(hardware.pinning, placed, wanted, modes)
 
 
 def _least_pages(options: Options, context: int) -> int | None:
@@ -177,16 +192,17 @@ def _refusal(
     hardware: Hardware,
     options: Options,
     source: DraftSource | None,
-    error: TooSmallError,
+    error: BudgetError,
 ) -> BudgetError:
     """Names the budget that would do, and what would do in this one."""
     if options.requant_q4k and programs.importance is None:
         # Calibration will load the exact model, so the budget to name is that one's.
         try:
             _place(programs, hardware, options.exact(), source)
-        except TooSmallError as exact:
+        except (TooSmallError, UnpinnedError) as exact:
             options, error = options.exact(), exact
-    error = _lowered(programs, hardware, options, source, error)
+    if isinstance(error, TooSmallError):
+        error = _lowered(programs, hardware, options, source, error)
     ways = list(_ways_to_fit(programs, hardware, options))
     return BudgetError(f"{error} This one is enough with {', or '.join(ways)}." if ways else error)
 
@@ -206,7 +222,7 @@ def _lowered(
     def works(vram: int) -> bool:
         try:
             _place(programs, replace(hardware, budget=replace(budget, vram=vram)), options, source)
-        except TooSmallError:
+        except (TooSmallError, UnpinnedError):
             return False
         return True
 

@@ -30,6 +30,12 @@ class Rates:
     cpu_share: float = 1.0
     skew: float | None = None
     """Of the model's routers, once passes have shown it: see demand.py."""
+    pinned: float = math.inf
+    """The bytes of RAM that weights and pages may pin: see pinning.py."""
+    unpinned: float = math.inf
+    """The link's rate from other RAM."""
+    reachable: float = math.inf
+    """Of `pinned`, what kernels can read where it lies: all or none."""
 
     def cpu_at(self, rows: float) -> float:
         extra = self.cpu_row_seconds * (rows - 1)

@@ -11,6 +11,7 @@ from ntransformer.formats.tensor import Tensor
 from ntransformer.planning.packing import BLOCK, footprint
 from ntransformer.program.rewrites import Requantized
 from ntransformer.progress import Progress
+from ntransformer.runtime.ration import RationedLink
 from ntransformer.storage.memory import HostBuffer
 from ntransformer.storage.reader import Extent, Reader, Reading
 
@@ -65,10 +66,11 @@ class Loader:
         if self._link.pin(address, nbytes):
             self._pinned.update([address] * (until is None))
             (until or self._cleanup).callback(self._link.unpin, address)
-        else:
+            return True
+        if not isinstance(self._link, RationedLink):
             self._pinning = False
             log.warning("The system refused to pin more RAM, so copies to the GPU will be slower.")
-        return self._pinning
+        return False
 
     def fill(self, tensors: Sequence[Tensor], addresses: Mapping[str, int]) -> Iterator[Tensor]:
         """Yields each tensor once it is in host memory, while the later ones are being read."""

@@ -5,8 +5,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 UNLIMITED = 1 << 62
+CORES_IN_CLUSTER = 4
+"""Intel's efficiency cores share a cache and a way to memory with so many."""
+
 _CGROUP_FILES = (
     ("memory.max", "memory.current", ""),
+    ("memory.high", "memory.current", ""),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 )
 
@@ -26,19 +30,45 @@ def free_ram(root: Path = Path("/")) -> int:
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """Physical cores: a second thread on one adds no bandwidth, only waiting."""
-    cpus = (
+    """Physical cores: a second thread on one adds no bandwidth, only waiting.
+
+    Beside performance cores, a cluster of efficiency cores counts as one.
+    """
+    fast, slow = cores_by_kind(root)
+    cores = fast + slow // CORES_IN_CLUSTER if fast else slow
+    return max(1, min(cores, cpu_quota(root)))
+
+
+def cores_by_kind(root: Path = Path("/")) -> tuple[int, int]:
+    """Of the physical cores that the process may run on: the others, and the efficiency cores."""
+    allowed = (
         os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
     )
+    efficient = _listed_cpus(_text(root / "sys/devices/cpu_atom/cpus"))
     topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    cores = len({_text(root / topology.format(cpu)) or cpu for cpu in cpus})
+    fast, slow = (
+        len({_text(root / topology.format(cpu)) or cpu for cpu in cpus})
+        for cpus in (set(allowed) - efficient, set(allowed) & efficient)
+    )
+    return fast, slow
+
+
+def cpu_quota(root: Path = Path("/")) -> int:
+    """In whole cores."""
+    cores = UNLIMITED
     for folder in _cgroup_folders(root, "cpu"):
         quota = _text(folder / "cpu.max").split() or [
             _text(folder / name) for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")
         ]
         if all(number.isdigit() for number in quota):
             cores = min(cores, int(quota[0]) // int(quota[1]))
-    return max(1, cores)
+    return cores
+
+
+def _listed_cpus(ranges: str) -> set[int]:
+    """As in 16-23,28."""
+    ends = (part.split("-") for part in ranges.split(",") if part)
+    return {cpu for end in ends for cpu in range(int(end[0]), int(end[-1]) + 1)}
 
 
 def _text(path: Path) -> str:

@@ -2,6 +2,7 @@
 
 import errno
 import importlib.metadata
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,17 +12,18 @@ from typing import Any
 from ntransformer.devices.cpu.device import supported_isas
 from ntransformer.devices.cuda import presence
 from ntransformer.errors import DeviceError, InputError
+from ntransformer.hardware import pin_limit, system
 from ntransformer.storage import available
 from ntransformer.storage.memory import HostBuffer
 from ntransformer.storage.nvme.address import ADDRESS
 from ntransformer.storage.nvme.pci import Host, PciDevice, PciLink, text
 from ntransformer.storage.nvme.survey import survey
+from ntransformer.stored import cache_folder
 
 THIS_MACHINE = Host()
 GIB = 1 << 30
 OLDEST_CAPABILITY = (8, 0)
 GIGATRANSFERS = (2.5, 5.0, 8.0, 16.0, 32.0, 64.0, 128.0)
-SLOW_FILE_SYSTEMS = ("nfs", "cifs", "smb", "9p", "drvfs", "fuse", "ecryptfs")
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,8 +42,17 @@ def examine(place: str, host: Host = THIS_MACHINE) -> list[Finding]:
         raise InputError(
             f"{place!r:.80} was not found. Give -m a model's file or folder."
         ) from None
-    gpus = _gpus()
-    return [*gpus, _cpu(host), _ram(host), _disk(host, path), _cufile(host, gpus), *_raw(host)]
+    gpus = _gpus(host)
+    return [
+        *_system(host),
+        *gpus,
+        _cpu(host),
+        _ram(host),
+        *_pinning(host, gpus),
+        _disk(host, path),
+        _cufile(host, gpus),
+        *_raw(host),
+    ]
 
 
 def _when(*cases: tuple[object, str]) -> tuple[str, ...]:
@@ -55,11 +66,29 @@ def _version(distribution: str) -> str | None:
         return None
 
 
-def _gpus() -> list[Finding]:
+def _system(host: Host) -> Iterator[Finding]:
+    in_wsl, in_container = system.is_wsl(host.root), system.is_container(host.root)
+    if in_container:
+        cache = cache_folder().resolve()
+        mount = system.mount_of(cache, host.root)
+        is_lost = mount is not None and mount.place == "/"
+        advice = f"Downloads and kernels in {cache} go with the container. Mount a volume there."
+        yield Finding("System", "A container" + ", on WSL2" * in_wsl, _when((is_lost, advice)))
+    elif in_wsl:
+        yield Finding("System", "WSL2")
+
+
+def _gpus(host: Host) -> list[Finding]:
     try:
         presence.check_driver()
     except presence.NoGpuError:
-        return [Finding("Driver", "No NVIDIA GPU was found, so models run on the CPU.")]
+        # WSL2 shows a card to Linux as a device of Microsoft's, so none is seen without the driver.
+        in_wsl, in_container = system.is_wsl(host.root), system.is_container(host.root)
+        advice = _when(
+            (in_wsl, "If the PC has one, install NVIDIA's driver in Windows, and none in Linux."),
+            (in_container, "If the host has one, start the container with --gpus all."),
+        )
+        return [Finding("Driver", "No NVIDIA GPU was found, so models run on the CPU.", advice)]
     except DeviceError as error:
         return [Finding("Driver", "NVIDIA's driver is missing.", (str(error),))]
     import pynvml
@@ -122,37 +151,72 @@ def _link(nvml: Any, card: object) -> Finding:
 
 def _cpu(host: Host) -> Finding:
     cores, kernels = available.usable_cores(host.root), supported_isas()
-    return Finding("CPU", f"{cores} usable cores; kernels for {', '.join(kernels)}")
+    fast, slow = available.cores_by_kind(host.root)
+    kinds = f" (of {fast} performance and {slow} efficiency cores)" if fast and slow else ""
+    is_held_back = max(1, available.cpu_quota(host.root)) == cores < fast + slow
+    flag = ": docker run --cpus" * system.is_container(host.root)
+    return Finding(
+        "CPU",
+        f"{cores} usable cores{kinds}; kernels for {', '.join(kernels)}",
+        _when((is_held_back, f"A cgroup holds back some of {fast + slow} cores. Raise it{flag}.")),
+    )
 
 
 def _ram(host: Host) -> Finding:
     free, total = available.free_ram(host.root), available.total_ram(host.root)
     installed = available.installed_ram(host.root)
     huge_pages = text(host.root / "sys/kernel/mm/transparent_hugepage/enabled")
-    in_wsl = "microsoft" in text(host.root / "proc/sys/kernel/osrelease").lower()
+    flag = ": docker run --memory" * system.is_container(host.root)
     return Finding(
         "RAM",
         f"{free / GIB:.1f} of {total / GIB:.1f} GiB free",
         _when(
             (
                 total < installed,
-                f"A cgroup holds back some of {installed / GIB:.1f} GiB. Raise it.",
+                f"A cgroup holds back some of {installed / GIB:.1f} GiB. Raise it{flag}.",
             ),
             (free < total / 2, "Other programs hold most of it, which sends weights to the disk."),
             ("[never]" in huge_pages, "Set transparent huge pages to madvise, to load faster."),
-            (in_wsl, "WSL2 gets half the RAM unless .wslconfig says more, and pins little of it."),
+            (
+                system.is_wsl(host.root),
+                "WSL2 gets half of the PC's RAM, unless memory= under [wsl2] in "
+                "%UserProfile%\\.wslconfig gives it more. Then run: wsl --shutdown",
+            ),
+        ),
+    )
+
+
+def _pinning(host: Host, gpus: list[Finding]) -> Iterator[Finding]:
+    """Trying it takes a GPU context, so this tells what the last run or plan found."""
+    if not system.is_wsl(host.root) or not any(finding.topic == "GPU" for finding in gpus):
+        return
+    if (found := pin_limit.last_found(cache_folder())) is None:
+        advice = "'ntransformer plan -m MODEL' tries how much, and plans with that."
+        yield Finding("Pinning", "WSL2 may pin little RAM for the GPU.", (advice,))
+        return
+    is_capped = found.nbytes < math.inf
+    yield Finding(
+        "Pinning",
+        f"{found.nbytes / GIB:.1f} GiB at most" if is_capped else "All that was asked for",
+        _when(
+            (
+                is_capped,
+                "Weights beyond that reach the GPU more slowly. Take a quantization that fits "
+                "VRAM, try 'wsl --update', or run Linux itself.",
+            ),
+            (
+                is_capped or not found.reaches,
+                "The context may end where VRAM does. --kv-type q8_0 nearly doubles it.",
+            ),
         ),
     )
 
 
 def _disk(host: Host, path: Path) -> Finding:
-    rows = (line.split() for line in text(host.root / "proc/self/mountinfo").splitlines())
-    mounts = [row for row in rows if path.is_relative_to(row[4].replace("\\040", " "))]
-    if not mounts:
+    if (mount := system.mount_of(path, host.root)) is None:
         return Finding("Disk", f"Nothing is known of the disk that holds {path}.")
-    # Of two mounts at one place, the later hides the earlier.
-    mount = max(reversed(mounts), key=lambda row: len(row[4]))
-    kind, source = mount[-3], mount[-2]
+    kind, source = mount.kind, mount.source
+    slow = system.slow_mount_advice(path, host.root)
     block = host.root / "sys/class/block" / (host.root / source.lstrip("/")).resolve().name
     encrypted = text(block / "dm/uuid").startswith("CRYPT")
     while lower := sorted(block.glob("slaves/*")):
@@ -162,9 +226,11 @@ def _disk(host: Host, path: Path) -> Finding:
     addresses = [part for part in block.parts if ADDRESS.fullmatch(part)]
     is_nvme = block.name.startswith("nvme")
     link = PciDevice(host, addresses[-1]).link() if is_nvme and addresses else None
-    is_sata = block.name.startswith("sd")
+    # WSL2's virtual disk says that it spins, whatever holds it.
+    is_virtual = block.name.startswith("sd") and system.is_wsl(host.root)
+    is_sata = block.name.startswith("sd") and not is_virtual
     spins = is_sata and text(block / "queue/rotational") == "1"
-    fact = f"{path} is on {kind}, {source}"
+    fact = f"{path} is on {kind}, {source}" + ", a virtual disk" * is_virtual
     return Finding(
         "Disk",
         fact + (f", {link}, at most {link.rate / 1e9:.1f} GB/s" if link else ""),
@@ -173,7 +239,7 @@ def _disk(host: Host, path: Path) -> Finding:
             (is_sata and not spins, "SATA and USB are several times slower than NVMe."),
             (link and link.lanes < 4, "The drive has fewer than 4 lanes. Try another M.2 slot."),
             (encrypted, "Decryption takes CPU time from every streamed byte."),
-            (kind.startswith(SLOW_FILE_SYSTEMS), "Copy models to a local ext4 or XFS drive."),
+            (slow, slow or ""),
             (_refuses_direct(path), "O_DIRECT fails here, so streaming costs an extra copy."),
         ),
     )
