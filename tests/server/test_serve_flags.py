@@ -23,7 +23,7 @@ LOADING = dict.fromkeys(("chat_template", "tokenizer_pre", "prompt_cache"))
 def roster(models, aliases=(), *, listed=False, loading=None, **options):
     entries = served_names.named([*map(str, models)], aliases, silent)
     if listed:
-        entries = served_names.with_listed(entries)[0]
+        entries = served_names.with_listed(entries, silent)[0]
     served_names.tell_apart(entries)
     recipe = Recipe(Options(device="cpu", **options), LOADING | (loading or {}), False)
     return Roster(to_serve(entries, recipe, silent, has_default=bool(models)))
@@ -74,6 +74,12 @@ def test_all_serves_what_is_listed_and_loads(paths, answers, tmp_path, monkeypat
     del listed[2:]
     with pytest.raises(ModelError, match="none of the 2 on this machine loads"):
         roster([], listed=True)
+
+
+def test_a_tokenizer_that_would_not_load_is_found_at_the_start(paths, tmp_path):
+    bad = write_small(tmp_path / "bad.gguf", 0, metadata={"tokenizer.ggml.model": "rwkv"})
+    with pytest.raises(ModelError, match=r"-m .*bad.gguf: .*rwkv"):
+        roster([paths[0], bad])
 
 
 def test_a_draft_goes_to_the_models_that_it_suits(paths, odd, caplog):

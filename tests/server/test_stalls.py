@@ -4,6 +4,7 @@ import json
 import logging
 import re
 import socket
+import threading
 from contextlib import ExitStack, closing
 
 import pytest
@@ -87,6 +88,23 @@ def test_an_answer_past_the_limit_on_scores_is_refused(live, monkeypatch):
     monkeypatch.setattr(answer, "MOST_SCORES", 100)
     response = live.fetch(TEXT, LONG)
     assert response.status == 400 and "answer_too_large" in response.text
+
+
+def test_others_are_answered_while_a_response_is_put_together(live, monkeypatch):
+    entered, may_go_on = threading.Event(), threading.Event()
+
+    def slow(value):
+        entered.set()
+        assert may_go_on.wait(60)
+        return json_pieces(value)
+
+    monkeypatch.setattr(answer, "json_pieces", slow)
+    with closing(live.send(TEXT, SHORT)) as connection:
+        assert entered.wait(60)
+        assert live.fetch("/health").status == 200
+        assert live.fetch(TEXT, SHORT | {"stream": True}).text.endswith("[DONE]\n\n")
+        may_go_on.set()
+        assert connection.getresponse().status == 200
 
 
 def test_an_answer_written_in_pieces_is_the_same():

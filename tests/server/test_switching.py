@@ -282,7 +282,8 @@ def test_a_client_that_does_not_read_its_finished_answer_holds_no_model(several,
         assert len(json.loads(response.read())["choices"]) == 16
 
 
-def test_counters_outlive_a_switch_and_the_log_names_the_model(several, caplog):
+def test_counters_outlive_a_switch_and_the_log_names_the_model(several, caplog, monkeypatch):
+    monkeypatch.setattr(switch, "REPORT_SECONDS", 1e-6)
     caplog.set_level(logging.INFO, "ntransformer.server")
     names = "passes_total", "generated_tokens_total", 'loads_total{outcome="ok"}'
     before = [several.metric(name) for name in names]
@@ -292,6 +293,7 @@ def test_counters_outlive_a_switch_and_the_log_names_the_model(several, caplog):
     assert [new - old for new, old in zip(after, before, strict=True)] == [24, 24, 2]
     until(lambda: f"POST {TEXT} 200, model c, waited" in caplog.text)
     assert f"POST {TEXT} 200, model a, prompt" in caplog.text and "Loaded b in" in caplog.text
+    assert "Still loading b (load: 100%)." in caplog.text
 
 
 def test_an_idle_model_is_unloaded_though_it_is_looked_at_and_comes_back(paths, answers):

@@ -148,7 +148,7 @@ def _models(given: dict[str, Any], recipe: "Recipe", bars: Bars) -> "list[Served
     asked = [with_store(name, os.environ) for name in given["model"]]
     entries = served_names.named(asked if asked or given["all"] else [None], given["alias"], bars)
     if given["all"]:
-        entries, left_out = served_names.with_listed(entries)
+        entries, left_out = served_names.with_listed(entries, bars)
         if left_out and not given["quiet"]:
             console.tell(
                 f"Left out: {left_out} that would not load. 'ntransformer models' says why."

@@ -20,6 +20,7 @@ from ntransformer.formats.gguf.model_file import open_model
 from ntransformer.options.loading import Options
 from ntransformer.progress import Progress
 from ntransformer.server.roster import Served
+from ntransformer.sources.outlines import Outlines
 from ntransformer.sources.resolve import resolve
 
 log = logging.getLogger(__name__)
@@ -81,7 +82,7 @@ def _check_shared(entries: Sequence[Entry], recipe: Recipe, progress: Progress) 
     for keyword, key in _REPLACED.items():
         if recipe.loading[keyword] is None:
             continue
-        files = ((entry, open_model(entry.path).metadata) for entry in entries)
+        files = ((entry, Outlines().open(entry.path).metadata) for entry in entries)
         kinds = {repr((said["general.architecture"], said.get(key))): e.name for e, said in files}
         if len(kinds) > 1:
             first, second, *_ = kinds.values()
@@ -106,9 +107,9 @@ def _drafts(entries: Sequence[Entry], recipe: Recipe, progress: Progress) -> lis
     draft = open_model(resolve(options.draft_model, progress)) if is_named else None
     fitted, faults = [], []
     for entry in entries:
-        file, own = open_model(entry.path), options
+        file, own = Outlines().open(entry.path), options
         if draft is not None:
-            is_same = file.paths[0].samefile(draft.paths[0])
+            is_same = entry.path.samefile(draft.paths[0])
             if fault := "it is that model" if is_same else fault_of(file, draft):
                 faults.append(f"{draft.paths[0].name} cannot draft for {entry.name}: {fault}.")
             own = replace(options, draft_model=None if fault else draft.paths[0])

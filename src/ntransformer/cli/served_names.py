@@ -1,9 +1,11 @@
 """Which files `serve` offers, each judged from its header, and what requests call them."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from pathlib import Path
 
 import click
@@ -14,6 +16,8 @@ from ntransformer.engine.loading import Source
 from ntransformer.errors import ModelError
 from ntransformer.progress import Progress
 from ntransformer.sources import catalog, hub_names, ollama
+
+_ENDING = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$")
 
 
 @dataclass(slots=True)
@@ -37,7 +41,7 @@ def named(models: Sequence[str | None], aliases: Sequence[str], progress: Progre
     order = sorted(dict.fromkeys(models), key=lambda each: str(each).startswith(hub_names.PREFIX))
     found = {model: _judged(model, progress, is_alone=len(order) == 1) for model in order}
     entries: dict[object, Entry] = {}
-    for model, alias in zip(models, aliases or [None] * len(models), strict=True):
+    for model, alias in zip_longest(models, aliases):
         name, path = found[model]
         entry = Entry(console.repair(alias or name), path, is_aliased=bool(alias))
         entry = entries.setdefault(alias or path.resolve(), entry)
@@ -45,18 +49,22 @@ def named(models: Sequence[str | None], aliases: Sequence[str], progress: Progre
     return list(entries.values())
 
 
-def with_listed(entries: Sequence[Entry]) -> tuple[list[Entry], int]:
+def with_listed(entries: Sequence[Entry], progress: Progress) -> tuple[list[Entry], int]:
     """Adds what `models` lists. Also gives the number of those that do not load."""
     given, every, left_out = {entry.path.resolve(): entry for entry in entries}, [*entries], 0
-    for listed in catalog.listed(os.environ):
+    everything = catalog.listed(os.environ)
+    for done, listed in enumerate(everything):
+        progress("headers", done, len(everything))
         name = console.repair(listed.name)
-        spellings = {name, name.removeprefix(ollama.PREFIX), listed.path.name, listed.path.stem}
+        file, stem = listed.path.name, _ENDING.sub("", listed.path.name)
+        spellings = {name, name.removeprefix(ollama.PREFIX), file, stem}
         if known := given.get(listed.path.resolve()):
             known.spellings |= spellings
         elif listed.fault or why_not(listed.path):
             left_out += 1
         else:
             every.append(Entry(name, listed.path, spellings))
+    progress("headers", len(everything), len(everything))
     if not every:
         found = f"none of the {left_out} on this machine loads" if left_out else "there is none"
         raise ModelError(
@@ -81,6 +89,8 @@ def tell_apart(entries: Sequence[Entry]) -> None:
 def _judged(model: str | None, progress: Progress, *, is_alone: bool) -> tuple[str, Path]:
     try:
         source = Source(model, progress)
+        if not is_alone:  # which is loaded at once
+            source.check_tokenizer()
     except ModelError as error:
         if is_alone:
             raise

@@ -218,7 +218,7 @@ class Switch:
             load.share = share
         if (due := int((time.monotonic() - load.began) / REPORT_SECONDS)) > load.reports:
             load.reports = due
-            log.info("Loading %s: %.0f%% of the stage '%s'.", load.model.name, 100 * share, stage)
+            log.info("Still loading %s (%s: %.0f%%).", load.model.name, stage, 100 * share)
 
     def _retire(self) -> None:
         """From now on no lease is granted. What is slow is left to `_unload`, outside the lock."""
