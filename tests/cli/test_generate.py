@@ -4,11 +4,13 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 
 import ntransformer
+from ntransformer.cli.main import run
 
 STATISTICS = re.compile(
     r"Prompt: (\d+) tokens, [\d.]+ ms \([\d.]+ tok/s\)\n"
@@ -71,12 +73,25 @@ def test_a_piped_chat_keeps_its_history_and_its_kv(cli, on_cpu, model):
     assert STATISTICS.fullmatch("\n".join(err[-2:]))
 
 
-def test_an_ascii_locale_reads_utf8_and_prints_what_it_can(cli, on_cpu, model):
+def test_an_ascii_locale_reads_and_pipes_utf8(cli, on_cpu, model):
     ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     out, _ = cli(*on_cpu, "-p", "日本".encode() + b"\xff", "-n", 30, env=ascii_only)
     text = model.generate("日本\ufffd", max_tokens=30).text
     assert not text.isascii()
-    assert out == text.encode("ascii", "replace").decode() + "\n"
+    assert out == text + "\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "remark"), [("\n", "no text"), ("It is \n", "ends in a space"), ("a\xa0b", "no-break")]
+)
+def test_a_prompt_file_that_is_not_as_it_looks(
+    on_cpu, cache_home, tmp_path, caplog, monkeypatch, text, remark
+):
+    monkeypatch.setattr("ntransformer.cli.console.show_log", lambda verbose: None)
+    monkeypatch.setattr("ntransformer.cli.interrupt.ends_the_process", nullcontext)
+    (tmp_path / "prompt").write_text(text)
+    assert run([*map(str, on_cpu), "-f", str(tmp_path / "prompt"), "-n", "1", "-q"]) == 0
+    assert remark in caplog.text
 
 
 @pytest.mark.parametrize("ending", ["interrupt", "closed pipe"])
@@ -92,9 +107,12 @@ def test_a_run_ends_quietly_when_cut_off(cli, on_cpu, ending):
 
 
 def test_a_full_disk_under_stdout_is_an_error(cli, on_cpu):
-    with Path("/dev/full").open("w") as full, cli.start(*on_cpu, "-p", "Hi", stdout=full) as run:
-        assert run.wait(60) == 1
-        assert run.stderr.read().decode().splitlines() == [
+    with (
+        Path("/dev/full").open("w") as full,
+        cli.start(*on_cpu, "-p", "Hi", stdout=full) as process,
+    ):
+        assert process.wait(60) == 1
+        assert process.stderr.read().decode().splitlines() == [
             "Error: Cannot write to standard output: No space left on device."
         ]
 
@@ -108,14 +126,16 @@ def test_ctrl_c_does_not_wait_for_native_code():
         "    hashlib.pbkdf2_hmac('sha256', b'', b'', 2**31 - 1)\n"
     )
     source = Path(ntransformer.__file__).parents[1]
-    with subprocess.Popen([sys.executable, "-c", code], cwd=source, stdout=subprocess.PIPE) as run:
+    with subprocess.Popen(
+        [sys.executable, "-c", code], cwd=source, stdout=subprocess.PIPE
+    ) as process:
         try:
-            run.stdout.readline()
+            process.stdout.readline()
             time.sleep(0.2)
-            run.send_signal(signal.SIGINT)
-            assert run.wait(10) == 130
+            process.send_signal(signal.SIGINT)
+            assert process.wait(10) == 130
         finally:
-            run.kill()
+            process.kill()
 
 
 def test_a_saved_prompt_is_not_read_again(cli, on_cpu, tmp_path):

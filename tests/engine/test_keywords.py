@@ -85,6 +85,16 @@ def test_a_forced_call_fits_the_function(model, choice):
     assert call.name == "add" and add(**json.loads(call.arguments)) in (4, 5, 6)
 
 
+def test_a_method_whose_annotations_are_text(model):
+    class Lamp:
+        def switch(self, state: "Literal['on', 'off']"):
+            return state
+
+    tool = Lamp().switch
+    (call,) = model.chat(HELLO, tools=[tool], tool_choice="required", reasoning=False).tool_calls
+    assert tool(**json.loads(call.arguments)) in ("on", "off")
+
+
 def test_schemas_and_grammars_bind_chats_and_texts(model):
     @dataclasses.dataclass
     class Verdict:

@@ -35,31 +35,48 @@ def browser():
     api = pytest.importorskip("playwright.sync_api")
     chromium = shutil.which("chromium") or pytest.skip("needs chromium on PATH")
     rules = f"MAP {LAN_NAME} 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-    flags = ["--disable-quic", "--no-proxy-server", f"--host-resolver-rules={rules}"]
+    flags = ["--disable-gpu", "--disable-quic", "--no-proxy-server"]
+    flags.append(f"--host-resolver-rules={rules}")
     api.expect.set_options(timeout=30_000)
     with api.sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium, args=flags)
 
 
+@pytest.fixture(scope="package")
+def profiles(browser):
+    """One for each screen, since a new one costs more than most tests."""
+    profiles = {name: browser.new_context(**screen) for name, screen in SCREENS.items()}
+    for profile in profiles.values():
+        profile.add_init_script(_REPORT_VIOLATIONS)
+        profile.new_page()  # keeps its window open
+    return profiles
+
+
 @pytest.fixture(params=SCREENS)
-def visit(browser, live, request):
-    """Opens tabs of one new profile. None may raise, break the policy or ask another server."""
-    context = browser.new_context(**SCREENS[request.param])
+def visit(profiles, live, request):
+    """Opens tabs, with nothing stored. None may raise, break the policy or ask another server."""
+    profile, pages = profiles[request.param], []
     visited, asked, errors = set(), set(), []
-    context.add_init_script(_REPORT_VIOLATIONS)
-    context.on("weberror", lambda event: errors.append(event.error.stack))
-    context.on("request", lambda request: asked.add(urlsplit(request.url).netloc))
+
+    def origin(url):
+        return "http://" + urlsplit(url).netloc
 
     def visit(url=live.url, server=live, before=None):
-        page = context.new_page()
-        visited.add(urlsplit(url).netloc)
+        pages.append(page := profile.new_page())
+        page.on("pageerror", lambda error: errors.append(error.stack))
+        page.on("request", lambda request: asked.add(origin(request.url)))
+        if origin(url) not in visited:
+            stored = {"origin": origin(url), "storageTypes": "local_storage"}
+            profile.new_cdp_session(page).send("Storage.clearDataForOrigin", stored)
+        visited.add(origin(url))
         if before:
             page.add_init_script(before)
         page.goto(url)
         return Tab(page, server)
 
     yield visit
-    context.close()
+    for page in pages:
+        page.close()
     until(lambda: not live.service.dispatcher.unfinished)
     live.puppet.script.clear()
     live.puppet.seconds = 0

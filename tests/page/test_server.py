@@ -63,7 +63,9 @@ def test_the_picker_chooses_which_model_is_loaded(visit, path, monkeypatch):
     large, small = Gated(path, 1024), Gated(path, 256)
     models = [Served("large", lambda _: large), Served("<b>small", lambda _: small)]
     large.may_load.set()
-    with listening(Service(models, {"max_tokens": 4}, Access(), Limits(1 << 16, 8))) as port:
+    with listening(
+        Service(models, {"max_tokens": 4, "temperature": 0}, Access(), Limits(1 << 16, 8))
+    ) as port:
         tab = visit(f"http://127.0.0.1:{port}").ready()
         expect(tab("#plan")).to_contain_text("none is loaded")
         expect(tab("#context")).to_have_text("")
@@ -126,7 +128,7 @@ def test_a_dead_server_is_told_in_words_with_no_speed_until_it_is_back(visit, cl
     expect(tab("#map .cell")).to_have_count(0)
     assert not re.search("fetch|network", tab("body").text_content(), re.I)
 
-    with serve_command(cli, "-m", path, "--port", port, "-n", 3):
+    with serve_command(cli, "-m", path, "--port", port, "-n", 3, "-t", 0):
         expect(tab(".alert")).to_have_count(0)
         expect(tab("#map .cell")).to_have_count(3)
         tab.button("Retry").click()

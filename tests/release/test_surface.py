@@ -31,8 +31,12 @@ FLAGS = {
     "--save-prompt --benchmark --json --delta-model --version --ignore-eos --json-schema "
     "--grammar --reasoning --reasoning-budget",
     "serve": f"{MODEL} {MACHINE} {TEXT} {VOICE} --host --port --api-key --allow-host "
-    "--allow-origin --max-body --max-queue --parallel",
-    "batch": f"{MODEL} {MACHINE} {TEXT} {VOICE} source -o/--output --parallel --ray --json",
+    "--allow-origin --max-body --max-queue --parallel --all -a/--alias --unload-after",
+    "batch": f"{MODEL} {MACHINE} {TEXT} {VOICE} source -o/--output --parallel --ray --json "
+    "--ordered --chat",
+    "models": f"{VOICE} --json",
+    "models pull": f"{VOICE} model --json",
+    "models rm": f"{VOICE} names --json",
     "plan": f"{MODEL} {MACHINE} {VOICE} --link --disk --cpu-kernels --json",
     "bench": f"{MODEL} {MACHINE} {VOICE} --prompt-tokens -n/--n-tokens --depth --parallel "
     "--repeat --routing --link --cpu-kernels --accept --readers --markdown --json",
@@ -129,7 +133,7 @@ def test_routes(tmp_path, cache_home):
     assert {f"{method}:{route.path}" for route in routes for method in route.methods} == words(
         "POST:/v1/chat/completions POST:/v1/completions GET:/v1/models GET:/v1/models/{name:path} "
         "POST:/v1/responses POST:/v1/messages POST:/v1/messages/count_tokens "
-        "GET:/health HEAD:/health GET:/metrics GET:/status GET:/"
+        "GET:/health HEAD:/health GET:/metrics GET:/status GET:/ GET:/page/{name:path}"
     )
 
 

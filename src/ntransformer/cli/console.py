@@ -27,7 +27,9 @@ def prepare_streams() -> None:
         if stream is None:
             setattr(sys, name, open(os.devnull, "r+"))  # noqa: PTH123, SIM115
         elif isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors=errors)
+            # A cron job's locale is ASCII, but its pipes and files should lose nothing.
+            widen = stream.encoding == "ascii" and not stream.isatty()
+            stream.reconfigure(encoding="utf-8" if widen else None, errors=errors)
     logging.setLogRecordFactory(_Record)
 
 

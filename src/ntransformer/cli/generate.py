@@ -1,6 +1,7 @@
 """The default command: completes a prompt, or chats."""
 
 import json
+import logging
 import sys
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, cast
@@ -17,6 +18,8 @@ from ntransformer.errors import InputError, first_line
 if TYPE_CHECKING:
     from ntransformer.engine.keywords import Keywords
     from ntransformer.engine.prompts import Prompter
+
+log = logging.getLogger(__name__)
 
 BENCHMARK_PROMPT = "The meaning of life is"
 _FOR_CHATS = ("system", "chat_template", "reasoning", "reasoning_budget")
@@ -93,6 +96,8 @@ def generate(**given: Any) -> None:
         raise click.UsageError(
             f"--{misplaced[0].replace('_', '-')} applies only to a chat. Add --chat."
         )
+    if given["file"] is not None:
+        _warn_of_the_unseen(given["file"], prompt or "", chat)
     text = BENCHMARK_PROMPT if prompt is None else prompt
     system = given["system"]
     opening = [] if system is None else [{"role": "system", "content": console.repair(system)}]
@@ -119,6 +124,16 @@ def generate(**given: Any) -> None:
             converse(printer, opening, prompt)
         else:
             printer.reply(text, echo=given["prompt"] is not None)
+
+
+def _warn_of_the_unseen(file: str, prompt: str, chat: bool) -> None:
+    """What an editor does not show. The text may be meant so, and is not changed."""
+    if not prompt:
+        log.warning("%s holds no text, so the prompt is empty.", file)
+    elif prompt[-1].isspace() and not chat:
+        log.warning("%s ends in a space, which is kept. Models continue better without one.", file)
+    if "\xa0" in prompt:
+        log.warning("%s has no-break spaces, which are kept. They are not plain spaces.", file)
 
 
 def _settings(given: dict[str, Any]) -> "Keywords":

@@ -126,11 +126,24 @@ def _schema_of(annotated: Any, what: str) -> dict[str, Any]:
             return False
 
     try:
+        if inspect.isroutine(annotated):
+            annotated = _resolved(annotated)
         return TypeAdapter(annotated).json_schema(schema_generator=Untitled)
     except (PydanticUserError, PydanticUndefinedAnnotation, NameError) as error:
         raise InputError(
             f"{what} has no JSON Schema: {first_line(error)}. Use JSON's types, or give a dict."
         ) from None
+
+
+def _resolved(function: Callable[..., object]) -> Callable[..., None]:
+    """The same signature with real types: pydantic seeks a method's names in the wrong module."""
+
+    def double() -> None: ...
+
+    signature = inspect.signature(function, eval_str=True)
+    vars(double)["__signature__"] = signature
+    double.__annotations__ = {name: each.annotation for name, each in signature.parameters.items()}
+    return double
 
 
 def _constraint(keywords: Keywords) -> tuple[Mapping[str, Any] | None, str | None]:

@@ -5,7 +5,7 @@ import { get } from "./api.js";
 import { $, onSubmit } from "./dom.js";
 import { session } from "./storage.js";
 
-const WRONG = "That API key is wrong. It is the one that the server was given, by --api-key or NTRANSFORMER_API_KEY.";
+const WRONG = "That API key is wrong. Use the one that the server was given by --api-key or NTRANSFORMER_API_KEY.";
 
 let unlocked = null;
 

@@ -99,7 +99,8 @@ async function send(question) {
   library.removeTurn(turn);
   draw();
   composer.text = question;
-  showAlert("message", `This message is too long, and was not sent. ${turn.error}`);
+  const subject = systemPrompt() ? "With the system prompt, this message" : "This message";
+  showAlert("message", `${subject} is too long, and was not sent. ${turn.error}`);
 }
 
 /** The reply goes on if another chat is opened meanwhile. */
