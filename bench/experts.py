@@ -75,13 +75,14 @@ def replay(plan: Plan, chosen: np.ndarray) -> tuple[float, float]:
     """The share of uses that hit, and the swaps in a pass."""
     layers, tokens, _ = chosen.shape
     pools, count = plan.placement.experts, plan.placement.program.experts[0].count
-    frequencies, near = Frequencies(layers, count), np.zeros(layers * count, bool)
+    homes = [op.home for op in plan.placement.program.experts[:layers]]
+    frequencies, near = Frequencies(layers, count, homes), np.zeros(layers * count, bool)
     members = [pool.members() for pool in pools]
     for pool, own in zip(pools, members, strict=True):
         near[own[: pool.vram]] = True
     hits, swapped, under_way = 0, 0, []
     for token in range(tokens):
-        hits += near[chosen[:, token] + count * np.arange(layers)[:, None]].sum()
+        hits += near[chosen[:, token] + count * np.array(homes)[:, None]].sum()
         if token:  # A pass's swaps are chosen while it runs, before its own choices are known.
             frequencies.record(0, chosen[:, token - 1 : token], ONE_TOKEN)
         for coming, going in under_way:

@@ -157,6 +157,36 @@ MUSE = {
     "output_multiplier": 1.3,
     "final_logit_softcapping": 6.0,
 }
+INKLING = NARROW | {
+    "layer_types": ["hybrid_sliding", "hybrid"],
+    "swa_num_attention_heads": 4,
+    "swa_num_key_value_heads": 2,
+    "swa_head_dim": 32,
+    "sliding_window_size": 8,
+    "rel_extent": 12,
+    "log_scaling_n_floor": 8,
+    "log_scaling_alpha": 0.4,
+    "qk_l2_clip_threshold": 6.0,
+    "rel_l2_clip_threshold": 4.0,
+    "n_layers_per_attn_res_block": 2,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "intermediate_size": 32,
+    "route_scale": 1.7,
+    "final_logit_softcapping": 6.0,
+    "vocab_size": 272,
+    "unpadded_vocab_size": 264,
+    "rms_norm_eps": 1e-6,
+}
+LOOP = {
+    "num_hidden_layers": 4,
+    "layer_types": ["hybrid_sliding", "hybrid"] * 2,
+    "n_layers_per_attn_res_block": 1,
+    "loop_layer_index_start": 1,
+    "loop_layer_index_end": 3,
+    "loop_gate_rank": 32,
+}
 MINISTRAL3 = YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}
 
 MODELS = {
@@ -184,6 +214,8 @@ MODELS = {
         LATENT | {"num_nextn_predict_layers": 1, "scoring_func": "sigmoid"},
     ),
     "deepseek2-grouped": ("deepseek_v3", LATENT | GROUPED),
+    "inkling2": ("inkling2_text", INKLING),
+    "inkling2-loop": ("inkling2_loop_text", INKLING | LOOP),
     "smollm3": ("smollm3", {"num_hidden_layers": 4, "hidden_size": 64}),
     "muse-glimmer": ("muse_glimmer_text", NARROW | MUSE),
     "qwen3next": (

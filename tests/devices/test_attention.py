@@ -19,7 +19,7 @@ class Layers:
     def __init__(
         self, rig, rng, kv_type="f16", *, heads=4, kv_heads=2, head_size=64,
         rotated=None, layers=1, sequences=1, context=160, rows=130, window=None, sinks=False,
-        temperature=(), latent=0,
+        temperature=(), latent=0, extent=0,
     ):  # fmt: skip
         sketch, self._rng, self._kv_type = Sketch(32), rng, kv_type
         self._rope = Rope(rotated or head_size, 1e4)
@@ -30,7 +30,8 @@ class Layers:
         for state in range(layers):
             qkv = sketch.input((heads + kv.sides * kv_heads) * head_size)
             dst = sketch.value(heads * kv.value_size)
-            ops.append(sketch.add(Attention(qkv, angles, dst, heads, kv, state, *held)))
+            bias = sketch.input(heads * (extent + 1)) if extent else None
+            ops.append(sketch.add(Attention(qkv, angles, dst, heads, kv, state, *held, bias=bias)))
         self._program = sketch.program()
         self.pages = rng.permutation(sequences * pages_for(context)).reshape(sequences, -1)
         capacity = Capacity(rows, 1, sequences, context, self.pages.size, kv_type)
@@ -61,14 +62,18 @@ class Layers:
                 one_hot = np.tile(np.eye(op.kv.head_size)[indices % op.kv.head_size], op.kv.heads)
                 qkv[:, -one_hot.shape[1] :] = one_hot
             executor.write(op.qkv, qkv)
+            extras = {"sinks": self._sinks}
+            if op.bias:
+                extras["bias"] = self._rng.normal(0, 2, (batch.rows, op.bias.width)).astype("f4")
+                executor.write(op.bias, extras["bias"])
             subgraph.run()
             queries = cache.store(op, batch, qkv.astype(np.float64), rotation)
             if verify:
                 error = functools.partial(tolerance.attention, self._kv_type)
                 tolerance.assert_within(
                     executor.read(op.dst),
-                    cache.each_head(op, batch, queries, sinks=self._sinks),
-                    cache.each_head(op, batch, queries, error, self._sinks),
+                    cache.each_head(op, batch, queries, **extras),
+                    cache.each_head(op, batch, queries, error, **extras),
                     f"layer {op.state}, tokens {[(span.start, span.end) for span in spans]}",
                 )
         executor.finish()
@@ -148,6 +153,18 @@ def test_queries_grow_with_their_positions(rig, rng):
     layers = Layers(rig, rng, temperature=(0.5, 20))
     layers.extend(0, 19, 1, 1, 36)
     layers.step(layers.span(57, 9, parents=random_tree(rng, 9)))
+
+
+@pytest.mark.parametrize(
+    ("extent", "window", "kv_type"), [(70, None, "f16"), *slow_if_emulated((300, 300, "q8_0"))]
+)
+def test_a_bias_by_distance_and_a_sink_for_each_token(rig, rng, extent, window, kv_type):
+    sizes = {"heads": 3, "kv_heads": 1, "sequences": 2, "context": 608, "rows": 300}
+    layers = Layers(rig, rng, kv_type, **sizes, extent=extent, window=window)
+    layers.extend(0, 1, 2, 66, 1, 1, 190, 1, 290, 1, sharpness=0.5)
+    layers.step(layers.span(0, 5, 1), layers.span(553, 1), sharpness=0.5)
+    for nodes in (4, 40):
+        layers.step(layers.span(554, nodes, parents=random_tree(rng, nodes)), sharpness=0.5)
 
 
 def test_scores_far_beyond_the_range_of_exp(rig, rng):

@@ -33,6 +33,7 @@ CARDS = {
     120: Traits("RTX 5090", 170, 99 << 10, dependent_launch=True),
 }
 NEWER = {"qwen4-35b-a3b": "f16", "gemma4-26b-a4b": "f16", "glm-4.7-flash": "q8_0"}
+NEWER |= {"inkling-2-mini": "f16"}
 """Real shapes with kernels of their own, each with a type of KV."""
 
 
@@ -57,7 +58,7 @@ def variants(arch):
         program, _ = transformer(rng, type, layers=1, head_size=head_size)
         kernels |= kernels_for(program, Capacity(512, 64, 8, 4096, 512, kv_type), CARDS[arch])
     for name, kv_type in NEWER.items():
-        model = describe(name, "q4_k_m", layers=6)
+        model = describe(name, "q4_k_m", layers=12)
         program = program_of(model)
         found = kernels_for(program, Capacity(512, 64, 8, 4096, 512, kv_type), CARDS[arch])
         kernels |= {kernel for kernel in found if not kernel.name.startswith("mat")}

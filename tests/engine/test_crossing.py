@@ -39,6 +39,7 @@ FAMILIES = {
     "small Gemma": {"family": "gemma4"},
     "Gemma MoE": {"family": "gemma4", "experts": 8},
     "latent": {"family": "deepseek2", "head": True},
+    "looped": {"family": "inkling2_loop"},
     "Muse Glimmer": {"family": "muse-glimmer"},
 }
 NARROW = {"width": 128, "heads": 2, "kv_heads": 1, "ffn": 256, "expert_ffn": 128}

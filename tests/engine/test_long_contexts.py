@@ -24,6 +24,7 @@ FAMILIES = {
     "dense": {},
     "windowed": {"family": "gpt-oss"},
     "hybrid": {"family": "qwen35"},
+    "hybrid with windows": {"family": "inkling2_loop"},
 }
 CPU = {"device": "cpu", "threads": 1, "spec": "off"}
 

@@ -23,7 +23,9 @@ MERGED = {
 """Forms that llama.cpp's converter writes on request: the family, the new tensor and its parts."""
 
 # The gate and up of gpt-oss must often pass their limit of 7.
-_GAINS = {"q_proj": 1.5, "k_proj": 1.5, "lm_head": 2.0, "embed_tokens": 2.0}
+_GAINS = {"q_proj": 1.5, "k_proj": 1.5, "lm_head": 2.0, "embed_tokens": 2.0, "unembed": 2.0}
+# Wide open, the gates of a loop would magnify the rounding of K and V at each pass.
+_GAINS |= {"gain_weight": 0.3, "forget_weight": 0.3}
 _GPT_OSS_GAINS = {"gate_up_proj": 4.0, "down_proj": 0.1}
 
 
@@ -68,6 +70,10 @@ def _floats(kind, name, shape, rng):
     if kind.startswith("gemma") and name.endswith(("scale", "scalar", "q_norm.weight")):
         gain = 8 if "router.scale" in name else 0.2 if "q_norm" in name else 1
         return gain * rng.uniform(0.6, 1.2, shape)
+    if name.endswith("_clip.scale"):
+        return rng.uniform(0.5, 1.5, shape)
+    if "quer" in name and kind.startswith("inkling"):
+        return rng.normal(0, 0.5, shape)
     if name.endswith(("norm.weight", "norm_1.weight", "norm_2.weight")) or ".ple.norm_" in name:
         less_one = kind.startswith(("qwen3_5", "qwen3_next", "qwen4")) and "linear_attn" not in name
         less_one |= kind.startswith("muse") and name.endswith("layernorm.weight")

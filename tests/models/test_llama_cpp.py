@@ -15,6 +15,8 @@ from tests.support import reference
 
 pytestmark = pytest.mark.oracle
 
+WINDOWED = ("gpt-oss", "muse-glimmer", "gemma4", "inkling2")
+
 SAVED_RANGE = 16
 """llama-perplexity cuts off log-probabilities this far below the largest."""
 
@@ -42,7 +44,7 @@ def as_llama_cpp_runs(program, architecture):
         if isinstance(op, RopeTable) and op.rope.ramp:
             first, last = op.rope.ramp
             return replace(op, rope=replace(op.rope, ramp=(math.floor(first), math.ceil(last))))
-        if isinstance(op, Attention) and architecture not in ("gpt-oss", "muse-glimmer", "gemma4"):
+        if isinstance(op, Attention) and not architecture.startswith(WINDOWED):
             return replace(op, kv=replace(op.kv, window=None))
         return op
 
@@ -58,7 +60,7 @@ def gelu_from_a_table(activation, gate, up, exact=reference.activate):
 
 def known_to_the_oracle():
     """The build that CI installs is from before 1.0, and lacks these families or their heads."""
-    newer = ("muse-glimmer", "qwen4exp", "qwen3next", "deepseek2")
+    newer = ("muse-glimmer", "qwen4exp", "qwen3next", "deepseek2", "inkling2", "inkling2-loop")
     newer = () if os.environ.get("LLAMA_CPP_IS_1_0") else newer
     return [name for name in (*recipes(), *MERGED) if name not in newer]
 

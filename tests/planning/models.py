@@ -13,7 +13,7 @@ from ntransformer.formats.tensor import Tensor
 from ntransformer.models import add_draft_head, draft_head_tensors, trace
 from ntransformer.planning.account import total
 from ntransformer.planning.layout import Modes, lay_out
-from ntransformer.planning.placement import Budget, Placement, Tier, op_sizes
+from ntransformer.planning.placement import Budget, Placement, Tier, op_sizes, with_repeats
 from ntransformer.planning.planner import Hardware, Programs
 from ntransformer.planning.rates import Rates
 from ntransformer.program.ops import matrices
@@ -88,6 +88,7 @@ def by_hand(program, capacity, pattern, *, on_gpu, depth=2):
     budget = Budget(1 << 30, 1 << 30 if on_gpu else None)
     link_ring = ring(Tier.RAM, Tier.DISK) if on_gpu else 0
     rings, mailbox_rows = (link_ring, ring(Tier.DISK)), min(32, capacity.rows) if on_gpu else 0
+    tiers = with_repeats(program, tiers)
     return Placement(program, budget, capacity, 0, tiers, table_tier, *rings, (), mailbox_rows)
 
 

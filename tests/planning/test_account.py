@@ -22,7 +22,7 @@ from ntransformer.program.ops import matrices
 from tests.planning.models import GIB, described, hardware, needed, programs_of, with_draft_model
 from tests.support.tiny import WITH_HEADS, write_tiny
 
-FAMILIES = ("llama", "gpt-oss", "qwen3moe", "qwen35", "qwen35moe", "glm4moe")
+FAMILIES = ("llama", "gpt-oss", "qwen3moe", "qwen35", "qwen35moe", "glm4moe", "inkling2_loop")
 DRAFTS = ("none", "self", "head", "llama", "qwen35", "qwen3moe")
 MIB = 1 << 20
 

@@ -28,7 +28,7 @@ from tests.runtime.test_exactness import CPU, assert_same_bits, cuda_targets, op
 from tests.runtime.test_streaming import interrupt_at, movers
 from tests.support.tiny import write_tiny
 
-CAPACITY = Capacity(rows=32, outputs=32, sequences=1, context=48, pages=3)
+CAPACITY = Capacity(rows=32, outputs=32, sequences=1, context=48, pages=3, states=1)
 TOKENS = tuple(np.random.default_rng(0).integers(0, 297, 48).tolist())
 CHUNKS = (18, 1, 1, 1, 1, 3, 1)
 LAYERS, EXPERTS, USED = 3, 8, 2
@@ -57,6 +57,13 @@ def many(tmp_path_factory):
     """Two pools again. The one that lends has the larger slots."""
     shape = {"layers": LAYERS, "experts": 64, "used": USED, "expert_ffn": 96, "type": type_of}
     return write_tiny(tmp_path_factory.mktemp("many") / "m.gguf", family="qwen3moe", **shape)
+
+
+@pytest.fixture(scope="module")
+def looped(tmp_path_factory):
+    """The middle layer runs three times."""
+    shape = {"layers": LAYERS, "experts": 64, "used": USED, "expert_ffn": 96, "width": 128}
+    return write_tiny(tmp_path_factory.mktemp("loop") / "m.gguf", family="inkling2_loop", **shape)
 
 
 class FlakyReader(FileReader):
@@ -247,6 +254,32 @@ def test_experts_in_demand_move_to_vram(path, target, offload):
             before = runner.expert_uses
             step(runner, position, 1, always(6, 7))
         assert runner.expert_uses.since(before) == (LAYERS * USED, 0, 0, 0)
+
+
+def test_a_loop_finds_its_weights_in_any_tier(looped):
+    expected, _ = run(looped, CPU, 0, 1)
+    found, uses = run(looped, CPU, 0, 0.25, spares=8, dense="RD")
+    assert_same_bits(found, expected)
+    assert uses.disk and uses.ram + uses.disk == sum(CHUNKS) * (LAYERS + 2) * USED
+
+
+@cuda_targets
+@pytest.mark.slow_if_emulated
+def test_a_loop_finds_its_weights_in_any_tier_beside_a_gpu(looped, target, monkeypatch):
+    expected, _ = run(looped, target, 1)
+    assert_same_bits(run(looped, target, 0.25, 0.25, dense="VRD")[0], expected)
+    with closing(start(looped, target, 1)) as whole, closing(lending(looped, target)) as lender:
+        for first, rows in ((0, 20), (20, 1)):
+            assert_same_bits(step(lender, first, rows), step(whole, first, rows))
+    picks = np.random.default_rng(3).random((LAYERS + 2, 4, 64)).argsort(-1)[..., :USED]
+    routing = Routing(*[picks.astype(np.int32)] * 2)
+    with closing(start(looped, target, 1)) as runner:
+        expected = step(runner, 0, 4, routing)
+    for cpu_first, check in ((1e9, assert_same_bits), (0, assert_close)):
+        dealing = Dealing(waves=9, cpu_first=cpu_first, foresees=True)
+        monkeypatch.setattr(Plan, "dealing", lambda *_, dealing=dealing, **__: dealing)
+        with closing(start(looped, target, 0.25, 0.75, spares=8, offload="on")) as runner:
+            check(step(runner, 0, 4, routing), expected)
 
 
 def test_a_prediction_is_read_early_and_counts_as_a_miss(path):

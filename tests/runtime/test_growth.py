@@ -55,6 +55,7 @@ FAMILIES = {
 OTHERS = {
     "indexed": {"family": "qwen4exp", "head": True, "expert_ffn": 128, "index_budget": 40},
     "latent": {"family": "deepseek2", "experts": 16, "expert_ffn": 32},
+    "looped": {"family": "inkling2_loop", "experts": 16, "expert_ffn": 32},
     "borrowing": {"family": "gemma4"},
 }
 MANY_EXPERTS = {"family": "qwen3moe", "experts": 64, "expert_ffn": 64}

@@ -45,6 +45,8 @@ def activate(activation, gate, up):
         case ops.Activation.CLAMPED:
             gate = np.minimum(gate, 7)
             return gate * sigmoid(1.702 * gate) * (np.clip(up, -7, 7) + 1)
+        case ops.Activation.CAPPED:
+            return 4 * np.tanh(gate / 4) * sigmoid(gate) * 25 * np.tanh(up / 25)
 
 
 def combine(op, products, residual=None):
@@ -136,6 +138,57 @@ def convolve(x, weight, earlier=None, dilation=1, then=silu):
     return then(sums), padded[len(x) :]
 
 
+def convolution(op, x, weight, earlier=None):
+    """One sequence of any `Convolve`, without its residual."""
+    x, own = np.hsplit(x, [op.dst.width])
+    if not op.gain:
+        return convolve(x, weight, earlier, op.dilation)
+    sums, state = convolve(x, weight, earlier, op.dilation, then=np.asarray)
+    taps = weight.shape[1]
+    for age in range(taps * bool(op.heads)):
+        only = np.tile(np.eye(taps)[-1 - age], (len(weight), 1))
+        older = convolve(x, only, earlier, op.dilation, then=np.asarray)[0]
+        sums = sums + older * own[:, age : op.heads * taps : taps].repeat(
+            len(weight) // op.heads, 1
+        )
+    return (sums + x) * op.gain, state
+
+
+def mix_blocks(op, src, blocks, queries):
+    states = rms_norm(src, 1, op.epsilon)[:, None]
+    if blocks is not None:
+        states = np.hstack([by_stream(blocks, op.src.width), states])
+    shares = softmax(states @ queries.reshape(-1, op.src.width)[op.row] / np.sqrt(op.src.width))
+    return (shares[..., None] * states).sum(1)
+
+
+def blend(src, gates):
+    (x, message), (gain, forget) = np.hsplit(src, 2), np.hsplit(np.tanh(gates), 2)
+    return x * (1 - forget) + message * gain
+
+
+def clipped(x, limit):
+    return x * np.minimum(1, limit / (np.linalg.norm(x, axis=-1, keepdims=True) + 1e-6))
+
+
+def as_queries(op, x, gains, positions):
+    growth = 1 + op.growth * np.log(np.maximum(1, (np.array(positions) + 1) / op.period))
+    return clipped(by_stream(x, gains.shape[1]) * gains, op.limit) * growth[:, None, None]
+
+
+def clip_heads(op, queries, keys, values, gains, positions):
+    keys, values = (by_stream(x, gains.shape[1]) for x in (keys, values))
+    queries = as_queries(op, queries[:, : gains.size], gains, positions)
+    parts = queries, clipped(keys, op.limit), rms_norm(values, 1, op.epsilon)
+    return np.hstack(parts).reshape(len(keys), -1)
+
+
+def distance_bias(op, src, gains, table, positions):
+    vectors, sinks = np.hsplit(src[:, -gains.size - len(gains) :], [gains.size])
+    biases = as_queries(op, vectors, gains, positions) @ table[::-1].T
+    return np.dstack([biases, sinks]).reshape(len(src), -1)
+
+
 def pool_key(op, x, earlier=None):
     size = op.dst.width - op.src.width
     even = np.full((size, op.block), 1 / op.block)
@@ -165,7 +218,7 @@ def table_rows(table, stored, spans):
     """Each new token's, as they are stored. `stored` has the table's bytes."""
     if not isinstance(table, NgramTable):
         tokens = [token for span in spans for token in span.tokens]
-        return np.frombuffer(stored, np.uint8).reshape(table.rows, -1)[tokens]
+        return np.frombuffer(stored, np.uint8).reshape(-1, table.row_bytes)[tokens]
     rows = table.rows_for(spans)
     return (
         np.frombuffer(stored, np.uint8).reshape(table.stored.rows, -1)[rows].reshape(len(rows), -1)
@@ -257,7 +310,14 @@ def softmax(scores):
 
 
 def attention_weights(queries, keys, seen, scale, sinks=-np.inf):
-    scores = np.where(seen, queries @ keys.T * scale, -np.inf)
+    """In place of a sink, each query may have a head's part of `Attention.bias`."""
+    scores = queries @ keys.T * scale
+    if np.ndim(sinks) == 2:
+        biases, sinks = sinks[:, -2::-1], sinks[:, -1]
+        distances = seen[:, ::-1].cumsum(1)[:, ::-1] - 1
+        reached = np.take_along_axis(biases, distances.clip(0, biases.shape[1] - 1), 1)
+        scores = scores + np.where(distances < biases.shape[1], reached, 0)
+    scores = np.where(seen, scores, -np.inf)
     return softmax(np.column_stack([scores, np.broadcast_to(sinks, len(scores))]))[:, :-1]
 
 
@@ -308,7 +368,7 @@ class KvCache:
             row[: 1 + len(chosen)] = len(chosen), *chosen
         return out
 
-    def each_head(self, op, batch, queries, function=attend, sinks=None, chosen=None):
+    def each_head(self, op, batch, queries, function=attend, sinks=None, chosen=None, bias=None):
         """Applies `function` as Attention applies `attend`."""
         out, first, group = np.empty_like(queries), 0, op.heads // op.kv.heads
         for span in batch.spans:
@@ -324,6 +384,8 @@ class KvCache:
                 readers = (rows, slice(head * group, (head + 1) * group))
                 stacked = queries[readers].reshape(len(seen), -1)
                 own = -np.inf if sinks is None else np.tile(sinks[readers[1]], len(span.tokens))
+                if bias is not None:
+                    own = by_stream(bias, op.extent + 1)[readers].reshape(len(seen), -1)
                 mixed = function(stacked, keys, values, seen, op.scale, own)
                 out[readers] = mixed.reshape(-1, group, op.kv.head_size)
             first = rows.stop
@@ -435,8 +497,8 @@ class Model:
             cache.move(moves)
 
     def _weight(self, tensor):
-        data = np.frombuffer(self._stored[tensor.name], np.uint8).reshape(tensor.rows, -1)
-        return decode(tensor.type, data).reshape(tensor.shape)
+        data = np.frombuffer(self._stored[tensor.name], np.uint8).reshape(-1, tensor.row_bytes)
+        return decode(tensor.type, data[: tensor.rows]).reshape(tensor.shape)
 
     def _normed(self, op, values):
         x = values[op.src]
@@ -499,19 +561,29 @@ class Model:
             case ops.Attention():
                 cache = self._caches[op.state]
                 queries = cache.store(op, batch, values[op.qkv], values[op.angles])
-                return cache.each_head(
-                    op, batch, queries, attend, weight(op.sinks), values.get(op.chosen)
-                )
+                extras = weight(op.sinks), values.get(op.chosen), values.get(op.bias)
+                return cache.each_head(op, batch, queries, attend, *extras)
             case ops.StoreKv():
                 self._caches[op.state].store(op, batch, values[op.qkv], values[op.angles])
                 return np.empty((batch.rows, 0))
             case ops.Gate():
                 return gate(op, values[op.src], values[op.gates])
             case ops.Convolve():
-                x, taps = values[op.src][:, : op.dst.width], weight(op.weight)
-                return recurrent.run(
-                    op.state, batch, lambda rows, s: convolve(x[rows], taps, s, op.dilation)
+                x, taps = values[op.src], weight(op.weight)
+                sums = recurrent.run(
+                    op.state, batch, lambda rows, s: convolution(op, x[rows], taps, s)
                 )
+                return sums + values.get(op.residual, 0)
+            case ops.MixBlocks():
+                return mix_blocks(op, values[op.src], values.get(op.blocks), weight(op.queries))
+            case ops.Blend():
+                return blend(values[op.src], values[op.gates])
+            case ops.ClipHeads():
+                parts = (values[each] for each in (op.queries, op.keys, op.values))
+                return clip_heads(op, *parts, weight(op.gains), positions(batch))
+            case ops.DistanceBias():
+                held = weight(op.gains), weight(op.table)
+                return distance_bias(op, values[op.src], *held, positions(batch))
             case ops.DeltaRule():
                 qkv, gates = values[op.qkv], values[op.gates]
                 held = [weight(each) for each in (op.decay, op.decay_bias, op.norm.weight)]

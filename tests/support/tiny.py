@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from ntransformer.formats.architectures.gemma import Gemma, Proportional
+from ntransformer.formats.architectures.inkling import Inkling, Loop
 from ntransformer.formats.architectures.latent import Latent
 from ntransformer.formats.architectures.layouts import LAYOUTS
 from ntransformer.formats.architectures.shape import (
@@ -23,7 +24,7 @@ from ntransformer.formats.synth.vocabulary import CHATML
 
 WITH_EXPERTS = (
     *("qwen3moe", "qwen35moe", "qwen3next", "qwen4exp"),
-    *("granitemoe", "glm4moe", "deepseek2", "gpt-oss"),
+    *("granitemoe", "glm4moe", "deepseek2", "gpt-oss", "inkling2", "inkling2_loop"),
 )
 WITH_HEADS = ("qwen35", "qwen35moe", "qwen3next", "qwen4exp", "glm4moe", "deepseek2")
 
@@ -34,6 +35,7 @@ _GRANITE = {
     "logit_scale": 1.25,
 }
 _QWEN35 = {"rope.dimension_sections": np.array([6, 5, 5, 0], np.int32)}
+_INKLING = {"expert_weights_scale": 2.0, "final_logit_softcapping": 20.0}
 _SETTINGS = {
     "granite": _GRANITE,
     "granitemoe": _GRANITE,
@@ -48,6 +50,7 @@ _SETTINGS = {
         "expert_group_used_count": 1,
     },
     "gemma4": {"attention.sliding_window": 12, "final_logit_softcapping": 20.0},
+    **dict.fromkeys(("inkling2", "inkling2_loop"), _INKLING),
     "muse-glimmer": {
         "attention.sliding_window": 12,
         "logit_scale": 0.9,
@@ -152,6 +155,11 @@ def write_tiny(
         gemma = Gemma(sliding, kv_heads, head_size, values_are_keys=bool(experts), **small)
         shape = replace(shape, kv_heads=1, head_size=2 * head_size, gemma=gemma)
         shape = replace(shape, rope_scaling=Proportional(0.25))
+    if family.startswith("inkling2"):
+        sliding = tuple(layer % 2 == 0 for layer in range(layers))
+        loop = Loop(1, max(2, layers - 1), 3, 32) if family.endswith("loop") else None
+        inkling = Inkling(sliding, 12, 20, 1, loop, padding=4, head_limit=9.0, period=16)
+        shape = replace(shape, vocabulary=vocabulary + 4, inkling=inkling)
     extra = {"general.name": "Tiny (random weights)", "general.alignment": alignment}
     type_of = type if callable(type) else lambda name: type
     model = random_model(shape, dialect, type_of, extra | (metadata or {}))

@@ -46,6 +46,7 @@ IN_LLAMA_CPP = {
     "meta-llama-Llama-3.2-3B-Instruct": families.LLAMA,
     "mistralai-Ministral-3-14B-Reasoning-2512": families.MINISTRAL,
     "muse-glimmer": families.MUSE,
+    "thinkingmachines-Inkling-2-Small": families.INKLING,
     "unsloth-mistral-Devstral-Small-2507": families.MINISTRAL,
 }
 

@@ -12,6 +12,7 @@ from ntransformer.models.gemma4 import gemma4
 from ntransformer.models.glm4moe import glm4moe, glm4moe_draft_head
 from ntransformer.models.gpt_oss import gpt_oss
 from ntransformer.models.granite import granite
+from ntransformer.models.inkling2 import inkling2
 from ntransformer.models.llama import llama
 from ntransformer.models.muse_glimmer import muse_glimmer
 from ntransformer.models.qwen2 import qwen2
@@ -40,6 +41,8 @@ FAMILIES: Mapping[str, Callable[[Net], Node]] = MappingProxyType(
         "muse-glimmer": muse_glimmer,
         "gemma4": gemma4,
         "deepseek2": deepseek2,
+        "inkling2": inkling2,
+        "inkling2_loop": inkling2,
         "granite": granite,
         "granitemoe": granite,
         "glm4moe": glm4moe,

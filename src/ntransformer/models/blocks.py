@@ -86,8 +86,8 @@ class Block(Scope):
             return self.end("experts", mixture(self, x, sigmoid, normalized, activation))
         return self.end("ffn", self.gated_ffn(x, activation))
 
-    def check_heads(self, kv: KvState) -> None:
-        heads, size, require = self.spec.heads, kv.head_size, self.settings.require
+    def check_heads(self, kv: KvState, heads: int | None = None) -> None:
+        heads, size, require = heads or self.spec.heads, kv.head_size, self.settings.require
         require(heads % kv.heads == 0, f"{heads} heads over {kv.heads} KV heads")
         fits = size % 16 == 0 and size <= 256 and kv.latent % 16 == 0
         fits |= (size, kv.value_size) in ((512, 512), (576, 512))
@@ -162,9 +162,19 @@ class Net(Scope):
         return self.head(x)
 
     def _logits(self, x: Node, scope: Scope, name: str) -> Node:
-        logits = scope.project(self.tracer.gather(x), **{name: self.table().rows})
+        matrix = self._unpadded(scope.matrix(name, self._stored_table().rows, x.width))
+        bias = scope.bias(name, matrix.rows)
+        logits = self.tracer.linear(self.tracer.gather(x), matrix, biases=(bias,))
         self.tracer.end_group("head", None)
         return logits
 
     def table(self) -> Tensor:
+        return self._unpadded(self._stored_table())
+
+    def _stored_table(self) -> Tensor:
         return self.matrix("token_embd", None, self.spec.width)
+
+    def _unpadded(self, matrix: Tensor) -> Tensor:
+        """Without the rows past the last token, where the file says that those are only padding."""
+        rows = min(matrix.rows, self.settings.count("vocab_size_unpadded", matrix.rows))
+        return replace(matrix, shape=(rows, matrix.columns))

@@ -17,7 +17,7 @@ class Spec:
     width: int
     heads: int
     kv_heads: int
-    """Of the first layer."""
+    """Both are those of the first layer."""
     head_size: int
     context: int
     norm_epsilon: float
@@ -25,7 +25,7 @@ class Spec:
 
 def read_spec(settings: Settings) -> Spec:
     width = settings.count("embedding_length")
-    heads = settings.count("attention.head_count")
+    heads = max(1, settings.of_layer("attention.head_count", 0))
     blocks = settings.count("block_count")
     spec = Spec(
         architecture=settings.architecture,

@@ -67,7 +67,7 @@ class Corrections:
         )
         surprise = abs(hits - (expected.vram if on_gpu else expected.ram) / op.used)
         if self._routed > ROUTING_WINDOW and held and surprise > NOTICEABLE_HITS:
-            yield "skew", skew_from(op.count, op.used, held / pool.count, hits)
+            yield "skew", skew_from(op.count, op.used, pool.share(held), hits)
 
 
 def _raised(plan: Plan, passes: list[Pass]) -> dict[str, float]:

@@ -50,7 +50,7 @@ def skew_of(pool: ExpertPool, rates: Rates) -> float:
 
 
 def demand(pool: ExpertPool, rows: int, skew: float) -> Demand:
-    op, held = pool.ops[0], (pool.vram / pool.count, (pool.vram + pool.ram) / pool.count)
+    op, held = pool.ops[0], (pool.share(pool.vram), pool.share(pool.vram + pool.ram))
     return _demand(op.count, op.used, rows, skew, *held)
 
 

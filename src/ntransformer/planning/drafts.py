@@ -12,7 +12,14 @@ from ntransformer.formats.tensor import Tensor
 from ntransformer.planning.account import Line, account, total
 from ntransformer.planning.experts import matrix_bytes, pools_of
 from ntransformer.planning.packing import footprint
-from ntransformer.planning.placement import Budget, Placement, Tier, op_sizes, ops_reading
+from ntransformer.planning.placement import (
+    Budget,
+    Placement,
+    Tier,
+    op_sizes,
+    ops_reading,
+    with_repeats,
+)
 from ntransformer.program.batch import Capacity
 from ntransformer.program.ops import Experts, Group, Program, matrices
 from ntransformer.program.rewrites import (
@@ -113,7 +120,8 @@ def place_model_draft(
     """Wholly on the device. Its table stays in the file unless that is its output matrix too."""
     device = budget.device_tier
     tied = ops_reading(program, program.table)
-    tiers, table_tier = dict.fromkeys(op_sizes(program), device), device if tied else Tier.DISK
+    tiers = with_repeats(program, dict.fromkeys(op_sizes(program), device))
+    table_tier = device if tied else Tier.DISK
     pools = tuple(
         replace(pool, vram=pool.count) if device == Tier.VRAM else replace(pool, ram=pool.count)
         for pool in pools_of(program)

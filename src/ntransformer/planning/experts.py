@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ntransformer.formats.tensor import Tensor
 from ntransformer.planning.frequencies import Numbers
@@ -21,6 +22,10 @@ SPARE_SHARE = 1 / 16
 EXTRA_ROWS = 4
 """Of the pointer table: see `Store`."""
 
+LOOP_LEAD = 0.3
+"""Times ln(n): how much more of a layer that runs n times a tier holds, as a share of its experts.
+An expert's chance falls by a factor of e over about that share."""
+
 
 @dataclass(frozen=True, slots=True)
 class ExpertPool:
@@ -33,6 +38,8 @@ class ExpertPool:
     spare_ram: int = 0
     lent: int = 0
     """Slots of VRAM that a wide pass borrows. RAM has as many more, for the experts in them."""
+    repeats: tuple[Experts, ...] = ()
+    """Those that run the experts of one of the `ops` again."""
 
     @property
     def passing(self) -> int:
@@ -64,11 +71,31 @@ class ExpertPool:
     def slot_bytes(self) -> int:
         return sum(rooms(self.ops[0]))
 
+    @property
+    def runs(self) -> tuple[Experts, ...]:
+        return self.ops + self.repeats
+
     def members(self) -> Numbers:
-        """In the order that fills the tiers at load: across the layers, so as to favour none."""
-        firsts = np.array([op.layer * op.count for op in self.ops])
-        numbers: Numbers = (np.arange(self.ops[0].count)[:, None] + firsts).ravel()
+        """In the order that fills the tiers at load: across the layers, those of a loop first."""
+        count, firsts = self.ops[0].count, np.array([op.layer * op.count for op in self.ops])
+        places = np.arange(count)[:, None]
+        order = np.argsort((places / count - self._leads()[1]).ravel(), kind="stable")
+        numbers: Numbers = (places + firsts).ravel()[order]
         return numbers
+
+    def share(self, held: int) -> float:
+        """Of the experts that a run chooses from, on average, if so many `members` are held."""
+        if not self.repeats:
+            return held / self.count
+        runs, leads = self._leads()
+        edges = np.unique([*-leads, *(1 - leads)])
+        shares = (edges[:, None] + leads).clip(0, 1)
+        return float(np.interp(held / self.count, shares.mean(1), shares @ runs / runs.sum()))
+
+    def _leads(self) -> tuple[Numbers, NDArray[np.float64]]:
+        """How often each of the `ops` runs, and its lead for that."""
+        runs = np.bincount([op.home for op in self.runs])[[op.layer for op in self.ops]]
+        return runs, LOOP_LEAD * np.log(runs)
 
 
 def matrix_bytes(op: Experts) -> tuple[int, ...]:
@@ -84,7 +111,13 @@ def pools_of(program: Program) -> list[ExpertPool]:
     by_size: dict[tuple[int, ...], list[Experts]] = {}
     for op in program.experts:
         by_size.setdefault(matrix_bytes(op), []).append(op)
-    return [ExpertPool(tuple(ops)) for ops in by_size.values()]
+    return [
+        ExpertPool(
+            tuple(op for op in ops if op.repeats is None),
+            repeats=tuple(op for op in ops if op.repeats is not None),
+        )
+        for ops in by_size.values()
+    ]
 
 
 def pointer_table_bytes(ops: Sequence[Experts]) -> int:

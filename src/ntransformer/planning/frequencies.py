@@ -33,7 +33,7 @@ PROBE_PASSES = 8
 """While swaps do not pay, they are tried only once in so many passes."""
 
 Numbers = NDArray[np.intp]
-"""Of experts, counted on from layer to layer."""
+"""Of experts, counted on from layer to layer. One that repeats another leaves its own unused."""
 
 
 class Recency(NamedTuple):
@@ -67,8 +67,10 @@ ONE_TOKEN = Recency(DECAY, np.ones(1))
 class Frequencies:
     """Equal scores are told apart by their place in the arguments, so every CPU chooses alike."""
 
-    def __init__(self, layers: int, count: int) -> None:
+    def __init__(self, layers: int, count: int, homes: Sequence[int] = ()) -> None:
+        """`homes` has each layer's `Experts.home`, if any is not its own."""
         self.scores = np.zeros(layers * count)
+        self._firsts = count * np.array(homes or range(layers))
         self._count = count
         # Of recent swaps, all fading alike: who came (1) or went (-1), how many there were, the
         # hits that they added, and the chances that they had to.
@@ -78,13 +80,13 @@ class Frequencies:
 
     def record(self, first_layer: int, chosen: NDArray[np.integer], recency: Recency) -> None:
         """`chosen` is [layers, rows, used]."""
-        layers = len(chosen)
-        scores = self.scores[first_layer * self._count :][: layers * self._count]
-        numbers = chosen + self._count * np.arange(layers)[:, None, None]
+        firsts = self._firsts[first_layer:][: len(chosen)]
+        self.scores[first_layer * self._count :][: len(chosen) * self._count] *= recency.decay
+        numbers, lowest = chosen + firsts[:, None, None], int(firsts.min())
         worth = np.broadcast_to(recency.worth[:, None], chosen.shape)
-        scores *= recency.decay
-        scores += np.bincount(numbers.ravel(), worth.ravel(), len(scores))
-        self._gained += self._moved[first_layer * self._count + numbers[:, -1]].sum()
+        uses = np.bincount((numbers - lowest).ravel(), worth.ravel())
+        self.scores[lowest : lowest + len(uses)] += uses
+        self._gained += self._moved[numbers[:, -1]].sum()
 
     def time_to_swap(self) -> bool:
         """Ask once after each pass.

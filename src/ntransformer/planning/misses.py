@@ -74,7 +74,7 @@ def expert_cost(
             layer = _swept(pool, wanted, rates)
         else:
             layer = _copied(pool, wanted, rates)
-        totals += sum(op.layer in layers for op in pool.ops) * np.array(layer)
+        totals += sum(op.layer in layers for op in pool.runs) * np.array(layer)
         if borrows and pool.ops[0].layer in layers:
             totals[-1] += 2 * pool.lent * pool.expert_bytes / rates.link
     return ExpertCost(*totals.tolist())
@@ -121,7 +121,7 @@ def _copied(pool: ExpertPool, wanted: Demand, rates: Rates) -> ExpertCost:
 
 def _swept(pool: ExpertPool, wanted: Demand, rates: Rates) -> ExpertCost:
     """All that VRAM lacks is copied, chosen or not, so the link need not wait for the router."""
-    link = (pool.ram + pool.lent) / len(pool.ops) * pool.expert_bytes
+    link = (1 - pool.share(pool.vram - pool.lent)) * pool.ops[0].count * pool.expert_bytes
     seconds = (wanted.vram + wanted.missed) * _gpu_seconds(pool, wanted, rates)
     return ExpertCost(seconds, link / rates.link, wanted.vram * pool.expert_bytes, link=link)
 

@@ -204,7 +204,23 @@ class Placement:
 
 
 def op_sizes(program: Program) -> dict[int, int]:
-    return {i: footprint(matrices(op)) for i, op in enumerate(program.ops) if matrices(op)}
+    """Of those that are placed. One that `repeats` another lies wherever that does."""
+    again = repeats(program)
+    held = ((i, matrices(op)) for i, op in enumerate(program.ops) if i not in again)
+    return {i: footprint(each) for i, each in held if each}
+
+
+def repeats(program: Program) -> dict[int, int]:
+    """For each op whose matrices an earlier one has read already, the first that has."""
+    firsts: dict[str, int] = {}
+    held = ((i, matrices(op)) for i, op in enumerate(program.ops))
+    found = {i: firsts.setdefault(each[0].name, i) for i, each in held if each}
+    return {i: first for i, first in found.items() if i != first}
+
+
+def with_repeats(program: Program, tiers: Mapping[int, Tier]) -> dict[int, Tier]:
+    more = {op: tiers[first] for op, first in repeats(program).items()}
+    return dict(sorted({**tiers, **more}.items()))
 
 
 def ops_reading(program: Program, tensor: Tensor) -> list[int]:
@@ -225,6 +241,5 @@ def ops_shared_with_draft(program: Program) -> frozenset[int]:
     if program.draft is None:
         return frozenset()
     read = {matrix.name for op in program.draft.ops for matrix in matrices(op)}
-    return frozenset(
-        i for i, op in enumerate(program.ops) if any(m.name in read for m in matrices(op))
-    )
+    ops = program.ops
+    return frozenset(i for i in op_sizes(program) if any(m.name in read for m in matrices(ops[i])))

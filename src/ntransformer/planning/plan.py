@@ -20,7 +20,7 @@ from ntransformer.planning.experts import ExpertPool
 from ntransformer.planning.growth import room
 from ntransformer.planning.misses import Dealing, all_for_cpu, choose_dealing
 from ntransformer.planning.pinning import as_copied, fetches_experts, reads_far_pages
-from ntransformer.planning.placement import Placement, Tier
+from ntransformer.planning.placement import Placement, Tier, repeats
 from ntransformer.planning.rates import MANY_ROWS, Rates
 from ntransformer.planning.tiering import MAILBOX_ROWS
 from ntransformer.planning.work import Work
@@ -177,7 +177,7 @@ class Plan:
 
     def most_swaps(self, pool: ExpertPool) -> int:
         """Between RAM and VRAM during one pass, as a rule."""
-        share = SWAP_SHARE * len(pool.ops) / len(self.placement.program.experts)
+        share = SWAP_SHARE * len(pool.runs) / len(self.placement.program.experts)
         link = as_copied(self.placement, self.rates).link
         affordable = share * self.decode.seconds * link / (2 * pool.expert_bytes)
         return int(min(max(1, affordable), pool.swapping))
@@ -195,12 +195,12 @@ class Plan:
 
     def shares(self) -> list[Share]:
         """The map of the tiers. Cached experts are shown as if spread evenly over the layers."""
-        placement = self.placement
+        placement, again = self.placement, repeats(self.placement.program)
         dense = [
             Share(g.kind, g.layer, tier, placement.matrix_bytes(ops), g in self.offloaded_at(1))
             for g in placement.program.groups
             for tier in Tier
-            if (ops := [op for op in g.ops if placement.tiers.get(op) == tier])
+            if (ops := [op for op in g.ops if placement.tiers.get(op) == tier and op not in again])
         ]
         program = placement.program
         numbers = {

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ntransformer.planning.experts import ExpertPool
-from ntransformer.planning.placement import Tier, op_sizes
+from ntransformer.planning.placement import Tier, op_sizes, with_repeats
 from ntransformer.planning.plan import Plan, make_plan
 from ntransformer.planning.tiering import fill_groups
 from ntransformer.program.ops import matrices
@@ -34,6 +34,7 @@ def without_draft(plan: Plan) -> Plan:
     )
     pools = map(_gaining, placement.experts, gains)
     growth = replace(placement.growth, levels=levels)
+    tiers = with_repeats(program, tiers)
     placement = replace(placement, tiers=tiers, experts=tuple(pools), growth=growth)
     placement = placement.at(plan.placement.level)
     plain = make_plan(placement, plan.rates, plan.cpu_assist, plan.assumed)

@@ -15,6 +15,8 @@ from ntransformer.planning.placement import (
     op_sizes,
     ops_reading,
     ops_shared_with_draft,
+    repeats,
+    with_repeats,
 )
 from ntransformer.program.batch import Capacity
 from ntransformer.program.ops import Group, Program, matrices
@@ -142,6 +144,7 @@ def settle(
     tiers = {op: Tier.RAM if op in host.kept else Tier.DISK for op in sizes}
     if on_gpu:
         tiers |= dict.fromkeys(device.kept, Tier.VRAM)
+    tiers = with_repeats(program, tiers)
     tied = next((tiers[op] for op in ops_reading(program, program.table)), Tier.DISK)
     rings = (device.ring if on_gpu else 0, host.ring)
     growth = Growth(offloads=offload, is_capped=bool(layer_caps))
@@ -252,7 +255,10 @@ def _split(
         left = room - ring - sum(sizes[op] for op in kept)
         if left >= 0:
             body = [group for group in program.groups if group.kind != "head"]
-            for groups in ([g for g in body if g.kind in first], body):
+            # What a loop reads would be moved once for each time round.
+            looped = set(repeats(program).values())
+            early = [g for g in body if g.kind in first]
+            for groups in ([g for g in body if not looped.isdisjoint(g.ops)], early, body):
                 chosen = fill_groups(
                     groups, {op: sizes[op] for op in sizes if op not in kept}, left
                 )

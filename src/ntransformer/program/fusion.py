@@ -8,6 +8,7 @@ from ntransformer.program.ops import (
     Activate,
     Add,
     CombineExperts,
+    Convolve,
     Embed,
     Experts,
     GatherRows,
@@ -103,5 +104,7 @@ def _folded(writer: Op, op: Activate | Scale | Add) -> Op | None:
         ):
             return replace(writer, scale=writer.scale * op.factor)
         case Add(), (Linear(activation=None, residual=None) | CombineExperts(residual=None)):
+            return replace(writer, residual=op.src)
+        case Add(), Convolve(residual=None) if writer.gain:
             return replace(writer, residual=op.src)
     return None

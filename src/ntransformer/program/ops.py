@@ -22,6 +22,8 @@ class Activation(IntEnum):
     """g · (1 + tanh(sqrt(2 / π) · (g + 0.044715 g³))) / 2 · u."""
     CLAMPED = 3
     """g · sigmoid(1.702 g) · (u + 1), with g held below 7 and u within ±7, as in gpt-oss."""
+    CAPPED = 4
+    """4 tanh(g / 4) · sigmoid(g) · 25 tanh(u / 25), as in Inkling."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -175,6 +177,35 @@ class GateByKey:
 
 
 @dataclass(frozen=True, slots=True)
+class MixBlocks:
+    """Attention over the depth: a mix of `src`, normed with no weight, and each of the `blocks`.
+
+    The shares are the softmax of their products with that `row` of `queries`, over sqrt(width).
+    """
+
+    src: Value
+    blocks: Value | None
+    queries: Tensor
+    dst: Value
+    row: int
+    epsilon: float
+
+    @property
+    def count(self) -> int:
+        """Of the blocks, which stand side by side."""
+        return self.blocks.width // self.src.width if self.blocks else 0
+
+
+@dataclass(frozen=True, slots=True)
+class Blend:
+    """x · (1 - tanh(f)) + m · tanh(g), where `src` has x and then m, and `gates` g and then f."""
+
+    src: Value
+    gates: Value
+    dst: Value
+
+
+@dataclass(frozen=True, slots=True)
 class Linear:
     """Multiplies `src`, normed first if there is a `norm`, by each of `weights`.
 
@@ -243,6 +274,43 @@ class QkNorm:
 
 
 @dataclass(frozen=True, slots=True)
+class ClipHeads:
+    """Brings queries, keys and values into `Attention`'s form, where lengths are only limited.
+
+    To clip x is to multiply it by min(1, limit / (|x| + 1e-6)). Each of the queries that `queries`
+    starts with is multiplied by its row of `gains` and clipped, and at position p it then grows by
+    1 + growth · ln(max(1, (p + 1) / period)). Keys are clipped, and values normed with no weight.
+    """
+
+    queries: Value
+    keys: Value
+    values: Value
+    gains: Tensor
+    dst: Value
+    limit: float
+    epsilon: float
+    growth: float = 0.0
+    period: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class DistanceBias:
+    """Makes `Attention.bias`. `src` ends with a short vector for each head, and then their sinks.
+
+    Each vector is treated as `ClipHeads` treats a query. Its product with row d of `table` is the
+    bias of a key d positions back.
+    """
+
+    src: Value
+    gains: Tensor
+    table: Tensor
+    dst: Value
+    limit: float
+    growth: float = 0.0
+    period: int = 1
+
+
+@dataclass(frozen=True, slots=True)
 class Attention:
     """Rotates Q and K, stores K and V in the pages of `Program.states[state]`, then attends.
 
@@ -265,6 +333,13 @@ class Attention:
     """A query at position p is also multiplied by 1 + growth · ln(1 + floor(p / period))."""
     chosen: Value | None = None
     """From `Index`. Each token then sees only those, and there is no window or growth."""
+    bias: Value | None = None
+    """For each head, what is added to the scores of the last `extent` positions, the token's own
+    last, and then a sink."""
+
+    @property
+    def extent(self) -> int:
+        return self.bias.width // self.heads - 1 if self.bias else 0
 
     @property
     def stores(self) -> bool:
@@ -338,6 +413,9 @@ class Convolve:
     `weight` is [channels, taps], of any float type, and its last tap is for the newest token. The
     taps are `dilation` tokens apart. The inputs that later tokens need are kept in
     `Program.recurrents[state]`, a `History`.
+
+    With a `gain` there is no silu: `dst` is (the convolution + the input) · gain + residual. With
+    `heads` too, `src` goes on with taps for each head, the newest first, that add to its channels'.
     """
 
     src: Value
@@ -345,6 +423,9 @@ class Convolve:
     dst: Value
     state: int
     dilation: int = 1
+    gain: float = 0.0
+    heads: int = 0
+    residual: Value | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -473,6 +554,13 @@ class Experts:
     layer: int
     norm: Norm | None = None
     activation: Activation = Activation.SILU
+    repeats: int | None = None
+    """The `layer` that ran these experts first, in a model with a loop."""
+
+    @property
+    def home(self) -> int:
+        """The layer by which its experts are numbered."""
+        return self.layer if self.repeats is None else self.repeats
 
     @property
     def count(self) -> int:
@@ -596,9 +684,13 @@ Op = (
     | MixStreams
     | AddToStreams
     | GateByKey
+    | MixBlocks
+    | Blend
     | Linear
     | HeadLinear
     | QkNorm
+    | ClipHeads
+    | DistanceBias
     | Attention
     | StoreKv
     | PoolKey
@@ -731,6 +823,12 @@ def vectors(op: Op) -> tuple[Tensor, ...]:
             held = (op.rope.factors,)
         case QkNorm():
             held = (op.query_norm, op.key_norm)
+        case MixBlocks():
+            held = (op.queries,)
+        case ClipHeads():
+            held = (op.gains,)
+        case DistanceBias():
+            held = (op.gains, op.table)
         case Attention():
             held = (op.sinks,)
         case Convolve() | Scale():

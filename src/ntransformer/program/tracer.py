@@ -13,11 +13,14 @@ from ntransformer.program.ops import (
     Add,
     AddToStreams,
     Attention,
+    Blend,
     Cap,
+    ClipHeads,
     CombineExperts,
     Concatenate,
     Convolve,
     DeltaRule,
+    DistanceBias,
     Embed,
     Experts,
     Gate,
@@ -27,6 +30,7 @@ from ntransformer.program.ops import (
     HeadLinear,
     Index,
     Linear,
+    MixBlocks,
     MixStreams,
     Norm,
     Op,
@@ -82,6 +86,7 @@ class Tracer:
         self._first_route = len(after.experts) if after else 0
         self._angles: dict[Rope, Value] = {}
         self._routes: dict[Value, int] = {}
+        self._first_runs: dict[Stack, int] = {}
         self._hidden: Value | None = None
 
     def has(self, name: str) -> bool:
@@ -122,6 +127,12 @@ class Tracer:
             )
         return found
 
+    def vectors(self, name: str, count: int, size: int) -> Tensor:
+        """Files may store a single one without the first dimension."""
+        is_flat = count == 1 and self.has(name) and len(self._tensors[name].shape) == 1
+        found = self.vector(name, size) if is_flat else self.vector(name, count, size)
+        return replace(found, shape=(count, size))
+
     def multiplier(self, matrix: Tensor, count: int) -> Tensor | None:
         """What NVFP4 files keep beside a matrix. `Embed` has none, so a tied head takes none."""
         name = matrix.name.removesuffix("weight")
@@ -137,8 +148,8 @@ class Tracer:
     def norm(self, x: Node, norm: Norm, groups: int = 1) -> Node:
         return self._emit(RmsNorm(x.value, self._like(x, x.width), norm, groups=groups))
 
-    def plain_norm(self, x: Node, epsilon: float) -> Node:
-        return self._emit(RmsNorm(x.value, self._like(x, x.width), None, epsilon))
+    def plain_norm(self, x: Node, epsilon: float, groups: int = 1) -> Node:
+        return self._emit(RmsNorm(x.value, self._like(x, x.width), None, epsilon, groups))
 
     def linear(self, x: Node, *weights: Tensor, biases: tuple[Tensor | None, ...] = ()) -> Node:
         dst = self._like(x, sum(weight.rows for weight in weights))
@@ -178,6 +189,35 @@ class Tracer:
     def gate_by_key(self, x: Node, keys: Node, queries: Node) -> Node:
         return self._emit(GateByKey(x.value, keys.value, queries.value, self._value(keys.width)))
 
+    def mix_blocks(
+        self, x: Node, blocks: Node | None, queries: Tensor, row: int, epsilon: float
+    ) -> Node:
+        earlier = blocks.value if blocks else None
+        return self._emit(MixBlocks(x.value, earlier, queries, self._value(x.width), row, epsilon))
+
+    def blend(self, both: Node, gates: Node) -> Node:
+        return self._emit(Blend(both.value, gates.value, self._value(both.width // 2)))
+
+    def clip_heads(
+        self,
+        parts: tuple[Node, Node, Node],
+        gains: Tensor,
+        limit: float,
+        epsilon: float,
+        temperature: tuple[float, int],
+    ) -> Node:
+        """The `parts` are the queries, the keys and the values."""
+        queries, keys, values = (part.value for part in parts)
+        dst = self._value(gains.rows * gains.columns + 2 * keys.width)
+        op = ClipHeads(queries, keys, values, gains, dst, limit, epsilon, *temperature)
+        return self._emit(op)
+
+    def distance_bias(
+        self, x: Node, gains: Tensor, table: Tensor, limit: float, temperature: tuple[float, int]
+    ) -> Node:
+        dst = self._value(gains.rows * (table.rows + 1))
+        return self._emit(DistanceBias(x.value, gains, table, dst, limit, *temperature))
+
     def qk_norm(
         self,
         qkv: Node,
@@ -207,12 +247,14 @@ class Tracer:
         chosen: Node | None = None,
         *,
         state: int | None = None,
+        bias: Node | None = None,
     ) -> Node:
         """`temperature` is `Attention`'s growth and period. A `state` is an earlier layer's."""
         angles, state = self._turning(rope), self._paged(kv) if state is None else state
         dst = self._value(heads * kv.value_size)
         op = Attention(qkv.value, angles, dst, heads, kv, state, scale, sinks, *temperature)
-        return self._emit(replace(op, chosen=chosen.value) if chosen else op)
+        op = replace(op, chosen=chosen.value if chosen else None, bias=bias.value if bias else None)
+        return self._emit(op)
 
     def pool_key(self, x: Node, size: int, block: int) -> Node:
         state = self._recurrent(History(size, block - 1))
@@ -231,9 +273,12 @@ class Tracer:
     def gate(self, x: Node, gates: Node, head_size: int) -> Node:
         return self._emit(Gate(x.value, gates.value, self._value(x.width), head_size))
 
-    def convolve(self, x: Node, weight: Tensor, dilation: int = 1) -> Node:
+    def convolve(
+        self, x: Node, weight: Tensor, dilation: int = 1, gain: float = 0.0, heads: int = 0
+    ) -> Node:
         state = self._recurrent(History(weight.rows, (weight.columns - 1) * dilation))
-        return self._emit(Convolve(x.value, weight, self._value(weight.rows), state, dilation))
+        dst = self._value(weight.rows)
+        return self._emit(Convolve(x.value, weight, dst, state, dilation, gain, heads))
 
     def delta_rule(
         self,
@@ -274,9 +319,9 @@ class Tracer:
         self, x: Node, choices: Node, gate: Stack, up: Stack, down: Stack, activation: Activation
     ) -> Node:
         dst, layer = self._value(choices.width // 2 * x.width), self._routes[choices.value]
-        return self._emit(
-            Experts(x.value, choices.value, dst, gate, up, down, layer, None, activation)
-        )
+        op = Experts(x.value, choices.value, dst, gate, up, down, layer, None, activation)
+        first = self._first_runs.setdefault(down, layer)
+        return self._emit(op if first == layer else replace(op, repeats=first))
 
     def combine(self, results: Node, choices: Node, shared: Node | None, gate: Node | None) -> Node:
         dst, layer = self._value(results.width // (choices.width // 2)), self._routes[choices.value]

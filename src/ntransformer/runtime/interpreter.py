@@ -214,13 +214,14 @@ class Interpreter:
             order = schedule(placement, offloaded, cuts, dealing)
         slots = order.disk if self._link is None else order.link
         addresses = dict(self._weights.on_device)
-        for slot in slots:
-            addresses |= self._weights.in_slot(slot)
+        # By op, since a matrix that streams twice in a pass has two slots.
+        streamed = {slot.op: self._weights.in_slot(slot) for slot in slots}
         is_cached = self.cache is not None and placement.caches_experts
         if self.cache and is_cached:
             addresses |= self.cache.addresses(dealt=dealing is not None)
+        is_dealt = dealing is not None
         runs = {
-            id(task): self._subgraph(task, addresses, dealing is not None)
+            id(task): self._subgraph(task, addresses | streamed.get(task.at, {}), is_dealt)
             for task in order.tasks
             if isinstance(task, Run)
         }

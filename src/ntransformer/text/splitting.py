@@ -72,6 +72,7 @@ _FAMILIES = {
     "gpt-2 phi-2 mpt olmo jais gigachat exaone4 trillion": Splitting((_GPT2,)),
     "smollm starcoder refact command-r codeshell exaone minerva-7b": Splitting((_DIGIT, _GPT2)),
     "tekken": Splitting(_by_case(_DIGIT), whole_words=True, add_bos=True),
+    "inkling2": Splitting(_by_case(_THREE_DIGITS, f"(?:{_CONTRACTION})?"), whole_words=True),
     "gpt-4o llama4 minimax-m2": Splitting(_by_case(_THREE_DIGITS, f"(?:{_CONTRACTION})?")),
     "kimi-k2": Splitting(_han_apart()),
     "deepseek-coder": Splitting(_DEEPSEEK_CODER),

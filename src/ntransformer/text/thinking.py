@@ -22,7 +22,7 @@ class Thinking:
         self._source, self._traits = source, traits
         self.form = form_of(source)
         self.opener, self.closer, _ = self.form.thought
-        self.exists = self.opener in source
+        self.exists = self.opener in source or self.form.channels is not None
         self._effort = _STRENGTH if _STRENGTH in source else "reasoning_effort"
         # The white space that the template itself has around the marks, in text or in a string.
         spaced = source.replace("\\n", "\n")
@@ -53,6 +53,8 @@ class Thinking:
         variables: dict[str, Any] = {}
         if thinking is not None:
             variables |= dict.fromkeys(("enable_thinking", *self._switches), thinking)
+        if thinking is False and self._knows_no_effort:
+            return variables | {self._effort: "none"}
         if thinking is False and self.efforts and not self._switches:
             effort = EFFORTS[0]
         if effort in EFFORTS and self.efforts:
@@ -65,12 +67,14 @@ class Thinking:
         tail = prompt[-256:].rstrip()
         if tail.endswith(self.opener.rstrip()):
             return "thinking"
-        return "answer" if tail.endswith(self.closer) else "open"
+        # Where a reply is a series of messages, the closer ends any of them, the user's too.
+        return "answer" if tail.endswith(self.closer) and not self.form.channels else "open"
 
     def switched_off(self, prompt: str, *, tools: bool) -> tuple[str, Stage]:
         """A template that has no switch gets an empty thought after its prompt."""
         stage, form = self.stage(prompt), self.form
-        if stage == "answer" or not self.exists or (stage == "open" and self._switches):
+        has_switch = self._switches or self._knows_no_effort
+        if stage == "answer" or not self.exists or (stage == "open" and has_switch):
             return prompt, stage
         if form.before_answer and not tools:
             return prompt + form.before_answer, "answer"
@@ -101,7 +105,7 @@ class Thinking:
             if not reasoning and "tool_calls" in rest and traits.needs_blank_thought:
                 reasoning = "\n"
             elif not reasoning and "tool_calls" in rest and self.form.channels:
-                reasoning = BLANK  # as `switched_off` began the turn
+                reasoning = "" if self._knows_no_effort else BLANK  # as `switched_off` began it
             return rest | dict.fromkeys(traits.reasoning_keys, reasoning) if reasoning else rest
         if (
             self._inline
@@ -116,6 +120,12 @@ class Thinking:
         """A template that knows the field and does not show it means to drop the thought."""
         thought = f"{self.opener}Zthought{self.closer}"
         return self.exists and REASONING not in self._source and self._traits.keeps_inline(thought)
+
+    @cached_property
+    def _knows_no_effort(self) -> bool:
+        """Whether it has a list of efforts, and "none" is among them."""
+        known, made_up = (self._traits.prompt(**{self._effort: e}) for e in ("none", "Zeffort"))
+        return bool(known) and not made_up
 
     @cached_property
     def _switches(self) -> tuple[str, ...]:

@@ -32,6 +32,7 @@ _END_TAGS = (
     "<end_of_turn>",
     "<turn|>",
     "<|tool_response>",
+    "<|content_model_end_sampling|>",
     "<|EOT|>",
     "<｜end▁of▁sentence｜>",
 )

@@ -74,6 +74,11 @@ KIMI = Family(
     "<|tool_call_argument_begin|> <|tool_call_end|>",
 )
 MUSE = Family("<atem:invoke", "<|start|> <|message|> <|eom|> <|eot|>")
+INKLING = Family(
+    "<|content_invoke_tool_json|>",
+    "<|message_model|> <|content_thinking|> <|content_text|> <|content_invoke_tool_json|> "
+    "<|end_message|> <|content_model_end_sampling|>",
+)
 
 FIND = {"type": "object", "properties": {"word": {"type": "string"}, "top": {"type": "integer"}}}
 TOOLS = {"now": {"type": "object", "properties": {}}, "find": FIND}

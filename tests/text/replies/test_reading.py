@@ -17,6 +17,7 @@ from tests.text.replies.families import (
     GLM_47,
     GRANITE,
     HARMONY,
+    INKLING,
     KIMI,
     LLAMA,
     MINISTRAL,
@@ -43,7 +44,9 @@ IN_CODER = f"<tool_call>\n{F}\n</tool_call>"
 IN_GLM = "<tool_call>find<arg_key>word</arg_key><arg_value>owl</arg_value></tool_call>"
 ANALYSIS = "<|channel|>analysis<|message|>Easy.<|end|><|start|>assistant"
 INVOKE = '<atem:invoke name="find"><atem:parameter name="word">owl</atem:parameter></atem:invoke>'
+BY_JSON = f'<|content_invoke_tool_json|>{{"name":"find","args":{A}}}<|end_message|>'
 FAMILIES = (
+    INKLING,
     CODER,
     GLM_47,
     GLM_46,
@@ -87,6 +90,13 @@ def written(form, call):
     return form.write([call]).removeprefix(form.primed)
 
 
+def test_only_the_header_makes_a_call_of_inklings_json():
+    text = f'{{"name":"find","args":{A}}}'
+    thought = "<|message_model|><|content_thinking|>Hm.<|end_message|>"
+    assert read(INKLING, f"{thought}<|message_model|><|content_text|>{text}") == ("Hm.", text, [])
+    assert read(INKLING, "<|message_model|>Plainly.<|end_message|>") == ("", "Plainly.", [])
+
+
 def test_each_form_has_a_family_here():
     assert {id(form_of(family.sign)) for family in FAMILIES} == set(map(id, FORMS))
 
@@ -104,6 +114,8 @@ def test_each_form_has_a_family_here():
             [OWL],
         ),
         (HARMONY, "<|channel|>commentary to=functions.now<|message|>", [NOW]),
+        (INKLING, f"<|message_model|>find{BY_JSON}<|message_model|>{BY_JSON}", [OWL, OWL]),
+        (INKLING, '<|content_invoke_tool_json|>{"name": "now"}', [NOW]),
         (MUSE, f" to=find<|message|><atem:function_calls>{INVOKE}{INVOKE}", [OWL, OWL]),
         (MUSE, f" to=find.*<|message|>{INVOKE}<|eom|><|start|>assistant<|message|>", [OWL]),
         (CODER, f"<tool_call>\n{F}\n<function=now>\n</function>\n</tool_call>", [OWL, NOW]),

@@ -19,7 +19,7 @@ from ntransformer.errors import DeviceError
 from ntransformer.program.batch import Batch, Capacity, Replay, Span, StepResult
 from ntransformer.program.frames import FrameLayout
 from ntransformer.program.mailbox import ANSWERED, EXPECTED, FORESEEN, POSTED
-from ntransformer.program.ops import Op, Program, RopeTable, Value
+from ntransformer.program.ops import ClipHeads, DistanceBias, Op, Program, RopeTable, Value
 from ntransformer.program.sampling import draw_token, rank_tokens
 from ntransformer.storage.memory import HostBuffer, view
 
@@ -97,8 +97,8 @@ class CpuExecutor:
             embeddings=base + layout.embeddings.start,
         )
         self._embedding_tables = program.tables
-        rotates = any(isinstance(op, RopeTable) for op in program.every_op)
-        self._has_spans = bool(rotates or program.states or program.recurrents)
+        placed = (isinstance(op, RopeTable | ClipHeads | DistanceBias) for op in program.every_op)
+        self._has_spans = bool(any(placed) or program.states or program.recurrents)
         self._spans = (C.Span * 0)()
         self._batch = Batch(())
         self._tables = array("i")

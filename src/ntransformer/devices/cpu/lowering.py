@@ -64,12 +64,22 @@ class Lowering:
                 return "add_to_streams", C.AddToStreams(**self._values(op), **fields)
             case ops.GateByKey():
                 return "gate_by_key", C.GateByKey(**self._values(op), **_streams(op.dst, op.src))
+            case ops.MixBlocks():
+                _check_lanes(op.queries.name, op.dst.width)
+                fields = {"width": op.dst.width, "count": op.count, "row": op.row}
+                return "mix_blocks", C.MixBlocks(**self._values(op), **fields, epsilon=op.epsilon)
+            case ops.Blend():
+                return "blend", C.Blend(**self._values(op), width=op.dst.width)
             case ops.Linear():
                 return "linear", self._linear(op)
             case ops.HeadLinear():
                 return "head_linear", self._head_linear(op)
             case ops.QkNorm():
                 return "qk_norm", self._qk_norm(op)
+            case ops.ClipHeads():
+                return "clip_heads", self._clip_heads(op)
+            case ops.DistanceBias():
+                return "distance_bias", self._distance_bias(op)
             case ops.Attention():
                 return "sparse_attention" if op.chosen else "attention", self._attention(op)
             case ops.Index():
@@ -199,6 +209,28 @@ class Lowering:
             value_epsilon=op.value_epsilon,
         )
 
+    def _clip(self, op: ops.ClipHeads | ops.DistanceBias) -> Any:
+        (heads, size), growing = op.gains.shape, {"growth": op.growth, "period": op.period}
+        return C.Clip(gains=self._at(op.gains), heads=heads, size=size, limit=op.limit, **growing)
+
+    def _clip_heads(self, op: ops.ClipHeads) -> Any:
+        _check_head_size(op.gains.columns)
+        return C.ClipHeads(
+            **{name: at for name, at in self._values(op).items() if name != "gains"},
+            clip=self._clip(op),
+            queries_width=op.queries.width,
+            kv_heads=op.keys.width // op.gains.columns,
+            epsilon=op.epsilon,
+        )
+
+    def _distance_bias(self, op: ops.DistanceBias) -> Any:
+        return C.DistanceBias(
+            **{name: at for name, at in self._values(op).items() if name != "gains"},
+            clip=self._clip(op),
+            src_width=op.src.width,
+            extent=op.table.rows,
+        )
+
     def _store_kv(self, op: ops.StoreKv | ops.Attention | ops.Index) -> Any:
         kv = self.states[op.state]
         widths = {"rotated": op.angles.width, "qkv_width": op.qkv.width}
@@ -207,7 +239,7 @@ class Lowering:
     def _attention(self, op: ops.Attention) -> Any:
         arguments = self._store_kv(op)
         arguments.window, arguments.scale = min(op.kv.window or NO_WINDOW, NO_WINDOW), op.scale
-        arguments.growth, arguments.period = op.growth, op.period
+        arguments.growth, arguments.period, arguments.extent = op.growth, op.period, op.extent
         arguments.chosen_width = op.chosen.width if op.chosen else 0
         return arguments
 
@@ -232,6 +264,8 @@ class Lowering:
             src_width=op.src.width,
             weight_type=op.weight.type.code,
             dilation=op.dilation,
+            heads=op.heads,
+            gain=op.gain,
         )
 
     def _delta_rule(self, op: ops.DeltaRule) -> Any:

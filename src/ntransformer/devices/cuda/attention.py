@@ -180,5 +180,6 @@ def _attention_kernel(op: Attention, capacity: Capacity, tile_rows: int) -> Kern
         ("LEAST_RANGE", LEAST_RANGE),
         ("GROWS", int(op.growth != 0)),
         ("WINDOW", op.kv.window or 0),
+        ("EXTENT", op.extent),
     )
     return replace(store, name="attention", defines=store.defines + defines)

@@ -166,7 +166,7 @@ class _Step:
                     "weight_step": op.dst.width // op.groups * is_whole,
                 }
                 return self._launch(op, (rows, op.groups), 32 * warps, 4 * warps, **fields)
-            case ops.Add() | ops.Scale() | ops.Cap() | ops.Activate():
+            case ops.Add() | ops.Scale() | ops.Cap() | ops.Activate() | ops.Blend():
                 return self._by_value(op, rows)
             case ops.Concatenate():
                 return self._by_value(op, rows, left_width=op.left.width)
@@ -180,6 +180,10 @@ class _Step:
             case ops.GateByKey():
                 warps, grid = SIZES["GATE_BY_KEY_WARPS"], (rows, op.dst.width // op.src.width)
                 return self._launch(op, grid, 32 * warps, 4 * warps, width=op.src.width)
+            case ops.MixBlocks():
+                warps, fields = SIZES["MIX_WARPS"], {"width": op.dst.width, "count": op.count}
+                shared = 4 * warps * (SIZES["MOST_BLOCKS"] + 2)
+                return self._launch(op, (rows, 1), 32 * warps, shared, **fields)
             case ops.Gate():
                 return self._by_value(op, rows, gates_width=op.gates.width)
             case ops.GatherRows():
@@ -188,6 +192,10 @@ class _Step:
                 return self._head_linear(op, rows)
             case ops.QkNorm():
                 return self._qk_norm(op, rows)
+            case ops.ClipHeads():
+                return self._clip_heads(op, rows)
+            case ops.DistanceBias():
+                return self._distance_bias(op, rows)
             case ops.Convolve() | ops.PoolKey() | ops.Recall() | ops.Remember():
                 return self._history(op)
             case ops.DeltaRule():
@@ -288,6 +296,27 @@ class _Step:
         warps = SIZES["QK_NORM_WARPS"]
         grid = (-(-(op.heads + 2 * op.kv.heads) // warps), rows)
         return self._launch(op, grid, 32 * warps, 0, **fields)
+
+    def _clip(self, op: ops.ClipHeads | ops.DistanceBias) -> Any:
+        return STRUCTS.Clip(
+            gains=self._address(op.gains),
+            positions=self.within.step + self.sections.positions,
+            heads=op.gains.rows,
+            period=op.period,
+            limit=op.limit,
+            growth=op.growth,
+        )
+
+    def _clip_heads(self, op: ops.ClipHeads, rows: int) -> Launch:
+        warps, size = SIZES["CLIP_WARPS"], op.gains.columns
+        fields = {"queries_width": op.queries.width, "kv_heads": op.keys.width // size}
+        grid = (-(-op.dst.width // (size * warps)), rows)
+        return self._launch(op, grid, 32 * warps, 0, clip=self._clip(op), **fields)
+
+    def _distance_bias(self, op: ops.DistanceBias, rows: int) -> Launch:
+        threads, fields = SIZES["BIAS_THREADS"], {"src_width": op.src.width, "clip": self._clip(op)}
+        grid = (-(-op.table.rows // threads), rows)
+        return self._launch(op, grid, threads, op.gains.nbytes, extent=op.table.rows, **fields)
 
     def _attention(self, op: ops.Attention | ops.StoreKv | ops.Index) -> Iterator[Launch]:
         within = self.within
@@ -416,8 +445,11 @@ def _kernel(op: Op) -> Kernel:
             defines = {"TYPE": op.weight.type.name, "IS_FLOAT": int(op.weight.type.is_float)}
         case ops.QkNorm():
             defines = {"MOST_PER_LANE": -(-op.kv.head_size // 32)}
+        case ops.ClipHeads() | ops.DistanceBias():
+            defines = {"SIZE": op.gains.columns}
         case ops.Convolve():
             defines = {"TAPS": op.weight.columns, "DILATION": op.dilation}
+            defines["HAS_GAIN"] = int(op.gain != 0)
             defines["READ_WEIGHT"] = f"from_{op.weight.type.name}"
         case ops.PoolKey():
             defines = {"BLOCK": op.block}

@@ -51,6 +51,8 @@ LAYOUTS: Mapping[str, Layout] = MappingProxyType(
             replace(LLAMA, architecture="granitemoe"),
             Layout("gemma4"),
             Layout("deepseek2", choice_bias=True),
+            Layout("inkling2", choice_bias=True),
+            Layout("inkling2_loop", choice_bias=True),
             Layout("glm4moe", ffn_norm="post_attention_norm", choice_bias=True),
             Layout(
                 "gpt-oss",

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ntransformer.formats.architectures.gemma import Gemma, Proportional
+from ntransformer.formats.architectures.inkling import UNQUANTIZED, Inkling
 from ntransformer.formats.architectures.latent import Latent
 from ntransformer.formats.architectures.layouts import LLAMA, Layout
 from ntransformer.formats.architectures.streams import NGRAM_TABLE, Indexer, Ngrams, Streams
@@ -137,6 +138,7 @@ class Shape:
     ngrams: Ngrams | None = None
     gemma: Gemma | None = None
     latent: Latent | None = None
+    inkling: Inkling | None = None
     settings: Mapping[str, object] = field(default_factory=dict)
     """Keys that size no tensor, without the architecture's name before them."""
 
@@ -151,7 +153,13 @@ class Shape:
         if gemma and layers != self.layers:
             sliding = tuple(np.resize(gemma.sliding, layers).tolist())
             gemma = replace(gemma, sliding=sliding, borrowers=0)
-        return replace(self, layers=layers, ngrams=ngrams, gemma=gemma)
+        inkling = self.inkling and self.inkling.with_layers(layers)
+        return replace(self, layers=layers, ngrams=ngrams, gemma=gemma, inkling=inkling)
+
+    @property
+    def tokens(self) -> int:
+        """The rows of the tables past these are padding, where the file can say so."""
+        return self.vocabulary - (self.inkling.padding if self.inkling else 0)
 
     def attends(self, layer: int) -> bool:
         return not (self.delta_net and layer < self.layers and self.delta_net.is_recurrent(layer))
@@ -185,6 +193,7 @@ class Shape:
             **(self.ngrams.settings() if self.ngrams else {}),
             **(self.gemma.settings(self.kv_heads, self.ffn) if self.gemma else {}),
             **(self.latent.settings() if self.latent else {}),
+            **(self.inkling.settings(self.vocabulary) if self.inkling else {}),
             **({"nextn_predict_layers": 1} if self.draft_head else {}),
             **self.settings,
         }
@@ -202,6 +211,8 @@ class Shape:
             shapes[ROPE_FACTORS] = ((self.rope_dims or self.head_size) // 2,)
         if self.gemma:
             shapes |= self.gemma.outer_shapes(self.width, self.vocabulary)
+        if self.inkling:
+            shapes["token_embd_norm.weight"] = shapes["output_res_query.weight"] = (self.width,)
         for layer in range(self.layers):
             if self.ngrams and self.streams and layer == self.ngrams.layer:
                 shapes |= self._named(
@@ -246,13 +257,15 @@ class Shape:
         }
 
     def _attention(self, layer: int) -> dict[str, Sizes]:
+        sizes = self.width, self.heads, self.kv_heads, self.head_size
+        if self.inkling:
+            return self.inkling.attention_shapes(layer, *sizes)
         shapes = self._norm_or_mixer("attn_norm", "hc_attn")
         if self.delta_net and not self.attends(layer):
             return shapes | self.delta_net.tensor_shapes(self.width)
         if self.latent:
             return shapes | self.latent.tensor_shapes(self.width, self.heads)
         if self.gemma:
-            sizes = self.width, self.heads, self.kv_heads, self.head_size
             return shapes | self.gemma.attention_shapes(layer, *sizes)
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
         shapes["attn_q"] = (queries * (2 if self.layout.gated_queries else 1), self.width)
@@ -284,6 +297,8 @@ class Shape:
             shapes |= self._swiglu("_shexp", experts.shared_ffn)
             if self.layout.shared_gate:
                 shapes["ffn_gate_inp_shexp"] = (self.width,)
+        if self.inkling:
+            return shapes | self.inkling.ffn_shapes(self.width, experts.count, experts.ffn)
         return shapes | self._swiglu("_exps", experts.ffn, experts.count)
 
     def _experts_beside_ffn(self, experts: Mixture) -> dict[str, Sizes]:
@@ -314,4 +329,5 @@ def layer_of(name: str) -> int | None:
 
 def stays_f32(name: str, sizes: Sizes) -> bool:
     """Vectors, and the small matrices that no file quantizes."""
-    return len(sizes) == 1 or name.endswith(".bias") or role(name) in _SMALL
+    is_small = role(name) in _SMALL or role(name).endswith(UNQUANTIZED)
+    return len(sizes) == 1 or name.endswith(".bias") or is_small

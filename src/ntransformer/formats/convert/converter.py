@@ -14,9 +14,9 @@ from ntransformer.formats.architectures.mixes import MIXES
 from ntransformer.formats.architectures.shape import EMBEDDING, HEAD, Shape, role, stays_f32
 from ntransformer.formats.convert.checkpoint import SMALL_FILES, read_tensors, weight_files
 from ntransformer.formats.convert.config import read_config
+from ntransformer.formats.convert.parts import Part
 from ntransformer.formats.convert.sampling import read_sampling
 from ntransformer.formats.convert.tensors import (
-    Part,
     find_parts,
     with_stored_hashes,
     with_stored_head,
@@ -72,7 +72,7 @@ def convert(
         "general.name": name or _printable(folder.resolve().name),
         "general.file_type": mix.file_type,
         **read_sampling(folder),
-        **read_vocabulary(folder, shape.vocabulary, shape.layout.architecture),
+        **read_vocabulary(folder, shape.tokens, shape.layout.architecture),
     }
     tensors = writer.lay_out(metadata, _tensors(shape, mix.base))
     total = sum(tensor.nbytes for tensor in tensors.values())

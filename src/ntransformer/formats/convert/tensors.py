@@ -1,8 +1,8 @@
 """Where each of a GGUF's tensors lies in a checkpoint, and how it is rearranged on the way."""
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import MappingProxyType
@@ -24,10 +24,9 @@ from ntransformer.formats.architectures.shape import (
 )
 from ntransformer.formats.architectures.streams import NGRAM_TABLE
 from ntransformer.formats.convert.checkpoint import PACKED, WHOLE, Stored
+from ntransformer.formats.convert.inkling_tensors import inkling_parts
+from ntransformer.formats.convert.parts import Part
 from ntransformer.formats.gguf import diagnosis
-
-Order = range | NDArray[np.intp]
-Values = NDArray[np.float32]
 
 _MIXERS = MappingProxyType(
     {
@@ -155,47 +154,6 @@ _HALVES_OF_EH_PROJ = ("mtp.fc_embedding.weight", "mtp.fc_hidden.weight")
 _HASHES = ("layer_multipliers", "ngram_heads_offsets", "ngram_heads_vocab_sizes")
 
 
-@dataclass(frozen=True, slots=True)
-class Part:
-    """The source of a tensor, or of one expert's share of it."""
-
-    stored: Stored
-    rows: Order
-    columns: Order | None = None
-    transposed: bool = False
-    """The stored rows are the result's columns, so the part is read whole."""
-    change: Callable[[Values], Values] | None = None
-    scales: Stored | None = None
-    """If `stored` holds MXFP4 codes."""
-    beside: Stored | None = None
-    """More columns of the same rows."""
-
-    def values(self, rows: slice) -> Values:
-        values = _gather(self.stored.read, self.rows[slice(None) if self.transposed else rows])
-        if self.beside:
-            values = np.hstack([values, _gather(self.beside.read, self.rows[rows])])
-        if self.columns is not None:
-            values = values[:, self.columns]
-        values = values.T[rows] if self.transposed else values
-        with np.errstate(over="ignore"):
-            return self.change(values) if self.change else values
-
-    def blocks(self, rows: slice) -> NDArray[np.uint8]:
-        """A checkpoint's byte holds two neighbours; GGUF's holds values i and i + 16."""
-        assert self.scales
-        pairs = _gather(self.stored.read_raw, self.rows[rows]).reshape(-1, 16)
-        codes = np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(-1, 32)
-        scales = _gather(self.scales.read_raw, self.rows[rows]).reshape(-1, 1)
-        return np.hstack([scales, codes[:, :16] | codes[:, 16:] << 4])
-
-
-def _gather(read: Callable[[range], np.ndarray], order: Order) -> np.ndarray:
-    if isinstance(order, range):
-        return read(range(order[0], order[-1] + 1))[:: order.step]
-    first = int(order.min())
-    return np.take(read(range(first, int(order.max()) + 1)), order - first, axis=0)
-
-
 def with_stored_head(shape: Shape, stored: Mapping[str, Stored]) -> Shape:
     """The tensors decide, since fine-tuning drops a draft head and leaves it in config.json."""
     names = set(map(_respell, stored))
@@ -252,6 +210,8 @@ class _Finder:
     def parts(self, name: str, sizes: Sizes) -> list[Part]:
         layer, kind = layer_of(name), role(name).removesuffix(".bias")
         prefix = _prefix(self._shape, layer)
+        if self._shape.inkling:
+            return inkling_parts(self._take, self._shape.inkling, layer, kind, sizes)
         if kind in STACKS:
             within = "" if self._shape.gemma else "mlp."
             return self._experts(f"{prefix}{within}experts.", kind.split("_")[1], sizes)

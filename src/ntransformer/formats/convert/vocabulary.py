@@ -52,6 +52,8 @@ _PRE_TOKENIZERS: Mapping[tuple[str, ...], str] = MappingProxyType(
 _OWN_NAMES: Mapping[tuple[str, str], str] = MappingProxyType(
     {
         ("glm4moe", "llama-bpe"): "glm4",
+        ("inkling2", "gpt-4o"): "inkling2",
+        ("inkling2_loop", "gpt-4o"): "inkling2",
         ("granite", "smollm"): "refact",
         ("granitemoe", "smollm"): "refact",
     }

@@ -67,7 +67,7 @@ def random_model(
     shape: Shape, dialect: Dialect, type_of: Callable[[str], QuantType], extra: Mapping[str, object]
 ) -> RandomModel:
     """`type_of` is asked for each matrix by name. `extra` sets keys, or with None removes them."""
-    merged = {**shape.metadata(), **vocabulary_metadata(shape.vocabulary, dialect), **extra}
+    merged = {**shape.metadata(), **vocabulary_metadata(shape.tokens, dialect), **extra}
     metadata = {key: value for key, value in merged.items() if value is not None}
     tensors = (
         Tensor(name, F32 if stays_f32(name, sizes) else type_of(name), sizes)
@@ -135,6 +135,8 @@ class _Weights:
         if tensor.name.endswith(".scale"):
             gain = tensor.columns**0.5 if role(tensor.name) == "ffn_gate_inp.scale" else 1
             return rng.uniform(0.9 * gain, 1.1 * gain, tensor.columns).astype(np.float32)
+        if role(tensor.name).endswith("_clip"):
+            return rng.uniform(0.5, 1.5, (len(piece.rows), tensor.columns)).astype(np.float32)
         if "norm" in tensor.name or tensor.name.endswith("sinks.weight"):
             gain = _MIXER_GAIN if "hc_" in tensor.name else 1.0
             if shape.gemma and role(tensor.name) == "attn_q_norm":
@@ -177,8 +179,9 @@ class _Weights:
         output = EMBEDDING if self._model.shape.tied else HEAD
         if tensor.name == output or role(tensor.name) == "nextn.shared_head_head":
             controls, std = len(self._model.dialect.controls), _HEAD_GAIN * unit
+            controls += tensor.rows - self._model.shape.tokens
             return [(rows[:-controls], std), (rows[-controls:], std * _CONTROL_DAMPING)]
-        if tensor.name in (EMBEDDING, NGRAM_TABLE):
+        if tensor.name in (EMBEDDING, NGRAM_TABLE) or tensor.name.endswith("_query.weight"):
             return [(rows, 1.0)]
         if tensor.name.endswith(".bias"):
             return [(rows, _BIAS)]

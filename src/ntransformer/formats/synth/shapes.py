@@ -11,6 +11,7 @@ import numpy as np
 
 from ntransformer.errors import InputError
 from ntransformer.formats.architectures.gemma import Gemma, Proportional
+from ntransformer.formats.architectures.inkling import Inkling, Loop
 from ntransformer.formats.architectures.latent import Latent
 from ntransformer.formats.architectures.layouts import LAYOUTS
 from ntransformer.formats.architectures.mixes import MIXES, matrix_types
@@ -208,6 +209,21 @@ SHAPES: Mapping[str, Shape] = MappingProxyType(
                 "expert_weights_norm": True,
                 "expert_weights_scale": 1.8,
             },
+        ),
+        "inkling-2-mini": Shape(
+            layers=24,
+            width=2304,
+            ffn=1152,
+            heads=24,
+            kv_heads=8,
+            head_size=128,
+            vocabulary=201_024,
+            context=1_048_576,
+            norm_epsilon=1e-6,
+            layout=LAYOUTS["inkling2_loop"],
+            experts=Mixture(count=128, used=8, ffn=1152),
+            inkling=Inkling(_FIVE_WINDOWS * 4, 1024, 1024, 6, Loop(6, 18, 3, 64), padding=966),
+            settings={"expert_weights_scale": 8.0, "final_logit_softcapping": 30.0},
         ),
         "smollm3-3b": Shape(
             layers=36,

@@ -54,7 +54,8 @@ class ExpertCache:
         hand_off: HandOff | None,
     ) -> None:
         self._store, self._executor, self._reader = store, executor, reader
-        self._frequencies = Frequencies(len(store.ops), store.count)
+        homes = [op.home for op in store.ops]
+        self._frequencies = Frequencies(len(homes), store.count, homes)
         self._arrivals = Arrivals(store, reader)
         foresees = reads_ahead(plan.placement.experts)
         self._prefetcher = ExpertPrefetcher(plan.placement.program, reader) if foresees else None
@@ -85,7 +86,7 @@ class ExpertCache:
         """The last two are of the last pass: its hits and uses, and the slots that it missed."""
         sizes = [store.slots_of(op.layer * store.count).pool.slot_bytes for op in store.ops]
         self._sizes = np.repeat(sizes, store.count)
-        self._firsts = store.count * np.arange(len(store.ops))[:, None, None]
+        self._firsts = store.count * np.array(homes)[:, None, None]
         self._batch, self._chosen, self._resident = Batch(()), self._choices, store.vram != 0
         self._layers, self._recency = range(0), ONE_TOKEN
         self._dealing: Dealing | None = None
@@ -134,9 +135,8 @@ class ExpertCache:
         store = self._store
         if self._is_wide:
             # Nearly all are chosen, and the copies need not wait to learn which.
-            numbers = layer * store.count + np.flatnonzero(
-                store.ram.reshape(-1, store.count)[layer]
-            )
+            first = store.first(layer)
+            numbers = first + np.flatnonzero(store.ram[first : first + store.count])
             self._worker.run(layer, numbers.tolist(), store.ram[numbers].tolist())
             return
         if self._dealing and self._hand_off:
@@ -231,7 +231,7 @@ class ExpertCache:
         if store.has_disk:
             # What is read below is kept or not by its score.
             self._frequencies.record(layer, self._chosen[layer : layer + 1], self._recency)
-        numbers, uses = np.unique(self._chosen[layer] + layer * store.count, return_counts=True)
+        numbers, uses = np.unique(self._chosen[layer] + store.first(layer), return_counts=True)
         in_ram, on_disk = store.ram[numbers] != 0, (store.ram[numbers] | store.vram[numbers]) == 0
         self._from_disk += int(uses[on_disk].sum())
         cold: list[int] = numbers[on_disk].tolist()
@@ -259,7 +259,7 @@ class ExpertCache:
         mailed = self._hand_off if self._dealing else None
         x = mailed.inputs if mailed else self._executor.read(store.ops[layer - 1].src)
         likely: NDArray[np.integer] = self._prefetcher.predict(layer, x)
-        numbers = np.unique(routing.foreseen[layer] if routing else likely) + layer * store.count
+        numbers = np.unique(routing.foreseen[layer] if routing else likely) + store.first(layer)
         on_disk: list[int] = numbers[(store.ram[numbers] | store.vram[numbers]) == 0].tolist()
         return on_disk
 

@@ -72,13 +72,13 @@ class Slots:
 class Store:
     def __init__(self, placement: Placement, device: Device, loader: Loader) -> None:
         pools, self._loader = placement.experts, loader
-        self.ops = sorted((op for pool in pools for op in pool.ops), key=lambda op: op.layer)
+        self.ops = sorted((op for pool in pools for op in pool.runs), key=lambda op: op.layer)
         self.count, self.link = self.ops[0].count, device.link
         total = len(self.ops) * self.count
         self.vram, self.ram = np.zeros(total, np.int64), np.zeros(total, np.int64)
         self.has_disk = any(pool.disk for pool in pools)
         self.slots = [Slots(pool, pool.members()) for pool in pools]
-        self._by_layer = {op.layer: slots for slots in self.slots for op in slots.pool.ops}
+        self._by_layer = {op.layer: slots for slots in self.slots for op in slots.pool.runs}
         self._in_ram_slot = np.concatenate([self._places(op.layer) for op in self.ops])
         self._in_vram_slot = self._in_ram_slot // WEIGHT_ALIGNMENT * WEIGHT_ALIGNMENT
 
@@ -95,8 +95,8 @@ class Store:
         # With no GPU and no cache, the device computes from RAM.
         first = 0 if self.link or any(pool.spare_ram for pool in pools) else layers
         self.pointer_tables = {
-            pointer_table(layer): self._on_device + self._row_offset(first + layer)
-            for layer in range(layers)
+            pointer_table(op.layer): self._on_device + self._row_offset(first + op.home)
+            for op in self.ops
         }
         """For `Executor.bind`."""
         for slots, top in zip(self.slots, placement.top.experts, strict=True):
@@ -109,7 +109,7 @@ class Store:
         found = {AT_HAND: self.extra_row(2)[1], FOR_CPU: self.extra_row(3)[1]}
         found |= {foreseen_places(n): found[FOR_CPU] + 4 * self.count * (1 + n) for n in range(2)}
         for layer, slots in self._by_layer.items():
-            found[ram_table(layer)] = self._on_device + self._row_offset(len(self.ops) + layer)
+            found[ram_table(layer)] = self._on_device + self._ram_offset(layer)
             found[passing_slots(layer)] = slots.passing.start
         return found
 
@@ -137,7 +137,7 @@ class Store:
 
     def ram_table(self, layer: int) -> int:
         """On the host."""
-        return self._table.ctypes.data + self._row_offset(len(self.ops) + layer)
+        return self._table.ctypes.data + self._ram_offset(layer)
 
     def extra_row(self, index: int) -> tuple[Entries, int]:
         """The host's copy, and its address on the device. The first two are for `OverLink`."""
@@ -145,6 +145,10 @@ class Store:
         return self._table[row * self.count :][: self.count], self._on_device + self._row_offset(
             row
         )
+
+    def first(self, layer: int) -> int:
+        """The number of its expert 0."""
+        return self.ops[layer].home * self.count
 
     def slots_of(self, number: int) -> Slots:
         return self._by_layer[number // self.count]
@@ -198,6 +202,9 @@ class Store:
             slots.free_ram = deque((slot, None) for slot in free)
         if self.link is not None:
             self.publish(self.link).wait()
+
+    def _ram_offset(self, layer: int) -> int:
+        return self._row_offset(len(self.ops) + self.ops[layer].home)
 
     def _row_offset(self, row: int) -> int:
         return row * self.count * ENTRY_BYTES

@@ -11,7 +11,7 @@ from ntransformer.text.replies.tape import Reading, Tape
 from ntransformer.text.replies.transcript import Call, Transcript
 
 LONGEST_NAME = 128
-_ARGUMENTS = ("arguments", "parameters")
+_ARGUMENTS = ("arguments", "parameters", "args")
 _KEYS = ("name", *_ARGUMENTS, "id", "type")
 _AMBIGUOUS = 3
 """A reply that is cut this soon after a "<" or "{" was as likely to go on as prose."""

@@ -38,6 +38,7 @@ class Constraints:
         if under_way and choices and form.channels:
             choices = [f"{literal(form.thought.closer + form.after_thought)} {choices[0]}"]
         if answer is not None:
+            answer += f" {literal(form.after_answer)}?" * bool(form.after_answer)
             choices.append(f"{literal('' if under_way else form.before_answer)} {answer}")
         start = self._rule(" | ".join(choices))
         gap = literal(form.after_thought) or _GAP

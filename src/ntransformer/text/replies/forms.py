@@ -76,6 +76,10 @@ class Channels(NamedTuple):
     """How the header of a call begins. It may hold NAME."""
     within: tuple[Shape, ...] = ()
     """The markup of calls inside a message, where that is more than the arguments."""
+    bodies: tuple[str, ...] = ("<|message|>",)
+    """What ends a header."""
+    invoking: str = ""
+    """A pattern that is found in every header that such markup may follow."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -95,6 +99,8 @@ class Form:
     before_thought: str = ""
     after_thought: str = ""
     before_answer: str = ""
+    after_answer: str = ""
+    """What the model may close an answer with, before it ends its turn."""
     after_text: str = ""
     """Sets a call apart from the text before it, where the call has no mark of its own."""
     primed: str = ""
@@ -205,8 +211,33 @@ _INVOKE = Shape(
     "</atem:invoke>\n</atem:function_calls>",
 )
 _ATEM = _INVOKE._replace(head=f"<atem:function_calls>\n{_INVOKE.head}")
+_MODEL, _END = "<|message_model|>", "<|end_message|>"
+_THINKING, _TEXT, _TOOL = (
+    f"<|content_{kind}|>" for kind in ("thinking", "text", "invoke_tool_json")
+)
 
 FORMS = (
+    Form(  # Inkling
+        sign=re.escape(_TOOL),
+        shapes=tuple(
+            Shape(f'{_MODEL}{author}{_TOOL}{{"name":"{NAME}","args":', JSON, f"}}{_END}")
+            for author in (NAME, "")
+        ),
+        between="",
+        thought=Thought(_MODEL + _THINKING, _END, ""),
+        channels=Channels(
+            starts=(_MODEL, _THINKING, _TEXT, _TOOL),
+            ends=(_END,),
+            thinking=re.escape(_THINKING),
+            aside=_MODEL + _TEXT,
+            calling=f"{_MODEL}{NAME}{_TOOL}",
+            within=(Shape("", Objects("args")),),
+            bodies=(_THINKING, _TEXT, _TOOL),
+            invoking=re.escape(_TOOL),
+        ),
+        before_answer=_MODEL + _TEXT,
+        after_answer=_END,
+    ),
     Form(  # Muse Glimmer
         sign="<atem:invoke",
         shapes=(_ATEM._replace(head=f" to={NAME}<|message|>{_ATEM.head}"),),

@@ -9,7 +9,7 @@ from ntransformer.text.replies.outset import Outset
 from ntransformer.text.replies.tape import Reading, Tape
 from ntransformer.text.replies.transcript import Call, Kind, Transcript
 
-_START, _CHANNEL, _MESSAGE = "<|start|>", "<|channel|>", "<|message|>"
+_START, _CHANNEL = "<|start|>", "<|channel|>"
 _LONGEST_HEADER, _MOST_MARKS = 256, 5
 
 
@@ -34,18 +34,18 @@ class HarmonyReply:
             thinks = re.search(self._channels.thinking, header)
             if not self._channels.within:
                 yield from self._call(header)
-            elif self._outset.tools and not thinks:
+            elif self._outset.tools and not thinks and re.search(self._channels.invoking, header):
                 yield from self._marked_calls()
             yield from self._body(Reasoning if thinks else Content)
 
     def _header(self) -> Reading[str]:
         """Empty if the model has written none."""
-        tape, start = self._tape, self._tape.at
+        tape, start, bodies = self._tape, self._tape.at, self._channels.bodies
         tape.starved = False
         yield from tape.blank()
-        if (yield from tape.sees(*self._channels.starts, _MESSAGE, "to=")):
+        if (yield from tape.sees(*self._channels.starts, *bodies, "to=")):
             marks = 0
-            while not (yield from tape.take(_MESSAGE)):
+            while not (yield from tape.take(*bodies)):
                 if (yield from self._ends()) or not (item := (yield from tape.next())):
                     break
                 marks += item[0] == "<"
@@ -56,10 +56,12 @@ class HarmonyReply:
         if tape.starved and tape.cut:
             tape.at = len(tape.items)
             return ""
-        # With no <|message|>, the text follows the role or the channel.
+        # With no end to the header, the text follows the role or the channel.
         tape.at = start
         if (yield from tape.take(_START)):
             yield from tape.take("assistant")
+        elif _START not in self._channels.starts:
+            yield from tape.take(*self._channels.starts)
         if (yield from tape.take(_CHANNEL)):
             yield from tape.take("analysis", "commentary", "final")
         return "".join(tape.items[start : tape.at])

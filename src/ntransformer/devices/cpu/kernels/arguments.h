@@ -4,10 +4,10 @@
 
 #include <stdint.h>
 
-enum { PAGE_TOKENS = 16 };                // PAGE_SIZE in program/batch.py
-enum { SILU = 1, GELU = 2, CLAMPED = 3 }; // Activation in program/ops.py
+enum { PAGE_TOKENS = 16 };                            // PAGE_SIZE in program/batch.py
+enum { SILU = 1, GELU = 2, CLAMPED = 3, CAPPED = 4 }; // Activation in program/ops.py
 enum { MAX_HEAD_SIZE = 576, MAX_TAPS = 8, MAX_EXPERTS = 1024, MAX_WEIGHTS = 8 };
-enum { MAX_INDEX_HEADS = 8, MAX_CHOSEN_BLOCKS = 2048 };
+enum { MAX_INDEX_HEADS = 8, MAX_CHOSEN_BLOCKS = 2048, MAX_MIXED_BLOCKS = 15, MAX_BIAS_RANK = 32 };
 
 // What the size of Step.staging follows from.
 enum {
@@ -172,6 +172,19 @@ typedef struct {
 
 typedef struct {
     float *dst;
+    const float *src, *blocks, *queries;
+    int32_t width, count, row;
+    float epsilon;
+} MixBlocks;
+
+typedef struct {
+    float *dst;
+    const float *src, *gates;
+    int32_t width;
+} Blend;
+
+typedef struct {
+    float *dst;
     const float *src;
     int32_t width, per_output;
 } Copy;
@@ -202,10 +215,10 @@ typedef struct {
 // StoreKv and Index too, each with the members that it has.
 typedef struct {
     float *dst;
-    const float *qkv, *angles, *sinks, *chosen;
+    const float *qkv, *angles, *sinks, *chosen, *bias;
     Kv kv;
     int32_t heads, rotated, window; // INT32_MAX for no window
-    int32_t period, block, chosen_width, qkv_width;
+    int32_t period, block, chosen_width, qkv_width, extent;
     float scale, growth;
 } Attention;
 
@@ -216,6 +229,28 @@ typedef struct {
     int32_t heads, kv_heads, head_size, halves, gated, sides;
     float value_epsilon;
 } QkNorm;
+
+// What ClipHeads does to a query, and DistanceBias to a head's vector.
+typedef struct {
+    const float *gains;
+    int32_t heads, size, period;
+    float limit, growth;
+} Clip;
+
+typedef struct {
+    float *dst;
+    const float *queries, *keys, *values;
+    Clip clip;
+    int32_t queries_width, kv_heads;
+    float epsilon;
+} ClipHeads;
+
+typedef struct {
+    float *dst;
+    const float *src, *table;
+    Clip clip;
+    int32_t src_width, extent;
+} DistanceBias;
 
 typedef struct {
     float *dst;
@@ -242,10 +277,11 @@ typedef struct {
 
 typedef struct {
     float *dst;
-    const float *src;
+    const float *src, *residual;
     const uint8_t *weight;
     History history;
-    int32_t src_width, weight_type, dilation;
+    int32_t src_width, weight_type, dilation, heads;
+    float gain;
 } Convolve;
 
 typedef struct {

@@ -20,6 +20,7 @@ typedef struct {
 } Job;
 
 typedef struct {
+    const Attention *op;
     const Kv *kv;
     const Span *span;
     const int64_t *frames;
@@ -60,7 +61,7 @@ static void find_bundle(const Job *job, int index, Bundle *bundle, Head *queries
     int kv_head = index / job->bundles;
     for (index %= job->bundles; index >= bundles_in(job, span); span++)
         index -= bundles_in(job, span);
-    *bundle = (Bundle){.kv = &job->op->kv, .span = span, .kv_head = kv_head};
+    *bundle = (Bundle){.op = job->op, .kv = &job->op->kv, .span = span, .kv_head = kv_head};
     bundle->frames = frames_of(step, bundle->kv, span);
     bundle->parents = step->lists + span->parents;
     bundle->count = MIN(BUNDLE, span->rows * job->group - index * BUNDLE);
@@ -109,6 +110,13 @@ static void score_path(const Bundle *bundle, const Head *query, const int *token
         for (int v = 0; v < MIN(MOST_VECTORS, to - from); v++)
             scores[from + v] = lanes[v * LANES + tokens[from + v] % LANES];
     }
+}
+
+static void add_bias(const Bundle *bundle, int q, int first, int from, int to,
+                     float *restrict scores) {
+    const float *bias = bias_of(bundle->op, bundle->rows[q], bundle->heads[q]);
+    int farthest = bundle->lengths[q] - bundle->op->extent - first;
+    for (int i = MAX(from, farthest); i < to; i++) scores[i] += bias[i - farthest];
 }
 
 // The chain's tokens in one segment, which all queries of a bundle have in common.
@@ -166,6 +174,7 @@ static void attend(const Bundle *bundle, const Segment *segment, const Head *que
         if (from[q] == to[q]) continue;
         find_path(bundle, q0 + q, segment->first, paths[q]);
         score_path(bundle, queries + q0 + q, paths[q], MAX(from[q], chained[q]), to[q], scores[q]);
+        if (bundle->op->bias) add_bias(bundle, q0 + q, segment->first, from[q], to[q], scores[q]);
         parts[q]->total = soften(scores[q], from[q], to[q], &parts[q]->largest);
         memset(mixed[q], 0, kv->head_size * sizeof(float));
         mix(kv, scores + q, 1, segment->values, from[q], all_from, mixed + q);

@@ -1,7 +1,7 @@
-// dst = silu of each channel's causal convolution along a chain, or along each path of a tree.
+// Each channel's causal convolution along a chain, or along each path of a tree.
 // Layout: a sequence's state is a History of the inputs that its taps reach back over.
 // Split:  a task for each span and HISTORY_BLOCK channels, lanes across channels.
-// Needs:  channels a multiple of 16, and at most MAX_TAPS.   Limit: the caches.
+// Needs:  channels, and each head's, a multiple of 16, and at most MAX_TAPS.   Limit: the caches.
 #include "pool.h"
 #include "recurrent.h"
 #include "rowwise.h"
@@ -11,6 +11,13 @@ typedef struct {
     const Step *step;
     const Convolve *op;
 } Job;
+
+// Those that the row brings for the channel's head, if any.
+INLINE const float *own_taps(const Convolve *op, size_t row, int channel, int taps) {
+    if (!op->heads) return NULL;
+    int head = channel / (op->history.width / op->heads);
+    return op->src + row * op->src_width + op->history.width + head * taps;
+}
 
 static void convolve_block(const void *context, int index) {
     const Job *job = context;
@@ -27,12 +34,16 @@ static void convolve_block(const void *context, int index) {
         const float *inputs[MAX_TAPS];
         for (int tap = 0; tap < taps; tap++)
             inputs[tap] = row_before(&strip, i, (taps - 1 - tap) * op->dilation);
-        float *dst = op->dst + (size_t)(strip.span->first_row + i) * op->history.width;
+        size_t row = strip.span->first_row + i, first = row * op->history.width + strip.first;
         for (int at = 0; at < strip.columns; at += LANES) {
             vf sum = {0};
-            for (int tap = 0; tap < taps; tap++)
-                sum = fmadd(load(inputs[tap] + at), load(weights[tap] + at), sum);
-            store(dst + strip.first + at, silu(sum));
+            const float *own = own_taps(op, row, strip.first + at, taps);
+            for (int tap = 0; tap < taps; tap++) {
+                vf weight = load(weights[tap] + at);
+                sum = fmadd(load(inputs[tap] + at), own ? weight + own[taps - 1 - tap] : weight, sum);
+            }
+            sum = op->gain ? (sum + load(inputs[taps - 1] + at)) * op->gain : silu(sum);
+            store(op->dst + first + at, op->residual ? sum + load(op->residual + first + at) : sum);
         }
     }
     keep_rows(&strip);

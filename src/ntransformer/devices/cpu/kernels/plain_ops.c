@@ -30,14 +30,13 @@ static void scale_row(const void *context, int row) {
         op->dst[i] = op->src[i] * factor;
 }
 
-// An infinity must not come out finite, or the fault behind it would go unseen.
 static void cap_row(const void *context, int row) {
     const Cap *op = context;
     for (size_t i = (size_t)row * op->width, end = i + op->width; i < end; i += LANES) {
         size_t bytes = MIN(LANES, end - i) * sizeof(float);
         vf x = {0};
         memcpy(&x, op->src + i, bytes);
-        x = op->limit * (2 * sigmoid(2 / op->limit * x) - 1) + x * 0;
+        x = capped(x, op->limit);
         memcpy(op->dst + i, &x, bytes);
     }
 }

@@ -16,12 +16,22 @@ INLINE vf sigmoid(vf x) { return 1 / (1 + exponential(-x)); }
 INLINE vf silu(vf x) { return x / (1 + exponential(-x)); }
 INLINE float sigmoid_of(float x) { return 1 / (1 + expf(-x)); }
 
+// limit * tanh(x / limit). An infinity must not come out finite, or its fault would go unseen.
+INLINE vf capped(vf x, float limit) {
+    // Near 0 the sigmoid's form would cancel, so the series serves there.
+    const float taylor[] = {-1382 / 155925.0f, 62 / 2835.0f, -17 / 315.0f, 2 / 15.0f, -1 / 3.0f, 1};
+    vf square = x * x * (1 / (limit * limit)), series = splat_float(21844 / 6081075.0f);
+    UNROLL for (int i = 0; i < 6; i++) series = fmadd(series, square, splat_float(taylor[i]));
+    return choose(square < 0.25f, x * series, limit * (2 * sigmoid(2 / limit * x) - 1) + x * 0);
+}
+
 // See Activation in program/ops.py.
 INLINE vf activate(int activation, vf gate, vf up) {
     if (activation == SILU) return silu(gate) * up;
     // (1 + tanh(x)) / 2 is sigmoid(2 x).
     if (activation == GELU)
         return gate * sigmoid(1.59576912f * (gate + 0.044715f * gate * gate * gate)) * up;
+    if (activation == CAPPED) return capped(gate, 4) * sigmoid(gate) * capped(up, 25);
     vf limit = splat_float(7);
     gate = choose(gate > limit, limit, gate);
     up = choose(up > limit, limit, choose(up < -limit, -limit, up));

@@ -26,6 +26,10 @@ static const int64_t *frames_of(const Step *step, const Kv *kv, const Span *span
     return step->frames + kv->part * step->listed_pages + span->pages;
 }
 
+static const float *bias_of(const Attention *op, int row, int head) {
+    return op->bias + ((size_t)row * op->heads + head) * (op->extent + 1);
+}
+
 // Turns the scores from `from` to `count` into weights, and returns their total.
 static float soften(float *scores, int from, int count, float *largest) {
     scores += from / LANES * LANES;
@@ -61,6 +65,7 @@ static void write_output(const Attention *op, int row, int head, const Partial *
     float *dst = op->dst + ((size_t)row * op->heads + head) * size, total = whole->total;
     // Should this overflow, the sink has all the weight, and 0 is the right result.
     if (op->sinks) total += expf(weight_at(op->sinks, head) - whole->largest);
+    if (op->bias) total += expf(bias_of(op, row, head)[op->extent] - whole->largest);
     float inverse = 1 / total;
     const float *mixed = whole->mixed + op->kv.head_size - size;
     for (int i = 0; i < size; i += LANES) store(dst + i, load(mixed + i) * inverse);

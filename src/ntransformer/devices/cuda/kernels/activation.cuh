@@ -2,7 +2,7 @@
 #pragma once
 #include "common.cuh"
 
-enum Activation { SILU = 1, GELU = 2, CLAMPED = 3 };
+enum Activation { SILU = 1, GELU = 2, CLAMPED = 3, CAPPED = 4 };
 
 // Each is the gate times a sigmoid, since (1 + tanh x) / 2 is the sigmoid of 2x.
 DEVICE float activated(int activation, float gate, float up) {
@@ -12,5 +12,6 @@ DEVICE float activated(int activation, float gate, float up) {
         gate = -max_or_nan(-gate, -7), x = 1.702f * gate;
         up = max_or_nan(-max_or_nan(-up, -7), -7) + 1;
     }
+    if (activation == CAPPED) gate = capped(gate, 4), up = capped(up, 25);
     return times_sigmoid(gate, x) * up;
 }

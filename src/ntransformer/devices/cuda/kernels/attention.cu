@@ -5,6 +5,7 @@
 //         rows and a share of every KEYS keys. The last block of a tile to finish merges the ranges.
 //         With STORES, every sequence is a single tile, so a block stores its own new keys.
 //         With a WINDOW, the keys that no row of the tile sees are never read.
+//         The last EXTENT positions have a bias, which is read only where a tile may reach one.
 //         If SPARSE, each token is a tile by itself, and its chosen keys are all that there is.
 //         A head too wide for one warp's registers is divided among COLUMN_WARPS, which add up
 //         their parts of each score. Query heads that share a LATENT go in groups, as if each group
@@ -130,6 +131,9 @@ KERNEL(THREADS, BLOCKS) attention(BY_VALUE Attention op) {
     const auto position_of = [&](int index) {
         return least(index, length - 1) < tile.chain_length ? index : tile.chain_length + node(index)[2];
     };
+    const auto bias_of = [&](int row) {
+        return op.bias + ((u64)(tile.first_token + row / GROUP) * op.heads + head * GROUP + row % GROUP) * (EXTENT + 1);
+    };
 
     float out[WARP_VALUES / 8][4] = {}, largest[2] = {NO_SCORE, NO_SCORE}, weights[2] = {};
     Scales scales;
@@ -169,6 +173,15 @@ KERNEL(THREADS, BLOCKS) attention(BY_VALUE Attention op) {
         }
         if (warp_row < rows) {
             const auto index_of = [&](int i) { return start + warp_key + i / 4 * 8 + 2 * t + i % 2; };
+            if (EXTENT && start + KEYS + EXTENT > least(tile.start, tile.chain_length)) {
+                const int own_position[2] = {position_of(own_index[0]), position_of(own_index[1])};
+                const float* own_bias[2] = {bias_of(least(warp_row + g, rows - 1)), bias_of(least(warp_row + 8 + g, rows - 1))};
+#pragma unroll
+                for (int i = 0; i < WARP_KEYS / 2; i++) {
+                    const int at = EXTENT - 1 - own_position[i / 2 % 2] + position_of(index_of(i));
+                    if (at >= 0 && at < EXTENT) scores[i / 4][i % 4] += 1.44269504f * own_bias[i / 2 % 2][at];
+                }
+            }
             if (start + KEYS > tile.start) {
 #pragma unroll
                 for (int i = 0; i < WARP_KEYS / 2; i++)
@@ -234,6 +247,7 @@ KERNEL(THREADS, BLOCKS) attention(BY_VALUE Attention op) {
         return op.dst + ((u64)(tile.first_token + row / GROUP) * op.heads + head * GROUP + row % GROUP) * VALUE_SIZE;
     };
     const auto inverse_total = [&](int row, float top, float total) {
+        if (EXTENT) total += fast_exp2(bias_of(row)[EXTENT] * 1.44269504f - top);
         return 1 / (op.sinks ? total + fast_exp2(op.sinks[head * GROUP + row % GROUP] * 1.44269504f - top) : total);
     };
     if (KEY_WARPS == 1 && (!SPLITS || ranges == 1)) {

@@ -17,6 +17,7 @@ struct Attention {
     u32* counters;
     const float* sinks;
     const float* chosen;
+    const float* bias;
     int chosen_width;
     int tile_tokens;  // The most in a tile, for the kernels that have a block for each token.
     int heads;

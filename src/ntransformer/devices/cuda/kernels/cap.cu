@@ -15,6 +15,5 @@ KERNEL(256, 1) cap(BY_VALUE Cap op) {
     const int column = blockIdx.x * blockDim.x + threadIdx.x;
     if (column >= op.width) return;
     const u64 at = (u64)blockIdx.y * op.width + column;
-    // An infinity must not come out finite, or the fault behind it would go unseen.
-    op.dst[at] = op.limit * tanhf(op.src[at] / op.limit) + op.src[at] * 0;
+    op.dst[at] = capped(op.src[at], op.limit);
 }

@@ -21,6 +21,9 @@ DEVICE float times_sigmoid(float value, float x) { return fast_divide(value, 1 +
 DEVICE float sigmoid(float x) { return times_sigmoid(1, x); }
 DEVICE float silu(float x) { return times_sigmoid(x, x); }
 
+// An infinity must not come out finite, or the fault behind it would go unseen.
+DEVICE float capped(float x, float limit) { return limit * tanhf(x / limit) + x * 0; }
+
 // Over each aligned run of LANES lanes; every lane gets the result.
 
 template <int LANES = 32>
