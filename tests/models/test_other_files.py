@@ -10,7 +10,7 @@ from ntransformer.engine.loading import Source
 from ntransformer.errors import ModelError
 from ntransformer.formats.gguf import writer
 from ntransformer.formats.gguf.model_file import open_model, read_metadata
-from ntransformer.formats.quant import F16, F32, QuantType
+from ntransformer.formats.quant import F8_E4M3, F16, F32, QuantType
 from ntransformer.formats.tensor import Tensor
 from tests.models.programs import exact_logits, stored_bytes
 
@@ -167,3 +167,39 @@ def test_heads_that_were_not_reordered_are_refused(converted, tmp_path):
     changes = {"qwen35.ssm.v_head_reordered": False}
     with pytest.raises(ModelError, match="did not reorder"):
         Source(rewrite(converted("qwen35").file, tmp_path / "m.gguf", **changes))
+
+
+def test_an_ngram_table_in_f8(converted, tmp_path):
+    model, name = converted("qwen4exp"), "per_layer_token_embd.weight"
+    shape, scale = model.file.tensors[name].shape, np.float32([1 / 256])
+    codes = np.random.default_rng(0).choice(np.setdiff1d(range(256), [127, 255]), shape)
+    exponents, mantissas = codes >> 3 & 15, codes & 7
+    values = (mantissas + 8 * (exponents > 0)) * 2.0 ** (np.maximum(exponents, 1) - 10)
+    values = np.float32(np.where(codes & 128, -values, values)) * scale
+    stored = stored_bytes(model.file)
+    plain = rewrite(model.file, tmp_path / "plain.gguf", data=stored | {name: values.tobytes()})
+    narrow = rewrite(
+        model.file,
+        tmp_path / "f8.gguf",
+        more=[Tensor("per_layer_token_embd.scale", F32, (1,))],
+        change=lambda tensor: replace(tensor, type=F8_E4M3) if tensor.name == name else tensor,
+        data=stored | {name: np.uint8(codes), "per_layer_token_embd.scale": scale},
+    )
+
+    def logits(path):
+        with ntransformer.load(path, device="cpu", ctx_size=48, threads=1, spec="off") as engine:
+            return engine.logits(model.tokens)
+
+    np.testing.assert_array_equal(logits(narrow), logits(plain))
+    assert np.abs(logits(plain) - model.logits).max() > 0.1
+
+
+@pytest.mark.parametrize(
+    ("family", "name"), [("gemma4", "per_layer_token"), ("qwen3", "token_embd")]
+)
+def test_f8_is_refused_anywhere_else(converted, tmp_path, family, name):
+    def change(tensor):
+        return replace(tensor, type=F8_E4M3) if tensor.name.startswith(name) else tensor
+
+    with pytest.raises(ModelError, match="F8_E4M3"):
+        ntransformer.load(rewrite(converted(family).file, tmp_path / "m.gguf", change=change))

@@ -46,6 +46,8 @@ MXFP4 = QuantType("MXFP4", 39, 32, 17)
 NVFP4 = QuantType("NVFP4", 40, 64, 36)
 Q1_0 = QuantType("Q1_0", 41, 128, 18)
 Q2_0 = QuantType("Q2_0", 42, 64, 18)
+F8_E4M3 = QuantType("F8_E4M3", 43, 1, 1)
+"""Only for a table whose rows the host looks up."""
 
 SUPPORTED = (
     *(F32, F16, BF16),

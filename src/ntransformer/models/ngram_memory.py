@@ -1,6 +1,7 @@
 """Rows of a large table, found by the last few tokens, and gated into each residual stream."""
 
 from ntransformer.errors import ModelError
+from ntransformer.formats.quant import F8_E4M3, F16
 from ntransformer.models.delta_net import MAX_TAPS
 from ntransformer.models.scope import Scope
 from ntransformer.models.streams import norm_each
@@ -15,6 +16,8 @@ def recalled(block: Scope, streams: Node) -> Node:
     """What is to be added to the streams."""
     settings, tracer, table = block.settings, block.tracer, _table(block)
     rows = tracer.embed(table)
+    if multiplier := tracer.multiplier(table, 1):
+        rows = tracer.scale(rows, 1.0, multiplier)
     keys = norm_each(block, block.project(rows, ple_key=streams.width), "ple_norm_key")
     queries = norm_each(block, streams, "ple_norm_query")
     gated = tracer.gate_by_key(block.project(rows, ple_value=block.spec.width), keys, queries)
@@ -43,7 +46,7 @@ def _table(block: Scope) -> NgramTable:
         )
     return NgramTable(
         stored.name,
-        stored.type,
+        F16 if stored.type == F8_E4M3 else stored.type,
         (1, heads * width),
         stored.offset,
         stored.shard,

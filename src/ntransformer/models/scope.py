@@ -1,6 +1,7 @@
 """Finds a model's tensors by the names that GGUF gives them."""
 
 from ntransformer.errors import ModelError
+from ntransformer.formats.quant import SUPPORTED
 from ntransformer.formats.tensor import Tensor
 from ntransformer.models.settings import Settings
 from ntransformer.models.spec import Spec
@@ -35,6 +36,7 @@ class Scope:
 
     def matrix(self, name: str, *shape: int | None) -> Tensor:
         matrix = self.tracer.tensor(f"{self.prefix}{name}.weight", *shape)
+        self.settings.require(matrix.type in SUPPORTED, f"{matrix.name} as {matrix.type.name}")
         if matrix.columns % COLUMN_MULTIPLE:
             raise ModelError(
                 f"Tensor {matrix.name} has {matrix.columns} columns; only multiples of "

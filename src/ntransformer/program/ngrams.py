@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from ntransformer.formats.quant import F8_E4M3
 from ntransformer.formats.tensor import Tensor
 from ntransformer.program.batch import Span
 
@@ -38,6 +39,15 @@ class NgramTable(Tensor):
         by_head = hashes.repeat(len(self.sizes) // hashes.shape[1], axis=1)
         sizes, offsets = np.array([self.sizes, self.offsets], np.uint64)
         return np.asarray(by_head % sizes + offsets)
+
+    def joined(self, rows: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        """Rows of `stored`, in the order of `rows_for`, as rows of this. F16 holds F8 exactly."""
+        if self.stored.type == F8_E4M3:
+            codes = rows.astype(np.uint16)
+            # Moved into F16's fields, a code is its value over 256, subnormal ones too.
+            halves = (codes >> 7 << 15 | (codes & 127) << 7).view(np.float16) * np.float16(256)
+            rows = np.where(codes & 127 == 127, np.float16("nan"), halves).view(np.uint8)
+        return rows.reshape(-1, self.row_bytes)
 
     def _grams(self, span: Span) -> NDArray[np.uint64]:
         """As [age, new token]."""

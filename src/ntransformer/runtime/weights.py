@@ -158,7 +158,7 @@ class Weights:
                 rows.append(np.zeros((len(tokens), table.row_bytes), np.uint8))
             else:
                 wanted = table.rows_for(spans).ravel().tolist()
-                rows.append(self._rows(table.stored, wanted).reshape(len(tokens), -1))
+                rows.append(table.joined(self._rows(table.stored, wanted)))
         return np.hstack(rows) if len(rows) > 1 else rows[0]
 
     def _matrices(self, ops: Iterable[int]) -> list[Tensor]:

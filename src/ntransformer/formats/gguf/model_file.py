@@ -9,10 +9,11 @@ from pathlib import Path
 from types import MappingProxyType
 
 from ntransformer.errors import InputError, ModelError, UnsupportedError
+from ntransformer.formats.architectures.streams import NGRAM_TABLE
 from ntransformer.formats.gguf import diagnosis
 from ntransformer.formats.gguf.header import MAGIC, MAX_TENSORS, Entry, Header, align, read_header
 from ntransformer.formats.gguf.ollama_names import usual_metadata, usual_name
-from ntransformer.formats.quant import F32, Q2_0, SUPPORTED
+from ntransformer.formats.quant import F8_E4M3, F32, Q2_0, SUPPORTED, QuantType
 from ntransformer.formats.tensor import Tensor
 
 MAX_SHARDS = 1024
@@ -70,7 +71,7 @@ def from_headers(headers: Iterable[Header], paths: tuple[Path, ...]) -> ModelFil
             first = header
             diagnosis.check_is_model(first.path, first.metadata)
         usual = _in_usual_names(header, first)
-        unknown += (entry.code for entry in usual.entries if entry.code not in _TYPES)
+        unknown += (entry.code for entry in usual.entries if not _type_of(entry))
         for tensor in _tensors(usual, shard):
             if tensors.setdefault(tensor.name, tensor) is not tensor:
                 raise diagnosis.damaged(header.path, f"tensor {tensor.name!r:.80} appears twice")
@@ -123,7 +124,7 @@ def _in_usual_names(header: Header, first: Header) -> Header:
 
 def _tensors(header: Header, shard: int) -> list[Tensor]:
     tensors = [_tensor(header, entry, shard) for entry in header.entries]
-    if any(entry.code not in _TYPES for entry in header.entries):
+    if any(not _type_of(entry) for entry in header.entries):
         return tensors
     in_file_order = sorted(tensors, key=lambda tensor: (tensor.offset, tensor.nbytes))
     for left, right in pairwise(in_file_order):
@@ -146,8 +147,13 @@ def _check_block_size(header: Header, tensor: Tensor, following: int) -> None:
         raise UnsupportedError([lack], "Get another quantization.", str(header.path))
 
 
+def _type_of(entry: Entry) -> QuantType | None:
+    is_f8_table = (entry.name, entry.code) == (NGRAM_TABLE, F8_E4M3.code)
+    return F8_E4M3 if is_f8_table else _TYPES.get(entry.code)
+
+
 def _tensor(header: Header, entry: Entry, shard: int) -> Tensor:
-    type = _TYPES.get(entry.code, F32)
+    type = _type_of(entry) or F32
     tensor = Tensor(entry.name, type, entry.shape, header.data_start + entry.offset, shard)
     if tensor.columns % type.block_size:
         fault = f"has rows of {tensor.columns} values, but {type.name} packs {type.block_size}"
