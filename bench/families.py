@@ -1,0 +1,123 @@
+"""Prints the newer families beside llama.cpp 1.0, in each budget that they do not fit.
+
+    python bench/families.py FOLDER [--llama DIR] [--shapes NAME,...] [--disk FOLDER] [--json FILE]
+
+The method is desktop.py's. llama.cpp's settings follow from the file's sizes, and the VRAM that it
+took with each is kept in the JSON. With --disk, a folder on a real drive, Flash-Next also runs
+with most of its experts there.
+"""
+
+import argparse
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+from desktop import EXPERT_CACHE, FAST, Table, synthesized
+
+from ntransformer.formats.architectures.shape import role
+from ntransformer.formats.synth.shapes import describe
+from ntransformer.models import trace
+from ntransformer.planning.experts import matrix_bytes
+
+FLASH_NEXT = "qwen3.8-flash-next"
+TYPES = {
+    "qwen4-35b-a3b": "q4_k_m",
+    FLASH_NEXT: "q2_0",
+    "gemma4-26b-a4b": "q8_0",
+    "gemma4-31b": "q6_k",
+    "glm-4.7-flash": "q8_0",
+    "inkling-2-mini": "q8_0",
+    "qwen3next-80b-a3b": "q4_k_m",
+    "muse-glimmer-30b": "q8_0",
+}
+BUDGETS, PROMPT_TOKENS = (11, 23), 4096
+DECODE_MIB, PREFILL_MIB = 950, 2800
+"""What llama.cpp is taken to need beside the weights."""
+
+
+class Sizes(NamedTuple):
+    """In MiB, without the tables that stay in RAM."""
+
+    movable: float
+    """The experts, or else the FFNs."""
+    rest: float
+    layers: int
+    has_experts: bool
+
+    @classmethod
+    def of(cls, shape: str) -> "Sizes":
+        model = describe(shape, TYPES[shape])
+        sizes = {name: tensor.nbytes / 2**20 for name, tensor in model.tensors.items()}
+        tables = ["per_layer_token_embd.weight", *["token_embd.weight"] * (not model.shape.tied)]
+        head = f"blk.{model.shape.layers}."
+        sizes = {n: size for n, size in sizes.items() if n not in tables and not n.startswith(head)}
+        ending = ("_exps",) if model.shape.experts else ("ffn_gate", "ffn_up", "ffn_down")
+        movable = sum(size for name, size in sizes.items() if role(name).endswith(ending))
+        rest = sum(sizes.values()) - movable
+        return cls(movable, rest, model.shape.layers, bool(model.shape.experts))
+
+    def placed(self, room: float) -> str:
+        """With whole layers' FFNs or experts in RAM, or if the rest is too large, whole layers."""
+        whole = math.floor(self.layers * room / (self.movable + self.rest))
+        on_cpu = math.ceil(self.layers * (1 - (room - self.rest) / self.movable))
+        flag = "-ncmoe" if self.has_experts else "-ncffn"
+        return f"-ngl 99 {flag} {on_cpu}" if on_cpu <= self.layers else f"-ngl {whole}"
+
+
+def in_budget(table: Table, shape: str, model: Path, gib: int) -> None:
+    sizes, room = Sizes.of(shape), gib * 1024
+    if sizes.movable + sizes.rest + DECODE_MIB <= room:
+        return
+    decoding = [f"{sizes.placed(room - DECODE_MIB)} --no-host"]
+    if sizes.has_experts:
+        decoding.append(f"{EXPERT_CACHE} {int(room - DECODE_MIB - sizes.rest)}")
+    rows = PROMPT_TOKENS if sizes.has_experts else PROMPT_TOKENS // 2
+    reading = [f"{sizes.placed(room - PREFILL_MIB)} -lm none -b {rows} -ub {rows}"]
+    tokens, work = 192 if sizes.has_experts else 16, f"{shape} {TYPES[shape]} in {gib} GiB"
+    flags = f"--vram {gib}GiB {FAST} --spec off --routing own --repeat 2"
+    report = table.ours(model, f"{flags} --prompt-tokens {PROMPT_TOKENS} -n {tokens}")
+    prefill, decode = (
+        next(test for test in report["tests"] if test["kind"] == kind)
+        for kind in ("prefill", "decode")
+    )
+    table.row(f"{work}: decode", decode, table.theirs(model, decoding, tokens, 2))
+    theirs = table.theirs(model, reading, PROMPT_TOKENS, 2, prompt=True)
+    table.row(f"{work}: prefill {PROMPT_TOKENS}", prefill, theirs)
+
+
+def from_the_disk(table: Table, folder: Path) -> None:
+    described = describe(FLASH_NEXT, TYPES[FLASH_NEXT])
+    experts = trace(described.metadata, described.tensors)[1].experts
+    used = sum(op.used * sum(matrix_bytes(op)) for op in experts)
+    with synthesized(folder, FLASH_NEXT, TYPES[FLASH_NEXT]) as model:
+        flags = f"--vram 11GiB --ram 24GiB {FAST} --spec off --routing own --prompt-tokens 0 -n 128"
+        report = table.ours(model, flags)
+    (test,) = report["tests"]
+    reading = report["expert_hits"]["disk"] * used / report["ceilings"]["disk"]
+    note = f"a token takes {1e3 / test['tok_s']:.1f} ms, and its reads {1e3 * reading:.1f}"
+    table.row(f"{FLASH_NEXT} in 11 GiB and 24 of RAM: decode", test, note=note)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folder", type=Path, help="for the models; tmpfs is quickest")
+    parser.add_argument("--llama", type=Path, help="folder of llama-server and llama-bench")
+    parser.add_argument("--shapes", default=",".join(TYPES))
+    parser.add_argument("--disk", type=Path, help="a folder on the drive to time")
+    parser.add_argument("--threads", type=int, default=8)
+    parser.add_argument("--json", type=Path, help="append every figure to this file")
+    given = parser.parse_args()
+    shapes = list(filter(None, given.shapes.split(",")))
+    if unknown := set(shapes) - TYPES.keys():
+        parser.error(f"there is no shape {unknown.pop()}; choose from {', '.join(TYPES)}")
+    table = Table(given)
+    for shape in shapes:
+        with table.model(shape, TYPES[shape]) as model:
+            for gib in BUDGETS:
+                in_budget(table, shape, model, gib)
+    if given.disk:
+        from_the_disk(table, given.disk)
+
+
+if __name__ == "__main__":
+    main()
