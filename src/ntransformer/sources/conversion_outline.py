@@ -6,7 +6,7 @@ from types import MappingProxyType
 from ntransformer.errors import ModelError
 from ntransformer.formats.architectures.mixes import MIXES
 from ntransformer.formats.architectures.shape import Shape
-from ntransformer.formats.convert import converter
+from ntransformer.formats.convert.converter import header
 from ntransformer.formats.convert.checkpoint import INDEX, WEIGHTS, Stored, read_json, read_tensors
 from ntransformer.formats.convert.config import read_config
 from ntransformer.formats.convert.sampling import read_sampling
@@ -44,7 +44,7 @@ def outline_of_repository(revision: Revision, type: str) -> ModelFile:
 def vocabulary_of(checkpoint: Path | Revision) -> dict[str, object]:
     folder = checkpoint if isinstance(checkpoint, Path) else _settings(checkpoint)
     shape = read_config(folder)
-    return read_vocabulary(folder, shape.vocabulary, shape.layout.architecture)
+    return read_vocabulary(folder, shape.tokens, shape.layout.architecture)
 
 
 def _settings(revision: Revision) -> Path:
@@ -53,14 +53,6 @@ def _settings(revision: Revision) -> Path:
 
 
 def _outline(folder: Path, shape: Shape, type: str, title: str) -> ModelFile:
-    mix = MIXES[type]
-    metadata = {
-        **shape.metadata(),
-        "general.name": converter._printable(title),
-        "general.file_type": mix.file_type,
-        **read_sampling(folder),
-        **vocabulary_of(folder),
-    }
-    tensors = writer.lay_out(metadata, converter._tensors(shape, mix.base))
+    metadata, tensors = header(folder, shape, type, title)
     name = f"{title}-{type.upper()}.gguf"
     return ModelFile((folder,), MappingProxyType(metadata), MappingProxyType(tensors), name)

@@ -60,21 +60,14 @@ def convert(
     that come as MXFP4 stay so. A draft head is kept, and vision towers are left out.
     """
     check_output(out, type, overwrite)
-    mix, folder, path = MIXES[type.lower()], user_path(source), user_path(out)
+    folder, path = user_path(source), user_path(out)
     _check_not_source(folder, path)
 
     shape = read_config(folder)
     stored = read_tensors(folder)
     shape = with_stored_hashes(folder, with_stored_head(shape, stored), stored)
     parts = find_parts(folder, shape, stored)
-    metadata = {
-        **shape.metadata(),
-        "general.name": name or _printable(folder.resolve().name),
-        "general.file_type": mix.file_type,
-        **read_sampling(folder),
-        **read_vocabulary(folder, shape.tokens, shape.layout.architecture),
-    }
-    tensors = writer.lay_out(metadata, _tensors(shape, mix.base))
+    metadata, tensors = header(folder, shape, type, name or folder.resolve().name)
     total = sum(tensor.nbytes for tensor in tensors.values())
     with writer.create(path, metadata, tensors, overwrite=overwrite, durable=True) as descriptor:
         write_pieces(
@@ -84,6 +77,21 @@ def convert(
             lambda done: progress("convert", done, total),
         )
     return path
+
+
+def header(
+    folder: Path, shape: Shape, type: str, name: str
+) -> tuple[dict[str, object], dict[str, Tensor]]:
+    """The metadata and tensors of a conversion. Only the checkpoint's settings are read."""
+    mix = MIXES[type.lower()]
+    metadata = {
+        **shape.metadata(),
+        "general.name": _printable(name),
+        "general.file_type": mix.file_type,
+        **read_sampling(folder),
+        **read_vocabulary(folder, shape.tokens, shape.layout.architecture),
+    }
+    return metadata, writer.lay_out(metadata, _tensors(shape, mix.base))
 
 
 def check_output(out: str | os.PathLike[str], type: str, overwrite: bool) -> None:
