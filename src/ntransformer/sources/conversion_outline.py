@@ -4,15 +4,12 @@ from pathlib import Path
 from types import MappingProxyType
 
 from ntransformer.errors import ModelError
-from ntransformer.formats.architectures.mixes import MIXES
 from ntransformer.formats.architectures.shape import Shape
-from ntransformer.formats.convert.converter import header
 from ntransformer.formats.convert.checkpoint import INDEX, WEIGHTS, Stored, read_json, read_tensors
 from ntransformer.formats.convert.config import read_config
-from ntransformer.formats.convert.sampling import read_sampling
+from ntransformer.formats.convert.converter import header
 from ntransformer.formats.convert.tensors import find_parts, with_stored_hashes, with_stored_head
 from ntransformer.formats.convert.vocabulary import read_vocabulary
-from ntransformer.formats.gguf import writer
 from ntransformer.formats.gguf.model_file import ModelFile
 from ntransformer.sources.hub import Revision
 from ntransformer.sources.hub_headers import headers_folder, safetensors_names
