@@ -54,5 +54,5 @@ def test_a_chat_shows_the_reasoning_apart_and_keeps_it_out_of_the_history(
     with Bars(True) as bars:
         converse(Printer(model, {}, bars, as_json=False, quiet=False), [], "Hi")
     out, err = capsys.readouterr()
-    assert out == "Hello.\n" * 2 and err.startswith("Easy.\\x1b\n\n")
+    assert out == "Hello.\n" * 2 and err.startswith("Easy.\x1b\n\n")
     assert asked[1][1] == {"role": "assistant", "content": "Hello."}

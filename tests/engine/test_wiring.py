@@ -185,7 +185,9 @@ def test_sizing_a_run_repeats_no_warning(file, caplog, front_end):
 def test_calibrating_repeats_no_warning(file, caplog, monkeypatch):
     monkeypatch.setattr(available, "free_ram", lambda: 260 * MIB)
     assert started(file, vram="1GiB", ram="64g", self_spec=True, ctx_size=48).draft
-    assert [text.split()[0] for text in warnings(caplog)] == ["Running", "--ram"]
+    on_cpu, short_of_ram, streams = warnings(caplog)
+    assert on_cpu.startswith("Running") and short_of_ram.startswith("--ram")
+    assert "stream from the disk" in streams
 
 
 def test_a_run_on_a_raw_drive_is_sized_by_the_drives_rate(file, monkeypatch):

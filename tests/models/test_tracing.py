@@ -80,7 +80,7 @@ def test_a_tensor_of_the_wrong_form_is_named(parts, name, change, message):
         ("llama.embedding_length", None, "embedding_length is missing"),
         ("llama.block_count", "two", "block_count is 'two'"),
         ("llama.block_count", 1 << 40, "layers"),
-        ("llama.attention.head_count", np.array([4, 4]), "head_count is array"),
+        ("llama.attention.head_count", np.array([4.5, 4]), "head_count is array"),
         ("llama.attention.head_count_kv", 3, "4 heads over 3 KV heads"),
         ("llama.attention.layer_norm_rms_epsilon", float("nan"), "epsilon is nan"),
         ("llama.rope.scaling.type", "longrope", "not supported: it has RoPE scaling 'longrope'"),

@@ -10,11 +10,11 @@ import sys
 import tarfile
 import tomllib
 import zipfile
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
+from tests.release.examples import ROOT, Reader, examples
+
 PACKAGE = ROOT / "src/ntransformer"
 COMPILED = re.compile(r"capi/library/.*|devices/cpu/kernels/(?!arguments\.h).*")
 """Sources that the wheel holds only as libraries. Python reads its structs from arguments.h."""
@@ -39,7 +39,7 @@ def test_every_data_file_is_declared():
 
 
 @pytest.mark.slow
-def test_a_wheel_built_from_the_sdist_works_from_python_and_from_c(tiny, tmp_path, cache_home):
+def test_a_wheel_built_from_the_sdist_runs_the_readme_and_c(tiny, tmp_path, cache_home, hub):
     def run(*words, cwd=tmp_path):
         return subprocess.run(words, cwd=cwd, check=True, stdout=subprocess.PIPE).stdout.decode()
 
@@ -75,3 +75,11 @@ def test_a_wheel_built_from_the_sdist_works_from_python_and_from_c(tiny, tmp_pat
     assert str(packages) in compiler_flags and len(result["tokens"]) == 32
     run("cc", ROOT / "examples/generate.c", *shlex.split(compiler_flags))
     assert run(tmp_path / "a.out", tiny, "Hi") == result["text"].replace("\0", "\ufffd") + "\n"
+
+    reader = Reader(tmp_path / "reader", new / "bin", hub)
+    for example in examples():
+        if example.page == "README.md" and example.language == "python":
+            assert reader.python(example.text).strip()
+        elif example.page == "README.md" and not example.text.startswith("make"):
+            for line in example.commands:
+                reader.run(line)

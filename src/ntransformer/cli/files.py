@@ -42,7 +42,7 @@ def convert(source: str, output: str, type_name: str, force: bool, quiet: bool) 
     metavar="NAME",
     help="llama-70b, llama-8b, llama-3b, llama-1b, smollm2-135m, qwen3-30b-a3b, qwen35-27b, "
     "qwen35-35b-a3b, qwen3next-80b-a3b, qwen4-35b-a3b, qwen3.8-flash-next, gemma4-26b-a4b, "
-    "gemma4-31b, glm-4.7-flash, smollm3-3b, muse-glimmer-30b or gpt-oss-120b.",
+    "gemma4-31b, glm-4.7-flash, inkling-2-mini, smollm3-3b, muse-glimmer-30b or gpt-oss-120b.",
 )
 @click.option(
     "--type",
