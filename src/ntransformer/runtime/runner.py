@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -86,7 +87,7 @@ class Runner:
             self.interpreter = self._tiers.interpreter
             self.room = StateRoom(pager, self._tiers)
             # A runner that is dropped unclosed must still stop its threads before its memory goes.
-            self._close = weakref.finalize(self, _release, cleanup.pop_all())
+            self._close = weakref.finalize(self, _release, cleanup.pop_all(), os.getpid())
         if placement.program.draft:
             self.draft = copy.copy(self)
             self.draft.shares_state = True
@@ -186,7 +187,10 @@ class Runner:
         self._close()
 
 
-def _release(cleanup: ExitStack) -> None:
+def _release(cleanup: ExitStack, owner: int) -> None:
+    # A forked child would wait for threads that it lacks, and stop a drive that its parent reads.
+    if os.getpid() != owner:
+        return
     # The garbage collector may run on one of the very threads that closing waits for.
     if threading.current_thread().name.startswith(THREAD_PREFIX):
         threading.Thread(target=cleanup.close).start()
