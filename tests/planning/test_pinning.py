@@ -9,7 +9,7 @@ from ntransformer.errors import BudgetError
 from ntransformer.options.loading import Options
 from ntransformer.planning.account import checkpoint_bytes
 from ntransformer.planning.capacity import frames_needed
-from ntransformer.planning.pinning import FREE, HEADROOM, Pinning
+from ntransformer.planning.pinning import FREE, HEADROOM, Pinning, reads_far_pages
 from ntransformer.planning.planner import plan
 from tests.planning.models import GAMING_PC, GIB, described, hardware
 
@@ -77,3 +77,10 @@ def test_checkpoints_and_the_mailbox_come_before_weights():
 def test_with_no_room_for_a_mailbox_the_cpu_is_left_out(maps):
     found = planned("llama-70b", 23, Pinning(0, reaches=False, maps=maps), ctx_size=4096)
     assert bool(found.top.mailbox_rows) == maps != ("--cpu-assist is off" in found.notices[0])
+
+
+def test_spare_ram_is_no_reason_to_refuse_a_context():
+    """The KV beyond VRAM can be pinned, though not the idle conversations that RAM has room for."""
+    found = planned("llama-8b", 4, Pinning(6 * GIB), ctx_size=32768)
+    assert found.placement.capacity.context == 32768
+    assert reads_far_pages(found.placement, found.rates)

@@ -51,7 +51,7 @@ class UnpinnedError(BudgetError):
 def lay_out_within(
     pinning: Pinning, lay_out: Callable[[Capacity, Modes], Placed], wanted: Capacity, modes: Modes
 ) -> Placed:
-    """With no mailbox, fewer checkpoints or a shorter context, if it comes to that."""
+    """With no mailbox, fewer checkpoints, a shorter context or no idle KV, if it comes to that."""
     if pinning == FREE:
         return lay_out(wanted, modes)
     while True:
@@ -64,9 +64,13 @@ def lay_out_within(
         rates = with_pinning(Rates(), pinning, placement, draft)
         if pages == placement.capacity.pages or reads_far_pages(placement, rates):
             return placement, draft
-        if modes.least_pages is None or pages < modes.least_pages:
+        if modes.least_pages is not None and pages >= modes.least_pages:
+            wanted = replace(wanted, pages=pages, context=min(wanted.context, pages * PAGE_SIZE))
+        elif modes.idle_share:
+            # Idle conversations fill whatever RAM there is, so more of it would mean a refusal.
+            modes = replace(modes, idle_share=0)
+        else:
             raise UnpinnedError
-        wanted = replace(wanted, pages=pages, context=min(wanted.context, pages * PAGE_SIZE))
 
 
 def with_pinning(
