@@ -58,5 +58,7 @@ with ntransformer.load(path, **options) as own:
 @pytest.mark.parametrize(("ram", "tier"), [("5MiB", "streams"), ("64MiB", "resident")])
 def test_a_child_neither_hangs_nor_harms_its_parent(tmp_path, cache_home, ram, tier):
     path = write_tiny(tmp_path / "m.gguf", layers=8)
-    done = subprocess.run([sys.executable, "-c", PROGRAM, path, ram], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", PROGRAM, path, ram], capture_output=True, text=True
+    )
     assert done.stdout.splitlines() == [tier, *["True"] * 5, "status 0", "True"], done.stderr

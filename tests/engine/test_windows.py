@@ -16,7 +16,7 @@ from ntransformer.errors import BudgetError
 from ntransformer.formats.gguf.model_file import open_model
 from ntransformer.hardware import machine, pin_limit, probes, system
 from ntransformer.options.loading import Options
-from ntransformer.planning import pinning
+from ntransformer.planning import pinning, planner
 from ntransformer.storage import available
 from ntransformer.stored import cache_folder
 from ntransformer.tools import doctor
@@ -24,6 +24,7 @@ from tests.emulation import EmulatedGpu
 from tests.engine.test_drafts import step, streaming
 from tests.engine.test_wiring import GIB, NO_CARD, fail_driver, file, started, warnings  # noqa: F401
 from tests.nvme.fake_host import FakeHost
+from tests.planning.models import described, hardware
 from tests.support.tiny import write_tiny
 
 # ruff: noqa: F811
@@ -208,6 +209,17 @@ def test_the_remedy_for_streaming_is_the_limit_that_binds(
     monkeypatch.setattr(available, "installed_ram", lambda: installed * GIB)
     assert started(file).disk_bytes
     assert [words in text for text in warnings(caplog)] == [True]
+
+
+def test_a_remedy_that_could_not_be_pinned_does_not_stop_the_load(tmp_path, monkeypatch):
+    monkeypatch.setattr(available, "free_ram", lambda: 64 * GIB)
+    options = Options(spec="off", ctx_size=20_000)
+
+    def with_ram(ram):
+        capped = replace(hardware(8, ram / GIB), pinning=pinning.Pinning(20 * GIB))
+        return planner.plan(described("llama-70b"), capped, options)
+
+    assert "Shorten -c" in slow_disk.describe_disk(with_ram(16 * GIB), options, tmp_path, with_ram)
 
 
 def test_the_doctor_in_wsl(host, tmp_path, monkeypatch):

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from ntransformer.errors import BudgetError
 from ntransformer.hardware import system
 from ntransformer.hardware.budgets import PROCESS_RAM
 from ntransformer.options.loading import Options
@@ -43,7 +44,11 @@ def _remedy(plan: Plan, options: Options, with_ram: Callable[[int], Plan]) -> st
         ram = -(-(ram + _streamed(plan.placement)) // MIB) * MIB
         if ram > free:
             break
-        if not _streamed((plan := with_ram(ram)).placement):
+        try:
+            plan = with_ram(ram)
+        except BudgetError:  # KV in RAM is read only while all that lies there can be pinned
+            return "More RAM could not be pinned with this much KV. Shorten -c, then raise --ram."
+        if not _streamed(plan.placement):
             return f"--ram {ram // MIB}MiB would hold it all."
     if options.ram is not None and ram <= free:
         return "Raise --ram."
