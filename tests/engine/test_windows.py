@@ -15,6 +15,7 @@ from ntransformer.engine.wiring import plan_model, start
 from ntransformer.errors import BudgetError
 from ntransformer.formats.gguf.model_file import open_model
 from ntransformer.hardware import machine, pin_limit, probes, system
+from ntransformer.hardware.budgets import PROCESS_RAM
 from ntransformer.options.loading import Options
 from ntransformer.planning import pinning, planner
 from ntransformer.storage import available
@@ -129,6 +130,13 @@ def test_only_wsl_has_its_limit_tried_and_only_once(file, host, cards):
     cards(GIB)
     assert plan_model(file, options).rates.pinned == float("inf")
     assert pin_limit.last_found(cache_folder()) == pinning.FREE
+
+
+def test_a_plan_for_a_larger_machine_does_not_pin_all_that_is_free(file, host, cards):
+    made = cards(GIB)
+    make(host, "wsl")
+    plan_model(file, Options(device="cuda", ram="42GiB"))
+    assert 0 < made[-1].trials * PIECE <= available.free_ram() - PROCESS_RAM
 
 
 @pytest.mark.slow

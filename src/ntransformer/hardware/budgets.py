@@ -21,6 +21,12 @@ PROCESS_RAM = 256 << 20
 """The least that Python and the tokenizer need beside the budget."""
 
 
+def spare_ram() -> int:
+    """What can be taken with no harm to this process or to others."""
+    free = available.free_ram()
+    return max(0, free - max(PROCESS_RAM, min(RAM_MARGIN, free // 4)))
+
+
 def find_budget(
     options: Options, gpu: "CudaDevice | None", *, within_means: bool = True, quiet: bool = False
 ) -> Budget:
@@ -32,10 +38,11 @@ def find_budget(
             log.warning("%s is more than is free; using %.1f GiB.", flag, free / 2**30)
         return free
 
-    free = available.free_ram()
-    ram = max(0, free - max(PROCESS_RAM, min(RAM_MARGIN, free // 4)))
-    if options.ram is not None:
-        ram = cap("--ram", options.ram, available.total_ram(), max(0, free - PROCESS_RAM))
+    if options.ram is None:
+        ram = spare_ram()
+    else:
+        free = max(0, available.free_ram() - PROCESS_RAM)
+        ram = cap("--ram", options.ram, available.total_ram(), free)
     if gpu is None:
         return Budget(ram)
     memory = gpu.memory()

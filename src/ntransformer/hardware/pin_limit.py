@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 
 from ntransformer.errors import BudgetError, DeviceError
 from ntransformer.hardware import system
+from ntransformer.hardware.budgets import spare_ram
 from ntransformer.hardware.rate_cache import Measured, RateCache
 from ntransformer.planning.pinning import FREE, Pinning
 from ntransformer.progress import Progress
-from ntransformer.storage import available
 from ntransformer.storage.memory import HostBuffer
 
 if TYPE_CHECKING:
@@ -36,7 +36,8 @@ def find_pinning(
     """For a budget of `ram`. Other systems are taken to pin it all, since a trial takes seconds."""
     if not system.is_wsl(system.ROOT):
         return FREE
-    wanted = max(PIECE, min(ram, available.free_ram() - PIECE))
+    # Pinned RAM cannot be swapped out, and `plan` may be given a larger machine's budget.
+    wanted = max(PIECE, min(ram, spare_ram()))
     found = None if afresh else _recall(cache)
     if found is None or NEARLY * wanted > found["tried"] == found.get("pinned"):
         found = _try(gpu, wanted, progress)
