@@ -18,6 +18,7 @@ from ntransformer.engine.recommendation import Runnable, recommend
 from ntransformer.formats import quant
 from ntransformer.formats.gguf.model_file import open_model
 from ntransformer.hardware.machine import Machine
+from ntransformer.hardware.other_work import OtherWork
 from ntransformer.planning.rates import Rates
 from ntransformer.sources.hub_headers import headers_folder
 from ntransformer.sources.outlines import Outlines
@@ -164,12 +165,21 @@ def test_a_budget_that_holds_only_some(command, hub, tiny):
 
 def test_the_disk_that_would_hold_it_is_timed_once(command, tiny, monkeypatch):
     tight = (*SMALL, "--ram", "4MiB", "-c", 16)
+    monkeypatch.setattr(OtherWork, "is_busy", lambda *_: False)
     assert "disk" not in planned(command, f"{NAME}:Q8_0", *SMALL)["ceilings"]
     found = planned(command, f"{NAME}:Q8_0", *tight)
     assert found["disk_bytes"] and not found["assumed"] and found["ceilings"]["disk"] < math.inf
     monkeypatch.setattr(outline_plan, "_time_scratch_file", lambda *_: pytest.fail("timed again"))
     assert planned(command, f"{NAME}:Q8_0", *tight) == found
     assert not list(models_folder().iterdir())
+
+
+def test_a_disk_that_was_timed_beside_other_work_is_timed_again(command, tiny, monkeypatch):
+    for is_busy, rate in (True, 1e6), (False, 9e6):
+        monkeypatch.setattr(OtherWork, "is_busy", lambda *_, is_busy=is_busy: is_busy)
+        monkeypatch.setattr(outline_plan, "_time_scratch_file", lambda *_, rate=rate: rate)
+        found = planned(command, f"{NAME}:Q8_0", *SMALL, "--ram", "4MiB", "-c", 16)
+        assert found["ceilings"]["disk"] == rate
 
 
 def test_a_cache_that_cannot_be_written_does_not_stop_a_plan(command, tiny, monkeypatch):

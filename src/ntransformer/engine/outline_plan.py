@@ -4,6 +4,7 @@ import math
 import os
 import tempfile
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from ntransformer.engine.draft_gain import UNMEASURED_DISK
@@ -13,8 +14,7 @@ from ntransformer.errors import StorageError
 from ntransformer.formats.gguf.model_file import ModelFile
 from ntransformer.formats.quant import F32
 from ntransformer.formats.tensor import Tensor
-from ntransformer.hardware.machine import CACHE_NAME
-from ntransformer.hardware.rate_cache import RateCache
+from ntransformer.hardware.machine import Machine
 from ntransformer.options.loading import Options
 from ntransformer.planning.plan import Plan
 from ntransformer.progress import Progress, silent
@@ -58,19 +58,13 @@ def plan_ahead(
 def _rate_of_cache(size: int, options: Options, progress: Progress) -> float | None:
     """None if it cannot be written to. One rate serves all sizes, so that they compare fairly."""
     folder, direct = models_folder(), options.io != "buffered"
-    rates, scale = RateCache(cache_folder() / CACHE_NAME), size.bit_length() // 4
-    key = f"disk: {os.uname().nodename}, {folder}, {'direct' if direct else 'buffered'}, {scale}"
-    if known := rates.load().get(key, (0, {}))[1].get("disk"):
-        return known
-    progress("measure", 0, 1)
+    place = f"{folder}, {'direct' if direct else 'buffered'}, {size.bit_length() // 4}"
+    measure = partial(_time_scratch_file, folder, math.ceil(size / _PIECE), direct)
     try:
-        rate = _time_scratch_file(folder, math.ceil(size / _PIECE), direct)
+        return Machine(None, 1, cache_folder(), progress=progress).disk_rate(place, measure)
     except (OSError, StorageError):
-        return None
-    finally:
         progress("measure", 1, 1)
-    rates.store(key, {"disk": rate})
-    return rate
+        return None
 
 
 def _time_scratch_file(folder: Path, pieces: int, direct: bool) -> float:

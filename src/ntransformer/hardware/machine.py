@@ -111,6 +111,11 @@ class Machine:
             found["cpu_share"] = max(0.25, 1 - given["link"] / found["ram"])
         return Rates(**found)
 
+    def disk_rate(self, place: str, measure: Callable[[], float]) -> float:
+        """Of a disk that holds no model yet."""
+        key = f"disk: {os.uname().nodename}, {place}"
+        return self._recall([_Probe(key, ["disk"], lambda: {"disk": measure()})])["disk"]
+
     def _cpu(
         self,
         placement: Placement,
