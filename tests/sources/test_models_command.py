@@ -184,6 +184,16 @@ def test_names_cannot_steer_a_terminal_or_pass_for_rows(command, model):
     assert r"\x1b[2J\nours\t" in row and (heading + row + reason).isprintable()
 
 
+def test_the_doctor_takes_a_listed_name(command, published, model, tmp_path):
+    def disk(name):
+        findings = json.loads(command("doctor", "-m", name, "--json").out)["findings"]
+        return next(each["fact"] for each in findings if each["topic"] == "Disk")
+
+    assert str(tmp_path) in disk(NAME) and not published.fetched
+    path, blob = command("models", "pull", NAME).out.strip(), in_ollama("m:8b", model)
+    assert path in disk(f"{NAME}:Q4_K_M") and str(blob) in disk("ollama:m:8b")
+
+
 def test_pull_fetches_once_and_prints_the_path(command, published, model):
     out, err = command("models", "pull", NAME)
     assert Path(out.strip()).read_bytes() == model and f"{NAME}:Q4_K_M is on the disk" in err
