@@ -233,6 +233,13 @@ def test_rm_takes_any_name_of_a_model_and_leaves_the_others(command, published, 
     assert resolve(NAME).read_bytes() == model
 
 
+def test_rm_takes_the_name_that_pull_took_and_flags_may_come_first(command, published):
+    bare = f"{NAME}:Q8_0".removeprefix("hf:")
+    assert not command("models", "-q", "pull", bare).err
+    (removed,) = json.loads(command("models", "--json", "rm", bare).out)["removed"]
+    assert removed["name"] == f"{NAME}:Q8_0"
+
+
 def test_rm_removes_nothing_if_a_name_is_doubtful(command, published):
     for quant in ("Q4_K_M", "Q8_0"):
         command("models", "pull", f"{NAME}:{quant}")

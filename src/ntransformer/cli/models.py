@@ -36,6 +36,8 @@ def models(context: click.Context, as_json: bool, quiet: bool) -> None:
     -m. Whether a model loads is judged from its header.
     """
     if context.invoked_subcommand:
+        given = {"as_json": as_json, "quiet": quiet}
+        context.default_map = {context.invoked_subcommand: given}
         return
     from ntransformer.engine.loadable import why_not
     from ntransformer.sources.catalog import listed
@@ -95,7 +97,8 @@ def rm(names: tuple[str, ...], as_json: bool, quiet: bool) -> None:
     from ntransformer.sources.removal import find_ours, how_to_remove, owned_elsewhere
 
     store, removed = chosen_store(os.environ), []
-    for model in dict.fromkeys([each for name in names for each in find_ours(name, store)]):
+    found = [each for name in names for each in find_ours(_prefixed(name), store)]
+    for model in dict.fromkeys(found):
         theirs = owned_elsewhere(model.path, store)
         freed = remove(model)
         removed.append({"name": model.name, "freed_bytes": freed})
@@ -114,11 +117,18 @@ def _hub_name(model: str) -> str:
     if model.startswith(ollama.PREFIX):
         name = model.removeprefix(ollama.PREFIX)
         raise InputError(f"Only Ollama fills its store. Run `ollama pull {one_line(name)}`.")
-    if model.startswith(hub_names.PREFIX):
-        return model
-    if os.path.lexists(model) or model.endswith(".gguf") or not hub_names.is_name(f"hf:{model}"):
+    if not (name := _prefixed(model)).startswith(hub_names.PREFIX):
         raise InputError(f"Cannot pull {model!r:.80}. Name it as hf:OWNER/REPO[:QUANT].")
-    return hub_names.PREFIX + model
+    return name
+
+
+def _prefixed(model: str) -> str:
+    """With hf: before a bare OWNER/REPO[:QUANT]."""
+    from ntransformer.sources import hub_names
+
+    is_path = os.path.lexists(model) or model.endswith(".gguf")
+    name = hub_names.PREFIX + model
+    return name if hub_names.is_name(name) and not is_path else model
 
 
 def _has(model: "Listed", path: os.PathLike[str]) -> bool:
