@@ -68,6 +68,17 @@ def test_a_hybrid_without_some_layers_is_one_whose_layers_add_nothing(tmp_path, 
     assert exact_logits(file, tokens, shorter) == pytest.approx(expected)
 
 
+@pytest.mark.parametrize("family", ["llama", "granite", "smollm3", "muse-glimmer"])
+def test_a_dropped_first_group_still_makes_the_input_of_the_next(tmp_path, family):
+    file = tiny(tmp_path, family=family)
+    program, tokens = program_of(file), range(60, 70)
+    first = program.groups[0]
+    output = max(at for at in first.ops if isinstance(program.ops[at], ops.Linear))
+    muted = (replace(op, scale=0.0) if at == output else op for at, op in enumerate(program.ops))
+    expected = exact_logits(file, tokens, replace(program, ops=tuple(muted)))
+    assert exact_logits(file, tokens, without_groups(program, [first])) == pytest.approx(expected)
+
+
 def test_a_head_on_a_shortened_model_takes_the_next_states(tmp_path):
     file = tiny(tmp_path, family="qwen35", layers=4, head=True)
     program = add_draft_head(without_layers(program_of(file), {2, 3}), file.metadata, file.tensors)

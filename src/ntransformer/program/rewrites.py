@@ -11,7 +11,6 @@ from ntransformer.program.ops import (
     Attention,
     Convolve,
     DeltaRule,
-    Embed,
     GatherRows,
     Group,
     Index,
@@ -104,7 +103,9 @@ def without_groups(program: Program, dropped: Collection[Group]) -> Program:
         if group in dropped:
             before, after = residual_stream(program, group)
             passed[after] = passed.get(before, before)
-            ops += (op for op in members if isinstance(op, Embed | RopeTable))
+            # The first group also makes its own input: the embedding, and any norm of that.
+            made = next((at + 1 for at, op in enumerate(members) if op.dst == before), 0)
+            ops += (op for at, op in enumerate(members) if at < made or isinstance(op, RopeTable))
         else:
             ops += (with_values(op, passed) for op in members)
             groups.append(replace(group, ops=range(len(ops) - len(members), len(ops))))
