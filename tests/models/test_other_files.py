@@ -13,6 +13,7 @@ from ntransformer.formats.gguf.model_file import open_model, read_metadata
 from ntransformer.formats.quant import F8_E4M3, F16, F32, QuantType
 from ntransformer.formats.tensor import Tensor
 from tests.models.programs import exact_logits, stored_bytes
+from tests.support.tiny import write_tiny
 
 TOWERS = [
     Tensor("v.blk.0.attn_q.weight", F16, (16, 16)),
@@ -167,6 +168,13 @@ def test_heads_that_were_not_reordered_are_refused(converted, tmp_path):
     changes = {"qwen35.ssm.v_head_reordered": False}
     with pytest.raises(ModelError, match="did not reorder"):
         Source(rewrite(converted("qwen35").file, tmp_path / "m.gguf", **changes))
+
+
+def test_residual_streams_around_a_dense_ffn_are_refused(tmp_path):
+    path = write_tiny(tmp_path / "m.gguf", family="qwen4exp", experts=0)
+    with pytest.raises(ModelError, match="around a dense FFN") as refusal:
+        Source(path)
+    assert str(refusal.value).count("dense FFN") == 1
 
 
 def test_an_ngram_table_in_f8(converted, tmp_path):

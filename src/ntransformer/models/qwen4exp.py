@@ -40,6 +40,8 @@ def qwen4exp_draft_head(net: Net) -> Node:
 
 
 def _layer(block: Block, streams: Node, rope: Rope | None) -> Node:
+    # The CPU may be handed a dense FFN's group, and the mailbox has room for only one stream.
+    block.settings.require(block.has("ffn_gate_inp"), "residual streams around a dense FFN")
     attention = partial(block.attention, rope=rope, halves=True, normed=True, gated=True)
     mixer = attention if rope else partial(block.delta_net, sigmoid_gate=True)
     return around(block, around(block, streams, "hc_attn", mixer), "hc_ffn", block.ffn)
