@@ -76,6 +76,16 @@ def test_all_serves_what_is_listed_and_loads(paths, answers, tmp_path, monkeypat
         roster([], listed=True)
 
 
+def test_ollamas_usual_tag_may_be_left_out(paths, monkeypatch):
+    names = ("ollama:bee:latest", "ollama:bee:8b")
+    listed = [
+        catalog.Listed(n, p, 1, catalog.Owner.OLLAMA) for n, p in zip(names, paths[:2], strict=True)
+    ]
+    monkeypatch.setattr(catalog, "listed", lambda environ: listed)
+    models = roster([], listed=True)
+    assert models.named("bee").name == models.named("bee:latest").name == names[0]
+
+
 def test_a_tokenizer_that_would_not_load_is_found_at_the_start(paths, tmp_path):
     bad = write_small(tmp_path / "bad.gguf", 0, metadata={"tokenizer.ggml.model": "rwkv"})
     with pytest.raises(ModelError, match=r"-m .*bad.gguf: .*rwkv"):

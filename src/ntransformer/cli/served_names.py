@@ -45,7 +45,7 @@ def named(models: Sequence[str | None], aliases: Sequence[str], progress: Progre
         name, path = found[model]
         entry = Entry(console.repair(alias or name), path, is_aliased=bool(alias))
         entry = entries.setdefault(alias or path.resolve(), entry)
-        entry.spellings |= {name, path.name, _as_typed(model or name)}
+        entry.spellings |= {name, path.name, _as_typed(model or name), *_ollamas(model or name)}
     return list(entries.values())
 
 
@@ -57,7 +57,7 @@ def with_listed(entries: Sequence[Entry], progress: Progress) -> tuple[list[Entr
         progress("headers", done, len(everything))
         name = console.repair(listed.name)
         file, stem = listed.path.name, _ENDING.sub("", listed.path.name)
-        spellings = {name, name.removeprefix(ollama.PREFIX), file, stem}
+        spellings = {name, *_ollamas(name), file, stem}
         if known := given.get(listed.path.resolve()):
             known.spellings |= spellings
         elif listed.fault or why_not(listed.path):
@@ -101,3 +101,11 @@ def _judged(model: str | None, progress: Progress, *, is_alone: bool) -> tuple[s
 def _as_typed(model: str) -> str:
     """Without the store that `ollama.with_store` adds."""
     return model.partition("@")[0] if model.startswith(ollama.PREFIX) else model
+
+
+def _ollamas(model: str) -> set[str]:
+    """As Ollama's clients write it: with no prefix, and with or without the usual tag."""
+    if not model.startswith(ollama.PREFIX):
+        return set()
+    short = _as_typed(model).removeprefix(ollama.PREFIX).removesuffix(":latest")
+    return {short} if ":" in short else {short, f"{short}:latest"}
