@@ -160,6 +160,8 @@ def opaque(model: ntransformer.Model):
         (HELLO, {"reasoning_budget": -2}, "budget"),
         (HELLO, {"json_schema": "{}"}, "json.loads"),
         (HELLO, {"json_schema": 3}, "json_schema 3"),
+        (HELLO, {"json_schema": {"enum": {1, 2}}}, "not JSON: it holds {1, 2}"),
+        (HELLO, {"tools": [{"name": "f", "parameters": {"type": dict}}]}, "A tool is not JSON"),
         ("Hi", {"json_schema": {}, "grammar": "x"}, "Give one"),
         ("Hi", {"logprobs": -1}, "logprobs is"),
     ],

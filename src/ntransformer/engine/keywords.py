@@ -1,6 +1,7 @@
 """Python's dialect: a prompt and the keywords of `generate`, turned into a generation."""
 
 import inspect
+import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, cast
 
@@ -72,7 +73,7 @@ def _request(
         raise InputError("tools must be a list, of functions or of their JSON descriptions.")
     return ChatRequest(
         messages=messages,
-        tools=[_described(tool) if callable(tool) else tool for tool in tools],
+        tools=[_described(tool) if callable(tool) else _as_json(tool, "A tool") for tool in tools],
         tool_choice=_choice(keywords.get("tool_choice")),
         parallel_calls=several,
         thinking=reasoning if isinstance(reasoning, bool) else None,
@@ -155,8 +156,22 @@ def _constraint(keywords: Keywords) -> tuple[Mapping[str, Any] | None, str | Non
     if isinstance(schema, str):
         raise InputError("json_schema must be a dict or a class, not text. Use json.loads.")
     if schema is None or isinstance(schema, Mapping):
-        return schema, grammar
+        return _as_json(schema, "json_schema"), grammar
     return _schema_of(schema, f"json_schema {schema!r:.60}"), None
+
+
+def _as_json(value: object, what: str) -> Any:
+    """As a request to the server would hold it."""
+
+    def as_dict(part: object) -> dict[object, object]:
+        if not isinstance(part, Mapping):
+            raise TypeError(f"it holds {part!r:.40}")
+        return dict(part)
+
+    try:
+        return json.loads(json.dumps(value, default=as_dict))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"{what} is not JSON: {first_line(error)}. Use JSON's types.") from None
 
 
 def _guides(
