@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import pickle
 from collections import deque
 from dataclasses import replace
 from typing import Literal
@@ -140,6 +141,11 @@ def test_events_add_up_to_the_result_that_ends_them(model):
     assert "".join(each.text for each in of(Reasoning)) == result.reasoning == "Easy."
     assert "".join(each.text for each in of(Content)) == result.text == "Wait."
     assert "".join(each.text for each in result.logprobs) == written
+
+
+def test_a_model_cannot_be_sent_to_a_pool_of_processes(model):
+    with pytest.raises(InputError, match="another process"):
+        pickle.dumps(model.generate)
 
 
 def opaque(model: ntransformer.Model):

@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import AsyncGenerator, Generator, Iterable, Sequence
 from contextlib import aclosing, closing
-from typing import TYPE_CHECKING, Self, Unpack
+from typing import TYPE_CHECKING, NoReturn, Self, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
@@ -176,6 +176,13 @@ class Model:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def __reduce__(self) -> NoReturn:
+        """A pool of processes pickles what it is given, and ctypes' refusal explains nothing."""
+        raise InputError(
+            "A model cannot be copied or sent to another process. Load it in the process that "
+            "uses it, or share its passes with generate_many or threads."
+        )
 
     def _check_process(self) -> None:
         """A forked child has neither the threads nor the GPU, and its locks may stay held."""
