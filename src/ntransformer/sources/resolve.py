@@ -226,8 +226,5 @@ def _cached(
         return target
     with writing_to(target.parent):
         if not is_built(target):
-            # Under the lock, any partial file is what a killed run left behind.
-            for partial in target.parent.glob("*.partial"):
-                partial.unlink()
             build()
     return target
