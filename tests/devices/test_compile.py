@@ -4,6 +4,7 @@ import functools
 import os
 import sys
 import tempfile
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,15 +13,18 @@ import pytest
 
 from ntransformer.devices.cuda import attention
 from ntransformer.devices.cuda.gpu import KERNEL_FOLDER, Kernel, Traits
-from ntransformer.devices.cuda.step import TILE_ROWS, Shape
+from ntransformer.devices.cuda.lowering import Lowering, kernels_for
+from ntransformer.devices.cuda.step import NARROW_ROWS, TILE_ROWS, WIDE_ROWS, Sections, Shape
 from ntransformer.formats import quant
 from ntransformer.formats.convert.converter import convert
 from ntransformer.formats.gguf.model_file import open_model
-from ntransformer.formats.synth.shapes import describe
+from ntransformer.formats.synth.shapes import SHAPES, describe
+from ntransformer.planning import lending
 from ntransformer.program.batch import Capacity
 from ntransformer.program.ops import Attention, Index
 from tests.devices.programs import transformer
-from tests.models.programs import program_of
+from tests.emulation.gpu import MOST_GRID
+from tests.models.programs import program_of, with_head
 from tests.models.seeded import recipes, write_checkpoint
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is installed on Linux only")
@@ -48,8 +52,6 @@ def family_programs():
 
 @functools.cache
 def variants(arch):
-    from ntransformer.devices.cuda.lowering import kernels_for
-
     kernels, rng = set(), np.random.default_rng(0)
     for program in family_programs():
         kernels |= kernels_for(program, Capacity(512, 64, 8, 4096, 512), CARDS[arch])
@@ -100,6 +102,23 @@ def test_attention_fits_in_a_geforce_cards_shared_memory(name, kv_type):
         for rows in TILE_ROWS[: None if attention.takes_tall_tiles(program) else -1]:
             launches = attention.launches(op, Shape(1, 1, 1, rows), 1, b"", capacity, card)
             assert 0 < max(each.shared_bytes for each in launches) <= card.shared_bytes
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_every_launch_of_a_real_shape_fits_a_geforce_card(name):
+    """The emulation checks the same, but only at sizes that it can run."""
+    model, card = describe(name, "q4_k_m", layers=12), CARDS[86]
+    program = with_head(model) if model.shape.draft_head else program_of(model)
+    capacity = Capacity(max(lending.WIDE_ROWS), 256, 8, 131_072, 8192)
+    lowering, addresses = Lowering(program, capacity, card, 1 << 30), defaultdict(lambda: 1 << 20)
+    for rows in (1, 8, 37, capacity.rows):
+        tile_rows = NARROW_ROWS if rows == 1 else WIDE_ROWS
+        tiles = -(-rows // (tile_rows // lowering.group))
+        shape = Shape(rows, min(rows, capacity.outputs), tiles, tile_rows, rows <= 8, walks=1)
+        sections = Sections.of(shape, [table.row_bytes for table in program.tables])
+        for launch in lowering.launches(program.every_op, addresses, shape, sections):
+            assert launch.shared_bytes <= card.shared_bytes, launch.kernel
+            assert all(0 < n <= most for n, most in zip(launch.grid, MOST_GRID, strict=True))
 
 
 def test_the_files_with_the_most_ptx_compile():
