@@ -8,6 +8,7 @@ import pytest
 from ntransformer.errors import BudgetError
 from ntransformer.options.loading import Options
 from ntransformer.planning.account import total
+from ntransformer.planning.capacity import frames_needed
 from ntransformer.planning.drafts import HeadDraft, ModelDraft
 from ntransformer.planning.placement import Budget, Tier, op_sizes
 from ntransformer.planning.planner import fits, plan
@@ -180,3 +181,14 @@ def test_a_draft_model_may_have_experts():
     placement = plan(programs, hardware(80), Options()).draft.placement
     assert all(pool.vram == pool.count for pool in placement.experts)
     assert placement.experts and not placement.caches_experts
+
+
+def test_weights_that_stream_get_the_room_of_windows_that_have_passed():
+    programs = described("gemma4-31b")
+    streaming, resident = (plan(programs, hardware(v, 64), Options()).placement for v in (11, 80))
+    layout = streaming.work.frames
+    assert streaming.capacity.context == resident.capacity.context == programs.context
+    assert layout.frames_read(4096) <= streaming.frames < 0.5 * layout.parts * 4096 / 16
+    # With nothing to step down, the pass of a prompt must have its room from the start.
+    fixed = plan(programs, hardware(11, 64), Options(ctx_size=4096, max_vram_layers=10)).placement
+    assert fixed.frames >= frames_needed(layout, fixed.capacity)

@@ -35,6 +35,7 @@ FLAGS = {
     "batch": f"{MODEL} {MACHINE} {TEXT} {VOICE} source -o/--output --parallel --ray --json "
     "--ordered --chat",
     "models": f"{VOICE} --json",
+    "models list": f"{VOICE} --json",
     "models pull": f"{VOICE} model --json",
     "models rm": f"{VOICE} names --json",
     "plan": f"{MODEL} {MACHINE} {VOICE} --link --disk --cpu-kernels --json",

@@ -236,6 +236,7 @@ def test_rm_takes_any_name_of_a_model_and_leaves_the_others(command, published, 
 def test_rm_takes_the_name_that_pull_took_and_flags_may_come_first(command, published):
     bare = f"{NAME}:Q8_0".removeprefix("hf:")
     assert not command("models", "-q", "pull", bare).err
+    assert bare in command("models", "list").out == command("models").out
     (removed,) = json.loads(command("models", "--json", "rm", bare).out)["removed"]
     assert removed["name"] == f"{NAME}:Q8_0"
 

@@ -38,7 +38,15 @@ def models(context: click.Context, as_json: bool, quiet: bool) -> None:
     if context.invoked_subcommand:
         given = {"as_json": as_json, "quiet": quiet}
         context.default_map = {context.invoked_subcommand: given}
-        return
+    else:
+        context.invoke(list_models, as_json=as_json, quiet=quiet)
+
+
+@models.command("list")
+@flags.as_json
+@flags.verbosity
+def list_models(as_json: bool, quiet: bool) -> None:
+    """List the models on the disk, as with no command."""
     from ntransformer.engine.loadable import why_not
     from ntransformer.sources.catalog import listed
 

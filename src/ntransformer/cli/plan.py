@@ -295,7 +295,7 @@ def _tiers(plan: "Plan", total: int) -> str:
         "read for every pass" if placement.disk_ring else "read when chosen" * placement.uses_disk
     )
     linked = any(share.tier == "ram" and not share.offloaded for share in plan.shares())
-    use = "over the link" if linked else "the embedding table"
+    use = "over the link" if linked else "embeddings, read by the row"
     rows = (
         ("vram", "VRAM", plan.vram_bytes, "resident"),
         ("ram", "RAM", plan.ram_bytes - offloaded, use if placement.on_gpu else ""),

@@ -33,6 +33,7 @@ from ntransformer.planning.drafts import (
     choose_self_draft,
     place_model_draft,
 )
+from ntransformer.planning.growth import LEVEL_SHARE
 from ntransformer.planning.lending import wide_capacities, with_loan
 from ntransformer.planning.packing import footprint
 from ntransformer.planning.placement import Budget, Placement, Tier, Workspace, op_sizes
@@ -102,12 +103,19 @@ def lay_out(
         except TooSmallError as error:
             refusal = tokens, error
             continue
-        if found and tokens > lower[-1] and _nearly_fits(found[0]):
+        if not found:
+            continue
+        usual = found[0]
+        if tokens > lower[-1] and _nearly_fits(usual):
             with suppress(TooSmallError):
                 lean = grown_from(lower[-1])
-                found = lean if lean and _is_better(lean[0], found[0]) else found
-        if found:
-            return found
+                if lean and not _shortfall(lean[0]) and _is_as_long(lean[0], usual):
+                    return lean
+        if fewer := _without_passed_windows(usual, tokens):
+            with suppress(TooSmallError):
+                if (lean := grown_from(fewer)) and _is_as_long(lean[0], usual):
+                    return lean
+        return found
     assert refusal is not None
     raise refusal[1]
 
@@ -118,8 +126,23 @@ def _nearly_fits(placement: Placement) -> bool:
     return not placement.experts and 0 < _shortfall(placement) <= kv
 
 
-def _is_better(lean: Placement, usual: Placement) -> bool:
-    return not _shortfall(lean) and lean.capacity.context >= NEARLY_AS_LONG * usual.capacity.context
+def _without_passed_windows(placement: Placement, tokens: int) -> int | None:
+    """As many tokens in every layer as take the frames that decoding reads at that depth.
+
+    Only a long prompt's pass needs the rest, and weights can step down for that. None if the
+    weights have no use for the room, or would gain less than a level gives up.
+    """
+    layout = placement.work.frames
+    frames = layout.frames_read(tokens)
+    gain = (placement.frames - frames) * layout.nbytes
+    level = LEVEL_SHARE * placement.budget.limits[placement.device_tier]
+    if not (layout.windowed and _shortfall(placement)) or gain < level:
+        return None
+    return PAGE_SIZE * -(-frames // layout.parts)
+
+
+def _is_as_long(lean: Placement, usual: Placement) -> bool:
+    return lean.capacity.context >= NEARLY_AS_LONG * usual.capacity.context
 
 
 def _with_base(
