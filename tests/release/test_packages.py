@@ -45,7 +45,8 @@ def test_a_wheel_built_from_the_sdist_runs_the_readme_and_c(tiny, tmp_path, cach
 
     def build(kind, source):
         code = f"from setuptools import build_meta; build_meta.build_{kind}({str(tmp_path)!r})"
-        run(sys.executable, "-c", code, cwd=source)
+        # Optimizing the kernels would take a minute more, and only their packaging is at stake.
+        run("env", "CFLAGS=-O0", sys.executable, "-c", code, cwd=source)
 
     ignored = shutil.ignore_patterns(".*", "*.egg-info", "build", "dist", "*.gguf")
     build("sdist", shutil.copytree(ROOT, tmp_path / "checkout", ignore=ignored))
