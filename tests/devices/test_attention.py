@@ -243,6 +243,15 @@ def test_moving_an_accepted_path_into_the_chain(rig, rng, kv_type):
     layers.extend(17, 1, 6)
 
 
+@pytest.mark.parametrize("size", [32, 96])
+def test_a_latent_moves_with_an_odd_number_of_scales(rig, rng, size):
+    layers = Layers(rig, rng, "q8_0", heads=2, kv_heads=1, head_size=size, latent=size)
+    layers.extend(0, 12)
+    slot = layers.span(0, 12).slot
+    layers.move([(slot(6 + index), slot(index)) for index in range(5)])
+    layers.extend(5, 1)
+
+
 def test_moves_happen_one_after_the_other(rig, rng):
     layers = Layers(rig, rng)
     layers.extend(0, 130)

@@ -21,7 +21,7 @@ class KvPlanes:
             scales = (offset + PAGE_SIZE * values, values // 16)
             planes = [(offset, 2 * values)] if kv_type == "f16" else [(offset, values), scales]
             self._by_part[part] += (
-                STRUCTS.KvPlane(in_frame=start, slot_words=size // 4) for start, size in planes
+                STRUCTS.KvPlane(in_frame=start, slot_bytes=size) for start, size in planes
             )
         self.table = b"".join(plane for planes in self._by_part for plane in planes)
         """What the kernel must be able to read."""

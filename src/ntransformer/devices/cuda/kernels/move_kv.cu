@@ -6,7 +6,7 @@
 constexpr int MOST_MOVES = 240;
 
 struct KvPlane {
-    int in_frame, slot_words;
+    int in_frame, slot_bytes;
 };
 
 // Each is the address of a frame, plus the number of the slot.
@@ -21,15 +21,21 @@ struct MoveKv {
     KvMove moves[MOST_MOVES];
 };
 
-KERNEL(256, 1) move_kv(BY_VALUE MoveKv op) {
-    await_previous_kernel();
-    const KvPlane plane = op.planes[blockIdx.x];
+template <typename Word>
+DEVICE void move_as(const MoveKv& op, const KvPlane& plane) {
     const auto words = [&](u64 slot) {
-        return (u32*)(slot / PAGE_SIZE * PAGE_SIZE + plane.in_frame) + slot % PAGE_SIZE * plane.slot_words;
+        return (Word*)(slot / PAGE_SIZE * PAGE_SIZE + plane.in_frame + slot % PAGE_SIZE * plane.slot_bytes);
     };
     for (int i = 0; i < op.count; i++) {
         const KvMove move = op.moves[i];
-        for (int word = threadIdx.x; word < plane.slot_words; word += blockDim.x)
+        for (int word = threadIdx.x; word < plane.slot_bytes / (int)sizeof(Word); word += blockDim.x)
             words(move.target)[word] = words(move.source)[word];
     }
+}
+
+KERNEL(256, 1) move_kv(BY_VALUE MoveKv op) {
+    await_previous_kernel();
+    const KvPlane plane = op.planes[blockIdx.x];
+    if (plane.slot_bytes % 4) move_as<u16>(op, plane);  // A latent can have an odd number of scales.
+    else move_as<u32>(op, plane);
 }
