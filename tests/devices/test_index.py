@@ -13,20 +13,18 @@ from tests.devices.test_attention import both_kv_types, random_tree
 from tests.support import reference
 from tests.support.devices import REAL_GPU, Sketch, begin, pages_for, slow_if_emulated
 
-SIZE = 32
-
 
 class Layer:
     """The indexer's inputs are integers, and do not turn, so that its scores and ties are exact."""
 
     def __init__(
         self, rig, rng, kv_type="f16", *, budget=8, block=4, index_heads=4, heads=6, kv_heads=2,
-        head_size=64, sequences=1, context=160, rows=40,
+        index_size=32, head_size=64, sequences=1, context=160, rows=40,
     ):  # fmt: skip
         sketch, self._rng, self._kv_type = Sketch(32), rng, kv_type
-        self._rope, keys = Rope(16, 1e4), KvState(1, SIZE)
+        self._rope, keys = Rope(16, 1e4), KvState(1, index_size, latent=index_size)
         angles, still = (sketch.add(RopeTable(self._rope, sketch.value(16))).dst for _ in "ab")
-        own = sketch.input((index_heads + 2) * SIZE)
+        own = sketch.input((index_heads + 1) * index_size)
         store = sketch.add(StoreKv(own, still, sketch.value(0), index_heads, keys, 0))
         dst = sketch.value(budget + block)
         self._index = sketch.add(Index(own, still, dst, index_heads, keys, 0, block))
@@ -50,8 +48,9 @@ class Layer:
     def step(self, *spans, verify=True):
         batch, executor, index, op = Batch(spans), self._executor, self._index, self._attention
         own = self._rng.integers(-1, 2, (batch.rows, index.qkv.width)).astype(np.float32)
-        own[:, index.heads * SIZE :: SIZE] = 127  # So that Q8_0 holds the keys as they are.
-        own[:, : index.heads * SIZE : SIZE] = 0
+        queries = index.heads * index.kv.head_size
+        own[:, queries::32] = 127  # So that Q8_0 holds the keys as they are.
+        own[:, :queries:32] = 0
         still = reference.angles(self._rope, np.zeros(batch.rows))
         begin(executor, self._program, batch)
         executor.write(index.angles, still.astype(np.float32))
@@ -81,8 +80,9 @@ class Layer:
 
 
 @both_kv_types
-def test_chains_within_the_budget_and_past_it(rig, rng, kv_type):
-    layer, start = Layer(rig, rng, kv_type), 0
+@pytest.mark.parametrize("index_size", [32, *slow_if_emulated(128)])
+def test_chains_within_the_budget_and_past_it(rig, rng, kv_type, index_size):
+    layer, start = Layer(rig, rng, kv_type, index_size=index_size), 0
     for count in (1, 2, 7, 1, 1, 1, 22, 1, 3):
         layer.step(layer.span(start, count))
         start += count
@@ -113,12 +113,24 @@ def test_at_depth(rig, rng, shape, depth):
     layer.step(layer.span(depth + 1, 3))
 
 
+@both_kv_types
+def test_few_rows_share_out_the_scoring(rig, rng, kv_type):
+    """Even the emulated card has more multiprocessors than two rows need."""
+    layer = Layer(rig, rng, kv_type, block=2, heads=2, head_size=32, sequences=2, context=1200)
+    layer.fill(1100, 40)
+    layer.step(layer.span(0, 30, 1), verify=False)
+    layer.step(layer.span(1100, 1))
+    layer.step(layer.span(30, 1, 1), layer.span(1101, 1))
+    layer.step(layer.span(1102, 2))
+    layer.step(layer.span(1104, 2, 0, (-1, -1)))
+
+
 @pytest.mark.parametrize("target", [REAL_GPU])
 @both_kv_types
-def test_real_sizes(rig, rng, kv_type):
-    layer = Layer(
-        rig, rng, kv_type, budget=2048, heads=24, head_size=256, context=20_100, rows=4096
-    )
+@pytest.mark.parametrize("index_size", [128, 256])
+def test_real_sizes(rig, rng, kv_type, index_size):
+    sizes = {"budget": 2048, "index_size": index_size, "heads": 24, "head_size": 256}
+    layer = Layer(rig, rng, kv_type, **sizes, context=20_100, rows=4096)
     layer.fill(20_000, 4096)
     layer.step(layer.span(20_000, 1))
     layer.step(layer.span(20_001, 70))

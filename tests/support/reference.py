@@ -190,10 +190,10 @@ def distance_bias(op, src, gains, table, positions):
 
 
 def pool_key(op, x, earlier=None):
-    size = op.dst.width - op.src.width
+    size = op.head_size
     even = np.full((size, op.block), 1 / op.block)
     mean, state = convolve(x[:, -size:], even, earlier, then=np.asarray)
-    return np.hstack([x[:, :-size], mean, 0 * mean]), state
+    return np.hstack([x[:, :-size], mean]), state
 
 
 def by_stream(x, width):

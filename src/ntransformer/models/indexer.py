@@ -28,7 +28,8 @@ def chosen_tokens(scope: Scope, x: Node, rope: Rope) -> Node | None:
     )
     block = min(max(block, 2), MAX_BLOCK)
     both = scope.project(x, **{"indexer.q_proj": heads * size, "indexer.k_proj": size})
-    kv, norms = KvState(1, size), (scope.rms(f"indexer.{n}_norm", size) for n in "qk")
+    kv = KvState(1, size, latent=size)  # It has keys alone.
+    norms = (scope.rms(f"indexer.{n}_norm", size) for n in "qk")
     pooled = tracer.pool_key(both, size, block)
     qkv = tracer.qk_norm(pooled, heads, kv, rope.dims, (next(norms), next(norms)), gated=False)
     return tracer.index(qkv, heads, kv, rope, block, budget)

@@ -71,6 +71,7 @@ class Work:
 
 def _as_read(op: Attention | Index) -> KvState:
     """A state that costs as much if it is read in the usual way."""
-    if isinstance(op, Index):  # Only keys, and one in each block.
-        return replace(op.kv, head_size=max(32, op.kv.head_size // (2 * op.block) // 32 * 32))
+    if isinstance(op, Index):  # One key in each block.
+        size = max(32, op.kv.head_size // op.block // 32 * 32)
+        return replace(op.kv, head_size=size, latent=size)
     return replace(op.kv, window=op.chosen.width) if op.chosen else op.kv

@@ -360,18 +360,19 @@ class StoreKv:
 
 @dataclass(frozen=True, slots=True)
 class PoolKey:
-    """`src` has queries and then one key. `dst` has the queries, the mean of that key and those of
-    the `block` - 1 tokens before it, and a value of zeros. The state is a `History` of the key."""
+    """`src` has queries and then one key. `dst` has the queries, and the mean of that key and
+    those of the `block` - 1 tokens before it. The state is a `History` of the key."""
 
     src: Value
     dst: Value
+    head_size: int
     block: int
     state: int
 
 
 @dataclass(frozen=True, slots=True)
 class Index:
-    """Chooses what each token attends to, by the keys that `StoreKv` has left in a state.
+    """Chooses what each token attends to, by the keys that `StoreKv` has left in a latent.
 
     Positions form blocks, and a block has the key of its last one. Its score is the sum of the
     positive products with the token's rotated queries. A token gets its best whole blocks, the

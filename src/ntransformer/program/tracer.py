@@ -258,7 +258,7 @@ class Tracer:
 
     def pool_key(self, x: Node, size: int, block: int) -> Node:
         state = self._recurrent(History(size, block - 1))
-        return self._emit(PoolKey(x.value, self._value(x.width + size), block, state))
+        return self._emit(PoolKey(x.value, self._value(x.width), size, block, state))
 
     def index(
         self, qkv: Node, heads: int, kv: KvState, rope: Rope, block: int, budget: int

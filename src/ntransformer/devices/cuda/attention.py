@@ -93,7 +93,8 @@ def launches(
     if isinstance(op, Index):
         threads, room = (STRUCTS.constants[f"INDEX_{name}"] for name in ("THREADS", "ROOM"))
         shared = 4 * (op.heads * op.kv.head_size + 2 * room + threads // 16)
-        grid = (shape.tiles * tile_tokens, 1, 1)
+        tokens = shape.tiles * tile_tokens
+        grid = (tokens, _index_ranges(op, shape.rows, tokens, capacity, traits), 1)
         yield Launch(index_kernel(op, capacity), grid, threads, shared, arguments)
         return
     if isinstance(op, StoreKv) or (op.stores and not _stores(op, shape.tile_rows)):
@@ -119,6 +120,21 @@ def launches(
     grid, warps = (tiles, groups, max(1, ranges)), sizes.query_warps * sizes.key_warps
     shared, warps = _shared_bytes(op, rows, int8), warps * sizes.column_warps
     yield Launch(_attention_kernel(op, capacity, rows), grid, 32 * warps, shared, arguments)
+
+
+def _index_ranges(op: Index, rows: int, tokens: int, capacity: Capacity, traits: Traits) -> int:
+    """Enough to keep the card busy, if there is room for the scores of all `tokens` of the tiles.
+
+    A score is the same bits wherever it is computed, so a prompt may be split too.
+    """
+    blocks = capacity.context // op.block
+    if blocks <= op.kept or tokens * blocks > _split_scores(op):
+        return 1
+    return min(-(-traits.multiprocessors // rows), -(-blocks // STRUCTS.constants["INDEX_THREADS"]))
+
+
+def _split_scores(op: Index) -> int:
+    return SPLIT_QUERY_ROWS * op.kv.head_size
 
 
 def _own_rows(op: Attention, tile_rows: int) -> int:
@@ -165,7 +181,8 @@ def store_kernel(op: Attention | StoreKv | Index, capacity: Capacity) -> Kernel:
 
 def index_kernel(op: Index, capacity: Capacity) -> Kernel:
     sizes = (("HEADS", op.heads), ("BLOCK", op.block), ("KEPT", op.kept))
-    return Kernel("choose_blocks", store_kernel(op, capacity).defines + sizes)
+    room = ("SPLIT_SCORES", _split_scores(op))
+    return Kernel("choose_blocks", (*store_kernel(op, capacity).defines, *sizes, room))
 
 
 def _attention_kernel(op: Attention, capacity: Capacity, tile_rows: int) -> Kernel:

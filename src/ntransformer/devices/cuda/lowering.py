@@ -361,7 +361,7 @@ class _Step:
         width = (op.src if isinstance(op, ops.Remember) else op.dst).width
         src = self._address(op.src)
         if isinstance(op, ops.PoolKey):
-            width -= op.src.width
+            width = op.head_size
             src += 4 * (op.src.width - width)
         history = STRUCTS.History(
             state=self._recurrent(op.state),

@@ -10,7 +10,7 @@ from ntransformer.devices.cuda.walks import most_path_nodes
 from ntransformer.program.batch import Capacity, pages_for
 from ntransformer.program.frames import FrameLayout, kv_bytes
 from ntransformer.program.memory import RecurrentLayout, align, lay_out_scratch
-from ntransformer.program.ops import Attention, Experts, Linear, Op, Program
+from ntransformer.program.ops import Attention, Experts, Index, Linear, Op, Program
 
 DRIVER_RESERVE = 96 << 20
 """For what the driver allocates after planning: kernel code, graphs and rounding."""
@@ -22,7 +22,7 @@ STEP_COLUMNS, STEP_BYTES = 128, 176
 """As in staged.cuh."""
 
 SPLIT_QUERY_ROWS = 16 * 1024
-"""Room for the partial results of attention that is split along the keys."""
+"""Room for the partial results of attention or an indexer that is split along the keys."""
 
 SPLIT_COUNTERS = 1024
 
@@ -84,7 +84,7 @@ def without_borrowing(capacity: Capacity) -> Capacity:
 
 
 def lay_out(program: Program, capacity: Capacity) -> Workspace:
-    head_sizes = [op.kv.head_size for op in program.every_op if isinstance(op, Attention)]
+    head_sizes = [op.kv.head_size for op in program.every_op if isinstance(op, Attention | Index)]
     sizes = (
         lay_out_rows(program, without_borrowing(capacity)).nbytes,
         RecurrentLayout.of(program).device_bytes(capacity),

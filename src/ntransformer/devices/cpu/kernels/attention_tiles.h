@@ -9,6 +9,7 @@
 enum {
     QUERIES_AT_ONCE = 4,
     MOST_VECTORS = 4,
+    LATENTS_AT_ONCE = LANES == 16 ? 4 : 2,
 };
 
 typedef float Head[MAX_HEAD_SIZE];
@@ -59,27 +60,34 @@ INLINE void score_vectors(bool quantized, int size, const Head *queries, int cou
     }
 }
 
-// The same for latents, whose dimensions lie side by side. Each score is summed across lanes.
+// scores[q][at + t] = queries[q] . the latent at keys[t]. A latent's dimensions lie side by side,
+// so each score is summed across lanes.
+INLINE void score_few_latents(bool quantized, int count, int size, const Head *queries,
+                              const Place *keys, Scores *scores, int at) {
+    vf sums[QUERIES_AT_ONCE][LATENTS_AT_ONCE] = {0};
+    for (int first = 0; first < size; first += LANES) {
+        UNROLL for (int t = 0; t < LATENTS_AT_ONCE; t++) {
+            const uint8_t *side = keys[t].side;
+            size_t index = element_index(size, 0, first, keys[t].token);
+            vf key = quantized ? load_bytes(side + index) *
+                                     splat_half(side + scale_offset(size, first, keys[t].token))
+                               : load_halves(side + 2 * index);
+            UNROLL for (int q = 0; q < count; q++)
+                sums[q][t] = fmadd(load(queries[q] + first), key, sums[q][t]);
+        }
+    }
+    UNROLL for (int q = 0; q < count; q++) {
+        UNROLL for (int t = 0; t < LATENTS_AT_ONCE; t++) scores[q][at + t] = sum_lanes(sums[q][t]);
+    }
+}
+
 INLINE void score_latents(bool quantized, int count, int size, const Head *queries,
                           const Place *keys, int from, int to, Scores *scores) {
-    enum { TOKENS = LANES == 16 ? 4 : 2 };
-    for (int at = from * LANES; at < to * LANES; at += TOKENS) {
-        const uint8_t *side = keys[at / LANES].side;
-        int token = keys[at / LANES].token + at % LANES;
-        vf sums[QUERIES_AT_ONCE][TOKENS] = {0};
-        for (int first = 0; first < size; first += LANES) {
-            UNROLL for (int t = 0; t < TOKENS; t++) {
-                size_t index = element_index(size, 0, first, token + t);
-                vf key = quantized ? load_bytes(side + index) *
-                                         splat_half(side + scale_offset(size, first, token + t))
-                                   : load_halves(side + 2 * index);
-                UNROLL for (int q = 0; q < count; q++)
-                    sums[q][t] = fmadd(load(queries[q] + first), key, sums[q][t]);
-            }
-        }
-        UNROLL for (int q = 0; q < count; q++) {
-            UNROLL for (int t = 0; t < TOKENS; t++) scores[q][at + t] = sum_lanes(sums[q][t]);
-        }
+    for (int at = from * LANES; at < to * LANES; at += LATENTS_AT_ONCE) {
+        Place few[LATENTS_AT_ONCE];
+        UNROLL for (int t = 0; t < LATENTS_AT_ONCE; t++)
+            few[t] = (Place){keys[at / LANES].side, keys[at / LANES].token + at % LANES + t};
+        score_few_latents(quantized, count, size, queries, few, scores, at);
     }
 }
 

@@ -43,9 +43,9 @@ static void pool_block(const void *context, int index) {
     Strip strip = find_strip(job->step, &op->history, op->src + queries, op->src_width, index);
     for (int i = 0; i < strip.span->rows; i++) {
         size_t row = strip.span->first_row + i;
-        float *dst = op->dst + row * (queries + 2 * size), *key = dst + queries;
+        float *dst = op->dst + row * op->src_width, *key = dst + queries;
         memcpy(dst, op->src + row * op->src_width, queries * sizeof *dst);
-        memset(key, 0, 2 * size * sizeof *dst);
+        memset(key, 0, size * sizeof *dst);
         for (int age = op->history.length; age >= 0; age--) {
             const float *earlier = row_before(&strip, i, age);
             for (size_t at = 0; at < size; at++) key[at] += earlier[at];

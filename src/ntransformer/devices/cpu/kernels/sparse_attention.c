@@ -1,8 +1,9 @@
 // Index, which chooses the tokens that a row attends to, and Attention over those alone.
-// Layout: see kv.h. Keys are scored a whole vector at a time, and the chosen lanes kept.
+// Layout: see kv.h. Index reads latents, one for each block. Attention scores keys a whole vector
+//         at a time, and keeps the chosen lanes.
 // Split:  Index has a task for each row. Attention has one for each row and few heads of a group,
 //         which merges its segments in order.
-// Limit:  the FMA units, which do up to LANES / 4 times the work that blocks of four need.
+// Limit:  the FMA units. Attention does up to LANES / 4 times the work that blocks of four need.
 #include <stdlib.h>
 
 #include "pool.h"
@@ -73,22 +74,38 @@ static void keep_if_better(Rank *heap, int size, Rank rank) {
     heap[at] = rank;
 }
 
+// `keys` is filled up to a multiple of LATENTS_AT_ONCE, and as many again, which are prefetched.
+INLINE void score_blocks(bool quantized, int count, int size, const Head *queries,
+                         const Place *keys, int length, Scores *scores) {
+    int key_bytes = quantized ? size : 2 * size;
+    for (int at = 0; at < length; at += LATENTS_AT_ONCE) {
+        const Place *next = keys + at + LATENTS_AT_ONCE;
+        for (int t = 0; t < LATENTS_AT_ONCE; t++)
+            prefetch(next[t].side + next[t].token * key_bytes, key_bytes);
+        score_few_latents(quantized, count, size, queries, keys + at, scores, at);
+    }
+}
+
 static void rank_blocks(const Job *job, int row, int blocks, Rank *best, int kept) {
     const Attention *op = job->op;
     const Span *span = span_of(job->step, row);
+    const int64_t *frames = frames_of(job->step, &op->kv, span);
     Head queries[MAX_INDEX_HEADS];
     for (int head = 0; head < op->heads; head++) rotate(op, row, head, 1, queries[head]);
     memset(best, 0, kept * sizeof *best);
     for (int first = 0; first < blocks; first += SEGMENT) {
-        int tokens[SEGMENT], length = MIN(SEGMENT, blocks - first);
+        int length = MIN(SEGMENT, blocks - first);
         float totals[SEGMENT] = {0};
-        for (int i = 0; i < length; i++)
-            tokens[i] = token_at(job->step, span, row, (first + i + 1) * op->block - 1);
+        Place keys[SEGMENT + 2 * LATENTS_AT_ONCE];
+        for (int i = 0; i < length + 2 * LATENTS_AT_ONCE; i++) {
+            int token = token_at(job->step, span, row, MIN(first + i + 1, blocks) * op->block - 1);
+            const uint8_t *side = keys_of(&op->kv, frames[token / PAGE_TOKENS], 0);
+            keys[i] = (Place){side, token % PAGE_TOKENS};
+        }
         for (int head = 0; head < op->heads; head += QUERIES_AT_ONCE) {
             int count = MIN(QUERIES_AT_ONCE, op->heads - head);
             Scores scores[QUERIES_AT_ONCE];
-            score_tokens(&op->kv, frames_of(job->step, &op->kv, span), 0, queries + head, count,
-                         tokens, length, scores);
+            SPECIALIZE(score_blocks, &op->kv, count, queries + head, keys, length, scores)
             for (int q = 0; q < count; q++)
                 for (int i = 0; i < length; i++) totals[i] += scores[q][i] > 0 ? scores[q][i] : 0;
         }

@@ -295,15 +295,7 @@ KERNEL(THREADS, BLOCKS) attention(BY_VALUE Attention op) {
             }
         }
     };
-    const auto is_last = [&](int counter, int count) {
-        u32* arrived = op.counters + job * (1 + most_groups) + counter;
-        fence_device();
-        sync_block();
-        if (!count_in_block(threadIdx.x == 0 && atomic_add(arrived, 1) == (u32)count - 1)) return false;
-        fence_device();
-        if (threadIdx.x == 0) *arrived = 0;
-        return true;
-    };
+    const auto is_last = [&](int counter, int count) { return arrives_last(op.counters + job * (1 + most_groups) + counter, count); };
     merge(results, KEY_WARPS, ranges == 1 ? nullptr : place(blockIdx.z));
     if (ranges == 1) return;
 

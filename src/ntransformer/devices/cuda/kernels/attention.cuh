@@ -65,6 +65,16 @@ DEVICE int index_in_page(const Attention& op, int index, int is_value, int head)
 
 DEVICE u16* scales_of(const Attention& op, u8* page) { return (u16*)(page + SIDES * PAGE_SIZE * op.kv_heads * HEAD_SIZE); }
 
+// Whether this block is the last of `count` to get here. It then sees what the others have written.
+DEVICE bool arrives_last(u32* arrived, int count) {
+    fence_device();
+    sync_block();
+    if (!count_in_block(threadIdx.x == 0 && atomic_add(arrived, 1) == (u32)count - 1)) return false;
+    fence_device();
+    if (threadIdx.x == 0) *arrived = 0;
+    return true;
+}
+
 // The whole block stores one head's keys and values for the tile's tokens in [first, end).
 DEVICE void store_tokens(const Attention& op, const Tile& tile, int head, int first, int end) {
     const int count = (end - first) * SIDES * EIGHTHS;

@@ -1,7 +1,9 @@
 // dst[token] = how many tokens it is to attend to, and their indices: its best blocks, and its tail.
 // Split:  a block per token, which scores as many blocks as there is room for, a thread each, and
-//         then keeps the best KEPT of them in order, until it has seen all.
-// Needs:  KEPT at most half of INDEX_ROOM.   Limit: for one token, what one SM can read.
+//         then keeps the best KEPT of them in order, until it has seen all. With few tokens, up to
+//         gridDim.y blocks score for each, and the last to finish chooses.
+// Needs:  KEPT at most half of INDEX_ROOM. To split, SPLIT_SCORES words of `partials`.
+// Limit:  at depth, the one SM that chooses.
 #include "attention.cuh"
 
 constexpr int INDEX_THREADS = 512, INDEX_ROOM = 4096;
@@ -98,6 +100,9 @@ KERNEL(INDEX_THREADS, 1) choose_blocks(BY_VALUE Attention op) {
     const Tile tile = op.tiles[blockIdx.x / op.tile_tokens];
     const int within = blockIdx.x % op.tile_tokens, token = tile.first_token + within;
     if (within >= tile.tokens) return;
+    const int length = op.positions[token] + 1, blocks = length / BLOCK;
+    const int ranges = blocks > KEPT ? least((int)gridDim.y, divide_up(blocks, INDEX_THREADS)) : 1;
+    if ((int)blockIdx.y >= ranges) return;
     Shared& shared = *(Shared*)shared_memory();
     for (int item = threadIdx.x; item < HEADS * EIGHTHS; item += INDEX_THREADS) {
         float v[8];
@@ -116,12 +121,18 @@ KERNEL(INDEX_THREADS, 1) choose_blocks(BY_VALUE Attention op) {
         while (nodes[3 * node + 2] != depth || nodes[3 * node] > entered || entered >= nodes[3 * node + 1]) node--;
         return tile.chain_length + node;
     };
-    const int length = op.positions[token] + 1, blocks = length / BLOCK;
+    const auto score = [&](int block) { return score_of(op, tile, index_at((block + 1) * BLOCK - 1), shared); };
+    u32* scored = (u32*)op.partials + blockIdx.x * (SPLIT_SCORES / gridDim.x);
+    if (ranges > 1) {
+        for (int i = blockIdx.y * INDEX_THREADS + threadIdx.x; i < blocks; i += ranges * INDEX_THREADS) scored[i] = score(i);
+        if (!arrives_last(op.counters + token, ranges)) return;
+    }
+
     int held = 0;
     for (int next = 0; next < blocks;) {
         const int more = least(blocks - next, INDEX_ROOM - held);
         for (int i = threadIdx.x; i < more; i += INDEX_THREADS) {
-            if (blocks > KEPT) shared.scores[held + i] = score_of(op, tile, index_at((next + i + 1) * BLOCK - 1), shared);
+            if (blocks > KEPT) shared.scores[held + i] = ranges > 1 ? scored[next + i] : score(next + i);
             shared.blocks[held + i] = next + i;
         }
         held += more, next += more;

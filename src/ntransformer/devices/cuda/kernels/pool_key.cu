@@ -1,4 +1,4 @@
-// dst[token] = its queries, the mean of the last BLOCK keys, and a value of zeros.
+// dst[token] = its queries, and the mean of the last BLOCK keys.
 #include "history.cuh"
 
 struct PoolKey {
@@ -10,10 +10,10 @@ KERNEL(HISTORY_THREADS, 1) pool_key(BY_VALUE PoolKey op) {
     const int size = op.history.width, queries = op.history.src_width - size, channel = own_channel();
     walk_history<BLOCK - 1, true>(op.history, [&](u64 token, const float (&inputs)[BLOCK]) {
         const float* src = op.history.src + token * op.history.src_width - queries;
-        float sum = 0, *dst = op.dst + token * (queries + 2 * size);
+        float sum = 0, *dst = op.dst + token * op.history.src_width;
 #pragma unroll
         for (int i = 0; i < BLOCK; i++) sum += inputs[i];
         for (int at = channel; at < queries; at += size) dst[at] = src[at];
-        dst[queries + channel] = sum / BLOCK, dst[queries + size + channel] = 0;
+        dst[queries + channel] = sum / BLOCK;
     });
 }
