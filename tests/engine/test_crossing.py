@@ -16,6 +16,7 @@ from ntransformer.engine.generation import Extras, Generation
 from ntransformer.engine.loading import Source
 from ntransformer.engine.model import Model
 from ntransformer.engine.wiring import plan_model
+from ntransformer.errors import BudgetError
 from ntransformer.options.loading import Options
 from ntransformer.planning.placement import Tier
 from ntransformer.program.sampling import draw_token
@@ -39,7 +40,7 @@ FAMILIES = {
     "small Gemma": {"family": "gemma4"},
     "Gemma MoE": {"family": "gemma4", "experts": 8},
     "latent": {"family": "deepseek2", "head": True},
-    "looped": {"family": "inkling2_loop"},
+    "looped": {"family": "inkling2_loop", "calm": True},
     "Muse Glimmer": {"family": "muse-glimmer"},
 }
 NARROW = {"width": 128, "heads": 2, "kv_heads": 1, "ffn": 256, "expert_ffn": 128}
@@ -117,9 +118,14 @@ def reaching(tier, source, options):
     for memory, below in pairwise(tiers):
         budget = needed(plan(options), memory) + (1 << 20)
         options = replace(options, **{memory: budget})
-        while below in tiers[: tiers.index(tier) + 1] and not held(plan(options), below):
-            budget -= (whole.vram_bytes + whole.ram_bytes) // 4
-            options = replace(options, **{memory: budget})
+        step, found = (whole.vram_bytes + whole.ram_bytes) // 4, plan(options)
+        while below in tiers[: tiers.index(tier) + 1] and not held(found, below):
+            assert step, f"no budget puts weights in {below}"
+            smaller = replace(options, **{memory: getattr(options, memory) - step})
+            try:
+                options, found = smaller, plan(smaller)
+            except BudgetError:
+                step //= 2
     return options
 
 
@@ -217,8 +223,9 @@ def test_on_the_cpu_every_token_is_the_plain_one(files, allocated, family, sourc
 @pytest.mark.parametrize("tier", list(Tier))
 @pytest.mark.parametrize(("family", "source"), SOURCES)
 def test_on_a_gpu_the_tokens_are_within_the_tolerance(files, allocated, family, source, tier):
-    Target("gpu").open().close()
-    agreement = cross(files(family, 4), files(family, 3), "cuda", tier, source, allocated, 6)
+    # While one is open, the many plans and loads do not each make a context.
+    with closing(Target("gpu").open()):
+        agreement = cross(files(family, 4), files(family, 3), "cuda", tier, source, allocated, 6)
     print(f"{family}, {source}, {tier.name}: {agreement:.1%} of tokens agree")
     assert agreement >= 0.96
 

@@ -56,7 +56,7 @@ OTHERS = {
     "indexed": {"family": "qwen4exp", "head": True, "expert_ffn": 128, "index_budget": 40},
     "latent": {"family": "deepseek2", "experts": 16, "expert_ffn": 32},
     "looped": {"family": "inkling2_loop", "experts": 16, "expert_ffn": 32},
-    "borrowing": {"family": "gemma4"},
+    "borrowing": {"family": "gemma4", "ffn": 256},
 }
 MANY_EXPERTS = {"family": "qwen3moe", "experts": 64, "expert_ffn": 64}
 RATES = Rates(vram=1e10, link=1e8, disk=5e7, ram=1e9, cpu=5e8, cpu_many=1e8)
@@ -82,12 +82,8 @@ def files(tmp_path_factory):
 
     @cache
     def write(family):
-        path = folder / f"{family}.gguf"
-        return open_model(
-            write_tiny(
-                path, context=CONTEXT, **SHAPE, **(FAMILIES | OTHERS).get(family, MANY_EXPERTS)
-            )
-        )
+        shape = SHAPE | (FAMILIES | OTHERS).get(family, MANY_EXPERTS)
+        return open_model(write_tiny(folder / f"{family}.gguf", context=CONTEXT, **shape))
 
     return write
 

@@ -87,6 +87,7 @@ def write_tiny(
     head=False,
     merged=False,
     index_budget=12,
+    calm=False,
     seed=0,
     alignment=32,
     dialect=CHATML,
@@ -107,6 +108,9 @@ def write_tiny(
     Those `WITH_HEADS` get a draft head with `head=True`; glm4moe's has tables of its own. With
     "side" the file is that head's `mtp-` side file, and with "absent" a model that declares the
     head but leaves it out. A tensor's weights are the same whatever `head` is.
+
+    Inkling norms every branch, so a random one magnifies a rounding error some 80 times as much as
+    a Llama does. A `calm` one has softer attention, experts and gates, and magnifies it as little.
     """
     assert head is False or (family in WITH_HEADS and head in (True, "side", "absent"))
     if experts is None and family in WITH_EXPERTS:
@@ -160,6 +164,10 @@ def write_tiny(
         loop = Loop(1, max(2, layers - 1), 3, 32) if family.endswith("loop") else None
         inkling = Inkling(sliding, 12, 20, 1, loop, padding=4, head_limit=9.0, period=16)
         shape = replace(shape, vocabulary=vocabulary + 4, inkling=inkling)
+        if calm:
+            inkling = replace(inkling, head_limit=4.0, bias_limit=1.0)
+            settings = _INKLING | {"expert_weights_scale": 0.05}
+            shape = replace(shape, inkling=inkling, settings=settings)
     extra = {"general.name": "Tiny (random weights)", "general.alignment": alignment}
     type_of = type if callable(type) else lambda name: type
     model = random_model(shape, dialect, type_of, extra | (metadata or {}))
@@ -168,4 +176,14 @@ def write_tiny(
     if head == "absent":
         model = model.only(lambda name: layer_of(name) != layers)
     write_random(model, Path(path), seed=seed, overwrite=True)
+    if calm:
+        _soften_gates(path, model.tensors.values())
     return Path(path)
+
+
+def _soften_gates(path, tensors):
+    data = np.memmap(path, np.uint8, "r+")
+    for tensor in tensors:
+        if tensor.name.removesuffix(".weight").endswith(("_query", "ctrl_gain", "ctrl_forget")):
+            data[tensor.offset :][: tensor.nbytes].view(np.float32)[:] *= 0.2
+    data.flush()

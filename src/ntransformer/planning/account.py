@@ -109,6 +109,10 @@ def _at_level(placement: Placement) -> list[Line]:
     if placement.passing_vram:
         rows = placement.capacity.rows
         lines += host_reservations(program, rows, caches_experts=placement.caches_experts)
+    elif placement.on_gpu:
+        # A few kilobytes are no reason to refuse a resident model under --ram 0.
+        left = placement.budget.ram - total(lines, Tier.RAM)
+        lines.append(Line(Tier.RAM, "bookkeeping", max(0, min(left, _bookkeeping_bytes(program)))))
     return lines
 
 
