@@ -10,6 +10,7 @@ import pytest
 
 from ntransformer.planning.packing import BLOCK
 from ntransformer.program import mailbox
+from ntransformer.program.batch import Routing
 from ntransformer.program.mailbox import Mailbox
 from ntransformer.program.ops import (
     AT_HAND,
@@ -131,26 +132,29 @@ def test_the_gpu_waits_for_the_answer_to_its_own_job(rig, answer):
     thread.join()
 
 
+@pytest.mark.parametrize("imposed", [False, True])
 @pytest.mark.parametrize(("count", "used", "biased"), [(60, 4, False), (512, 10, True)])
-def test_the_likely_experts_that_are_lacking_are_named(rig, rng, count, used, biased):
+def test_the_likely_experts_that_are_lacking_are_named(rig, rng, count, used, biased, imposed):
     sketch, bias = Sketch(32), rng.normal(0, 0.2, count).astype(np.float32)
     op = Foresee(
-        sketch.input(count), NOTHING, 0, JOB, used, sketch.vector(bias) if biased else None
+        sketch.input(count), NOTHING, 1, JOB, used, sketch.vector(bias) if biased else None
     )
     program, layout = sketch.program(), Mailbox.of(2, 32, used)
     addresses = layout.addresses(rig.device.allocate_mapped(layout.nbytes))
     resident = mapped(rig, (count, 3), np.int64)
     resident[:] = rng.random((count, 1)) < 0.4
     places = mapped(rig, count, np.int32)
-    addresses |= {pointer_table(0): resident.ctypes.data, foreseen_places(0): places.ctypes.data}
+    addresses |= {pointer_table(1): resident.ctypes.data, foreseen_places(1): places.ctypes.data}
     addresses |= {name: rig.place(data) for name, data in sketch.stored.items()}
     logits = rng.standard_normal((2, count), np.float32)
     executor = rig.executor(program, capacity_for(2))
-    begin(executor, program, chain(2))
+    routing = Routing(*rng.random((2, 2, 2, count)).argsort()[..., :used].astype(np.int32))
+    begin(executor, program, replace(chain(2), routing=routing if imposed else None))
     executor.write(op.logits, logits)
     executor.bind([op], addresses).run()
     executor.finish()
     likely = np.argsort(-(1 / (1 + np.exp(-logits[0])) + bias * biased))[:used]
+    likely = routing.foreseen[1, 0] if imposed else likely
     named = np.frombuffer(view(addresses[mailbox.FORESEEN], 4 + 4 * used), np.int32)
     assert named.tolist() == [JOB, *np.where(resident[likely, 0], -1, likely)]
     assert places[likely].tolist() == list(range(used)) and np.sum(places < used) == used

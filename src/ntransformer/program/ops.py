@@ -661,7 +661,7 @@ class Foresee:
 
     `logits` are those of that layer's router, run early. Only the first row counts, and `bias` is
     added to its sigmoids. The CPU only reads them into its caches, so no result can change.
-    Each expert's place goes to `foreseen_places(layer)`, for `Deal`.
+    Each expert's place goes to `foreseen_places(layer)`, for `Deal`. A `Routing` replaces them.
     """
 
     logits: Value

@@ -219,6 +219,9 @@ class _Step:
                 resident = self.addresses[pointer_table(op.layer)]
                 fields = {"resident": resident, "foreseen": self.addresses[FORESEEN]}
                 fields["places"] = self.addresses[ops.foreseen_places(op.layer)]
+                if self.shape.imposed:
+                    skipped = self.shape.imposed + op.layer * op.used
+                    fields["imposed"] = self.within.step + self.sections.routing + 4 * skipped
                 threads, experts = SIZES["FORESEE_THREADS"], op.logits.width
                 return self._launch(op, (1, 1), threads, 4 * threads, experts=experts, **fields)
         raise TypeError(f"{op} takes several launches")

@@ -41,7 +41,7 @@ class Shape(NamedTuple):
     walks: int = 0
     """At least as many as the batch has."""
     imposed: int = 0
-    """The numbers in the batch's `Routing.chosen`."""
+    """The numbers in the batch's `Routing.chosen`. The first row of `foreseen` follows them."""
     staged: bool = False
     """Some of its pages lie in RAM, and are copied to VRAM a layer at a time."""
 
@@ -67,8 +67,9 @@ class Sections:
         positions = draws + sizeof(STRUCTS.SamplingParams) * shape.outputs
         outputs = positions + 4 * shape.rows
         routing = outputs + 4 * shape.outputs
+        imposed = shape.imposed + shape.imposed // max(1, shape.rows)
         sizes = (align(shape.rows * nbytes, 16) for nbytes in embedding_bytes)
-        *embeddings, tables = accumulate(sizes, initial=align(routing + 4 * shape.imposed, 16))
+        *embeddings, tables = accumulate(sizes, initial=align(routing + 4 * imposed, 16))
         return cls(0, walks, draws, positions, outputs, routing, tuple(embeddings), tables)
 
 
@@ -134,12 +135,14 @@ class StepWriter:
         frames = [self._pages.addresses(listed)]
         if staged:
             self._add_stages(listed, frames, tables)
-        imposed = batch.routing.chosen.tobytes() if batch.routing else b""
+        imposed = foreseen = b""
+        if routing := batch.routing:
+            imposed, foreseen = routing.chosen.tobytes(), routing.foreseen[:, 0].tobytes()
         counts = (len(positions), len(batch.outputs), len(tiles))
         shape = Shape(*counts, tile_rows, decoding, len(walks), len(imposed) // 4, staged)
         at = self.sections(shape)
         self._put(at.tiles, *tiles, *walks, *map(_draw, batch.draws))
-        self._put(at.positions, array("I", [*positions, *batch.outputs]), imposed)
+        self._put(at.positions, array("I", [*positions, *batch.outputs]), imposed, foreseen)
         for offset, columns in zip(at.embeddings, self._columns, strict=True):
             self._put(offset, embeddings[:, columns].tobytes())
         return shape, self._put(at.tables, array("I", tables), *frames)

@@ -57,11 +57,11 @@ class Workspace:
 def step_bytes(program: Program, capacity: Capacity) -> int:
     """The most that describing one batch takes: see step.py."""
     row = 4 + sizeof(STRUCTS.Tile) + sum(table.row_bytes for table in program.tables)
-    row += 4 * sum(op.used for op in program.experts)
+    row += 4 * (choices := sum(op.used for op in program.experts))
     # A page's frames are listed twice if they are staged, and then each is copied from and to.
     parts = FrameLayout.of(program, capacity.kv_type).parts
     pages = capacity.listed_pages + capacity.sequences + pages_for(capacity.tree_nodes)
-    words = 3 * capacity.tree_nodes + 2 * parts * (1 + 4 * pages)
+    words = choices + 3 * capacity.tree_nodes + 2 * parts * (1 + 4 * pages)
     if program.recurrents:
         row += sizeof(STRUCTS.Walk) + sizeof(STRUCTS.Checkpoint)
         words += most_path_nodes(capacity.journal)

@@ -7,6 +7,7 @@
 struct Foresee {
     const float* logits;
     const float* bias;
+    const int* imposed;
     const u64* resident;
     u32* foreseen;
     u32* places;
@@ -23,7 +24,11 @@ KERNEL(FORESEE_THREADS, 1) foresee(BY_VALUE Foresee op) {
     float* keys = (float*)shared_memory();
     const int expert = threadIdx.x, at = least(expert, op.experts - 1);
     const bool lacked = !op.resident[3 * at];
-    const float key = fmaxf(op.bias ? sigmoid(op.logits[at]) + op.bias[at] : op.logits[at], minus_infinity());
+    float key = fmaxf(op.bias ? sigmoid(op.logits[at]) + op.bias[at] : op.logits[at], minus_infinity());
+    if (op.imposed) {
+        key = 0;
+        for (int i = 0; i < op.used; i++) key = op.imposed[i] == at ? op.used - i : key;
+    }
     keys[expert] = key;
     sync_block();
     if (expert < op.experts) {
