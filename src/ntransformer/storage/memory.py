@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import mmap
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,12 +13,6 @@ THREAD_PREFIX = "ntransformer-"
 """Starts the name of every thread of ours that works on such memory."""
 
 HUGE_PAGE = 2 << 20
-
-FAULT_PIECE, FAULT_THREADS = 16 << 20, 8
-MADV_POPULATE_WRITE = 23
-
-_madvise = ctypes.CDLL(None).madvise
-_madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
 class HostBuffer:
@@ -42,16 +35,6 @@ class HostBuffer:
         self.array: NDArray[np.uint8] = whole[skip : skip + nbytes]
         self.address: int = whole.ctypes.data + skip
         self.nbytes = nbytes
-
-
-def fault_in(address: int, nbytes: int) -> None:
-    """Gives the range its pages on several threads, and changes no byte. It is only a hint."""
-    end = address + nbytes
-    starts = range(address - address % mmap.PAGESIZE, end, FAULT_PIECE)
-    if len(starts) > 1:
-        with ThreadPoolExecutor(FAULT_THREADS, THREAD_PREFIX + "fault") as threads:
-            for start in starts:
-                threads.submit(_madvise, start, min(FAULT_PIECE, end - start), MADV_POPULATE_WRITE)
 
 
 def view(address: int, nbytes: int) -> memoryview:

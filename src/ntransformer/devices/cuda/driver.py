@@ -14,7 +14,6 @@ from ntransformer.devices.cuda.gpu import Kernel, Launch, Memory, Traits
 from ntransformer.devices.cuda.presence import DRIVER_LIBRARY, NoGpuError
 from ntransformer.errors import BudgetError, DeviceError
 from ntransformer.progress import Progress, silent
-from ntransformer.storage.memory import fault_in
 
 OLDEST_ARCH = 80
 DEPENDENT_LAUNCH_ARCH = 90
@@ -87,8 +86,6 @@ class _Queue:
 
 class _Link(_Queue):
     def pin(self, address: int, nbytes: int) -> bool:
-        # The driver would do it on one thread, which takes most of a pin's time.
-        fault_in(address, nbytes)
         self.enter()
         return not cu.cuMemHostRegister(address, nbytes, 0)[0]
 
