@@ -335,3 +335,23 @@ def test_the_cpu_takes_what_has_stepped_down(files, target, family, tmp_path):
     expected, found, seen = on_cuda(files(family), target, 1.0, tmp_path, 224, cpu_assist="on")
     assert seen[0][0] == 0 < seen[-2][0]
     assert np.abs(found - expected).mean() < 0.05 * expected.std()
+
+
+def test_ram_for_idle_pages_is_pinned_while_the_pass_before_runs(files, monkeypatch):
+    file, options = files("dense"), Options(ctx_size=CONTEXT, spec="off", cpu_assist="off", ram=1)
+    chosen = planned(file, Budget(PLENTY, PLENTY), options)
+    monkeypatch.setattr(pager, "PINNED_PIECE", 4 * chosen.placement.work.frames.nbytes)
+    with closing(Runner(chosen, LinkedCpu(), FlakyReader(file.paths, direct=False))) as runner:
+        loop, pinned, waited = Loop(runner), runner.device.link.pinned, []
+        before_step, at_load = runner.room.before_step, len(pinned)
+
+        def watched(batch):
+            count = len(pinned)
+            before_step(batch)
+            waited.append(len(pinned) - count)
+
+        monkeypatch.setattr(runner.room, "before_step", watched)
+        for chat, length in enumerate((64, 608, 608)):
+            assert (len(pinned) > at_load) == (chat == 2)
+            list(loop.run([Sequence(Request(prompt=[chat] * length, max_tokens=1), CONTEXT)]))
+        assert runner.room.pager.moved_bytes and not any(waited)

@@ -200,7 +200,7 @@ class Loop:
 
         cache.dirty = True
         self._passes += 1
-        hits = _hits(stepper.expert_uses.since(uses))
+        hits = {} if (later := stepper.expert_uses) == uses else _hits(later.since(uses))
         for part in parts:
             part.sequence.count_pass(began, now, streamed, hits)
         updates = commit(parts, cache, batch, result.tokens, stepper.logits)

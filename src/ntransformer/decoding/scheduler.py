@@ -65,6 +65,11 @@ class Scheduler:
     def schedule(self) -> list[Part]:
         self.reap()
         self._turns.keep([sequence.owner for sequence in self.sequences])
+        if len(self.sequences) == 1 and self._decodes_on(lone := self.sequences[0]):
+            # The GPU idles between steps, and a lone sequence has nobody to share with.
+            parts = [Part(lone, length := len(lone.tokens))]
+            self._turns.count({lone.owner: length}, {}, parts)
+            return parts
         claims = self._place()
         running, waiting = _by_fate(claims)
         if waiting and self._turns.give_way(running, waiting):
@@ -74,6 +79,11 @@ class Scheduler:
         parts = share_out(wanted, self._cache.capacity, self._predict)
         self._turns.count(running, waiting, parts)
         return parts
+
+    def _decodes_on(self, sequence: Sequence) -> bool:
+        state = sequence.state
+        is_due = sequence.allowance > 0 and state.is_held and sequence.is_decoding
+        return is_due and self._cache.reserve(state)
 
     def _place(self) -> list[_Claim]:
         capacity = self._cache.capacity

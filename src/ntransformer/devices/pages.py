@@ -39,6 +39,7 @@ class PageTable:
         self.staged: tuple[NDArray[np.int64], Addresses] | None = None
         """The keys of far frames that many rows will read, and a place near by for one layer."""
         self._spans: list[tuple[tuple[int, ...], int]] = []
+        self._given: tuple[Span, ...] | None = None
         self._listed = Listed(np.zeros(0, np.int64), [0])
         self._addresses: tuple[Listed, Addresses] | None = None
 
@@ -46,8 +47,11 @@ class PageTable:
         self._addresses = None
         self.frames.put(keys, addresses)
 
-    def listed(self, spans: Sequence[Span]) -> Listed:
+    def listed(self, spans: tuple[Span, ...]) -> Listed:
         """The same object for as long as decoding stays within the same pages."""
+        if spans is self._given:
+            return self._listed
+        self._given = None
         asked = [(span.pages, pages_for(span.end) if self.layout.parts else 0) for span in spans]
         if asked != self._spans:
             starts = list(accumulate((count for _, count in asked), initial=0))
@@ -56,6 +60,7 @@ class PageTable:
                 raise ValueError("a span's pages lie outside the pool")
             self._spans = []
             self._listed, self._spans = Listed(pages, starts), asked
+        self._given = spans
         return self._listed
 
     def addresses(self, listed: Listed) -> Addresses:

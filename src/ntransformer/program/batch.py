@@ -1,6 +1,6 @@
 """What one step is given, and what it gives back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -219,10 +219,10 @@ class Batch:
     ranked: int = 0
     """How many of each draw's best tokens to report, at most `MAX_RANKED`. Drafts use them."""
     routing: Routing | None = None
+    rows: int = field(init=False)
 
-    @property
-    def rows(self) -> int:
-        return sum(len(span.tokens) for span in self.spans)
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "rows", sum([len(span.tokens) for span in self.spans]))
 
 
 class ExpertUses(NamedTuple):

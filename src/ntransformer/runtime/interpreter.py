@@ -83,7 +83,8 @@ class Interpreter:
         self.through_ring = 0
         """A running count of bytes."""
 
-    def step(self, batch: Batch, drafting: bool) -> StepResult:
+    def step(self, batch: Batch, drafting: bool, meanwhile: Callable[[], None]) -> StepResult:
+        """`meanwhile` is called once the pass has been submitted."""
         began, rows = perf_counter(), batch.rows
         bound = self._by_rows.get((drafting, rows)) or self._choose(drafting, rows)
         cache = self.cache if bound.cached_layers else None
@@ -109,6 +110,7 @@ class Interpreter:
                 self.through_ring += bound.streamed_bytes - stream.spared_bytes
             if cache is not None:
                 cache.end(may_swap=not drafting)
+            meanwhile()
             if hand_off is not None:
                 hand_off.finish()
             if cache is not None:
@@ -121,7 +123,9 @@ class Interpreter:
             self.drain()
             raise
         if not drafting:
-            self.last_pass = self._measured(batch, bound, began, fetched)
+            # A pass that stays in VRAM tells nothing about any rate that is corrected.
+            tells = self._link is None or bound.streamed_bytes or bound.is_served or cache
+            self.last_pass = self._measured(batch, bound, began, fetched) if tells else None
         return result
 
     def drain(self) -> None:

@@ -30,6 +30,8 @@ class Pager:
         self.table.far = extra if link else range(0)
         self._far = self.table.far[::size]
         self._own = (self.table.own,) if link else (self.table.own, extra[::size])
+        self._piece = max(1, PINNED_PIECE // size)
+        self._wave = self._piece // 2
         self._pinned: list[int] = []
         self._touched = 0
         self.is_reachable = True
@@ -89,6 +91,15 @@ class Pager:
             if stages:
                 self._stage(far, self._free[-stages:])
         return self.is_reachable or not len(far)
+
+    def pin_ahead(self, frames: int) -> None:
+        """So that no pinning is needed to make room for so many more on the device."""
+        if self._link is None or len(self._free) >= frames:
+            return
+        with self._changing():
+            wanted = frames - len(self._free) + self._wave
+            while len(self._free_far) < wanted and self._touched < len(self._far):
+                self._pin_more()
 
     def resize(self, regions: Sequence[range]) -> None:
         """To these frames of the device, beside the workspace's. There must be room for all."""
@@ -150,7 +161,7 @@ class Pager:
     def _exchange(self, coming: Keys, going: Keys) -> None:
         """In waves, as RAM may have only a frame to spare. New ones free none, so go last."""
         coming = coming[::-1]
-        if len(going) and len(self._free_far) < max(1, PINNED_PIECE // self._size) // 2:
+        if len(going) and len(self._free_far) < self._wave:
             self._pin_more()
         while len(coming) or len(going):
             # Frames that arrivals leave are used before more are pinned, which takes far longer.
@@ -184,7 +195,7 @@ class Pager:
         return self._free_far.pop()
 
     def _pin_more(self) -> None:
-        piece = self._far[self._touched :][: max(1, PINNED_PIECE // self._size)]
+        piece = self._far[self._touched :][: self._piece]
         if piece and (link := self._link) is not None:
             if self._pinned[-1:] != [piece.start] and link.pin(
                 piece.start, len(piece) * self._size

@@ -34,6 +34,8 @@ __all__ = ["Hook", "Runner"]
 
 log = logging.getLogger(__name__)
 
+NO_USES = ExpertUses()
+
 
 class Runner:
     """Takes over the devices and the readers, and closes them. One thread at a time may step.
@@ -113,14 +115,14 @@ class Runner:
     def expert_uses(self) -> ExpertUses:
         """A running count. With every expert resident there is no cache, and it stays at 0."""
         cache = self.interpreter.cache
-        return cache.uses if cache else ExpertUses()
+        return cache.uses if cache else NO_USES
 
     def step(self, batch: Batch) -> StepResult:
         if not self._close.alive:
             raise closed_model()
         interpreter = self.interpreter
         self.room.before_step(batch)
-        result = interpreter.step(batch, drafting=self.shares_state)
+        result = interpreter.step(batch, self.shares_state, self.room.while_busy)
         done = interpreter.last_pass
         if self.on_correction and done and (rates := self._corrections.after(self.plan, done)):
             log.debug("Passes have corrected the plan's rates: %s.", rates)

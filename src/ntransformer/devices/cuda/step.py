@@ -91,9 +91,9 @@ class StepWriter:
         self._sections: dict[Shape, Sections] = {}
 
     def sections(self, shape: Shape) -> Sections:
-        if shape not in self._sections:
-            self._sections[shape] = Sections.of(shape, self._embedding_bytes)
-        return self._sections[shape]
+        if (found := self._sections.get(shape)) is None:
+            found = self._sections[shape] = Sections.of(shape, self._embedding_bytes)
+        return found
 
     def write(self, batch: Batch, embeddings: NDArray[np.uint8]) -> tuple[Shape, int]:
         """Returns the batch's shape and the bytes written."""
@@ -129,9 +129,10 @@ class StepWriter:
             # Two counts only, so that trees of one size share their graphs.
             most = len(tiles) if len(walks) <= len(tiles) else len(positions)
             walks += [STRUCTS.Walk()] * (most - len(walks))
-        tables += [0] * (len(tables) % 2)
-        for tile in tiles:
-            tile.frames_at += len(tables) // 2
+        if tables:
+            tables += [0] * (len(tables) % 2)
+            for tile in tiles:
+                tile.frames_at += len(tables) // 2
         frames = [self._pages.addresses(listed)]
         if staged:
             self._add_stages(listed, frames, tables)
@@ -141,8 +142,8 @@ class StepWriter:
         counts = (len(positions), len(batch.outputs), len(tiles))
         shape = Shape(*counts, tile_rows, decoding, len(walks), len(imposed) // 4, staged)
         at = self.sections(shape)
-        self._put(at.tiles, *tiles, *walks, *map(_draw, batch.draws))
-        self._put(at.positions, array("I", [*positions, *batch.outputs]), imposed, foreseen)
+        numbers = array("I", [*positions, *batch.outputs])
+        self._put(at.tiles, *tiles, *walks, *map(_draw, batch.draws), numbers, imposed, foreseen)
         for offset, columns in zip(at.embeddings, self._columns, strict=True):
             self._put(offset, embeddings[:, columns].tobytes())
         return shape, self._put(at.tables, array("I", tables), *frames)
