@@ -38,7 +38,10 @@ class StateRoom:
         firsts = list(map(self._first_page, spans)) if self._layout.windowed else []
         is_wide = batch.rows > FEW_ROWS * len(spans)
         last, self._last = self._last, None
-        is_ready = last is not None and last[0] is listed and last[1:] == (firsts, is_wide)
+        is_ready = last is not None and last[0] is listed and last[1] == firsts
+        # Drafting and verifying take turns, and width matters only to pages that lie in RAM.
+        if last is not None and last[2] != is_wide and self.pager.stages_for(self._keys):
+            is_ready = False
         if not is_ready:
             self._keys = self._keys_of(listed, firsts)
         if not is_ready or self._level:
