@@ -355,3 +355,21 @@ def test_ram_for_idle_pages_is_pinned_while_the_pass_before_runs(files, monkeypa
             assert (len(pinned) > at_load) == (chat == 2)
             list(loop.run([Sequence(Request(prompt=[chat] * length, max_tokens=1), CONTEXT)]))
         assert runner.room.pager.moved_bytes and not any(waited)
+
+
+def test_a_pin_that_is_refused_before_it_is_needed_fails_nothing(files, monkeypatch):
+    file, options = files("dense"), Options(ctx_size=CONTEXT, spec="off", cpu_assist="off", ram=1)
+    chosen, device = squeezed(file, options, 0.3, 40, on_gpu=True), LinkedCpu()
+    monkeypatch.setattr(pager, "PINNED_PIECE", 4 * chosen.placement.work.frames.nbytes)
+    with closing(Runner(chosen, device, FlakyReader(file.paths, direct=False))) as runner:
+        far, pin, refused = runner.executor.pages.far, device.link.pin, []
+
+        def first_piece_only(address, nbytes):
+            refused.extend([address] * (address in far[1:]))
+            return address not in refused and pin(address, nbytes)
+
+        monkeypatch.setattr(device.link, "pin", first_piece_only)
+        sequence = Sequence(Request(prompt=[1] * 128, max_tokens=4), CONTEXT)
+        list(Loop(runner).run([sequence]))
+        assert refused and len(sequence.tokens) == 132
+        assert any(address in far for address in runner.executor.pages.frames.ravel().tolist())

@@ -109,11 +109,13 @@ def _at_level(placement: Placement) -> list[Line]:
     if placement.passing_vram:
         rows = placement.capacity.rows
         lines += host_reservations(program, rows, caches_experts=placement.caches_experts)
-    elif placement.on_gpu:
-        # A few kilobytes are no reason to refuse a resident model under --ram 0.
-        left = placement.budget.ram - total(lines, Tier.RAM)
-        lines.append(Line(Tier.RAM, "bookkeeping", max(0, min(left, _bookkeeping_bytes(program)))))
     return lines
+
+
+def unlisted_ram(placement: Placement) -> int:
+    """A model that is all in VRAM has bookkeeping in RAM too, but runs even under --ram 0."""
+    is_resident = placement.on_gpu and not placement.top.passing_vram
+    return _bookkeeping_bytes(placement.program) * is_resident
 
 
 def _bookkeeping_bytes(program: Program) -> int:

@@ -4,7 +4,14 @@ from bisect import bisect_left
 from dataclasses import replace
 from typing import NamedTuple
 
-from ntransformer.planning.account import Line, account, checkpoint_bytes, driver_line, total
+from ntransformer.planning.account import (
+    Line,
+    account,
+    checkpoint_bytes,
+    driver_line,
+    total,
+    unlisted_ram,
+)
 from ntransformer.planning.capacity import (
     MOST_CHECKPOINTS,
     frames_needed,
@@ -100,7 +107,9 @@ def in_words(placement: Placement, wanted: int) -> str:
 def _spare(placement: Placement, draft: ModelDraft | None, memory: Tier) -> int:
     lines: list[Line] = [driver_line(placement.budget), *account(placement)]
     lines += draft.account if draft else ()
-    return placement.budget.limits[memory] - total(lines, memory)
+    left = placement.budget.limits[memory] - total(lines, memory)
+    unlisted = unlisted_ram(placement) + (unlisted_ram(draft.placement) if draft else 0)
+    return max(min(0, left), left - unlisted * (memory == Tier.RAM))
 
 
 def _spare_frames(placement: Placement, draft: ModelDraft | None, memory: Tier) -> int:

@@ -94,11 +94,12 @@ class Pager:
 
     def pin_ahead(self, frames: int) -> None:
         """So that no pinning is needed to make room for so many more on the device."""
-        if self._link is None or len(self._free) >= frames:
+        if len(self._free) >= frames:
             return
         with self._changing():
             wanted = frames - len(self._free) + self._wave
-            while len(self._free_far) < wanted and self._touched < len(self._far):
+            # What the system refuses may never be needed, so it is left as it is.
+            while len(self._free_far) < wanted and self._pin_next():
                 self._pin_more()
 
     def resize(self, regions: Sequence[range]) -> None:
@@ -195,15 +196,19 @@ class Pager:
         return self._free_far.pop()
 
     def _pin_more(self) -> None:
-        piece = self._far[self._touched :][: self._piece]
-        if piece and (link := self._link) is not None:
-            if self._pinned[-1:] != [piece.start] and link.pin(
-                piece.start, len(piece) * self._size
-            ):
-                self._pinned.append(piece.start)
-            self.is_reachable &= self._pinned[-1:] == [piece.start] and link.reaches(piece.start)
+        if piece := self._far[self._touched :][: self._piece]:
+            self.is_reachable &= self._pin_next()
             self._touched += len(piece)
             self._free_far += reversed(piece)
+
+    def _pin_next(self) -> bool:
+        """Whether kernels can now read the first piece that has not been used."""
+        piece = self._far[self._touched :][: self._piece]
+        if not piece or (link := self._link) is None:
+            return False
+        if self._pinned[-1:] != [piece.start] and link.pin(piece.start, len(piece) * self._size):
+            self._pinned.append(piece.start)
+        return self._pinned[-1:] == [piece.start] and link.reaches(piece.start)
 
     def _stage(self, far: Keys, frames: list[int]) -> None:
         size = self.table.layout.layer_bytes
