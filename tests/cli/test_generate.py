@@ -82,7 +82,13 @@ def test_an_ascii_locale_reads_and_pipes_utf8(cli, on_cpu, model):
 
 
 @pytest.mark.parametrize(
-    ("text", "remark"), [("\n", "no text"), ("It is \n", "ends in a space"), ("a\xa0b", "no-break")]
+    ("text", "remark"),
+    [
+        ("\n", "no text"),
+        ("It is \n", "ends in a space"),
+        ("a\xa0b", "no-break"),
+        ("it\u2019s", "curly quotes"),
+    ],
 )
 def test_a_prompt_file_that_is_not_as_it_looks(
     on_cpu, cache_home, tmp_path, caplog, monkeypatch, text, remark

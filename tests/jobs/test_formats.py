@@ -113,8 +113,16 @@ def test_plain_text_has_a_prompt_on_each_line(read, caplog):
     assert not caplog.text
     assert read("\n".join(texts).encode("cp1252"), "in.txt") == [{"prompt": t} for t in texts]
     assert read("a\nb\xa0c", "in.txt")[1] == {"prompt": "b\xa0c"}
-    windows, pasted = caplog.messages
+    assert read("it\u2019s", "in.txt") == [{"prompt": "it\u2019s"}]
+    windows, pasted, typeset = caplog.messages
+    assert "Row 1 has curly quotes" in typeset
     assert "Windows-1252" in windows and "Row 2 has no-break spaces" in pasted
+
+
+def test_a_json_prompts_last_space_stays_with_a_warning(read, caplog):
+    rows = [{"prompt": 'a "b ', "id": "c"}, {"prompt": "d", "id": "e "}, {"prompt": 'f "g'}][::-1]
+    assert read("\n".join(map(json.dumps, rows)), "in.jsonl") == rows
+    assert [message[:27] for message in caplog.messages] == ["Row 3's prompt ends in a sp"]
 
 
 @pytest.mark.parametrize("name", ["in.txt", "in.csv", "in"])

@@ -128,12 +128,14 @@ def generate(**given: Any) -> None:
 
 def _warn_of_the_unseen(file: str, prompt: str, chat: bool) -> None:
     """What an editor does not show. The text may be meant so, and is not changed."""
+    from ntransformer.text.files import look_alikes
+
     if not prompt:
         log.warning("%s holds no text, so the prompt is empty.", file)
     elif prompt[-1].isspace() and not chat:
         log.warning("%s ends in a space, which is kept. Models continue better without one.", file)
-    if "\xa0" in prompt:
-        log.warning("%s has no-break spaces, which are kept. They are not plain spaces.", file)
+    if found := look_alikes(prompt):
+        log.warning("%s has %s.", file, found)
 
 
 def _settings(given: dict[str, Any]) -> "Keywords":

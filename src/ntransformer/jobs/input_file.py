@@ -13,7 +13,7 @@ from pathlib import Path
 from ntransformer.errors import InputError
 from ntransformer.jobs import tables
 from ntransformer.jobs.rows import Row, read_request
-from ntransformer.text.files import read_lines
+from ntransformer.text.files import look_alikes, read_lines
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ HEAD_LINES, HEAD_CHARACTERS = 30, 1 << 16
 _WORKBOOK_MARKS = (b"PK\3\4", b"\xd0\xcf\x11\xe0")
 _JSON_START = re.compile(r'\s*(\[\s*)?(\{\s*"|[\[{]\s*$)')
 _REQUEST_START = re.compile(r'\s*\{.*"(prompt|messages|body)"\s*:')
-_NO_BREAK_SPACE = re.compile(r"\xa0|\\u00a0")
+_PADDED_PROMPT = re.compile(r'"prompt"\s*:\s*"(?:[^"\\]++|\\.)*+(?<= )"')
 
 
 class InputFile:
@@ -68,9 +68,12 @@ class InputFile:
         return ((text, "") for text in texts)
 
     def _count(self, first_line: str) -> int:
-        count, first_fault, is_usable, pasted = 0, "", False, 0
+        count, first_fault, is_usable, pasted, padded = 0, "", False, "", ""
         for count, row in enumerate(self, 1):
-            pasted = pasted or (count if _NO_BREAK_SPACE.search(row.text) else 0)
+            if not pasted and (found := look_alikes(row.text)):
+                pasted = f"Row {count} has {found}."
+            if not padded and _PADDED_PROMPT.search(row.text):
+                padded = f"Row {count}'s prompt ends in a space. Models continue better with none."
             if not is_usable:
                 fault = row.fault or (_fault_of(row.text) if self._is_json else "")
                 first_fault, is_usable = first_fault or fault, not fault
@@ -83,10 +86,8 @@ class InputFile:
             raise InputError(f"{self.path} has a header and no rows. Put the prompts below it.")
         if not is_usable:
             raise InputError(self._why_unusable(first_line, first_fault))
-        if pasted:
-            log.warning(
-                "Row %d has no-break spaces, which a model does not read as spaces.", pasted
-            )
+        for remark in filter(None, (pasted, padded)):
+            log.warning("%s", remark)
         return count
 
     def _why_unusable(self, first_line: str, first_fault: str) -> str:

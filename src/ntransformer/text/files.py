@@ -25,6 +25,15 @@ _MOST_CHAOS = 0.2
 _HEAD_BYTES, _SAMPLE_BYTES = 4096, 1 << 20
 _AS_WINDOWS = "%s is not UTF-8, so it is read as Windows-1252."
 _BAD_BYTE = re.compile("[\udc80-\udcff]")
+_LOOK_ALIKE = re.compile(r"(\xa0|\\u00a0)|[\u2018\u2019\u201c\u201d]|\\u201[89cd]")
+
+
+def look_alikes(text: str) -> str:
+    """Names what a word processor has put for plain characters, in text or in its JSON."""
+    if (found := _LOOK_ALIKE.search(text)) is None:
+        return ""
+    kind = "no-break spaces" if found[1] else "curly quotes"
+    return f"{kind}, which are kept. A model does not read them as plain ones"
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
