@@ -153,9 +153,14 @@ def test_on_a_gpu(tmp_path, target, tied):
 
 
 @cuda_targets
-def test_with_cpu_offload(tmp_path, target):
-    path = write_tiny(tmp_path / "m.gguf")
-    expected, found = logits(path, target, "V"), logits(path, target, "VDRR", offload=True)
+@pytest.mark.parametrize(
+    ("family", "mix"),
+    [("llama", "VDRR"), ("muse-glimmer", "R"), *slow_if_emulated(("gemma4", "R"))],
+)
+def test_with_cpu_offload(tmp_path, target, family, mix):
+    """The last two norm an FFN's result, in an op that has no matrix and so no tier."""
+    path = write_tiny(tmp_path / "m.gguf", family=family)
+    expected, found = logits(path, target, "V"), logits(path, target, mix, offload=True)
     assert_same_bits(found[: CHUNKS[0]], expected[: CHUNKS[0]])
     assert not np.array_equal(found, expected), "the CPU took no part"
     p, q = (x[CHUNKS[0] :].astype(np.float64) for x in (expected, found))

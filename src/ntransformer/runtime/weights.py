@@ -57,7 +57,9 @@ class Weights:
         else:
             in_vram += resident
             # The CPU needs the norms of what it may compute: a few kilobytes a layer.
-            host += [t for op in top.ops_in(Tier.RAM) for t in vectors(program.ops[op])]
+            in_reach = set(top.ops_in(Tier.RAM))
+            ffns = (g.ops for g in program.groups if g.kind == "ffn" and in_reach & set(g.ops))
+            host += [t for ops in ffns for op in ops for t in vectors(program.ops[op])]
             host += [t for op in program.experts if top.caches_experts for t in vectors(op)]
         host, in_vram = list(dict.fromkeys(host)), list(dict.fromkeys(in_vram))
 
