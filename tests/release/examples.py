@@ -68,7 +68,7 @@ def write_stand_in(path, text):
             experts=8 if sparse else None,
             type=Q4_0 if "q4" in name else Q8_0,
             # A chat's reply has no other end, since these models never draw an end token.
-            context=4096 if "bench" in text or "perplexity" in text else 512,
+            context=4224 if "bench" in text or "perplexity" in text else 512,
         )
 
 
