@@ -52,7 +52,8 @@ class PageTable:
         if spans is self._given:
             return self._listed
         self._given = None
-        asked = [(span.pages, pages_for(span.end) if self.layout.parts else 0) for span in spans]
+        has_kv = len(self.frames) > 0
+        asked = [(span.pages, pages_for(span.end) * has_kv) for span in spans]
         if asked != self._spans:
             starts = list(accumulate((count for _, count in asked), initial=0))
             pages = np.fromiter(chain.from_iterable(p[:count] for p, count in asked), np.int64)
@@ -102,4 +103,5 @@ class PageTable:
             yield start, length
 
     def _holds(self, pages: NDArray[np.int64]) -> bool:
-        return not pages.size or 0 <= pages.min() <= pages.max() < self.frames.shape[1]
+        """Unsigned, a negative number is too large."""
+        return not np.count_nonzero(pages.view(np.uint64) >= self.frames.shape[1])

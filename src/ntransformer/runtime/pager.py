@@ -78,16 +78,15 @@ class Pager:
         table, self._tick = self.table, self._tick + 1
         with self._changing():
             self._used[keys], table.staged = self._tick, None
-            addresses = table.frames.take(keys)
-            new, far = keys[addresses == 0], keys[self._is_far(addresses)]
+            new, far = keys[table.frames.take(keys) == 0], self._far_among(keys)
             spare = len(self._far) - TRANSIT_FRAMES + self._near_frames - self._count() - len(new)
             stages = min(stages, max(0, spare))
             near = len(keys) - len(new) - len(far)
-            coming = np.append(new, far)[: max(0, self._near_frames - stages - near)]
+            coming = np.concatenate((new, far))[: max(0, self._near_frames - stages - near)]
             self._exchange(coming, self._oldest(len(coming) + stages - len(self._free)))
             if len(left := new[len(coming) :]):
                 table.set(left, np.array([self._take_far() for _ in left]))
-            far = keys[self._is_far(table.frames.take(keys))]
+            far = self._far_among(keys)
             if stages:
                 self._stage(far, self._free[-stages:])
         return self.is_reachable or not len(far)
@@ -148,6 +147,10 @@ class Pager:
     def _is_far(self, addresses: NDArray[np.int64]) -> NDArray[np.bool_]:
         return (self.table.far.start <= addresses) & (addresses < self.table.far.stop)
 
+    def _far_among(self, keys: Keys) -> Keys:
+        in_use = self._touched > len(self._free_far)
+        return keys[self._is_far(self.table.frames.take(keys))] if in_use else keys[:0]
+
     def _near(self) -> Keys:
         every = self.table.frames.ravel()
         return np.flatnonzero((every != 0) & ~self._is_far(every))
@@ -168,13 +171,14 @@ class Pager:
             # Frames that arrivals leave are used before more are pinned, which takes far longer.
             if len(going) and not self._free_far:
                 self._pin_more()
-            count = min(len(going), len(self._free_far))
-            out, going = going[:count], going[count:]
-            self._free += self._copy(out, [self._take_far() for _ in out], back=True)
-            count = min(len(coming), len(self._free))
-            arriving, coming = coming[:count], coming[count:]
-            assert len(out) or count, "the cache holds more pages than there are frames"
-            self._free_far += self._copy(arriving, [self._free.pop() for _ in arriving], back=False)
+            if out := min(len(going), len(self._free_far)):
+                targets = [self._take_far() for _ in range(out)]
+                self._free += self._copy(going[:out], targets, back=True)
+            if arriving := min(len(coming), len(self._free)):
+                targets = [self._free.pop() for _ in range(arriving)]
+                self._free_far += self._copy(coming[:arriving], targets, back=False)
+            assert out or arriving, "the cache holds more pages than there are frames"
+            going, coming = going[out:], coming[arriving:]
 
     def _copy(self, keys: Keys, targets: list[int], *, back: bool) -> list[int]:
         """Returns the frames that they have left."""
@@ -186,8 +190,7 @@ class Pager:
                 (link.copy_back if back else link.copy)(target, source, self._size)
             link.fence().wait()
             self.moved_bytes += len(moves) * self._size
-        if targets:
-            self.table.set(keys, np.array(targets))
+        self.table.set(keys, np.array(targets))
         return [source for _, source in moves]
 
     def _take_far(self) -> int:

@@ -103,7 +103,7 @@ class StepWriter:
         positions: list[int] = []
         listed, staged = self._pages.listed(batch.spans), self._pages.staged is not None
         staged &= tile_rows >= WIDE_ROWS
-        tables = [0] * (2 * self._pages.layout.parts * staged)
+        tables = [0] * (2 * self._pages.layout.parts) if staged else []
         for span, first_page in zip(batch.spans, listed.starts, strict=False):
             count, chain_length = len(span.tokens), span.chain_length
             for skip in range(0, count, tile_tokens):
