@@ -173,3 +173,15 @@ def test_a_round_keeps_just_as_many_guesses_as_are_imposed(
 def test_a_desktop_that_cannot_be_had_is_refused(file, options, words):
     with pytest.raises(InputError, match=words):
         imposing(file.paths[0], 4, **options)
+
+
+@pytest.mark.parametrize("device", ["emulated"], indirect=True)
+def test_a_cache_of_experts_has_settled_before_it_is_timed(tmp_path, device, monkeypatch):
+    shape = {"family": "qwen3moe", "layers": 2, "experts": 32, "used": 4, "expert_ffn": 64}
+    source = Source(write_tiny(tmp_path / "m.gguf", **shape))
+    options = streaming(source.file, 0.5, device)
+    workload = bench.Workload(prompt_tokens=(16,), new_tokens=0, repeat=1, routing="local")
+    (settled,) = bench.bench(source, options, workload).timings
+    monkeypatch.setattr(bench, "SETTLING_PASSES", 0)
+    (cold,) = bench.bench(source, options, workload).timings
+    assert settled.experts.vram > 1.2 * cold.experts.vram

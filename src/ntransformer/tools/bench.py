@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
-from itertools import chain, cycle
+from itertools import chain, cycle, islice
 from pathlib import Path
 from statistics import median
 from time import perf_counter
@@ -39,6 +39,9 @@ LEAD_IN = 2
 """Untimed passes before each timed decode. They use up the weights fetched during the prefill."""
 
 WARM_UP_TOKENS = 8
+
+SETTLING_PASSES, SETTLING_TOKENS = 256, 64
+"""The most passes that a cache of experts gets to find the favourites, and each reply's length."""
 
 GREEDY, WANDERING = Sampling(temperature=0), Sampling(temperature=100, top_k=40, top_p=1)
 """Greedy text soon repeats itself, and so would a model's own choices of experts."""
@@ -203,6 +206,7 @@ def bench(
             progress("bench", finished, total)
 
         progress("bench", 0, total)
+        timer.settle(0 if even else _passes_to_settle(plan))
         # A token that leaves early moves fewer weights than the limit counts.
         bound = None if options.early_exit or accept is not None else limit
         timings = [_timing(test, timer.runs(test, workload.repeat, tick), bound) for test in tests]
@@ -227,6 +231,15 @@ def bench(
         slowed_link=slowed,
         accepted=accept,
     )
+
+
+def _passes_to_settle(plan: Plan) -> int:
+    """A load leaves arbitrary experts in VRAM, and a pass of any size trades only a few."""
+    placement = plan.placement
+    if not placement.on_gpu or placement.experts_on_disk:
+        return 0
+    turnovers = (pool.vram // pool.swapping for pool in placement.experts if pool.swapping)
+    return min(SETTLING_PASSES, 2 * max(turnovers, default=0))
 
 
 def _with_room_to_accept(options: Options, accept: int) -> Options:
@@ -329,6 +342,11 @@ class _Timer:
         self._lead_in_tokens = LEAD_IN * (1 + (speculation.depth or DEPTH) if speculation else 1)
         self._random, self._ids = random.Random(0), range(vocabulary)
         self._histories = [self._random.choices(self._ids, k=depth) for _ in range(parallel)]
+
+    def settle(self, passes: int) -> None:
+        while passes > 0:
+            with closing(self._loop.run(self._sequences(0, 1, SETTLING_TOKENS))) as steps:
+                passes -= sum(1 for _ in islice(steps, passes))
 
     def runs(self, test: _Test, repeat: int, tick: Callable[[], None]) -> list[_Run]:
         """After one warm-up. The prompts are made first: weights would stream through any gap."""
