@@ -12,6 +12,7 @@ from ntransformer.hardware.machine import CACHE_NAME, Machine
 from ntransformer.hardware.rate_cache import CACHE_SECONDS
 from ntransformer.models import trace
 from ntransformer.planning.placement import Budget
+from ntransformer.planning.rates import Rates
 from ntransformer.program.batch import Capacity
 from tests.emulation import EmulatedGpu
 from tests.planning.models import by_hand
@@ -36,7 +37,7 @@ def measured(monkeypatch):
     monkeypatch.setattr(machine, "PROBE_BYTES", 1 << 20)
     monkeypatch.setattr(probes, "PROBE_SECONDS", 0.001)
     monkeypatch.setattr(probes, "DISK_PIECE", 1 << 14)
-    for name in ("vram_rate", "link_probe", "CpuProbe", "disk_rate"):
+    for name in ("vram_rate", "arithmetic_rate", "link_probe", "CpuProbe", "disk_rate"):
         record(name, getattr(probes, name))
     return names
 
@@ -80,10 +81,11 @@ def test_rates_are_measured_when_first_needed(rates, measured):
 def test_beside_a_gpu_only_the_pipes_in_use_are_measured(rates, measured, mix, how, expected):
     with closing(CudaDevice(card := Card())) as gpu:
         found = rates(mix, gpu, **how)
-        assert measured == ["vram_rate", *expected]
+        assert measured == ["vram_rate", "arithmetic_rate", *expected]
         assert not card.allocations and not card.link.pinned
         assert rates(mix, gpu, **how) == found and measured == []
     assert (found.link == UNMEASURED) == (mix == "V")
+    assert 1e4 < found.arithmetic < Rates().arithmetic
     assert 0 < found.link_share <= 1 and 0 < found.cpu_share <= 1
 
 

@@ -10,7 +10,7 @@ from ntransformer.planning.rates import Rates
 from tests.planning.models import described, hardware, with_draft_model
 
 SHORT = Workload(10_000, 128, 32)
-RATES = Rates(vram=3850e9, link=47.6e9, disk=3e9)
+RATES = Rates(vram=3850e9, link=47.6e9, disk=3e9, arithmetic=1.2e14)
 
 
 def choose(workload, programs=None, ram=42):

@@ -80,7 +80,7 @@ def test_one_more_row_is_never_a_cliff(link, cpu_many):
 
     The GPU is made too quick to matter, since its own kernels do change at the ninth row.
     """
-    plan = make_plan(placed(), replace(rates(link), cpu_many=cpu_many, vram=1e15))
+    plan = make_plan(placed(), replace(rates(link), cpu_many=cpu_many, vram=1e15, arithmetic=1e17))
     seconds = [plan.seconds(rows) for rows in range(1, plan.placement.mailbox_rows + 1)]
     dearest_row = plan.ram_bytes * (1 / plan.rates.cpu_at(2) - 1 / plan.rates.cpu)
     for fewer, more in pairwise(seconds):

@@ -75,7 +75,7 @@ class Machine:
             host += f", {gpu.name}"
             room = _vram_room(gpu, placement)
             key = f"vram: {host}, {_scale(room)}"
-            needed.append(_Probe(key, ["vram"], lambda: _vram(gpu, room)))
+            needed.append(_Probe(key, ["vram", "arithmetic"], lambda: _vram(gpu, room)))
         program, groups = _cpu_work(placement, offload)
         slowed = gpu is not None and gpu.slowed_to
         linked = gpu if streamed and ("link" not in given or (slowed and groups)) else None
@@ -220,7 +220,10 @@ def _vram_room(gpu: "CudaDevice", placement: Placement) -> int:
 def _vram(gpu: "CudaDevice", room: int) -> Measured:
     from ntransformer.hardware import probes
 
-    return {"vram": probes.vram_rate(gpu, min(2 * PROBE_BYTES, room))}
+    return {
+        "vram": probes.vram_rate(gpu, min(2 * PROBE_BYTES, room)),
+        "arithmetic": probes.arithmetic_rate(gpu, min(PROBE_BYTES // 4, room)),
+    }
 
 
 def _link(gpu: "CudaDevice", nbytes: int) -> Measured:

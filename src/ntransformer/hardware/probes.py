@@ -12,6 +12,7 @@ import numpy as np
 
 from ntransformer.devices.base import READ_PAST_END, Link
 from ntransformer.devices.cpu.device import CpuDevice
+from ntransformer.formats.quant import Q8_0
 from ntransformer.formats.synth.random_blocks import random_rows
 from ntransformer.formats.tensor import Tensor
 from ntransformer.planning.packing import BLOCK, footprint, pack
@@ -29,6 +30,7 @@ DISK_SECONDS = 1.5
 DISK_PIECE = 4 << 20
 DISK_PIECES_IN_FLIGHT = 24
 MOST_COPIES = 256
+MATRIX_WIDTHS = (4096, 1024, 256, 64)
 PAUSES, PAUSE_SECONDS = 8, 2e-4
 
 
@@ -46,6 +48,14 @@ def vram_rate(gpu: "CudaDevice", nbytes: int) -> float:
     passes = 8
     with gpu.borrow(nbytes) as address:
         return passes * nbytes / median_seconds(lambda: gpu.read(address, nbytes, passes))
+
+
+def arithmetic_rate(gpu: "CudaDevice", nbytes: int) -> float:
+    """Of a square matrix and half as many rows, which take six bytes a weight between them."""
+    width = next((n for n in MATRIX_WIDTHS if 7 * n * n <= nbytes), MATRIX_WIDTHS[-1])
+    weight, rows, passes = Tensor("probe", Q8_0, (width, width)), width // 2, 4
+    with gpu.multiplying(weight, rows) as multiply:
+        return passes * rows * width * width / median_seconds(lambda: multiply(passes))
 
 
 class LinkProbe:

@@ -26,6 +26,9 @@ ATTENTION_QUERIES, RECURRENT_ROWS = 70, 4
 """So many more queries of a key take a GPU as long as reading it again, and so many more rows of
 a sequence as long as reading its states."""
 
+DELTA_ROW_SECONDS = 7e-7
+"""A sequence's rows go through a recurrent layer one after the other, however idle the card is."""
+
 WIDENING = 1.22
 """What many queries take with Q8_0 KV. One takes as long as with F16."""
 
@@ -102,7 +105,7 @@ def draft_cost(
 ) -> Cost:
     """Of a step of the `work` of `placement.program.draft`, whose matrices are all resident."""
     on_gpu, rates = placement.on_gpu, as_copied(placement, rates)
-    rate = rates.gpu_at(step.rows) if on_gpu else rates.cpu_at(step.rows)
+    rate = rates.gpu_at(step.rows, work.weights_per_byte) if on_gpu else rates.cpu_at(step.rows)
     seconds = work.matrix_bytes / rate + _beside_weights(work, rates, step, on_gpu)
     layers = sum(each.token_bytes for each in work.attending) * PAGE_SIZE
     seconds += (
@@ -178,8 +181,10 @@ def _beside_weights(work: Work, rates: Rates, step: Step, on_gpu: bool) -> float
         seconds += each.kv.visible(depth) * token
     if not on_gpu:
         return sequences * (seconds + work.state_bytes * (1 + rows) / rates.cpu)
-    seconds += work.state_bytes * (2 + (rows - 1) / RECURRENT_ROWS) / rates.vram
-    return sequences * seconds + work.kernels * KERNEL_SECONDS + STEP_SECONDS
+    states = sequences * work.state_bytes / rates.vram
+    further_row = max(states / RECURRENT_ROWS, work.delta_rules * DELTA_ROW_SECONDS)
+    seconds = sequences * seconds + 2 * states + (rows - 1) * further_row
+    return seconds + work.kernels * KERNEL_SECONDS + STEP_SECONDS
 
 
 def _dense(
@@ -190,7 +195,8 @@ def _dense(
     total, disk_bytes = sum(held.values()), held[Tier.DISK]
     cpu_bytes = sum(offloaded) if on_gpu else total
     link_bytes = held[Tier.RAM] + disk_bytes - cpu_bytes if on_gpu else 0
-    gpu, cpu = (total - cpu_bytes) / rates.gpu_at(step.rows), cpu_bytes / cpu_rate
+    gpu = (total - cpu_bytes) / rates.gpu_at(step.rows, placement.work.weights_per_byte)
+    cpu = cpu_bytes / cpu_rate
     link, disk = link_bytes / rates.link, disk_bytes / rates.disk
     floor = max((total - cpu_bytes) / rates.vram + cpu_bytes / rates.ram, link, disk)
     # Both go slower for as long as both run.

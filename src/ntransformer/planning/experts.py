@@ -68,6 +68,11 @@ class ExpertPool:
         return sum(matrix_bytes(self.ops[0]))
 
     @property
+    def weights_per_byte(self) -> float:
+        stacks = self.ops[0].stacks
+        return sum(stack.rows * stack.tensor.columns for stack in stacks) / self.expert_bytes
+
+    @property
     def slot_bytes(self) -> int:
         return sum(rooms(self.ops[0]))
 

@@ -109,7 +109,7 @@ def _demand(pool: ExpertPool, rates: Rates, rows: int) -> Demand:
 
 def _gpu_seconds(pool: ExpertPool, wanted: Demand, rates: Rates) -> float:
     """For each expert."""
-    return pool.expert_bytes / rates.gpu_at(wanted.rows_each)
+    return pool.expert_bytes / rates.gpu_at(wanted.rows_each, pool.weights_per_byte)
 
 
 def _copied(pool: ExpertPool, wanted: Demand, rates: Rates) -> ExpertCost:
@@ -134,7 +134,8 @@ def _link_seconds(pool: ExpertPool, wanted: Demand, rates: Rates) -> float:
 def _ahead(placement: Placement, rates: Rates, rows: int, dealing: Dealing) -> float:
     """The seconds for which the CPU reads ahead between two jobs: those of the GPU's own work."""
     work = placement.work
-    between = work.matrix_bytes / rates.gpu_at(rows) + work.kernels * KERNEL_SECONDS
+    between = work.matrix_bytes / rates.gpu_at(rows, work.weights_per_byte)
+    between += work.kernels * KERNEL_SECONDS
     return dealing.foresees * between / len(work.expert_layers)
 
 

@@ -10,7 +10,10 @@ MANY_ROWS = 16
 """The row count that `Rates.cpu_many` is measured at."""
 
 NARROW_ROWS = 8
-"""Up to here a GPU's kernels are bound by reading the weights, and beyond it by decoding them."""
+"""Up to here a GPU's kernels are bound by reading the weights."""
+
+DECODING = 1.5
+"""Beyond that, what reading and decoding them takes, as a multiple. The arithmetic adds to it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +39,8 @@ class Rates:
     """The link's rate from other RAM."""
     reachable: float = math.inf
     """Of `pinned`, what kernels can read where it lies: all or none."""
+    arithmetic: float = 6e13
+    """Weights times rows that a GPU multiplies in a second. Until measured, a gaming card's."""
 
     def cpu_at(self, rows: float) -> float:
         extra = self.cpu_row_seconds * (rows - 1)
@@ -46,6 +51,8 @@ class Rates:
         """What each further row adds, for a byte of weights."""
         return max(0.0, 1 / self.cpu_many - 1 / self.cpu) / (MANY_ROWS - 1)
 
-    def gpu_at(self, rows: float) -> float:
+    def gpu_at(self, rows: float, weights_per_byte: float = 1.0) -> float:
         """Of weights multiplied by that many rows."""
-        return self.vram / (1 + 0.04 * (rows - 1) if rows <= NARROW_ROWS else 4 + rows / 40)
+        if rows <= NARROW_ROWS:
+            return self.vram / (1 + 0.04 * (rows - 1))
+        return 1 / (DECODING / self.vram + rows * weights_per_byte / self.arithmetic)

@@ -37,9 +37,12 @@ class Work:
 
     kernels: int
     matrix_bytes: int
+    weights_per_byte: float
+    """Of the matrices, not counting the weights that only outputs are multiplied by."""
     attending: tuple[Attending, ...]
     state_bytes: int
     """Of one sequence's recurrent states."""
+    delta_rules: int
     expert_layers: range
     frames: FrameLayout
 
@@ -51,9 +54,12 @@ class Work:
             op.state for op in ops if isinstance(op, Convolve | DeltaRule | PoolKey | Remember)
         )
         layers = [op.layer for op in ops if isinstance(op, Experts)]
+        nbytes = sum(matrix.nbytes for op in ops for matrix in matrices(op))
+        by_row = (matrix for op in ops for matrix in matrices(op) if not op.dst.per_output)
         return cls(
             len(ops),
-            sum(matrix.nbytes for op in ops for matrix in matrices(op)),
+            nbytes,
+            sum(matrix.rows * matrix.columns for matrix in by_row) / max(1, nbytes),
             tuple(
                 Attending(
                     kv,
@@ -64,6 +70,7 @@ class Work:
                 for (kv, heads), count in kinds.items()
             ),
             sum(4 * program.recurrents[state].values for state in written),
+            sum(isinstance(op, DeltaRule) for op in ops),
             range(layers[0], layers[-1] + 1) if layers else range(0),
             FrameLayout.of(program, kv_type),
         )

@@ -1,20 +1,25 @@
 """A GPU as a `Device`."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ntransformer.devices.base import READ_PAST_END, Link
+from ntransformer.devices.cuda import linear
 from ntransformer.devices.cuda.executor import CudaExecutor
 from ntransformer.devices.cuda.gpu import STRUCTS, Gpu, Launch, Memory
 from ntransformer.devices.cuda.lowering import READ_ALL
 from ntransformer.devices.cuda.nvme import NvmeKernel, QueueLayout
 from ntransformer.devices.cuda.slow_link import SlowLink
+from ntransformer.devices.cuda.workspace import staged_bytes
+from ntransformer.formats.tensor import Tensor
 from ntransformer.program.batch import Capacity
-from ntransformer.program.ops import Program
+from ntransformer.program.memory import align
+from ntransformer.program.ops import Linear, Program, Value
 from ntransformer.progress import Progress, silent
 
 
@@ -76,6 +81,24 @@ class CudaDevice:
         arguments = bytes(STRUCTS.ReadAll(memory=address, count=nbytes // 16))
         self._gpu.launch([Launch(READ_ALL, grid, 512, 0, arguments)] * times)
         self._gpu.synchronize()
+
+    @contextmanager
+    def multiplying(self, weight: Tensor, rows: int) -> Iterator[Callable[[int], None]]:
+        """For a measurement: multiplies so many times, by zeros, and waits."""
+        op = Linear(Value(0, weight.columns), (weight,), Value(1, weight.rows))
+        sizes = (weight.nbytes + READ_PAST_END, 4 * rows * weight.columns, 4 * rows * weight.rows)
+        *offsets, nbytes = accumulate(map(align, (*sizes, staged_bytes(rows, weight.columns))))
+        with self.borrow(nbytes) as base:
+            self._gpu.zero(base, nbytes)
+            src, dst, staged = (base + offset for offset in offsets)
+            buffers, traits = linear.Buffers(src, 0, 0, dst, staged), self._gpu.traits
+            stage, matmul = linear.launches(op, rows, buffers, {weight.name: base}, traits)
+
+            def multiply(times: int) -> None:
+                self._gpu.launch([stage, *[matmul] * times])
+                self._gpu.synchronize()
+
+            yield multiply
 
     def upload(self, dst: int, src: int, nbytes: int) -> None:
         """Copies from the host, and waits."""

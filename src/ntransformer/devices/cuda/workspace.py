@@ -107,6 +107,11 @@ def expert_tiles(op: Experts, rows: int, tile_tokens: int) -> int:
     return choices // tile_tokens + min(choices, op.count)
 
 
+def staged_bytes(rows: int, columns: int) -> int:
+    """Of a matmul's input, in whole tiles."""
+    return _staged(align(rows, TOKEN_TILE), columns)
+
+
 def _most_places(op: Experts, capacity: Capacity) -> int:
     return max(expert_tiles(op, capacity.rows, t.tokens) * t.tokens for t in EXPERT_TILINGS)
 
@@ -114,10 +119,12 @@ def _most_places(op: Experts, capacity: Capacity) -> int:
 def _staged_bytes(op: Op, capacity: Capacity) -> int:
     match op:
         case Linear():
-            rows = align(capacity.outputs if op.src.per_output else capacity.rows, TOKEN_TILE)
-            columns = op.src.width
+            rows = capacity.outputs if op.src.per_output else capacity.rows
+            return staged_bytes(rows, op.src.width)
         case Experts():
-            rows, columns = _most_places(op, capacity), max(op.src.width, op.gate.rows)
-        case _:
-            return 0
+            return _staged(_most_places(op, capacity), max(op.src.width, op.gate.rows))
+    return 0
+
+
+def _staged(rows: int, columns: int) -> int:
     return rows * -(-columns // STEP_COLUMNS) * STEP_BYTES
