@@ -64,7 +64,7 @@ def test_a_drafts_step_costs_its_own_weights():
 def test_a_heads_experts_are_no_part_of_the_models_pass():
     programs, machine = described("qwen35-35b-a3b"), hardware(8)
     head, plain = (plan(programs, machine, Options(spec=spec)) for spec in ("mtp", "lookup"))
-    everything = [each.cost(2048).link_bytes for each in (head, plain)]
+    everything = [replace(each, cpu_assist="off").cost(2048).link_bytes for each in (head, plain)]
     in_ram = sum((pool.ram + pool.lent) * pool.expert_bytes for pool in plain.placement.experts)
     assert everything[1] == pytest.approx(in_ram)
     assert everything[0] < sum((p.ram + p.lent) * p.expert_bytes for p in head.placement.experts)

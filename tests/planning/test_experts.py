@@ -90,10 +90,10 @@ def test_misses_are_split_by_cost_so_more_rows_bring_no_cliff():
     plan = make_plan(placed(qwen("q8_0")[0], 42 * GIB, 11 * GIB), GAMING_PC)
     seconds = np.array([plan.seconds(rows) for rows in range(12, 300)])
     steps = seconds[1:] / seconds[:-1]
-    assert plan.mailbox_rows == 1024 and 0.99 <= steps.min() <= steps.max() < 1.1
-    costs = [plan.cost(rows) for rows in (1, 64, 256, 1024, 1025)]
+    assert plan.mailbox_rows >= 1024 and 0.99 <= steps.min() <= steps.max() < 1.1
+    costs = [plan.cost(rows) for rows in (1, 64, 256, 1024)]
     shares = [cost.cpu_bytes / (cost.cpu_bytes + cost.link_bytes) for cost in costs]
-    assert shares[0] > shares[1] > shares[2] > shares[3] > shares[4] == 0
+    assert shares[0] > shares[1] > shares[2] > shares[3] > 0
     assert plan.seconds(64) < 0.7 * make_plan(plan.placement, GAMING_PC, "off").seconds(64)
     assert plan.dealing(17) == plan.dealing(32) and not plan.dealing(32, fetches=False).waves
 
@@ -132,9 +132,23 @@ def test_a_long_prompt_moves_each_expert_once_in_memory_that_it_borrows(mix):
     stages = 128 * max(pool.slot_bytes for pool in pools)
     scratch = lay_out_rows(placement.program, capacity).nbytes
     assert stages + scratch <= lender.lent * lender.slot_bytes < 1.1 * (stages + scratch)
-    deep = make_plan(placement, GAMING_PC).for_step(Step(8192))
+    deep = make_plan(placement, GAMING_PC, "off").for_step(Step(8192))
     moved = sum((pool.ram + pool.lent) * pool.expert_bytes for pool in deep.placement.experts)
     assert deep.cost(8192).link_bytes == pytest.approx(moved)
+
+
+def test_the_cpu_takes_the_rare_experts_of_a_wide_pass_unless_their_copies_are_hidden():
+    placement = wide(64 * GIB)
+    plan, alone = (make_plan(placement, GAMING_PC, mode) for mode in ("auto", "off"))
+    assert placement.mailbox_rows == 8192 and plan.dealing(4096).waves == 1
+    assert plan.dealing(4096).borrows and not plan.dealing(1024).borrows
+    assert plan.cost(4096).cpu_bytes and plan.seconds(4096) < 0.8 * alone.seconds(4096)
+    quick = make_plan(placement, replace(GAMING_PC, link=20e9))
+    assert quick.dealing(2048) and not quick.dealing(2048, 14_000)
+
+
+def test_a_wide_mailbox_takes_little_of_the_ram_that_is_left():
+    assert [wide(gib * GIB).mailbox_rows for gib in (28, 34, 64)] == [2048, 4096, 8192]
 
 
 def test_nothing_is_lent_if_that_would_push_an_expert_to_the_disk():

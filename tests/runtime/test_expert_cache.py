@@ -13,7 +13,7 @@ from ntransformer.formats.gguf.model_file import open_model
 from ntransformer.formats.quant import Q4_0, Q8_0
 from ntransformer.models import trace
 from ntransformer.planning.experts import pools_of
-from ntransformer.planning.lending import with_loan
+from ntransformer.planning.lending import with_loan, with_wide_mailbox
 from ntransformer.planning.misses import Dealing
 from ntransformer.planning.placement import Budget
 from ntransformer.planning.plan import Plan, make_plan
@@ -200,7 +200,7 @@ def test_kernels_fetch_only_what_is_aligned_and_pinned(path, aligned, target, mo
     assert not is_fetchable(aligned)
 
 
-def lending(path, target):
+def lending(path, target, offload="off"):
     """Rows beyond 8 borrow."""
     file = open_model(path)
     program, capacity = trace(file.metadata, file.tensors)[1], replace(CAPACITY, own_rows=8)
@@ -208,8 +208,38 @@ def lending(path, target):
     placement = replace(placement, budget=Budget(1 << 30, 1 << 30), mailbox_rows=8)
     placement = with_loan(placement, lay_out_rows(program, capacity).nbytes)
     device = open_device(target, path.parents[1] / "kernels")
-    plan = make_plan(placement, Rates(*[1e9] * 6), "off")
-    return Runner(plan, device, FileReader(file.paths, direct=True))
+    plan = make_plan(with_wide_mailbox(placement), Rates(*[1e9] * 6), offload)
+    cpu = CpuDevice(2) if plan.mailbox_rows else None
+    return Runner(plan, device, FileReader(file.paths, direct=True), cpu)
+
+
+@cuda_targets
+@pytest.mark.parametrize(("cpu_first", "check"), [(1e9, assert_same_bits), (1, assert_close)])
+def test_a_wide_pass_is_dealt_through_its_stages(many, target, monkeypatch, cpu_first, check):
+    """Between passes that copy every expert, and small ones that start swaps."""
+
+    def dealing(plan, rows, depth=0, **_):
+        terms = Dealing(waves=1, cpu_first=cpu_first, borrows=True)
+        return terms if rows > 8 and depth != 22 else None
+
+    def routing(rows):
+        picks = np.random.default_rng(rows).random((LAYERS, rows, 64)).argsort(-1)[..., :USED]
+        return Routing(*[picks.astype(np.int32)] * 2)
+
+    passes = [(0, 20), (20, 1), (21, 1), (22, 12), (34, 12), (46, 1)]
+    with closing(start(many, target, 1)) as runner:
+        expected = [step(runner, first, rows, routing(rows)) for first, rows in passes]
+    monkeypatch.setattr(Plan, "dealing", dealing)
+    with closing(lending(many, target, "auto")) as runner:
+        found, was_dealt, hand_off = [], [], runner.interpreter.hand_off
+        for first, rows in passes:
+            before = hand_off.fetched_bytes
+            found.append(step(runner, first, rows, routing(rows)))
+            was_dealt.append(hand_off.fetched_bytes > before)
+        store = runner.weights.experts
+        assert np.count_nonzero(store.vram) == sum(each.pool.vram for each in store.slots)
+    assert was_dealt == [True, False, False, False, True, False]
+    check(np.concatenate(found), np.concatenate(expected))
 
 
 @cuda_targets

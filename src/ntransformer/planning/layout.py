@@ -34,7 +34,7 @@ from ntransformer.planning.drafts import (
     place_model_draft,
 )
 from ntransformer.planning.growth import LEVEL_SHARE
-from ntransformer.planning.lending import wide_capacities, with_loan
+from ntransformer.planning.lending import wide_capacities, with_loan, with_wide_mailbox
 from ntransformer.planning.packing import footprint
 from ntransformer.planning.placement import Budget, Placement, Tier, Workspace, op_sizes
 from ntransformer.planning.tiering import CHUNK_SHARE, Split, TooSmallError, divide_device, settle
@@ -56,6 +56,7 @@ class Modes:
     guesses: int | None = 0
     """That the journal must hold. None: there is no speculation."""
     offload: bool = True
+    wide_mailbox: bool = True
     layer_caps: Mapping[Tier, int] = field(default_factory=dict)
     """A tier holds at most so many layers' worth of weights."""
     draft_tokens: int = 0
@@ -163,7 +164,8 @@ def _with_base(
                 wider, its_draft = within(wide)
                 scratch = replace(wider.capacity, own_rows=0, frames=0, states=0, journal=0)
                 if lending := with_loan(wider, workspace(wider.program, scratch)):
-                    placement, draft = lending, its_draft
+                    placement = with_wide_mailbox(lending) if modes.wide_mailbox else lending
+                    draft = its_draft
                     break
         return placement, draft
 

@@ -1,17 +1,20 @@
 """Lets a long prompt borrow part of the expert cache's VRAM, so that one pass takes all of it.
 
-Such a pass wants nearly every expert, so its cost is their copies, however many rows it has.
+Such a pass wants nearly every expert, so its cost is reading them, however many rows it has.
 """
 
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ntransformer.planning.account import account, total
+from ntransformer.planning.account import account, mailbox_bytes, total
 from ntransformer.planning.experts import stage_slots
 from ntransformer.planning.placement import Placement, Tier
 from ntransformer.program.batch import Capacity
 
 OWN_ROWS, WIDE_ROWS = 1024, (8192, 4096, 2048)
+
+MAILBOX_SHARE = 1 / 8
+"""Of the RAM that is left, what handing a wide pass's rows to the CPU may take from the context."""
 
 
 def wide_capacities(placement: Placement, wanted: Capacity, tokens: int) -> Iterator[Capacity]:
@@ -42,3 +45,14 @@ def with_loan(placement: Placement, scratch: int) -> Placement | None:
     placement = replace(placement, experts=tuple(lending))
     fits = lent <= lender.vram and total(account(placement), Tier.RAM) <= placement.budget.ram
     return placement if fits else None
+
+
+def with_wide_mailbox(placement: Placement) -> Placement:
+    """So that the CPU can take the experts that few of a wide pass's rows choose."""
+    program, own, rows = placement.program, placement.mailbox_rows, placement.capacity.rows
+    if own < placement.capacity.own_rows:
+        return placement
+    room = MAILBOX_SHARE * (placement.budget.ram - total(account(placement), Tier.RAM))
+    while rows > own and mailbox_bytes(program, rows) - mailbox_bytes(program, own) > room:
+        rows //= 2
+    return replace(placement, mailbox_rows=max(own, rows))

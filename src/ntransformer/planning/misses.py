@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Container
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -41,6 +42,12 @@ class Dealing(NamedTuple):
     cpu_more: float = 0.0
     lead: float = 0.0
     foresees: bool = False
+    borrows: bool = False
+    """The link's share goes to the stages of a wide pass, which hold a whole layer."""
+
+    def slots(self, pool: ExpertPool) -> int:
+        """Of a wave."""
+        return pool.ops[0].count if self.borrows else pool.passing
 
 
 class ExpertCost(NamedTuple):
@@ -64,12 +71,13 @@ def expert_cost(
     """With no `dealing`, every miss crosses the link."""
     totals, borrows = np.zeros(len(ExpertCost._fields)), placement.capacity.borrows(rows)
     for pool in placement.experts:
-        wanted = _demand(pool, rates, rows)
+        wanted = _demand(pool, rates, rows, borrows and dealing is not None)
         if not placement.on_gpu:
             cpu, disk = wanted.missed * pool.expert_bytes, wanted.disk * pool.expert_bytes
             layer = ExpertCost(cpu / rates.cpu_at(wanted.rows_each), cpu=cpu, disk=disk)
         elif dealing:
-            layer = _dealt(pool, wanted, rates, dealing, _ahead(placement, rates, rows, dealing))
+            ahead = _ahead(placement, rates, rows, dealing)
+            layer = _dealt(pool, wanted, rates, rows, dealing, ahead)
         elif borrows:
             layer = _swept(pool, wanted, rates)
         else:
@@ -81,7 +89,8 @@ def expert_cost(
 
 
 def all_for_cpu(placement: Placement, rows: int) -> Dealing:
-    return Dealing(foresees=rows <= FORESEEN_ROWS and not placement.experts_on_disk)
+    foresees = rows <= FORESEEN_ROWS and not placement.experts_on_disk
+    return Dealing(foresees=foresees, borrows=placement.capacity.borrows(rows))
 
 
 def choose_dealing(
@@ -89,21 +98,23 @@ def choose_dealing(
 ) -> Dealing | None:
     """The quickest. `fetches` says that the GPU's kernels can read the experts in RAM.
 
-    The CPU's rate is known only if it may take any.
+    The CPU's rate is known only if it may take any. A wide pass with no dealing hides its copies
+    behind the rest of its work, so only the cost of the whole pass can tell if that is quicker.
     """
     if not placement.on_gpu or rates.cpu == math.inf:
         return None
     alone = all_for_cpu(placement, rows)
-    ways = [None, alone]
+    ways = [alone] if alone.borrows else [None, alone]
     if fetches and rates.link < math.inf and not placement.experts_on_disk:
         pool = max(placement.experts, key=lambda pool: pool.count)
-        shared = _shared(pool, rates, rows, _ahead(placement, rates, rows, alone))
-        ways.append(shared._replace(foresees=alone.foresees))
+        ways.append(_shared(pool, rates, rows, alone, _ahead(placement, rates, rows, alone)))
     layers = placement.work.expert_layers
     return min(ways, key=lambda way: expert_cost(placement, layers, rates, rows, way).seconds)
 
 
-def _demand(pool: ExpertPool, rates: Rates, rows: int) -> Demand:
+def _demand(pool: ExpertPool, rates: Rates, rows: int, is_lent: bool) -> Demand:
+    if is_lent:
+        pool = replace(pool, vram=pool.vram - pool.lent, ram=pool.ram + pool.lent)
     return demand(pool, rows, skew_of(pool, rates))
 
 
@@ -139,20 +150,21 @@ def _ahead(placement: Placement, rates: Rates, rows: int, dealing: Dealing) -> f
     return dealing.foresees * between / len(work.expert_layers)
 
 
-def _shared(pool: ExpertPool, rates: Rates, rows: int, ahead: float) -> Dealing:
-    wanted = _demand(pool, rates, rows)
+def _shared(pool: ExpertPool, rates: Rates, rows: int, alone: Dealing, ahead: float) -> Dealing:
+    wanted = _demand(pool, rates, rows, alone.borrows)
     unit = _link_seconds(pool, wanted, rates)
     first = pool.expert_bytes / (rates.cpu * rates.cpu_share) / unit
     more = pool.expert_bytes * rates.cpu_row_seconds / unit
     hits = wanted.vram * _gpu_seconds(pool, wanted, rates)
     lead = (hits + HITS_SECONDS - HAND_OFF_SECONDS + WARM_SAVING * ahead) / unit
-    unlimited = Dealing(pool.ops[0].count, first, more, lead)
-    fetched = _dealt(pool, wanted, rates, unlimited, ahead).link / pool.expert_bytes
-    return unlimited._replace(waves=max(1, math.ceil(SPARE_WAVES * fetched / pool.passing)))
+    unlimited = alone._replace(waves=pool.ops[0].count, cpu_first=first, cpu_more=more, lead=lead)
+    fetched = _dealt(pool, wanted, rates, rows, unlimited, ahead).link / pool.expert_bytes
+    most = min(SPARE_WAVES * fetched, pool.ops[0].count)
+    return unlimited._replace(waves=max(1, math.ceil(most / alone.slots(pool))))
 
 
 def _dealt(
-    pool: ExpertPool, wanted: Demand, rates: Rates, dealing: Dealing, ahead: float
+    pool: ExpertPool, wanted: Demand, rates: Rates, rows: int, dealing: Dealing, ahead: float
 ) -> ExpertCost:
     """Experts are dealt whole, so this weighs the best deal for each likely number of misses."""
     size, width = pool.expert_bytes, max(0.3, wanted.deviation)
@@ -162,19 +174,22 @@ def _dealt(
     weights /= weights.sum()
     # The bell is cut off at 0, which would otherwise raise its mean.
     weights *= wanted.missed / max(1e-9, weights @ misses[:, 0])
-    fetched = np.minimum(misses, np.arange(min(misses.max(), dealing.waves * pool.passing) + 1))
+    slots = dealing.slots(pool)
+    fetched = np.minimum(misses, np.arange(min(misses.max(), dealing.waves * slots) + 1))
     taken = misses - fetched
     share = taken / np.maximum(1, misses)
-    rows = misses * np.interp(share, wanted.missed_so_far, wanted.rows_so_far)
+    uses = misses * np.interp(share, wanted.missed_so_far, wanted.rows_so_far)
     link = fetched * _link_seconds(pool, wanted, rates)
     reading = taken * size / rates.cpu
     reading -= WARM_SAVING * np.minimum(FORESEEN_SHARE * reading, ahead)
     # The CPU goes slower only for as long as the link runs too.
     reading += np.minimum(link, reading / rates.cpu_share) * (1 - rates.cpu_share)
-    cpu = reading + np.maximum(0, rows - taken) * size * rates.cpu_row_seconds
+    cpu = reading + np.maximum(0, uses - taken) * size * rates.cpu_row_seconds
     hits = wanted.vram * _gpu_seconds(pool, wanted, rates)
-    waves = np.maximum(0, np.ceil(fetched / max(1, pool.passing)) - 1) * WAVE_SECONDS
+    waves = np.maximum(0, np.ceil(fetched / max(1, slots)) - 1) * WAVE_SECONDS
     both = np.maximum(cpu + HAND_OFF_SECONDS, link + waves + hits + HITS_SECONDS)
+    # Every row goes to the mailbox before either side starts, and the CPU's results come after.
+    both += (rows + uses) * 4 * pool.ops[0].src.width / rates.link
     best = both.argmin(1)[:, None]
     seconds, over_link = (np.take_along_axis(x, best, 1)[:, 0] for x in (both, fetched))
     linked = float(weights @ over_link)

@@ -51,9 +51,11 @@ class UnpinnedError(BudgetError):
 def lay_out_within(
     pinning: Pinning, lay_out: Callable[[Capacity, Modes], Placed], wanted: Capacity, modes: Modes
 ) -> Placed:
-    """With no mailbox, fewer checkpoints, a shorter context or no idle KV, if it comes to that."""
+    """With no wide mailbox under any limit, and with no mailbox, fewer checkpoints, a shorter
+    context or no idle KV if it comes to that."""
     if pinning == FREE:
         return lay_out(wanted, modes)
+    modes = replace(modes, wide_mailbox=False)
     while True:
         placement, draft = _with_few_checkpoints(pinning, *lay_out(wanted, modes))
         is_cramped = _mailbox_bytes(placement) > max(0, pinning.nbytes - HEADROOM)

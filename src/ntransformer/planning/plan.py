@@ -24,6 +24,7 @@ from ntransformer.planning.placement import Placement, Tier, repeats
 from ntransformer.planning.rates import MANY_ROWS, Rates
 from ntransformer.planning.tiering import MAILBOX_ROWS
 from ntransformer.planning.work import Work
+from ntransformer.program.memory import align
 from ntransformer.program.ops import Experts, Group, matrices
 from ntransformer.program.rewrites import Requantized
 
@@ -31,6 +32,10 @@ DEPTH_UNIT, MOST_REMEMBERED = 64, 1 << 14
 
 SWAP_SHARE = 1 / 4
 """Of a pass, the time that the link may spend on trading experts. It takes RAM from the CPU."""
+
+WIDE_DEAL = 0.85
+"""Of the time of copying every expert, what dealing a wide pass must promise. It takes longer than
+that while the cache holds the wrong experts, and the copying does not."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,7 +88,7 @@ class Plan:
             rows,
             depth=depth,
             sequences=sequences,
-            dealing=plan.dealing(rows),
+            dealing=plan.dealing(rows, depth),
         )
 
     def for_step(self, step: Step) -> "Plan":
@@ -135,16 +140,20 @@ class Plan:
     assisted_at = offloaded_at
     """Its name in release 0.1.0."""
 
-    def dealing(self, rows: int, *, fetches: bool = True) -> Dealing | None:
+    def dealing(self, rows: int, depth: int = 0, *, fetches: bool = True) -> Dealing | None:
         """How the CPU and the link share the experts that a GPU lacks. None: the link has all.
 
-        Row counts up to a power of two share one, since each has graphs of its own.
+        Row counts up to a round number share one, since each has graphs of its own. The depth
+        matters only to a wide pass, whose copies can hide behind its attention.
         """
-        most = self.placement.mailbox_rows
+        most, capacity = self.placement.mailbox_rows, self.placement.capacity
         if rows > most:
             return None
-        key = min(most, 1 << (rows - 1).bit_length()), fetches
-        if key not in self._dealings:
+        if capacity.borrows(rows):
+            step = Step(min(most, align(rows, capacity.own_rows)), align(depth, capacity.rows))
+        else:
+            step = Step(min(most, capacity.own_rows or most, 1 << (rows - 1).bit_length()))
+        if (key := (step, fetches)) not in self._dealings:
             self._dealings[key] = _dealing(self.placement, self.rates, self.cpu_assist, *key)
         return self._dealings[key]
 
@@ -241,7 +250,7 @@ class Plan:
         return {}
 
     @cached_property
-    def _dealings(self) -> dict[tuple[int, bool], Dealing | None]:
+    def _dealings(self) -> dict[tuple[Step, bool], Dealing | None]:
         return {}
 
     @cached_property
@@ -265,7 +274,7 @@ class Plan:
         if self._draft_work is None:
             return 0.0
         there = self.for_step(step)
-        dealing = there.dealing(step.rows)
+        dealing = there.dealing(step.rows, step.depth)
         return draft_cost(there.placement, self._draft_work, self.rates, step, dealing).seconds
 
 
@@ -307,7 +316,7 @@ def make_plan(
 ) -> Plan:
     """Prices a placement."""
     offloaded = _Offloaded(placement, rates, cpu_assist)
-    dealing = _dealing(placement, rates, cpu_assist, 1)
+    dealing = _dealing(placement, rates, cpu_assist, Step())
     decode = cost(placement, rates, offloaded.get(1, ()), dealing=dealing)
     program = placement.program
     held = dict.fromkeys((*program.vectors, *placement.draft_matrices), placement.device_tier)
@@ -336,15 +345,23 @@ def make_plan(
 
 
 def _dealing(
-    placement: Placement, rates: Rates, cpu_assist: str, rows: int, fetches: bool = True
+    placement: Placement, rates: Rates, cpu_assist: str, step: Step, fetches: bool = True
 ) -> Dealing | None:
+    rows = step.rows
     if cpu_assist == "off" or rows > placement.mailbox_rows or not placement.caches_experts:
         return None
     forced = cpu_assist == "on" and rows <= MANY_ROWS
     if forced:
         return all_for_cpu(placement, rows)
     fetches = fetches and fetches_experts(placement, rates)
-    return choose_dealing(placement, as_copied(placement, rates), rows, fetches=fetches)
+    dealing = choose_dealing(placement, as_copied(placement, rates), rows, fetches=fetches)
+    if dealing is None or not dealing.borrows:
+        return dealing
+    dealt, swept = (
+        cost(placement, rates, (), rows, depth=step.depth, dealing=way).seconds
+        for way in (dealing, None)
+    )
+    return dealing if dealt < WIDE_DEAL * swept else None
 
 
 def _recall(

@@ -157,7 +157,7 @@ def _dealt(placement: Placement, op: Op, dealing: Dealing, served: bool) -> Iter
 
     def deal(layer: int, choices: Value, wave: int) -> Deal:
         pool = next(p for p in placement.experts if any(each.layer == layer for each in p.runs))
-        shape = pool.ops[0].count, pool.passing, pool.slot_bytes
+        shape = pool.ops[0].count, dealing.slots(pool), pool.slot_bytes
         first = Deal(choices, _NOTHING, layer, job_number(choices), *shape, dealing.waves, wave)
         foreseen = dealing.foresees and layer > 0 and layer in placement.resident_routers
         first = replace(first, cpu_first=dealing.cpu_first, cpu_more=dealing.cpu_more)

@@ -86,7 +86,7 @@ class Interpreter:
     def step(self, batch: Batch, drafting: bool, meanwhile: Callable[[], None]) -> StepResult:
         """`meanwhile` is called once the pass has been submitted."""
         began, rows = perf_counter(), batch.rows
-        bound = self._by_rows.get((drafting, rows)) or self._choose(drafting, rows)
+        bound = self._by_rows.get((drafting, rows)) or self._choose(drafting, batch)
         cache = self.cache if bound.cached_layers else None
         hand_off = self.hand_off if bound.is_served or bound.dealing else None
         try:
@@ -197,15 +197,19 @@ class Interpreter:
         link, disk = bound.streamed_bytes * placement.on_gpu, placement.tier_bytes[Tier.DISK]
         return Pass(batch.rows, began, ended, link, disk, cpu_bytes, cpu_seconds, hits, uses)
 
-    def _choose(self, drafting: bool, rows: int) -> BoundSchedule:
+    def _choose(self, drafting: bool, batch: Batch) -> BoundSchedule:
+        rows, depth = batch.rows, sum(span.start * len(span.tokens) for span in batch.spans)
         offloaded = self.plan.offloaded_at(rows) if self.hand_off and not drafting else ()
         dealing = None
         if self.cache and self.hand_off:
-            dealing = self.plan.dealing(rows, fetches=self.cache.is_fetchable)
+            dealing = self.plan.dealing(
+                rows, depth // max(1, rows), fetches=self.cache.is_fetchable
+            )
         key = drafting, offloaded, dealing
         if key not in self._bound:
             self._bound[key] = self._bind(*key)
-        self._by_rows[drafting, rows] = self._bound[key]
+        if not self.plan.placement.capacity.borrows(rows):
+            self._by_rows[drafting, rows] = self._bound[key]
         return self._bound[key]
 
     def _bind(
@@ -222,7 +226,7 @@ class Interpreter:
         streamed = {slot.op: self._weights.in_slot(slot) for slot in slots}
         is_cached = self.cache is not None and placement.caches_experts
         if self.cache and is_cached:
-            addresses |= self.cache.addresses(dealt=dealing is not None)
+            addresses |= self.cache.addresses(dealing)
         is_dealt = dealing is not None
         runs = {
             id(task): self._subgraph(task, addresses | streamed.get(task.at, {}), is_dealt)

@@ -106,9 +106,12 @@ class ExpertCache:
     def is_fetchable(self) -> bool:
         return self._store.is_fetchable
 
-    def addresses(self, *, dealt: bool) -> dict[str, int]:
+    def addresses(self, dealing: Dealing | None) -> dict[str, int]:
         """What the device's ops are bound to, beside their weights and the mailbox."""
-        return self._log | self._store.for_dealing if dealt else self._log
+        if dealing is None:
+            return self._log
+        stages = self._loan.stages[0].start if self._loan and dealing.borrows else None
+        return self._log | self._store.for_dealing(stages)
 
     def begin(self, batch: Batch, layers: range, dealing: Dealing | None) -> None:
         rows = batch.rows
@@ -118,8 +121,8 @@ class ExpertCache:
         self._worker = self._on_cpu if dealing else self._on_device
         self._is_wide = self._executor.capacity.borrows(rows)
         if self._swaps is not None:
-            if dealing is None:
-                # This pass needs the spare slots for itself.
+            if dealing is None or self._is_wide:
+                # This pass needs the spare slots for itself, or lent ones.
                 self._swaps.settle()
             self._swaps.hold_back_executor()
         if self._loan is not None:
