@@ -162,6 +162,8 @@ def test_a_step_borrows_only_if_smaller_ones_would_be_slower():
     plan = make_plan(wide(42 * GIB), GAMING_PC)
     most = [most_rows(rows, plan.placement.capacity, plan.seconds) for rows in (9, 1100, 20000)]
     assert most == [1024, 1024, 8192]
+    cramped = make_plan(wide(34 * GIB), GAMING_PC)
+    assert most_rows(4160, cramped.placement.capacity, cramped.seconds) == 4096
 
 
 @pytest.mark.parametrize(("local", "low", "high"), [(False, 0.25, 0.28), (True, 0.47, 0.5)])

@@ -55,12 +55,20 @@ def share_out(wanted: list[list[Part]], capacity: Capacity, predict: Predict) ->
 
 
 def most_rows(wanted: int, capacity: Capacity, seconds: Callable[[int], float]) -> int:
-    """A step borrows memory only if steps that do not would take longer over the same rows."""
+    """A step borrows memory only if smaller steps would take longer over the same rows.
+
+    Half of the most may be quicker than either, if the CPU can be handed only so many.
+    """
     rows, own = min(wanted, capacity.rows), capacity.own_rows
     if not capacity.borrows(rows):
         return own or capacity.rows
-    apart = rows // own * seconds(own) + (seconds(rows % own) if rows % own else 0)
-    return own if apart < seconds(rows) else capacity.rows
+
+    def in_steps_of(size: int) -> float:
+        whole, rest = divmod(rows, size)
+        return (whole and whole * seconds(size)) + (rest and seconds(rest))
+
+    halvings = range(((capacity.rows - 1) // own).bit_length())
+    return min((*(capacity.rows >> n for n in halvings), own), key=in_steps_of)
 
 
 def prompt_seconds(
