@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 from ntransformer.formats.quant import QuantType
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Tensor:
     """`shape` is in NumPy's order, so a matrix is (outputs, inputs) and its rows are contiguous."""
 
@@ -26,10 +27,10 @@ class Tensor:
     def rows(self) -> int:
         return math.prod(self.shape[:-1])
 
-    @property
+    @cached_property
     def row_bytes(self) -> int:
         return self.type.row_bytes(self.columns)
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         return self.rows * self.row_bytes

@@ -7,6 +7,7 @@ their neighbours, so that at one row each op is about one kernel. What cannot be
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from functools import cached_property
 from typing import Any
 
 from ntransformer.formats.tensor import Tensor
@@ -726,7 +727,7 @@ class Group:
     ops: range
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Program:
     ops: tuple[Op, ...]
     groups: tuple[Group, ...]
@@ -739,12 +740,12 @@ class Program:
     hidden: Value | None = None
     """What a draft head is to read, if that is not the normed input of the output matrix."""
 
-    @property
+    @cached_property
     def every_op(self) -> tuple[Op, ...]:
         """What an executor must be able to run."""
         return self.ops + self.draft.ops if self.draft else self.ops
 
-    @property
+    @cached_property
     def experts(self) -> list[Experts]:
         """By layer, so the draft's come last."""
         return [op for op in self.every_op if isinstance(op, Experts)]
@@ -753,12 +754,12 @@ class Program:
     def table(self) -> Tensor:
         return self.tables[0]
 
-    @property
+    @cached_property
     def tables(self) -> list[Tensor]:
         """The model's embedding table, then any `NgramTable`, and a draft head's own."""
         return list(dict.fromkeys(op.table for op in self.every_op if isinstance(op, Embed)))
 
-    @property
+    @cached_property
     def vectors(self) -> list[Tensor]:
         return list(dict.fromkeys(vector for op in self.every_op for vector in vectors(op)))
 
