@@ -227,7 +227,7 @@ def chat(file, seed, on_gpu, allocated, turns=14):  # noqa: F811
 
 @pytest.mark.parametrize("on_gpu", [False, True], ids=["cpu", "linked"])
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("seeds", [range(2), pytest.param(range(2, 4), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(2), pytest.param(range(3, 6), marks=pytest.mark.slow)])
 def test_chats_with_faults_and_cancelling(files, allocated, family, on_gpu, seeds):  # noqa: F811
     runs = [chat(files(family), seed, on_gpu, allocated) for seed in seeds]
     assert any(each.cached for each in runs)
