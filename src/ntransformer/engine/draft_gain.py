@@ -11,7 +11,6 @@ from ntransformer.formats.gguf.model_file import ModelFile
 from ntransformer.options.loading import Options
 from ntransformer.planning.plan import Plan
 from ntransformer.planning.rounds import best_round
-from ntransformer.sources.known_drafts import known_draft
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +36,9 @@ def streams(plan: Plan) -> bool:
 
 def draft_to_fetch(model: ModelFile) -> Candidate | None:
     """The family's small model, as an outline."""
+    # Only a model that streams needs the table of shapes, which is slow to import.
+    from ntransformer.sources.known_drafts import known_draft
+
     if (known := known_draft(model.metadata)) is None:
         return None
     outline = known.outline()

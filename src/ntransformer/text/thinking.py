@@ -3,12 +3,14 @@
 import re
 from collections.abc import Mapping
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ntransformer.text.conversation import Stage
 from ntransformer.text.messages import REASONING, Message
 from ntransformer.text.replies.forms import form_of
-from ntransformer.text.traits import Traits
+
+if TYPE_CHECKING:  # It brings Jinja, which a plain prompt need not wait for.
+    from ntransformer.text.traits import Traits
 
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 BLANK = "<insert:blank>"
@@ -18,7 +20,7 @@ _STRENGTH = "reasoning_strength"
 
 
 class Thinking:
-    def __init__(self, source: str, traits: Traits) -> None:
+    def __init__(self, source: str, traits: "Traits") -> None:
         self._source, self._traits = source, traits
         self.form = form_of(source)
         self.opener, self.closer, _ = self.form.thought
