@@ -337,20 +337,41 @@ def test_the_cpu_takes_what_has_stepped_down(files, target, family, tmp_path):
     assert np.abs(found - expected).mean() < 0.05 * expected.std()
 
 
+def pins_waited_for(runner, monkeypatch):
+    """A count for each step from now on."""
+    pinned, waited, before_step = runner.device.link.pinned, [], runner.room.before_step
+
+    def watched(batch):
+        count = len(pinned)
+        before_step(batch)
+        waited.append(len(pinned) - count)
+
+    monkeypatch.setattr(runner.room, "before_step", watched)
+    return waited
+
+
+@pytest.mark.parametrize("family", ["dense", "MoE"])
+def test_ram_for_weights_is_pinned_during_the_pass_before_they_step_down(
+    files, family, monkeypatch
+):
+    file, options = files(family), Options(ctx_size=CONTEXT, spec="off", cpu_assist="off", ram=1)
+    chosen = squeezed(file, options, 0.9, 40, on_gpu=True)
+    with closing(Runner(chosen, LinkedCpu(), FlakyReader(file.paths, direct=False))) as runner:
+        loop, pinned = Loop(runner), runner.device.link.pinned
+        waited, at_load = pins_waited_for(runner, monkeypatch), len(pinned)
+        list(loop.run([Sequence(Request(prompt=[1] * 20, max_tokens=2), CONTEXT)]))
+        assert len(pinned) == at_load
+        list(loop.run([Sequence(Request(prompt=[2] * 608, max_tokens=1), CONTEXT)]))
+        assert runner.plan.placement.level > 1 and not any(waited)
+
+
 def test_ram_for_idle_pages_is_pinned_while_the_pass_before_runs(files, monkeypatch):
     file, options = files("dense"), Options(ctx_size=CONTEXT, spec="off", cpu_assist="off", ram=1)
     chosen = planned(file, Budget(PLENTY, PLENTY), options)
     monkeypatch.setattr(pager, "PINNED_PIECE", 4 * chosen.placement.work.frames.nbytes)
     with closing(Runner(chosen, LinkedCpu(), FlakyReader(file.paths, direct=False))) as runner:
-        loop, pinned, waited = Loop(runner), runner.device.link.pinned, []
-        before_step, at_load = runner.room.before_step, len(pinned)
-
-        def watched(batch):
-            count = len(pinned)
-            before_step(batch)
-            waited.append(len(pinned) - count)
-
-        monkeypatch.setattr(runner.room, "before_step", watched)
+        loop, pinned = Loop(runner), runner.device.link.pinned
+        waited, at_load = pins_waited_for(runner, monkeypatch), len(pinned)
         for chat, length in enumerate((64, 608, 608)):
             assert (len(pinned) > at_load) == (chat == 2)
             list(loop.run([Sequence(Request(prompt=[chat] * length, max_tokens=1), CONTEXT)]))

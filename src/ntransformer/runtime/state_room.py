@@ -31,7 +31,7 @@ class StateRoom:
         self._last: tuple[Listed, list[int], bool] | None = None
         self._keys: Keys = self._parts[:0]
         self._added = 0
-        """The frames that the pass under way has added, if it reads a prompt."""
+        """The frames that the pass under way has added."""
 
     def before_step(self, batch: Batch) -> None:
         listed, spans = self._table.listed(batch.spans), batch.spans
@@ -58,15 +58,19 @@ class StateRoom:
                 level = max(level, self._tiers.plan.placement.level_with(len(keys)))
             if not is_ready or level != before:
                 self._place(keys, level, is_wide)
-                self._added = lacking * is_wide
+                self._added = lacking
         self._last = listed, firsts, is_wide
 
     def while_busy(self) -> None:
         """Pinning takes a third as long as a quick GPU takes to fill the frames, so what the next
         such pass would wait for is pinned during this one."""
         if added := self._added:
-            self._added = 0
-            self.pager.pin_ahead(added)
+            self._added, plan = 0, self._tiers.plan
+            read, held = len(self._keys) + added, self.pager.in_use + added
+            level = max(self._level, plan.level_for(read), holding(plan, held))
+            if level > self._level:
+                self._tiers.pin_for(level)
+            self.pager.pin_ahead(added - plan.placement.at(level).frames + plan.placement.frames)
 
     def before_moves(self, moves: Sequence[tuple[int, int]]) -> None:
         """A target gets the frames that its source has."""

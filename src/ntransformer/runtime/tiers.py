@@ -46,6 +46,9 @@ class Tiers:
         placement = self.plan.placement.at(level)
         return [] if not level else self._weights.regions(placement)
 
+    def pin_for(self, level: int) -> None:
+        self._weights.pin_for(self.plan.placement.at(level))
+
     def move_to(self, level: int) -> None:
         old, new, interpreter = self.plan.placement, self.plan.at_level(level), self.interpreter
         self.is_moving = True

@@ -112,7 +112,7 @@ class Weights:
         last_of = {tensors[-1]: tensors for tensors in in_ram}
         for tensor in loader.fill(host, self.on_host):
             if tensors := last_of.get(tensor):
-                loader.pin(self.on_host[tensors[0].name] // BLOCK * BLOCK, footprint(tensors))
+                self._pin(tensors)
 
     def regions(self, placement: Placement) -> list[range]:
         """The frames that fit where weights have stepped down, at the placement's level."""
@@ -122,10 +122,22 @@ class Weights:
         frames = [range(self._giving + ring, self._giving + footprint(gone) - size + 1, size)]
         return frames + (self.experts.regions(placement.experts, size) if self.experts else [])
 
+    def pin_for(self, placement: Placement) -> None:
+        """The RAM that weights have stepped down to, at the placement's level."""
+        growth = placement.growth
+        if self._link is None or not placement.level:
+            return
+        for op, tier in growth.order[: growth.levels[placement.level].ops]:
+            if tier == Tier.RAM:
+                self._pin(matrices(self._ops[op]))
+        if self.experts is not None:
+            self.experts.pin_for(placement.experts)
+
     def move(self, old: Placement, new: Placement) -> None:
         """From one level to another, while nothing streams. It may be done again if it fails."""
         order = old.growth.order
         before, after = (old.growth.levels[each.level].ops for each in (old, new))
+        self.pin_for(new)
         if (link := self._link) is not None:
             for op in (op for op, tier in order[before:after] if tier == Tier.RAM):
                 self._copy_to_ram(op, link)
@@ -166,11 +178,12 @@ class Weights:
     def _matrices(self, ops: Iterable[int]) -> list[Tensor]:
         return list(dict.fromkeys(tensor for op in ops for tensor in matrices(self._ops[op])))
 
+    def _pin(self, tensors: Sequence[Tensor]) -> None:
+        self._loader.pin(self.on_host[tensors[0].name] // BLOCK * BLOCK, footprint(tensors))
+
     def _copy_to_ram(self, op: int, link: Link) -> None:
         if op not in self._copied:
-            tensors = matrices(self._ops[op])
-            self._loader.pin(self.on_host[tensors[0].name] // BLOCK * BLOCK, footprint(tensors))
-            for tensor in tensors:
+            for tensor in matrices(self._ops[op]):
                 link.copy_back(
                     self.on_host[tensor.name], self.on_device[tensor.name], tensor.nbytes
                 )

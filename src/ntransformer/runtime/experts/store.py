@@ -57,7 +57,9 @@ class Slots:
     """Of VRAM, from a draft that has given it up."""
     in_ram: range = range(0)
     most_ram: range = range(0)
-    """Those that it may come to have. They are pinned as it does."""
+    """Those that it may come to have."""
+    pinned: int = 0
+    """So many of them have been touched."""
     free_vram: list[int] = field(default_factory=list)
     free_ram: deque[tuple[int, Fence | None]] = field(default_factory=deque)
     """Each with what must be waited for before it is overwritten."""
@@ -127,9 +129,14 @@ class Store:
             slots.in_ram = kept
             return
         slots.passing, slots.in_vram = kept[: pool.passing], kept[pool.passing :]
-        more = slots.most_ram[len(slots.in_ram) : pool.ram_slots]
-        self._pin(self._loader, more.start, len(more) * pool.slot_bytes)
-        slots.in_ram = slots.most_ram[: len(slots.in_ram) + len(more)]
+        slots.in_ram = slots.most_ram[: max(len(slots.in_ram), pool.ram_slots)]
+
+    def pin_for(self, pools: Sequence[ExpertPool]) -> None:
+        """The RAM that such pools would have."""
+        for slots, pool in zip(self.slots, pools, strict=True):
+            more = slots.most_ram[slots.pinned : pool.ram_slots]
+            self._pin(self._loader, more.start, len(more) * pool.slot_bytes)
+            slots.pinned += len(more)
 
     def _kept(self, slots: Slots, pool: ExpertPool) -> int:
         return pool.vram + pool.spare_vram - len(slots.gained) if self.link else pool.ram_slots
@@ -233,7 +240,7 @@ class Store:
         pool, size = slots.pool, slots.pool.slot_bytes
         start = loader.host_memory(most * size)
         slots.most_ram = range(start, start + most * size, size)
-        slots.in_ram = slots.most_ram[: pool.ram_slots]
+        slots.in_ram, slots.pinned = slots.most_ram[: pool.ram_slots], pool.ram_slots
         slots.home = slots.home if self.link else slots.in_ram
         numbers = np.sort(slots.members[pool.vram :][: pool.ram])
         self.ram[numbers] = slots.in_ram[: len(numbers)]
