@@ -2,138 +2,189 @@
 
     python bench/contexts.py FOLDER [--llama DIR] [--parts 70b,70b-q8,moe,27b,chats]
 
-The files have random weights, and are written to FOLDER as desktop.py does. A prefill is of the
-tokens from the depth before to the one given. Speeds are in tok/s.
+The files have random weights, and are written to FOLDER as desktop.py does. "Prompt" is the speed
+of reading all tokens up to the depth, and "Prefill" that of the last pass alone. The predictions
+are what `plan` prints, at the rates known before the first pass. Speeds are in tok/s.
 """
 
 import argparse
 import random
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from multiprocessing import get_context
+from multiprocessing.managers import BaseManager
 from pathlib import Path
+from statistics import median
 from time import perf_counter
 
 import peer
 from desktop import EXPERT_CACHE, synthesized
 
+from ntransformer.cli.plan import at_depth
 from ntransformer.decoding import sequence as decoding
-from ntransformer.decoding.shares import prompt_seconds
 from ntransformer.engine.core import Engine
 from ntransformer.engine.loading import Source
 from ntransformer.hardware.machine import process_vram
 from ntransformer.options.loading import Options
-from ntransformer.tools.bench import WANDERING
+from ntransformer.tools.bench import LEAD_IN, SETTLING_PASSES, WANDERING
 
-WARM_UP_TOKENS = 4
+TURNS = 3
 CHATS, CHAT_TOKENS, TURN_TOKENS = 8, 16_384, 32
+
+Settings = Callable[[int], tuple[str, ...]]
+"""llama.cpp's for a depth: those that it reads with, and any others that it may decode with."""
 
 
 def tokens(count: int, seed: int = 0) -> list[int]:
     return random.Random(seed).choices(range(1000, 30_000), k=count)
 
 
-def steps(engine: Engine, prompt: list[int], new: int) -> Iterator[float]:
-    """The seconds until each new token."""
+def reply(engine: Engine, prompt: list[int], new: int) -> tuple[decoding.Sequence, list[float]]:
+    """With the seconds until each new token."""
     request = decoding.Request(prompt=prompt, max_tokens=new, sampling=WANDERING)
-    began = perf_counter()
-    for updates in engine.loop.run([decoding.Sequence(request, engine.loop.context)]):
-        if any(update.tokens for update in updates):
-            yield perf_counter() - began
+    sequence, began = decoding.Sequence(request, engine.loop.context), perf_counter()
+    steps = engine.loop.run([sequence])
+    times = [perf_counter() - began for updates in steps if any(u.tokens for u in updates)]
+    return sequence, times
 
 
-def by_depth(
-    name: str,
-    model: Path,
-    options: Options,
-    depths: Sequence[int],
-    new: int,
-    theirs: Callable[[int, int], tuple[float, float]] | None = None,
-) -> None:
-    rows, text = [], tokens(max(depths))
-    with closing(Source(model).start(options)) as engine:
-        # Long enough for an expert cache to settle.
-        list(steps(engine, tokens(512, 1), 2 * new))
-        for before, depth in zip((0, *depths), depths, strict=False):
-            times = list(steps(engine, text[:depth], 1 + WARM_UP_TOKENS + new))
-            plan, read = engine.plan, depth - before
-            predicted = prompt_seconds(read, plan.placement.capacity, plan.seconds, before)
-            decode = new / (times[-1] - times[WARM_UP_TOKENS]), 1 / plan.cost(1, depth).seconds
-            held = f"{plan.vram_bytes / 1e9:.1f} | {(process_vram() or 0) / 2**30:.2f}"
-            rows.append((before, depth, (read / times[0], read / predicted, *decode), held))
-            if theirs is None:
-                show(name, *rows.pop()[1:])
-    for before, depth, speeds, held in rows:
-        show(name, depth, (*speeds, *theirs(before, depth)), held)
+class Chat:
+    """One conversation, which only grows. Its last token has not been read yet."""
+
+    def __init__(self, model: Path, options: Options) -> None:
+        self._engine = Source(model).start(options)
+        self._plan, self._text, self._seconds = self._engine.plan, tokens(1), 0.0
+        settling = SETTLING_PASSES if self._plan.placement.experts else LEAD_IN
+        reply(self._engine, tokens(512, 1), settling)
+
+    def read_to(self, depth: int) -> dict[str, float]:
+        rows = min(depth, self._plan.placement.capacity.rows)
+        if depth > rows:
+            self._read(depth - rows - 2)
+        prefill = self._read(depth)
+        return {"rows": rows, "prompt": depth / self._seconds, "prefill": prefill}
+
+    def decode(self, new: int) -> float:
+        sequence, times = reply(self._engine, self._text, 1 + LEAD_IN + new)
+        self._text = list(sequence.tokens)
+        return new / (times[-1] - times[LEAD_IN])
+
+    def facts(self, depth: int) -> dict[str, float]:
+        held = {"weights": self._engine.plan.vram_bytes, "vram": process_vram() or 0}
+        return at_depth(self._plan, depth) | held
+
+    def close(self) -> None:
+        self._engine.close()
+
+    def _read(self, depth: int) -> float:
+        """Returns the speed. Two tokens more are then in the KV.
+
+        What a wide pass has borrowed is filled again before the second token, and that counts.
+        """
+        prompt = self._text + tokens(depth - len(self._text), depth)
+        sequence, (first, second, third) = reply(self._engine, prompt, 3)
+        seconds = max(first, 2 * second - third) if self._plan.placement.experts else first
+        self._text, self._seconds = list(sequence.tokens), self._seconds + seconds
+        return (depth - sequence.stats.cached_tokens) / seconds
 
 
-def show(name: str, depth: int, speeds: Sequence[float], held: str) -> None:
-    cells = [f"{speed:.4g}" for speed in speeds]
-    cells += [""] * (6 - len(cells))
-    print(f"| {name} | {depth:,} | {' | '.join(cells)} | {held} |", flush=True)
+class Processes(BaseManager):
+    """Each chat has its own, so that two can be loaded at once and each held to its budget."""
 
 
-def beside(
-    given: argparse.Namespace, model: Path, settings: Callable[[int], list[str]]
-) -> Callable[[int, int], tuple[float, float]] | None:
-    """llama.cpp's best prefill and its best decode, among the settings that fit each depth."""
+Processes.register("Chat", Chat)
 
-    def best(before: int, depth: int) -> tuple[float, float]:
-        found = [
-            peer.at_depth(given.llama, model, f"-t {given.threads} {each}", tokens(depth), before)
-            for each in settings(depth)
-        ]
-        prefill, decode = (
-            max(t[f"{k}_per_second"] for t in found) for k in ("prompt", "predicted")
-        )
-        return prefill, decode
 
-    return best if given.llama else None
+@contextmanager
+def chat_on(model: Path, options: Options) -> Iterator[Chat]:
+    with Processes(ctx=get_context("spawn")) as process, closing(process.Chat(model, options)) as c:
+        yield c
+
+
+def measure(chats: Sequence[Chat], depth: int, new: int) -> list[dict[str, float]]:
+    """They decode in turns, since a shared host's RAM changes its speed by the minute."""
+    read = [chat.read_to(depth) for chat in chats]
+    turns = [[chat.decode(new) for chat in chats] for _ in range(TURNS)]
+    return [
+        found | {"decode": median(rates)} | chat.facts(depth)
+        for chat, found, *rates in zip(chats, read, *turns, strict=True)
+    ]
+
+
+def show(name: str, ours: dict[str, float], theirs: Sequence[float] = ()) -> None:
+    speeds = [ours[key] for key in ("prompt", "prefill", "prefill_tok_s", "decode", "decode_tok_s")]
+    cells = [name, f"{ours['depth']:,}", *(f"{speed:.5g}" for speed in speeds)]
+    cells += [f"{ours['weights'] / 1e9:.1f}", f"{ours['vram'] / 2**30:.2f}"]
+    cells += [f"{figure:.5g}" for figure in theirs] or [""] * 4
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def usual(given: argparse.Namespace, **more: str) -> Options:
+    return Options(threads=given.threads, spec="off", **more)
 
 
 def dense_70b(given: argparse.Namespace) -> None:
-    usual = {"vram": "23GiB", "ram": "64GiB", "threads": given.threads, "spec": "off"}
-    with synthesized(given.folder, "llama-70b", "q4_k_m") as model:
-        by_depth("70B, -c 4096", model, Options(ctx_size=4096, **usual), [512], 12)
-        by_depth("70B", model, Options(**usual), [512, 32_768], 12)
-        by_depth("70B, -c 33000", model, Options(ctx_size=33_000, **usual), [32_768], 12)
+    options = usual(given, vram="23GiB", ram="64GiB")
+    with ExitStack() as held:
+        model = held.enter_context(synthesized(given.folder, "llama-70b", "q4_k_m"))
+        free = held.enter_context(chat_on(model, options))
+        for context, depth in ((4096, 512), (33_000, 32_768)):
+            with chat_on(model, replace(options, ctx_size=context)) as capped:
+                found = measure([free, capped], depth, 6)
+            for name, each in zip(("70B", f"70B, -c {context}"), found, strict=True):
+                show(name, each)
 
 
 def dense_70b_q8(given: argparse.Namespace) -> None:
-    options = Options(vram="23GiB", ram="64GiB", threads=given.threads, spec="off", kv_type="q8_0")
-    with synthesized(given.folder, "llama-70b", "q4_k_m") as model:
-        by_depth("70B, Q8_0 KV", model, options, [120_000], 4)
+    options = usual(given, vram="23GiB", ram="64GiB", kv_type="q8_0")
+    with synthesized(given.folder, "llama-70b", "q4_k_m") as model, chat_on(model, options) as chat:
+        show("70B, Q8_0 KV", *measure([chat], 120_000, 3))
+
+
+def beside_llama(
+    given: argparse.Namespace, name: str, model: Path, vram: str, new: int, settings: Settings
+) -> None:
+    with chat_on(model, usual(given, vram=vram)) as chat:
+        found = [each for depth in given.depths for each in measure([chat], depth, new)]
+    for depth, ours in zip(given.depths, found, strict=True):
+        theirs: Sequence[float] = ()
+        if given.llama:
+            flags = [f"-t {given.threads} {each}" for each in settings(depth)]
+            theirs = peer.at_depth(given.llama, model, flags, tokens(depth), ours["rows"], new)
+        show(name, ours, theirs)
 
 
 def moe(given: argparse.Namespace) -> None:
-    def settings(depth: int) -> list[str]:
-        cache = 7900 - depth * 20 // 1024
-        return [f"{EXPERT_CACHE} {cache}", "-ngl 99 -ncmoe 99 -b 8192 -ub 8192 -lm none"]
+    def settings(depth: int) -> tuple[str, ...]:
+        """The cache and the KV fill the budget, so the room for wide batches is a gift."""
+        return (f"{EXPERT_CACHE} {7900 - depth * 20 // 1024} -b 8192 -ub 8192",)
 
-    options = Options(vram="11GiB", threads=given.threads, spec="off")
     with synthesized(given.folder, "qwen35-35b-a3b", "q8_0") as model:
-        by_depth("35B MoE", model, options, given.depths, 128, beside(given, model, settings))
+        beside_llama(given, "35B MoE", model, "11GiB", 128, settings)
 
 
 def hybrid_27b(given: argparse.Namespace) -> None:
-    def settings(depth: int) -> list[str]:
+    def settings(depth: int) -> tuple[str, ...]:
+        """The CPU decodes best from repacked weights, which the GPU cannot read a prompt with."""
         on_cpu = max(0, -(-(depth // 16 - 6400) // 160))
-        return [f"-ngl 99 -ncffn {on_cpu} --no-host -b 2048 -ub {rows}" for rows in (512, 2048)]
+        placed = f"-ngl 99 -ncffn {on_cpu}"
+        return (f"{placed} -lm none -b 2048 -ub 2048", *[f"{placed} --no-host"] * (on_cpu > 0))
 
-    options = Options(vram="23GiB", threads=given.threads, spec="off")
     with synthesized(given.folder, "qwen35-27b", "q4_k_m") as model:
-        by_depth("27B", model, options, given.depths, 32, beside(given, model, settings))
+        beside_llama(given, "27B", model, "23GiB", 16, settings)
 
 
 def chats(given: argparse.Namespace) -> None:
     """VRAM holds the weights of an 8B and the KV of two chats."""
-    options = Options(vram="10GiB", ram="24GiB", threads=given.threads, spec="off")
+    options = usual(given, vram="10GiB", ram="24GiB")
     with synthesized(given.folder, "llama-8b", "q4_k_m") as model:
         source = Source(model)
         with closing(source.start(source.for_server(options))) as engine:
-            list(steps(engine, tokens(4096, CHATS), 1))
+            reply(engine, tokens(4096, CHATS), 1)
             for turn in range(3):
                 texts = (tokens(CHAT_TOKENS + turn * TURN_TOKENS, chat) for chat in range(CHATS))
-                waits = [min(steps(engine, text, 8)) for text in texts]
+                waits = [reply(engine, text, 8)[1][0] for text in texts]
                 print(f"Turn {turn}: the first token takes {min(waits):.3f} to {max(waits):.3f} s.")
 
 
@@ -151,8 +202,9 @@ def main() -> None:
     given.depths = [int(depth) for depth in given.depths.split(",")]
     if unknown := set(given.parts.split(",")) - PARTS.keys():
         parser.error(f"there is no part {unknown.pop()}; choose from {', '.join(PARTS)}")
-    names = "Prefill | Predicted | Decode | Predicted | llama.cpp's prefill | Its decode"
-    print(f"| Model | Depth | {names} | Weights in VRAM, GB | NVML, GiB |\n{'|---' * 10}|")
+    ours = "Prompt | Prefill | Predicted | Decode | Predicted | Weights in VRAM, GB | NVML, GiB"
+    theirs = "llama.cpp: prompt | Prefill | Decode | GiB"
+    print(f"| Model | Depth | {ours} | {theirs} |\n{'|---' * 13}|")
     for part in given.parts.split(","):
         PARTS[part](given)
 

@@ -4,8 +4,8 @@
 
 The terms are llama-batched-bench's. All prompts are read first, which is the prefill. Then every
 sequence takes -n passes together, and the decode rate is sequences × passes over their time. The
-prompts are distinct random tokens; KV is F16, and nothing is speculated or reused. Each batch size
-has its own load, since KV takes the place of resident weights.
+prompts are distinct random tokens; nothing is speculated or reused. Each batch size has its own
+load, as a job of that size would.
 
 Energy is NVML's counter for the whole card, idle draw included. The host's is not counted.
 """
@@ -57,6 +57,7 @@ def measure(source, arguments, count, joules):
         ram=arguments.ram,
         threads=arguments.threads,
         cpu_assist=arguments.cpu_assist,
+        kv_type=arguments.kv_type,
         spec="off",
         # The prefill draws one token more, and the last one drawn needs no KV.
         ctx_size=prompt_tokens + passes + 1,
@@ -64,7 +65,7 @@ def measure(source, arguments, count, joules):
     began = perf_counter()
     options = source.for_batch(options, Workload(count, prompt_tokens, passes), count)
     with closing(source.start(options)) as engine:
-        loop, load_seconds = engine.loop, perf_counter() - began
+        loop, planned, load_seconds = engine.loop, engine.plan, perf_counter() - began
         if loop.capacity.sequences < count:
             raise Error(f"The budget has room for only {loop.capacity.sequences} sequences.")
         chance = random.Random(count)
@@ -99,6 +100,7 @@ def measure(source, arguments, count, joules):
         return {
             "sequences": count,
             "decode_tok_s": tokens / (end.seconds - middle.seconds),
+            "predicted_tok_s": count / planned.seconds(count, prompt_tokens + passes // 2, count),
             "prefill_tok_s": count * prompt_tokens / (middle.seconds - start.seconds),
             "decode_j_per_token": (end.joules - middle.joules) / tokens,
             "prefill_j_per_token": (middle.joules - start.joules) / (count * prompt_tokens),
@@ -121,6 +123,7 @@ def main():
     parser.add_argument("--ram")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--cpu-assist", default="auto")
+    parser.add_argument("--kv-type", default="f16")
     parser.add_argument("--nvml-index", type=int, default=0, help="the card, as nvidia-smi counts")
     arguments = parser.parse_args()
     joules = energy_meter(arguments.nvml_index)

@@ -198,30 +198,28 @@ def _prefill(plan: "Plan") -> dict[int, float]:
     return {n: n / prompt_seconds(n, capacity, plan.seconds) for n in lengths}
 
 
-def _depths(plan: "Plan") -> list[dict[str, float]]:
-    """The last is the end of the context. The prefill is of the tokens just before each."""
+def at_depth(plan: "Plan", depth: int) -> dict[str, float]:
+    """The prefill is of the tokens just before it."""
     from ntransformer.decoding.shares import prompt_seconds
     from ntransformer.planning.cost import Step, far_bytes, frames_read
 
-    capacity, found = plan.placement.capacity, []
-    for depth in (*(n for n in _DEPTHS if n < capacity.context), capacity.context):
-        step, tokens = Step(1, depth - 1), min(depth, capacity.rows)
-        there = plan.for_step(step)
-        prefill = prompt_seconds(tokens, capacity, plan.seconds, depth - tokens)
-        kv = frames_read(plan.placement, step) * plan.placement.work.frames.nbytes
-        found.append(
-            {
-                "depth": depth,
-                "decode_tok_s": 1 / plan.cost(*step).seconds,
-                "prefill_tok_s": tokens / prefill,
-                "kv_bytes": kv,
-                "kv_over_link_bytes": far_bytes(there.placement, step),
-                "vram_bytes": there.vram_bytes,
-                "ram_bytes": there.ram_bytes,
-                "disk_bytes": there.disk_bytes,
-            }
-        )
-    return found
+    capacity, step = plan.placement.capacity, Step(1, depth - 1)
+    there, tokens = plan.for_step(step), min(depth, capacity.rows)
+    return {
+        "depth": depth,
+        "decode_tok_s": 1 / plan.cost(*step).seconds,
+        "prefill_tok_s": tokens / prompt_seconds(tokens, capacity, plan.seconds, depth - tokens),
+        "kv_bytes": frames_read(plan.placement, step) * plan.placement.work.frames.nbytes,
+        "kv_over_link_bytes": far_bytes(there.placement, step),
+        "vram_bytes": there.vram_bytes,
+        "ram_bytes": there.ram_bytes,
+        "disk_bytes": there.disk_bytes,
+    }
+
+
+def _depths(plan: "Plan") -> list[dict[str, float]]:
+    context = plan.placement.capacity.context
+    return [at_depth(plan, depth) for depth in (*(n for n in _DEPTHS if n < context), context)]
 
 
 def _by_depth(plan: "Plan") -> str:
