@@ -19,7 +19,7 @@ class Layers:
     def __init__(
         self, rig, rng, kv_type="f16", *, heads=4, kv_heads=2, head_size=64,
         rotated=None, layers=1, sequences=1, context=160, rows=130, window=None, sinks=False,
-        temperature=(), latent=0, extent=0,
+        temperature=(), latent=0, extent=0, widest_group=0,
     ):  # fmt: skip
         sketch, self._rng, self._kv_type = Sketch(32), rng, kv_type
         self._rope = Rope(rotated or head_size, 1e4)
@@ -32,6 +32,9 @@ class Layers:
             dst = sketch.value(heads * kv.value_size)
             bias = sketch.input(heads * (extent + 1)) if extent else None
             ops.append(sketch.add(Attention(qkv, angles, dst, heads, kv, state, *held, bias=bias)))
+        if widest_group:
+            qkv, dst = (sketch.input((widest_group + n) * head_size) for n in (2, 0))
+            sketch.add(Attention(qkv, angles, dst, widest_group, KvState(1, head_size), layers, 1))
         self._program = sketch.program()
         self.pages = rng.permutation(sequences * pages_for(context)).reshape(sequences, -1)
         capacity = Capacity(rows, 1, sequences, context, self.pages.size, kv_type)
@@ -179,6 +182,14 @@ def test_ragged_batches(rig, rng, kv_type):
     layers.step(span(16, 1, 2), span(0, 41, 4), span(70, 1, 0), span(1, 18, 1), span(33, 2, 3))
     layers.step(span(71, 1, 0), span(19, 1, 1), span(17, 1, 2), span(35, 1, 3), span(41, 1, 4))
     layers.step(span(72, 1, 0), span(20, 1, 1), span(18, 1, 2))
+
+
+def test_tiles_that_were_cut_for_another_layers_wider_group(rig, rng):
+    layers = Layers(rig, rng, sequences=3, window=40, widest_group=8)
+    layers.step(layers.span(0, 67), layers.span(0, 9, 1), layers.span(0, 33, 2))
+    parents = random_tree(rng, 37)
+    layers.step(layers.span(67, 1), layers.span(9, 37, 1, parents), layers.span(33, 16, 2))
+    layers.step(layers.span(68, 37, 0, parents))
 
 
 def test_reused_pages_hide_their_old_tokens(rig, rng):

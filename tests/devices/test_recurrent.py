@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from ntransformer.devices.cuda import recurrent
 from ntransformer.program.batch import Batch, Capacity, Replay, Span
 from ntransformer.program.memory import RecurrentLayout
 from ntransformer.program.ops import Convolve, DeltaRule, Norm, Recall, Remember
@@ -151,6 +152,24 @@ def test_chunks_give_the_same_bits(rig, rng):
     pieces = [layer.step(chain(1, a, b - a), x=x[a:b]) for a, b in ((0, 1), (1, 3), (3, 21))]
     np.testing.assert_array_equal(np.vstack(pieces), whole)
     np.testing.assert_array_equal(layer.state(1), layer.state(0))
+
+
+@pytest.mark.parametrize("shares", [2, 4])
+def test_a_walk_that_is_divided_gives_the_same_bits(rig, shares, monkeypatch):
+    """Beside a tree, with checkpoints in the first segment, in a later one, and close together."""
+    monkeypatch.setattr(recurrent, "_shares", lambda op, traits: shares)
+    parents, found = TREES["by_levels"], []
+    for long_walk in (CAPACITY.rows, 2):
+        monkeypatch.setattr(recurrent, "LONG_WALK", long_walk)
+        layer = Layer(rig, np.random.default_rng(3), *SMALL)
+        layer.step(chain(0, 0, 3), chain(1, 0, 1))
+        layer.step(tree(1, 1, parents[:5], 20))
+        prompt = chain(0, 3, 61, [(5, 3), (40, 4), (41, 5)])
+        results = layer.step(prompt, tree(1, 1, parents, 20, known=5))
+        layer.replay(Replay(1, (20, 21, 23, 26, 28, 30)))
+        found.append([results, *map(layer.state, (0, 1, 3, 4, 5))])
+    for whole, divided in zip(*found, strict=True):
+        np.testing.assert_array_equal(divided, whole)
 
 
 def check_paths(rig, layer, length, parents, journal, x, results, nodes):

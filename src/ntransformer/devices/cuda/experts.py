@@ -77,7 +77,7 @@ def launches(
                 is_sorted = True
                 yield Launch(SORT, (1, 1, 1), SORT_THREADS, 8 * SORT_THREADS, packed)
             yield linear.stage(choices, packed)
-            grid = (tiles, split.blocks[0], 1)
+            grid = (split.blocks[0], tiles, 1)
         yield Launch(split.kernel, grid, split.threads, split.shared_bytes, packed)
 
 

@@ -43,6 +43,14 @@ class Traits:
     dependent_launch: bool
     """Whether a kernel may start while the one before it drains (Hopper and later)."""
 
+    def spreading(self, blocks: int) -> int:
+        """Shared memory that keeps an SM from taking more than its share of so many blocks.
+
+        A kernel that starts early would crowd onto the SMs that fall free first.
+        """
+        share = -(-blocks // self.multiprocessors)
+        return self.shared_bytes // (share + 1) + 1024 if self.dependent_launch else 0
+
 
 @dataclass(frozen=True, slots=True)
 class Memory:

@@ -132,7 +132,8 @@ def launches(
         if staging and staging != staged:
             staged = staging
             yield _stage_narrow(job, padded, packed) if narrowed else stage(tokens, packed)
-        shared = split.shared_bytes and max(split.shared_bytes, _spreading(split, traits))
+        spreading = traits.spreading(math.prod(split.grid))
+        shared = split.shared_bytes and max(split.shared_bytes, spreading)
         yield Launch(split.kernel, split.grid, split.threads, shared, packed)
 
 
@@ -281,15 +282,6 @@ def _matvec_float(job: Job, tokens: int) -> Split:
 
 def _macros(tiling: Tiling | NarrowTiling) -> list[tuple[str, int]]:
     return [(name.upper(), value) for name, value in asdict(tiling).items()]
-
-
-def _spreading(split: Split, traits: Traits) -> int:
-    """Shared memory that keeps an SM from taking more than its share of the blocks.
-
-    A kernel that starts early would crowd onto the SMs that fall free first.
-    """
-    share = -(-math.prod(split.grid) // traits.multiprocessors)
-    return traits.shared_bytes // (share + 1) + 1024 if traits.dependent_launch else 0
 
 
 def _share_out(job: Job, blocks: int) -> list[int]:

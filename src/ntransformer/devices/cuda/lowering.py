@@ -10,7 +10,7 @@ from ctypes import sizeof
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ntransformer.devices.cuda import attention, experts, linear
+from ntransformer.devices.cuda import attention, experts, linear, recurrent
 from ntransformer.devices.cuda.gpu import STRUCTS, Kernel, Launch, Traits
 from ntransformer.devices.cuda.states import REPLAY
 from ntransformer.devices.cuda.step import Sections, Shape
@@ -58,6 +58,8 @@ def kernels_for(program: Program, capacity: Capacity, traits: Traits) -> set[Ker
                 found.add(attention.store_kernel(op, capacity))
             case ops.Index():
                 found.add(attention.index_kernel(op, capacity))
+            case ops.DeltaRule():
+                found.update(recurrent.delta_kernels(op, traits))
             case ops.Linear():
                 shapes = ((weight.type, weight.shape) for weight in op.weights)
                 linears[op.activation, op.src.per_output, *map(bool, op.multipliers), *shapes] = op
@@ -148,6 +150,8 @@ class _Step:
                 return self._experts(op, rows)
             case ops.Attention() | ops.StoreKv() | ops.Index():
                 return self._attention(op)
+            case ops.DeltaRule():
+                return self._delta_rule(op, rows)
         return (self._only_launch(op, rows),)
 
     def _only_launch(self, op: Op, rows: int) -> Launch:
@@ -198,8 +202,6 @@ class _Step:
                 return self._distance_bias(op, rows)
             case ops.Convolve() | ops.PoolKey() | ops.Recall() | ops.Remember():
                 return self._history(op)
-            case ops.DeltaRule():
-                return self._delta_rule(op)
             case ops.Route():
                 return self._route(op, rows)
             case ops.CombineExperts():
@@ -243,10 +245,11 @@ class _Step:
         return bytes(struct(**{k: self._address(v) for k, v in {**operands, **fields}.items()}))
 
     def _launch(
-        self, op: Op, grid: tuple[int, int], threads: int, shared: int, /, **fields: object
+        self, op: Op, grid: tuple[int, ...], threads: int, shared: int, /, **fields: object
     ) -> Launch:
         arguments = self._arguments(getattr(STRUCTS, type(op).__name__), op, fields)
-        return Launch(_kernel(op), (*grid, 1), threads, shared, arguments)
+        x, y, z, *_ = (*grid, 1)
+        return Launch(_kernel(op), (x, y, z), threads, shared, arguments)
 
     def _by_value(self, op: Op, rows: int, /, **fields: object) -> Launch:
         """A thread for each value of `dst`."""
@@ -373,19 +376,18 @@ class _Step:
             width=width,
         )
         threads = SIZES["HISTORY_THREADS"]
-        grid = (-(-width // threads), self.shape.walks)
+        grid = (-(-width // threads), self.shape.walks, recurrent.segments(self.shape))
         return self._launch(op, grid, threads, 0, history=history)
 
-    def _delta_rule(self, op: ops.DeltaRule) -> Launch:
+    def _delta_rule(self, op: ops.DeltaRule, rows: int) -> Iterator[Launch]:
         fields = {
             "state": self._recurrent(op.state),
             "gates": self._address(op.gates) + 4 * (op.gates.width - op.dst.width - 2 * op.heads),
             "gates_width": op.gates.width,
             "epsilon": op.norm.epsilon,
         }
-        tokens, size = SIZES["DELTA_TOKENS"], op.head_size
-        threads, shared = tokens * size // 4, tokens * (5 * 4 * size + 16)
-        return self._launch(op, (op.heads, self.shape.walks), threads, shared, **fields)
+        arguments = self._arguments(STRUCTS.DeltaRule, op, fields | {"rows": rows})
+        return recurrent.delta_launches(op, self.shape, arguments, self.within.traits)
 
     def _route(self, op: ops.Route, rows: int) -> Launch:
         fields = {"experts": op.logits.width, "used": op.used, "width": op.src.width}
@@ -456,8 +458,6 @@ def _kernel(op: Op) -> Kernel:
             defines["READ_WEIGHT"] = f"from_{op.weight.type.name}"
         case ops.PoolKey():
             defines = {"BLOCK": op.block}
-        case ops.DeltaRule():
-            defines = {"HEAD_SIZE": op.head_size}
         case ops.CombineExperts():
             defines = {"USED": op.choices.width // 2}
     return Kernel(re.sub(r"\B([A-Z])", r"_\1", type(op).__name__).lower(), tuple(defines.items()))

@@ -115,6 +115,7 @@ class StepWriter:
                     tree_at=len(tables),
                     frames_at=first_page,
                     listed_pages=len(listed.pages),
+                    number=skip // tile_tokens,
                 )
                 tiles.append(tile)
             if span.parents is not None:
@@ -125,7 +126,7 @@ class StepWriter:
                 positions += range(span.start, span.start + count)
 
         walks = list(self._walks(batch.spans, tables)) if self._states.layout.slot_bytes else []
-        if walks:
+        if walks and decoding:
             # Two counts only, so that trees of one size share their graphs.
             most = len(tiles) if len(walks) <= len(tiles) else len(positions)
             walks += [STRUCTS.Walk()] * (most - len(walks))

@@ -68,6 +68,12 @@ KERNEL(THREADS, BLOCKS) attention(BY_VALUE Attention op) {
         tile.first_token += tile_index % op.tile_tokens, tile.tokens = 1;
         tile.chain_length = op.chosen[(u64)tile.first_token * op.chosen_width];
         tile.start = tile.chain_length - 1;
+    } else if (!STORES) {
+        // Tiles are cut for the model's widest group, so a layer with a narrower one joins several.
+        const int joined = ROWS / GROUP / op.tile_tokens;
+        if (tile.number % joined) return;
+        for (int n = 1; n < joined && tile_index + n < (int)gridDim.x && op.tiles[tile_index + n].number == tile.number + n; n++)
+            tile.tokens += op.tiles[tile_index + n].tokens;
     }
     const int lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
     const int warp = warp_index() / COLUMN_WARPS, share = warp_index() % COLUMN_WARPS;

@@ -19,7 +19,7 @@ struct Attention {
     const float* chosen;
     const float* bias;
     int chosen_width;
-    int tile_tokens;  // The most in a tile, for the kernels that have a block for each token.
+    int tile_tokens;  // The most in a tile.
     int heads;
     int kv_heads;
     int qkv_heads;  // All that a row of `qkv` has.

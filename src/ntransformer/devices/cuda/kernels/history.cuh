@@ -1,5 +1,6 @@
 // Takes a `History` of LENGTH rows along a walk.
-// Split:  a thread per channel and walk.   Limit: latency.
+// Split:  a thread per channel, walk and segment of a chain. The first segment alone touches the
+//         slots, since the one that it reads may be the one that is written.   Limit: latency.
 #pragma once
 #include "recurrent.cuh"
 
@@ -20,7 +21,9 @@ template <int LENGTH, bool KEEPS, class Visit>
 DEVICE void walk_history(const History& op, Visit visit) {
     const int channel = own_channel();
     const Walker walk(op.state, channel);
-    if (!walk.length || channel >= op.width) return await_previous_kernel();
+    const int segment = walk.journal || gridDim.z == 1 ? walk.length : most(LENGTH, divide_up(walk.length, gridDim.z));
+    const int own_first = blockIdx.z * segment, own_end = least(own_first + segment, walk.length);
+    if (own_first >= walk.length || channel >= op.width) return await_previous_kernel();
     float inputs[LENGTH + 1] = {};
     const auto push = [&](float value) {
 #pragma unroll
@@ -29,11 +32,15 @@ DEVICE void walk_history(const History& op, Visit visit) {
     };
 #pragma unroll
     for (int age = 0; age < LENGTH; age++)
-        if (walk.source) inputs[age + 1] = walk.in_slot(walk.source)[age * op.width];
+        if (walk.source && !own_first) inputs[age + 1] = walk.in_slot(walk.source)[age * op.width];
     for (int step = most(0, walk.journaled - LENGTH); step < walk.journaled; step++) push(walk.in_journal(step)[channel]);
     await_previous_kernel();
     allow_next_kernel();
 
+    const auto value_of = [&](int token) { return op.src ? op.src[(u64)token * op.src_width + channel] : 0; };
+    const auto skip = [&](int first, int end) {
+        for (int step = most(first, end - LENGTH); step < end; step++) push(value_of(walk.token(step)));
+    };
     constexpr int BATCH = 8;
     const auto advance = [&](int first, int end) {
         for (; first < end; first += BATCH) {
@@ -42,7 +49,7 @@ DEVICE void walk_history(const History& op, Visit visit) {
 #pragma unroll
             for (int i = 0; i < BATCH; i++) tokens[i] = walk.token(least(first + i, end - 1));
 #pragma unroll
-            for (int i = 0; i < BATCH; i++) ahead[i] = op.src ? op.src[(u64)tokens[i] * op.src_width + channel] : 0;
+            for (int i = 0; i < BATCH; i++) ahead[i] = value_of(tokens[i]);
             if (!walk.journal && first + BATCH <= end) {
                 // Without branches, a prompt's tokens overlap.
 #pragma unroll
@@ -59,7 +66,9 @@ DEVICE void walk_history(const History& op, Visit visit) {
             }
         }
     };
-    walk.run(advance, [&](float* stored) {
+    if (own_first) return skip(0, own_first), advance(own_first, own_end);
+    const auto cross = [&](int first, int end) { advance(first, least(end, own_end)), skip(most(first, own_end), end); };
+    walk.run(cross, [&](float* stored) {
 #pragma unroll
         for (int age = 0; KEEPS && age < LENGTH; age++) stored[age * op.width] = inputs[age + 1];
     });

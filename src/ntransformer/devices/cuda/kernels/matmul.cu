@@ -30,6 +30,10 @@ struct Tile {
     static constexpr int TEAM_BYTES = GAP + SLICES * SLICE_ROOM + STAGES * INPUT_BYTES;
 };
 
+// Blocks that run together share what would not stay in L2: the weights, or the many choices' inputs.
+DEVICE int row_block() { return EXPERTS ? blockIdx.x : blockIdx.y; }
+DEVICE int token_block() { return EXPERTS ? blockIdx.y : blockIdx.x; }
+
 // A step's copies are issued in this many phases, between the sums. In one burst they would fill
 // the load queue and stall every warp at once.
 constexpr int PHASES = 3;
@@ -51,7 +55,7 @@ DEVICE void multiply(const Linear& op, const Part& part) {
     const int thread = threadIdx.x % THREADS, lane = thread % 32, g = lane / 4, t = lane % 4;
     const int warp = warp_index() % WARPS, team = TEAMS == 1 ? 0 : warp_index() / WARPS;
     const int units = op.columns / 32, row_bytes = units / T::UNITS * T::BYTES, steps = divide_up(units, 4);
-    const int first_fragment = (blockIdx.y - part.first_block) * (ROWS / 16), first_token = blockIdx.x * TOKENS;
+    const int first_fragment = (row_block() - part.first_block) * (ROWS / 16), first_token = token_block() * TOKENS;
     const int warp_row = warp % ROW_WARPS * 16 * ROW_TILES, warp_token = warp / ROW_WARPS * 16 * TOKEN_TILES;
 
     u8* shared = shared_memory();
@@ -228,10 +232,10 @@ DEVICE void multiply(const Linear& op, const Part& part) {
 KERNEL(TEAMS * THREADS, BLOCKS_PER_SM) matmul(BY_VALUE Linear op) {
 #if EXPERTS
     await_previous_kernel();
-    const int expert = Sorted(op).expert_of_tile[blockIdx.x];
+    const int expert = Sorted(op).expert_of_tile[token_block()];
     if (expert >= 0) multiply<TYPE>(op, part_of_expert(op, expert));
 #else
-    const Part& part = part_of(op, blockIdx.y);
+    const Part& part = part_of(op, row_block());
 #ifdef SECOND_TYPE
     if (part.is_second_type) return multiply<SECOND_TYPE>(op, part);
 #endif

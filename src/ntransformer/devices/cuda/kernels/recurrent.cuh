@@ -40,6 +40,9 @@ struct Walker : Walk {
 DEVICE constexpr int journal_quads(int head_size) { return head_size / 2 + 1; }
 
 // The one way that a `DeltaState` changes, so that a replay gives the bits of a chain.
+DEVICE float corrected(float value, float kept, float key, float by) { return fmaf(key, by, value * kept); }
+
 DEVICE Float4 corrected(Float4 row, float kept, float key, Float4 by) {
-    return {fmaf(key, by.x, row.x * kept), fmaf(key, by.y, row.y * kept), fmaf(key, by.z, row.z * kept), fmaf(key, by.w, row.w * kept)};
+    return {corrected(row.x, kept, key, by.x), corrected(row.y, kept, key, by.y), corrected(row.z, kept, key, by.z),
+            corrected(row.w, kept, key, by.w)};
 }

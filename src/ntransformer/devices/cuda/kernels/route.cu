@@ -1,5 +1,6 @@
 // Chooses each token's experts, and gives the host the token and the choices if it wants them.
-// Split:  a block per token, a thread per expert. An expert's place is the number that beat it.
+// Split:  a block per token, a thread per expert. An expert's place is the number that beat it,
+//         and only those are compared that are no worse than the `used`th best of the lanes' best.
 // Needs:  at most 512 experts, and 32 in use.   Limit: latency.
 #include "common.cuh"
 #include "ptx_system.cuh"
@@ -26,14 +27,15 @@ constexpr int ROUTE_THREADS = 512;
 
 struct RouteShared {
     float keys[ROUTE_THREADS], scores[ROUTE_THREADS], of_group[ROUTE_THREADS];
-    int chosen[32];
+    int candidates[ROUTE_THREADS], chosen[32];
+    u32 count;
 };
 
 KERNEL(ROUTE_THREADS, 1) route(BY_VALUE Route op) {
     await_previous_kernel();
     allow_next_kernel();
     const int token = blockIdx.x, expert = threadIdx.x, lane = threadIdx.x % 32;
-    auto& [keys, scores, of_group, chosen] = *(RouteShared*)shared_memory();
+    auto& [keys, scores, of_group, candidates, chosen, count] = *(RouteShared*)shared_memory();
     if (op.posted_inputs)
         for (int at = threadIdx.x; at < op.width / 4; at += ROUTE_THREADS)
             ((Float4*)op.posted_inputs)[token * (op.width / 4) + at] = ((const Float4*)op.src)[token * (op.width / 4) + at];
@@ -43,14 +45,18 @@ KERNEL(ROUTE_THREADS, 1) route(BY_VALUE Route op) {
     float score = sigmoid(logit);
     if (!op.sigmoid) {
         float top = minus_infinity(), sum = 0;
+#pragma unroll 8
         for (int at = lane; at < op.experts; at += 32) top = max_or_nan(top, logits[at]);
-        top = max_lanes(top);
-        for (int at = lane; at < op.experts; at += 32) sum += expf(logits[at] - top);
-        score = expf(logit - top) / sum_lanes(sum);
+        of_group[expert] = score = expf(logit - max_lanes(top));
+        sync_block();
+#pragma unroll 8
+        for (int at = lane; at < op.experts; at += 32) sum += of_group[at];
+        score /= sum_lanes(sum);
     }
     // A NaN must not upset the order, which makes addresses. It reaches the weights instead.
     float key = op.bias ? score + op.bias[least(expert, op.experts - 1)] : op.groups > 1 ? score : logit;
     keys[expert] = key = fmaxf(key, minus_infinity()), scores[expert] = score;
+    if (expert == 0) count = 0;
     sync_block();
     if (op.groups > 1) {
         const int size = op.experts / op.groups, group = least(expert / size, op.groups - 1);
@@ -68,11 +74,23 @@ KERNEL(ROUTE_THREADS, 1) route(BY_VALUE Route op) {
 
     if (op.imposed) {
         if (expert < op.used) chosen[expert] = op.imposed[token * op.used + expert];
-    } else if (expert < op.experts) {
-        int place = 0;
+    } else {
+        float best = minus_infinity();
 #pragma unroll 8
-        for (int other = 0; other < op.experts; other++) place += other < expert ? keys[other] >= key : keys[other] > key;
-        if (place < op.used) chosen[place] = expert;
+        for (int at = lane; at < op.experts; at += 32) best = fmaxf(best, keys[at]);
+        int better = 0;
+#pragma unroll
+        for (int other = 0; other < 32; other++) better += as_float(shuffle(as_bits(best), other)) > key;
+        const bool is_candidate = expert < op.experts && better < op.used;
+        if (is_candidate) candidates[atomic_add(&count, 1)] = expert;
+        sync_block();
+        int place = 0;
+#pragma unroll 4
+        for (u32 i = 0; is_candidate && i < count; i++) {
+            const int other = candidates[i];
+            place += other < expert ? keys[other] >= key : keys[other] > key;
+        }
+        if (is_candidate && place < op.used) chosen[place] = expert;
     }
     sync_block();
 

@@ -14,7 +14,7 @@ struct alignas(8) Tile {
     int tree_at;       // In the step's tables: (enter, leave, depth) for each node of its tree...
     int frames_at;     // ...and, in units of 8 bytes, the address of each page's first frame.
     int listed_pages;  // So much further on are those of the next part.
-    int padding;
+    int number;        // Among the tiles of its sequence.
 };
 
 // Nodes that the recurrent ops take one after the other: a chain's new tokens, or a tree's path from
