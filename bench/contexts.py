@@ -21,6 +21,7 @@ from time import perf_counter
 import peer
 from desktop import EXPERT_CACHE, synthesized
 
+from ntransformer.cache.recurrent import SLACK
 from ntransformer.cli.plan import at_depth
 from ntransformer.decoding import sequence as decoding
 from ntransformer.engine.core import Engine
@@ -59,9 +60,11 @@ class Chat:
         reply(self._engine, tokens(512, 1), settling)
 
     def read_to(self, depth: int) -> dict[str, float]:
-        rows = min(depth, self._plan.placement.capacity.rows)
+        # A hybrid may read a few tokens again, and they are to fit in the same pass.
+        capacity = self._plan.placement.capacity
+        rows = min(depth, capacity.rows - SLACK * bool(capacity.states))
         if depth > rows:
-            self._read(depth - rows - 2)
+            self._read(depth - rows)
         prefill = self._read(depth)
         return {"rows": rows, "prompt": depth / self._seconds, "prefill": prefill}
 
@@ -78,13 +81,9 @@ class Chat:
         self._engine.close()
 
     def _read(self, depth: int) -> float:
-        """Returns the speed. Two tokens more are then in the KV.
-
-        What a wide pass has borrowed is filled again before the second token, and that counts.
-        """
+        """Returns the speed."""
         prompt = self._text + tokens(depth - len(self._text), depth)
-        sequence, (first, second, third) = reply(self._engine, prompt, 3)
-        seconds = max(first, 2 * second - third) if self._plan.placement.experts else first
+        sequence, (seconds,) = reply(self._engine, prompt, 1)
         self._text, self._seconds = list(sequence.tokens), self._seconds + seconds
         return (depth - sequence.stats.cached_tokens) / seconds
 

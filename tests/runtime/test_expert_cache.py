@@ -236,43 +236,53 @@ def test_a_wide_pass_is_dealt_through_its_stages(many, target, monkeypatch, cpu_
             before = hand_off.fetched_bytes
             found.append(step(runner, first, rows, routing(rows)))
             was_dealt.append(hand_off.fetched_bytes > before)
-        store = runner.weights.experts
-        assert np.count_nonzero(store.vram) == sum(each.pool.vram for each in store.slots)
     assert was_dealt == [True, False, False, False, True, False]
     check(np.concatenate(found), np.concatenate(expected))
 
 
 @cuda_targets
-def test_a_wide_pass_borrows_the_cache_and_leaves_it_warm(many, target):
+def test_a_wide_pass_borrows_the_cache_for_nothing_and_it_fills_again(many, target, monkeypatch):
+    """Swaps in between move experts into the lent slots and out of them."""
+    monkeypatch.setattr(Plan, "most_refills", lambda plan, pool: -(-pool.lent // 3))
     favourites = Routing(*[np.tile(np.int32([62, 63]), (LAYERS, 20, 1))] * 2)
-    passes = [(0, 20, favourites), (20, 1, always(62, 63)), (21, 12, None), (33, 9, None)]
-    passes += [(42, 2, None), (44, 1, None)]
+    passes = [(0, 20, favourites), *((n, 1, always(62, 63)) for n in range(20, 24))]
+    passes += [(n, 1, always(60, 61)) for n in range(24, 30)] + [(30, 12, None), (42, 2, None)]
     with closing(start(many, target, 1)) as runner:
         expected = [step(runner, *each) for each in passes]
     with closing(lending(many, target)) as runner:
-        store, hits = runner.weights.experts, []
-        for each, logits in zip(passes, expected, strict=True):
+        store, link, hits, empty, evicted = runner.weights.experts, runner.device.link, [], [], []
+        lender, copy_back = store.slots[0], link.copy_back
+        monkeypatch.setattr(link, "copy_back", lambda *a: (evicted.append(rows), copy_back(*a)))
+        for (first, rows, routing), logits in zip(passes, expected, strict=True):
             before = runner.expert_uses
-            assert_same_bits(step(runner, *each), logits)
+            assert_same_bits(step(runner, first, rows, routing), logits)
             hits.append(runner.expert_uses.since(before).vram)
-            assert ((store.vram != 0) ^ (store.ram != 0)).all()
-        assert hits[:2] == [0, USED * len(store.slots[0].pool.ops)]
-        assert np.count_nonzero(store.vram) == sum(each.pool.vram for each in store.slots)
+            empty.append(store.vacancies(lender))
+            twice = np.flatnonzero((store.vram != 0) & (store.ram != 0))
+            assert (store.vram | store.ram).all()
+            assert set(twice) == set(store.held_twice(lender))
+    assert hits[0] == 0 and hits[3] >= USED * len(lender.pool.ops) <= hits[10]
+    assert empty[0] == lender.pool.lent > empty[2] > empty[3] > empty[4] == 0 < empty[-2]
+    assert set(evicted) <= {1, 2}
 
 
 @cuda_targets
 @pytest.mark.slow_if_emulated
-@pytest.mark.parametrize("method", ["copy_back", "copy"])
-def test_ctrl_c_while_a_loan_is_taken_or_repaid(many, target, monkeypatch, method):
+@pytest.mark.parametrize("interrupted", range(4))
+def test_ctrl_c_while_a_loan_is_taken_or_repaid(many, target, monkeypatch, interrupted):
+    passes = [(0, 12), (12, 1), (13, 1), (14, 12), (26, 1)]
     with closing(start(many, target, 1)) as runner:
-        expected = [step(runner, 0, 12), step(runner, 12, 1)]
+        expected = [step(runner, *each) for each in passes]
     with closing(lending(many, target)) as runner:
-        link, found = runner.device.link, []
-        for first, rows in ((0, 12), (12, 1)):
-            with monkeypatch.context() as patch, suppress(KeyboardInterrupt):
-                patch.setattr(link, method, interrupt_at(5, getattr(link, method)))
-                step(runner, first, rows)
-            found.append(step(runner, first, rows))
+        store, found = runner.weights.experts, []
+        for number, each in enumerate(passes):
+            # A pass copies experts in, enters them at its end, and a wide one takes them out.
+            owner, method = (runner.device.link, "copy") if number < 2 else (store, "set_vram")
+            if number == interrupted:
+                with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+                    patch.setattr(owner, method, interrupt_at(2, getattr(owner, method)))
+                    step(runner, *each)
+            found.append(step(runner, *each))
     assert_same_bits(np.concatenate(found), np.concatenate(expected))
 
 

@@ -12,7 +12,7 @@ from ntransformer.planning.pinning import as_copied
 from ntransformer.planning.placement import Placement, Tier
 from ntransformer.planning.rates import KERNEL_SECONDS, Rates
 from ntransformer.planning.tiering import spread
-from ntransformer.planning.work import Work
+from ntransformer.planning.work import Attending, Work
 from ntransformer.program.batch import PAGE_SIZE
 from ntransformer.program.ops import Group
 
@@ -22,12 +22,13 @@ STEP_SECONDS, SERVING_SECONDS = 2e-4, 3e-4
 FFN_HAND_OFF_SECONDS = 2.5e-4
 """Passing activations to the CPU and back, and starting both again from cold caches."""
 
-ATTENTION_QUERIES, RECURRENT_ROWS = 70, 4
+ATTENTION_QUERIES, RECURRENT_ROWS = 90, 4
 """So many more queries of a key take a GPU as long as reading it again, and so many more rows of
-a sequence as long as reading its states."""
+a sequence as long as reading its states. Attention never multiplies faster than a matmul."""
 
-DELTA_ROW_SECONDS = 7e-7
-"""A sequence's rows go through a recurrent layer one after the other, however idle the card is."""
+DELTA_ROW_SECONDS, DIVIDED_ROW_SECONDS, DIVIDED_ROWS = 7e-7, 3e-7, 32
+"""A sequence's rows go through a recurrent layer one after the other, however idle the card is.
+From so many on, more of the card takes part."""
 
 WIDENING = 1.22
 """What many queries take with Q8_0 KV. One takes as long as with F16."""
@@ -78,7 +79,7 @@ def cost(
     work, step, rates = placement.work, Step(rows, depth, sequences), as_copied(placement, rates)
     shares = [placement.matrix_bytes(group.ops) for group in offloaded]
     dense = _dense(placement, rates, step, shares, far_bytes(placement, step))
-    return _with_experts(dense, placement, work, rates, rows, dealing)
+    return _with_experts(dense, placement, work, rates, step, dealing)
 
 
 def frames_read(placement: Placement, step: Step) -> int:
@@ -112,7 +113,7 @@ def draft_cost(
         far_bytes(placement, step) * layers / max(1, work.frames.page_bytes) / far_rate(rates)
     )
     dense = Cost(seconds, seconds, "vram" if on_gpu else "cpu", 0, 0, 0)
-    return _with_experts(dense, placement, work, rates, step.rows, dealing)
+    return _with_experts(dense, placement, work, rates, step, dealing)
 
 
 def offloadable(placement: Placement) -> list[Group]:
@@ -169,22 +170,29 @@ def _beside_weights(work: Work, rates: Rates, step: Step, on_gpu: bool) -> float
     """Launches, and going through each sequence's KV and recurrent states."""
     sequences = min(step.sequences, step.rows)
     rows = step.rows / sequences
-    depth = step.depth + int(rows - 1) // 2
-    seconds = 0.0
-    for each in work.attending:
-        if on_gpu:
-            more = (rows - 1) * each.queries / ATTENTION_QUERIES
-            more *= WIDENING if each.token_bytes < each.widened_bytes else 1
-            token = each.widened_bytes * (1 + more) / rates.vram
-        else:
-            token = each.token_bytes / rates.cpu_at(rows * each.queries)
-        seconds += each.kv.visible(depth) * token
+    seconds = sum(_attending(each, rates, step, on_gpu) for each in work.attending)
     if not on_gpu:
-        return sequences * (seconds + work.state_bytes * (1 + rows) / rates.cpu)
+        return seconds + sequences * work.state_bytes * (1 + rows) / rates.cpu
     states = sequences * work.state_bytes / rates.vram
-    further_row = max(states / RECURRENT_ROWS, work.delta_rules * DELTA_ROW_SECONDS)
-    seconds = sequences * seconds + 2 * states + (rows - 1) * further_row
+    if rows < DIVIDED_ROWS:
+        further_row = max(states / RECURRENT_ROWS, work.delta_rules * DELTA_ROW_SECONDS)
+    else:
+        further_row = sequences * work.delta_rules * DIVIDED_ROW_SECONDS
+    seconds += 2 * states + (rows - 1) * further_row
     return seconds + work.kernels * KERNEL_SECONDS + STEP_SECONDS
+
+
+def _attending(layers: Attending, rates: Rates, step: Step, on_gpu: bool) -> float:
+    sequences = min(step.sequences, step.rows)
+    rows = step.rows / sequences
+    if on_gpu:
+        # Two bytes of a key or a value are one product for each query.
+        query = max(1 / (ATTENTION_QUERIES * rates.vram), 1 / (2 * rates.arithmetic))
+        query *= WIDENING if layers.token_bytes < layers.widened_bytes else 1
+        token = layers.widened_bytes * (1 / rates.vram + (rows - 1) * layers.queries * query)
+    else:
+        token = layers.token_bytes / rates.cpu_at(rows * layers.queries)
+    return sequences * layers.kv.visible(step.depth + int(rows - 1) // 2) * token
 
 
 def _dense(
@@ -222,12 +230,12 @@ def _dense(
 
 
 def _with_experts(
-    dense: Cost, placement: Placement, work: Work, rates: Rates, rows: int, dealing: Dealing | None
+    dense: Cost, placement: Placement, work: Work, rates: Rates, step: Step, dealing: Dealing | None
 ) -> Cost:
     """They are chosen too late to be copied ahead, so their time adds to that of the rest."""
     if not work.expert_layers:
         return dense
-    own = expert_cost(placement, work.expert_layers, rates, rows, dealing)
+    own = expert_cost(placement, work.expert_layers, rates, step.rows, dealing)
     hits, disk = own.vram / rates.vram, (dense.disk_bytes + own.disk) / rates.disk
     floor = max(hits, own.cpu / rates.ram, own.link / rates.link)
     floor = max(dense.floor_seconds, floor) if own.overlapped else dense.floor_seconds + floor
@@ -236,7 +244,7 @@ def _with_experts(
     bottleneck = pipe if own.seconds > max(dense.seconds, hits) else dense.bottleneck
     if own.overlapped:
         bottleneck = "link" if own.overlapped > seconds else dense.bottleneck
-    seconds = max(seconds, own.overlapped) + own.before
+        seconds = _beside_copies(seconds, own.overlapped, work, rates, step)
     return Cost(
         max(seconds, disk),
         max(floor, disk),
@@ -245,3 +253,12 @@ def _with_experts(
         dense.cpu_bytes + round(own.cpu),
         dense.disk_bytes + round(own.disk),
     )
+
+
+def _beside_copies(seconds: float, copies: float, work: Work, rates: Rates, step: Step) -> float:
+    """The link runs only a layer ahead, so a long attention hides no other layer's copies."""
+    full = [each for each in work.attending if not each.kv.window]
+    attending = sum(_attending(each, rates, step, True) for each in full)
+    share = min(1, sum(each.layers for each in full) / len(work.expert_layers))
+    rest = seconds - attending
+    return max(share * rest + attending, share * copies) + (1 - share) * max(rest, copies)

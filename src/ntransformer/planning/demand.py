@@ -49,9 +49,10 @@ def skew_of(pool: ExpertPool, rates: Rates) -> float:
     return SKEW_OF_MANY if pool.ops[0].count >= MANY_EXPERTS else SKEW
 
 
-def demand(pool: ExpertPool, rows: int, skew: float) -> Demand:
+def demand(pool: ExpertPool, rows: int, skew: float, *, borrows: bool = False) -> Demand:
+    """The slots that a pass `borrows` held the likely experts as much as any other slots did."""
     op, held = pool.ops[0], (pool.share(pool.vram), pool.share(pool.vram + pool.ram))
-    return _demand(op.count, op.used, rows, skew, *held)
+    return _demand(op.count, op.used, rows, skew, *held, borrows * pool.lent / max(1, pool.vram))
 
 
 def skew_from(count: int, used: int, held: float, hits: float) -> float:
@@ -65,10 +66,13 @@ def skew_from(count: int, used: int, held: float, hits: float) -> float:
 
 
 @lru_cache(4096)
-def _demand(count: int, used: int, rows: int, skew: float, near: float, in_ram: float) -> Demand:
+def _demand(
+    count: int, used: int, rows: int, skew: float, near: float, in_ram: float, lent: float = 0
+) -> Demand:
     chances = _chances(count, used, skew)
     wanted = 1 - (1 - chances) ** rows
     in_vram, nearer = (np.clip(share * count - np.arange(count), 0, 1) for share in (near, in_ram))
+    in_vram *= 1 - lent
     missed, missed_rows = wanted * (1 - in_vram), rows * chances * (1 - in_vram)
     total = max(1e-9, missed.sum())
     # The choices have a fixed total, which takes away the variance that would go with theirs.

@@ -37,7 +37,7 @@ class ExpertPool:
     spare_vram: int = 0
     spare_ram: int = 0
     lent: int = 0
-    """Slots of VRAM that a wide pass borrows. RAM has as many more, for the experts in them."""
+    """Slots of VRAM that a wide pass borrows. The experts in them keep a slot in RAM too."""
     repeats: tuple[Experts, ...] = ()
     """Those that run the experts of one of the `ops` again."""
 
@@ -164,7 +164,7 @@ def fill_vram(program: Program, room: int, share: float = 1.0) -> list[ExpertPoo
 def fill_ram(
     program: Program, pools: Sequence[ExpertPool], room: int, share: float = 1.0
 ) -> list[ExpertPool]:
-    """With what VRAM does not hold, since no expert is held twice."""
+    """With what VRAM does not hold."""
     lacking = [pool.count - pool.vram for pool in pools]
     if not any(lacking):
         return list(pools)

@@ -34,7 +34,7 @@ def wide_capacities(placement: Placement, wanted: Capacity, tokens: int) -> Iter
 
 
 def with_loan(placement: Placement, scratch: int) -> Placement | None:
-    """The largest pool lends that `scratch` and two stages, if RAM has room for what it evicts."""
+    """The largest pool lends that `scratch` and two stages, if RAM can hold those experts too."""
     pools, capacity = placement.experts, placement.capacity
     if placement.uses_disk or not (placement.caches_experts and capacity.borrows(capacity.rows)):
         return None

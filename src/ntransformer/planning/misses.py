@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Container
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +23,9 @@ WAVE_SECONDS = 2e-5
 
 CHOICES_SECONDS = 1.5e-4
 """Reading a router's choices back from the GPU, and starting the copies of its experts."""
+
+GROUPED_SHARE = 0.7
+"""Of a dense matmul's arithmetic, what experts reach: their rows are short, and tiles part full."""
 
 SPARE_WAVES = 1.25
 """There are waves for this many times what the link is expected to take."""
@@ -61,8 +63,6 @@ class ExpertCost(NamedTuple):
     cpu: float = 0.0
     link: float = 0.0
     disk: float = 0.0
-    before: float = 0.0
-    """Seconds for emptying the slots that are lent, and for filling them again."""
 
 
 def expert_cost(
@@ -71,7 +71,7 @@ def expert_cost(
     """With no `dealing`, every miss crosses the link."""
     totals, borrows = np.zeros(len(ExpertCost._fields)), placement.capacity.borrows(rows)
     for pool in placement.experts:
-        wanted = _demand(pool, rates, rows, borrows and dealing is not None)
+        wanted = demand(pool, rows, skew_of(pool, rates), borrows=borrows)
         if not placement.on_gpu:
             cpu, disk = wanted.missed * pool.expert_bytes, wanted.disk * pool.expert_bytes
             layer = ExpertCost(cpu / rates.cpu_at(wanted.rows_each), cpu=cpu, disk=disk)
@@ -83,8 +83,6 @@ def expert_cost(
         else:
             layer = _copied(pool, wanted, rates)
         totals += sum(op.layer in layers for op in pool.runs) * np.array(layer)
-        if borrows and pool.ops[0].layer in layers:
-            totals[-1] += 2 * pool.lent * pool.expert_bytes / rates.link
     return ExpertCost(*totals.tolist())
 
 
@@ -107,20 +105,17 @@ def choose_dealing(
     ways = [alone] if alone.borrows else [None, alone]
     if fetches and rates.link < math.inf and not placement.experts_on_disk:
         pool = max(placement.experts, key=lambda pool: pool.count)
-        ways.append(_shared(pool, rates, rows, alone, _ahead(placement, rates, rows, alone)))
+        shared = _shared(pool, rates, rows, alone, _ahead(placement, rates, rows, alone))
+        # One favourite that a wide pass finds missing would keep the CPU for thousands of rows.
+        ways = [shared] if alone.borrows else [*ways, shared]
     layers = placement.work.expert_layers
     return min(ways, key=lambda way: expert_cost(placement, layers, rates, rows, way).seconds)
 
 
-def _demand(pool: ExpertPool, rates: Rates, rows: int, is_lent: bool) -> Demand:
-    if is_lent:
-        pool = replace(pool, vram=pool.vram - pool.lent, ram=pool.ram + pool.lent)
-    return demand(pool, rows, skew_of(pool, rates))
-
-
 def _gpu_seconds(pool: ExpertPool, wanted: Demand, rates: Rates) -> float:
     """For each expert."""
-    return pool.expert_bytes / rates.gpu_at(wanted.rows_each, pool.weights_per_byte)
+    weights_per_byte = pool.weights_per_byte / GROUPED_SHARE
+    return pool.expert_bytes / rates.gpu_at(wanted.rows_each, weights_per_byte)
 
 
 def _copied(pool: ExpertPool, wanted: Demand, rates: Rates) -> ExpertCost:
@@ -151,7 +146,7 @@ def _ahead(placement: Placement, rates: Rates, rows: int, dealing: Dealing) -> f
 
 
 def _shared(pool: ExpertPool, rates: Rates, rows: int, alone: Dealing, ahead: float) -> Dealing:
-    wanted = _demand(pool, rates, rows, alone.borrows)
+    wanted = demand(pool, rows, skew_of(pool, rates), borrows=alone.borrows)
     unit = _link_seconds(pool, wanted, rates)
     first = pool.expert_bytes / (rates.cpu * rates.cpu_share) / unit
     more = pool.expert_bytes * rates.cpu_row_seconds / unit

@@ -33,6 +33,9 @@ DEPTH_UNIT, MOST_REMEMBERED = 64, 1 << 14
 SWAP_SHARE = 1 / 4
 """Of a pass, the time that the link may spend on trading experts. It takes RAM from the CPU."""
 
+REFILL_SHARE = 3 / 4
+"""The same for filling the slots that a wide pass has borrowed, which pays at once."""
+
 WIDE_DEAL = 0.85
 """Of the time of copying every expert, what dealing a wide pass must promise. It takes longer than
 that while the cache holds the wrong experts, and the copying does not."""
@@ -190,6 +193,12 @@ class Plan:
         link = as_copied(self.placement, self.rates).link
         affordable = share * self.decode.seconds * link / (2 * pool.expert_bytes)
         return int(min(max(1, affordable), pool.swapping))
+
+    def most_refills(self, pool: ExpertPool) -> int:
+        """Of empty slots of VRAM, during one pass."""
+        link = as_copied(self.placement, self.rates).link
+        affordable = REFILL_SHARE * self.decode.seconds * link / pool.expert_bytes
+        return int(min(max(1, affordable), pool.lent))
 
     @property
     def draft_bytes(self) -> int:

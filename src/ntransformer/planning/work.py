@@ -23,6 +23,7 @@ class Attending:
     """Layers that read their KV alike."""
 
     kv: KvState
+    layers: int
     token_bytes: int
     """In all of those layers."""
     queries: int
@@ -63,6 +64,7 @@ class Work:
             tuple(
                 Attending(
                     kv,
+                    count,
                     count * kv.token_bytes(kv_type),
                     heads // kv.heads,
                     count * kv.token_bytes("f16"),

@@ -31,7 +31,7 @@ class StateRoom:
         self._last: tuple[Listed, list[int], bool] | None = None
         self._keys: Keys = self._parts[:0]
         self._added = 0
-        """The frames that the pass under way has added."""
+        """The frames that the pass under way has added, and a little for a fuller one."""
 
     def before_step(self, batch: Batch) -> None:
         listed, spans = self._table.listed(batch.spans), batch.spans
@@ -58,7 +58,7 @@ class StateRoom:
                 level = max(level, self._tiers.plan.placement.level_with(len(keys)))
             if not is_ready or level != before:
                 self._place(keys, level, is_wide)
-                self._added = lacking
+                self._added = lacking + lacking // 4
         self._last = listed, firsts, is_wide
 
     def while_busy(self) -> None:

@@ -79,10 +79,13 @@ class Tiers:
         """A model that starts out resident needs neither of these until its weights step down."""
         interpreter, weights, placement = self.interpreter, self._weights, plan.placement
         parts = weights, self._device, self._executor
-        is_wanted = plan.mailbox_rows or (placement.caches_experts and plan.top.mailbox_rows)
-        if interpreter.hand_off is None and self._cpu is not None and is_wanted:
+        if interpreter.hand_off is None and self._cpu is not None and _hands_off(plan):
             interpreter.hand_off = HandOff(placement.top, *parts, self._cpu)
             self._helpers.callback(interpreter.hand_off.close)
         if interpreter.cache is None and (store := weights.experts) and placement.caches_experts:
             interpreter.cache = ExpertCache(plan, store, *parts, self._reader, interpreter.hand_off)
             self._helpers.callback(interpreter.cache.halt)
+
+
+def _hands_off(plan: Plan) -> bool:
+    return bool(plan.mailbox_rows or (plan.placement.caches_experts and plan.top.mailbox_rows))

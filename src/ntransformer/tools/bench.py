@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
-from itertools import chain, cycle, islice
+from itertools import cycle, islice
 from pathlib import Path
 from statistics import median
 from time import perf_counter
@@ -374,11 +374,7 @@ class _Timer:
         return [Sequence(request, self._loop.context) for request in requests]
 
     def _prefill(self, sequences: list[Sequence]) -> _Run:
-        steps: Iterator[object] = self._loop.run(sequences)
-        if self._stepper.capacity.borrows(sum(len(each.tokens) for each in sequences)):
-            # The pass after it fills the borrowed memory again, which is part of its cost.
-            steps = chain(steps, self._loop.run(self._sequences(0, 1, 1)[:1]))
-        seconds, streamed, uses = self._finish(steps)
+        seconds, streamed, uses = self._finish(self._loop.run(sequences))
         tokens = sum(each.stats.prompt_tokens - each.stats.cached_tokens for each in sequences)
         return _Run(tokens, seconds, streamed, uses)
 

@@ -99,8 +99,7 @@ class ExpertCache:
         if self._swaps is None:
             return self._arrivals.read_bytes
         moved = self._copier.moved_bytes + self._swaps.moved_bytes
-        moved += self._hand_off.fetched_bytes if self._hand_off else 0
-        return moved + (self._loan.moved_bytes if self._loan else 0)
+        return moved + (self._hand_off.fetched_bytes if self._hand_off else 0)
 
     @property
     def is_fetchable(self) -> bool:
@@ -128,9 +127,6 @@ class ExpertCache:
         if self._loan is not None:
             if self._is_wide:
                 self._loan.take()
-            elif self._loan.is_out:
-                self._record()
-                self._loan.repay(self._frequencies)
             self._copier.borrowed = self._loan.stages if self._is_wide else ()
         self._resident = self._store.vram != 0
 
@@ -157,8 +153,7 @@ class ExpertCache:
             self._arrivals.settle()
         if self._swaps is not None and may_swap and not self._is_wide:
             self._swaps.settle()
-            if self._frequencies.time_to_swap():
-                self._swaps.start(self._frequencies, self._batch.rows)
+            self._swaps.start(self._frequencies, self._batch.rows)
 
     def count(self) -> None:
         """Once the CPU has done its part, by when every router has run unless the pass is wide."""
@@ -189,8 +184,6 @@ class ExpertCache:
         """To those larger shares of VRAM."""
         if self._swaps is not None and (link := self._store.link) is not None:
             self._swaps.settle()
-            if self._loan is not None and self._loan.is_out:
-                self._loan.repay(self._frequencies)
             for slots, pool in zip(self._store.slots, pools, strict=True):
                 if size := (pool.vram - slots.pool.vram) * pool.slot_bytes:
                     start = device.allocate(size)
@@ -205,9 +198,8 @@ class ExpertCache:
         self.halt()
         self._arrivals.forget()
         self._record()
-        is_out = self._loan is not None and self._loan.is_out
         for slots, pool in zip(self._store.slots, pools, strict=True):
-            resize(self._store, slots, pool, self._frequencies, pool.lent * is_out)
+            resize(self._store, slots, pool, self._frequencies)
 
     def recover(self) -> None:
         """The last pass failed at some point. Experts on their way stay where they were."""
@@ -216,8 +208,6 @@ class ExpertCache:
         if self._swaps is not None:
             self._swaps.forget()
         self._store.rebuild()
-        if self._loan is not None:
-            self._loan.recover(self._frequencies)
 
     def halt(self) -> None:
         self._reader.cancel()
@@ -235,14 +225,15 @@ class ExpertCache:
             # What is read below is kept or not by its score.
             self._frequencies.record(layer, self._chosen[layer : layer + 1], self._recency)
         numbers, uses = np.unique(self._chosen[layer] + store.first(layer), return_counts=True)
-        in_ram, on_disk = store.ram[numbers] != 0, (store.ram[numbers] | store.vram[numbers]) == 0
+        in_ram = store.only_in_ram(numbers)
+        on_disk = (store.ram[numbers] | store.vram[numbers]) == 0
         self._from_disk += int(uses[on_disk].sum())
         cold: list[int] = numbers[on_disk].tolist()
         arrivals.drop_all_but(cold)
         arrivals.request(cold)
         foreseen = self._foresee(layer + 1)
         arrivals.request(foreseen, early=True)
-        worker.run(layer, numbers[in_ram].tolist(), store.ram[numbers[in_ram]].tolist())
+        worker.run(layer, in_ram.tolist(), store.ram[in_ram].tolist())
         # A quarter at a time, so that the disk has reads queued while these are multiplied.
         most = max(1, store.slots_of(layer * store.count).pool.spare_ram // 4)
         while cold:

@@ -8,10 +8,8 @@ from ntransformer.runtime.experts.store import Entries, Slots, Store
 from ntransformer.runtime.experts.swaps import evict, fill
 
 
-def resize(
-    store: Store, slots: Slots, pool: ExpertPool, frequencies: Frequencies, lent: int
-) -> None:
-    """While nothing is under way, and `lent` slots must stay empty. It may be done again."""
+def resize(store: Store, slots: Slots, pool: ExpertPool, frequencies: Frequencies) -> None:
+    """While nothing is under way. It may be done again."""
 
     def surplus(held: Entries, allowed: list[int], most: int) -> Numbers:
         """Those outside the slots, and then the least used."""
@@ -22,7 +20,7 @@ def resize(
     store.reshape(slots, pool)
     going = slots.members[:0]
     if store.link is not None:
-        going = surplus(store.vram, [*slots.in_vram, *slots.gained], pool.vram - lent)
+        going = surplus(store.vram, [*slots.in_vram, *slots.gained], pool.vram)
     if store.has_disk:
         store.ram[surplus(store.ram, list(slots.in_ram), pool.ram - len(going))] = 0
         staying = frequencies.best(going, min(pool.ram, len(going)))
@@ -31,5 +29,4 @@ def resize(
     if store.link is not None:
         evict(store, store.link, slots, going.tolist())
         store.rebuild()
-        if not lent:
-            fill(store, store.link, slots, frequencies)
+        fill(store, store.link, slots, frequencies)

@@ -2,6 +2,8 @@
 
 `vram` and `ram` are the truth: each expert's slot in that tier, or 0. A slot is reused only after
 its entry there is cleared, so all else can be rebuilt from them after an interruption.
+
+An expert lies in one tier only, unless it has a slot that wide passes borrow.
 """
 
 from collections import deque
@@ -63,6 +65,10 @@ class Slots:
     free_vram: list[int] = field(default_factory=list)
     free_ram: deque[tuple[int, Fence | None]] = field(default_factory=deque)
     """Each with what must be waited for before it is overwritten."""
+
+    @property
+    def lent(self) -> range:
+        return self.in_vram[: self.pool.lent]
 
     def take_ram(self) -> int:
         slot, busy = self.free_ram.popleft()
@@ -159,6 +165,18 @@ class Store:
     def slots_of(self, number: int) -> Slots:
         return self._by_layer[number // self.count]
 
+    def held_twice(self, slots: Slots) -> Numbers:
+        held = self.vram[slots.members]
+        numbers: Numbers = slots.members[(slots.lent.start <= held) & (held < slots.lent.stop)]
+        return numbers
+
+    def only_in_ram(self, numbers: Numbers) -> Numbers:
+        return np.extract((self.ram[numbers] != 0) & (self.vram[numbers] == 0), numbers)
+
+    def vacancies(self, slots: Slots) -> int:
+        """What VRAM lacks of its share."""
+        return max(0, slots.pool.vram - int(np.count_nonzero(self.vram[slots.members])))
+
     def matrices(self, number: int) -> list[Tensor]:
         layer, expert = divmod(number, self.count)
         return [stack.matrix(expert) for stack in self.ops[layer].stacks]
@@ -198,7 +216,10 @@ class Store:
 
     def rebuild(self) -> None:
         """Only while no copy, read or kernel is under way."""
-        self.ram[self.vram != 0] = 0
+        only_near = self.vram != 0
+        for slots in self.slots:
+            only_near[self.held_twice(slots)] = False
+        self.ram[only_near] = 0
         held = np.concatenate((self.vram, self.ram))[:, None]
         places = np.concatenate((self._in_vram_slot, self._in_ram_slot))
         self._table[: len(held)] = np.where(held != 0, held + places, 0)
@@ -232,8 +253,9 @@ class Store:
             slots.home = every = range(start, start + size, slots.pool.slot_bytes)
             slots.passing, slots.in_vram = every[: slots.pool.passing], every[slots.pool.passing :]
             start += size
-            numbers = np.sort(slots.members[: slots.pool.vram])
-            self.vram[numbers] = slots.in_vram[: len(numbers)]
+            # The slots that are lent start empty, and get what the first passes use.
+            numbers = np.sort(slots.members[: slots.pool.vram - slots.pool.lent])
+            self.vram[numbers] = slots.in_vram[slots.pool.lent :][: len(numbers)]
             loader.upload(link, *self._targets(numbers, self.vram, self._in_vram_slot))
 
     def _load_ram(self, slots: Slots, most: int, loader: Loader) -> None:
@@ -242,7 +264,7 @@ class Store:
         slots.most_ram = range(start, start + most * size, size)
         slots.in_ram, slots.pinned = slots.most_ram[: pool.ram_slots], pool.ram_slots
         slots.home = slots.home if self.link else slots.in_ram
-        numbers = np.sort(slots.members[pool.vram :][: pool.ram])
+        numbers = np.sort(slots.members[pool.vram - pool.lent :][: pool.ram + pool.lent])
         self.ram[numbers] = slots.in_ram[: len(numbers)]
         # Whole slots at a time, since no copy may span two pinned ranges.
         piece, pinned = max(1, PINNED_PIECE // size) * size, start
