@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ntransformer.devices.cuda import linear, tilings
+from ntransformer.devices.cuda import head_linear, linear, tilings
 from ntransformer.devices.cuda.gpu import Traits
 from ntransformer.formats import quant
 from ntransformer.formats.quant import BF16, F16, F32, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0
@@ -314,10 +314,14 @@ def test_a_matrix_for_each_head(rig, rng, type, columns, passed):
     src = sketch.input(heads * (columns + passed))
     op = sketch.add(HeadLinear(src, weight, sketch.value(heads * (passed + outputs))))
     block, matrices = tolerance.activation_block(rig.target, type), reference.decode(type, data)
-    for rows in (1, 11):
+    for rows in (1, 11, 75):
         x = exact(rng, rows * heads, columns, block)
         x = np.hstack([x, rng.integers(-9, 9, (len(x), passed))]).reshape(rows, -1)
         actual = run_alone(rig, sketch, op, {src: x.astype(np.float32)})
         expected = reference.head_linear(x, matrices.reshape(weight.shape))
         allowed = 1e-5 * reference.head_linear(np.abs(x), np.abs(matrices).reshape(weight.shape))
+        if rig.target.is_cuda and rows >= head_linear.MANY_TOKENS:
+            squares = reference.head_linear(x * x, (matrices**2).reshape(weight.shape))
+            squares.reshape(rows, heads, -1)[..., :passed] = 0
+            allowed += tolerance.SIGMAS * tolerance.TF32_TRUNCATION * np.sqrt(2 * squares / 3)
         tolerance.assert_within(actual, expected, allowed, f"{rows} rows")

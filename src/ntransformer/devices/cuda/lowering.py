@@ -10,7 +10,7 @@ from ctypes import sizeof
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ntransformer.devices.cuda import attention, experts, linear, recurrent
+from ntransformer.devices.cuda import attention, experts, head_linear, linear, recurrent
 from ntransformer.devices.cuda.gpu import STRUCTS, Kernel, Launch, Traits
 from ntransformer.devices.cuda.states import REPLAY
 from ntransformer.devices.cuda.step import Sections, Shape
@@ -58,6 +58,8 @@ def kernels_for(program: Program, capacity: Capacity, traits: Traits) -> set[Ker
                 found.add(attention.store_kernel(op, capacity))
             case ops.Index():
                 found.add(attention.index_kernel(op, capacity))
+            case ops.HeadLinear():
+                found.update(head_linear.kernels(op))
             case ops.DeltaRule():
                 found.update(recurrent.delta_kernels(op, traits))
             case ops.Linear():
@@ -284,12 +286,9 @@ class _Step:
         return linear.launches(op, rows, buffers, self.addresses, self.within.traits)
 
     def _head_linear(self, op: ops.HeadLinear, rows: int) -> Launch:
-        heads, outputs, columns = op.weight.shape
-        grid = (-(-outputs // SIZES["HEAD_ROWS"]), heads, -(-rows // SIZES["HEAD_TOKENS"]))
-        floats = columns // 32 * SIZES["HEAD_UNIT_FLOATS"] + TABLE_WORDS.get(op.weight.type, 0)
+        _, outputs, columns = op.weight.shape
         fields = {"rows": outputs, "columns": columns, "passed": op.passed, "tokens": rows}
-        arguments = self._arguments(STRUCTS.HeadLinear, op, fields)
-        return Launch(_kernel(op), grid, 4 * SIZES["HEAD_ROWS"], 4 * floats, arguments)
+        return head_linear.launch(op, rows, self._arguments(STRUCTS.HeadLinear, op, fields))
 
     def _qk_norm(self, op: ops.QkNorm, rows: int) -> Launch:
         fields = {
@@ -446,8 +445,6 @@ def _kernel(op: Op) -> Kernel:
     match op:
         case ops.Embed():
             defines = {"TYPE": op.table.type.name, "IS_FLOAT": int(op.table.type.is_float)}
-        case ops.HeadLinear():
-            defines = {"TYPE": op.weight.type.name, "IS_FLOAT": int(op.weight.type.is_float)}
         case ops.QkNorm():
             defines = {"MOST_PER_LANE": -(-op.kv.head_size // 32)}
         case ops.ClipHeads() | ops.DistanceBias():

@@ -6,7 +6,7 @@
 //         Nothing else about the split changes the order of a sum.
 //         With EXPERTS, the tokens are sorted choices and each tile of them has its own W.
 // Needs:  K a multiple of the block size.
-// Limit:  instruction issue: two FMAs for each output of each unit, to apply both scales.
+// Limit:  instruction issue: an FMA for each output and scale of a unit, and one for the input's.
 //         On GeForce cards int8 runs at four times the rate of F16 with F32 sums.
 #include "formats.cuh"
 #include "staged.cuh"
@@ -34,6 +34,11 @@ struct Tile {
 DEVICE int row_block() { return EXPERTS ? blockIdx.x : blockIdx.y; }
 DEVICE int token_block() { return EXPERTS ? blockIdx.y : blockIdx.x; }
 
+// A unit's two halves have a scale each. Sums that start from these bits are denormal floats, whose
+// bias is so small that one subtraction serves for both. Such results are kept LOWERED until the end.
+constexpr int SMALL_BIAS_BITS = 1 << 18;
+constexpr float RAISED = 0x1p100f, LOWERED = 0x1p-49f, SMALL_BIAS = 0x1p-131f;
+
 // A step's copies are issued in this many phases, between the sums. In one burst they would fill
 // the load queue and stall every warp at once.
 constexpr int PHASES = 3;
@@ -49,9 +54,16 @@ DEVICE void copy_run(u8* target, const u8* source, int thread, int phase) {
     }
 }
 
+DEVICE float scaled_dots(const int (&dots)[1][4], int i, const float (&scale)[1]) { return scaled_dot(dots[0][i], scale[0]); }
+
+DEVICE float scaled_dots(const int (&dots)[2][4], int i, const float (&scale)[2]) {
+    return fmaf(as_float(dots[1][i]), scale[1], fmaf(as_float(dots[0][i]), scale[0], -SMALL_BIAS * (scale[0] + scale[1])));
+}
+
 template <class T>
 DEVICE void multiply(const Linear& op, const Part& part) {
     using S = Tile<T>;
+    static_assert(T::SCALES == 1 || !T::OFFSETS);
     const int thread = threadIdx.x % THREADS, lane = thread % 32, g = lane / 4, t = lane % 4;
     const int warp = warp_index() % WARPS, team = TEAMS == 1 ? 0 : warp_index() / WARPS;
     const int units = op.columns / 32, row_bytes = units / T::UNITS * T::BYTES, steps = divide_up(units, 4);
@@ -157,7 +169,7 @@ DEVICE void multiply(const Linear& op, const Part& part) {
                         a[m][2 + h] = T::word(block_of(m, h, unit), unit % T::UNITS, 4 + t, table);
 #pragma unroll
                         for (int s = 0; s < T::SCALES; s++)
-                            scale[m][h][s] = as_float(shuffle(as_bits(scales[m][h].scale[s]), 4 * g + u));
+                            scale[m][h][s] = as_float(shuffle(as_bits(scales[m][h].scale[s] * (T::SCALES == 1 ? 1 : RAISED)), 4 * g + u));
                     }
                 if (u < PHASES) fetch(step + STAGES - 1, u);
 #pragma unroll
@@ -172,18 +184,19 @@ DEVICE void multiply(const Linear& op, const Part& part) {
 #pragma unroll
                     for (int side = 0; side < 2; side++)
 #pragma unroll
-                        for (int m = 0; m < ROW_TILES; m++)
+                        for (int m = 0; m < ROW_TILES; m++) {
+                            int dots[T::SCALES][4];
 #pragma unroll
                             for (int s = 0; s < T::SCALES; s++) {
-                                int dots[4];
-                                if (T::SCALES == 1) mma_i8_m16n8k32(dots, a[m], b[2 * side], b[2 * side + 1], BIAS_BITS);
-                                else mma_i8_m16n8k16(dots, a[m][2 * s], a[m][2 * s + 1], b[2 * side + s], BIAS_BITS);
-#pragma unroll
-                                for (int i = 0; i < 4; i++) {
-                                    float& sum = sums[m][2 * n + side][i];
-                                    sum = fmaf(scaled_dot(dots[i], scale[m][i / 2][s]), x_scales[side][i % 2], sum);
-                                }
+                                if (T::SCALES == 1) mma_i8_m16n8k32(dots[s], a[m], b[2 * side], b[2 * side + 1], BIAS_BITS);
+                                else mma_i8_m16n8k16(dots[s], a[m][2 * s], a[m][2 * s + 1], b[2 * side + s], SMALL_BIAS_BITS);
                             }
+#pragma unroll
+                            for (int i = 0; i < 4; i++) {
+                                float& sum = sums[m][2 * n + side][i];
+                                sum = fmaf(scaled_dots(dots, i, scale[m][i / 2]), x_scales[side][i % 2], sum);
+                            }
+                        }
                 }
             }
 
@@ -209,10 +222,12 @@ DEVICE void multiply(const Linear& op, const Part& part) {
 
     allow_next_kernel();
     wait_for_copies<0>();
+    constexpr int SUMS = ROW_TILES * 2 * TOKEN_TILES * 4;
+    const auto sum = [&](int i) -> float& { return sums[i / (8 * TOKEN_TILES)][i / 4 % (2 * TOKEN_TILES)][i % 4]; };
+#pragma unroll
+    for (int i = 0; T::SCALES == 2 && i < SUMS; i++) sum(i) *= 1 / LOWERED;
     if (TEAMS > 1) {
-        constexpr int SUMS = ROW_TILES * 2 * TOKEN_TILES * 4;
         float* handed_in = (float*)all_teams + thread;
-        const auto sum = [&](int i) -> float& { return sums[i / (8 * TOKEN_TILES)][i / 4 % (2 * TOKEN_TILES)][i % 4]; };
         sync_block();
 #pragma unroll
         for (int i = 0; i < SUMS; i++)
