@@ -8,18 +8,22 @@ are what `plan` prints, at the rates known before the first pass. Speeds are in 
 """
 
 import argparse
+import asyncio
+import json
 import random
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from multiprocessing import get_context
 from multiprocessing.managers import BaseManager
 from pathlib import Path
-from statistics import median
+from statistics import harmonic_mean
 from time import perf_counter
 
 import peer
 from desktop import EXPERT_CACHE, synthesized
+from serving import CHAT, chance, request, serving
 
 from ntransformer.cache.recurrent import SLACK
 from ntransformer.cli.plan import at_depth
@@ -31,7 +35,8 @@ from ntransformer.options.loading import Options
 from ntransformer.tools.bench import LEAD_IN, SETTLING_PASSES, WANDERING
 
 TURNS = 3
-CHATS, CHAT_TOKENS, TURN_TOKENS = 8, 16_384, 32
+CHATS, CHAT_TOKENS, TURN_CHARACTERS = 8, 16_384, 32
+LETTERS = "etaoinshrdlucmfwyp    "
 
 Settings = Callable[[int], tuple[str, ...]]
 """llama.cpp's for a depth: those that it reads with, and any others that it may decode with."""
@@ -43,8 +48,8 @@ def tokens(count: int, seed: int = 0) -> list[int]:
 
 def reply(engine: Engine, prompt: list[int], new: int) -> tuple[decoding.Sequence, list[float]]:
     """With the seconds until each new token."""
-    request = decoding.Request(prompt=prompt, max_tokens=new, sampling=WANDERING)
-    sequence, began = decoding.Sequence(request, engine.loop.context), perf_counter()
+    asked = decoding.Request(prompt=prompt, max_tokens=new, sampling=WANDERING)
+    sequence, began = decoding.Sequence(asked, engine.loop.context), perf_counter()
     steps = engine.loop.run([sequence])
     times = [perf_counter() - began for updates in steps if any(u.tokens for u in updates)]
     return sequence, times
@@ -106,7 +111,7 @@ def measure(chats: Sequence[Chat], depth: int, new: int) -> list[dict[str, float
     read = [chat.read_to(depth) for chat in chats]
     turns = [[chat.decode(new) for chat in chats] for _ in range(TURNS)]
     return [
-        found | {"decode": median(rates)} | chat.facts(depth)
+        found | {"decode": harmonic_mean(rates)} | chat.facts(depth)
         for chat, found, *rates in zip(chats, read, *turns, strict=True)
     ]
 
@@ -114,8 +119,8 @@ def measure(chats: Sequence[Chat], depth: int, new: int) -> list[dict[str, float
 def show(name: str, ours: dict[str, float], theirs: Sequence[float] = ()) -> None:
     speeds = [ours[key] for key in ("prompt", "prefill", "prefill_tok_s", "decode", "decode_tok_s")]
     cells = [name, f"{ours['depth']:,}", *(f"{speed:.5g}" for speed in speeds)]
-    cells += [f"{ours['weights'] / 1e9:.1f}", f"{ours['vram'] / 2**30:.2f}"]
-    cells += [f"{figure:.5g}" for figure in theirs] or [""] * 4
+    cells += [f"{ours['weights'] / 1e9:.1f}", f"{ours['vram'] / 2**30:.2f}" * bool(ours["vram"])]
+    cells += [f"{figure:.5g}" for figure in theirs] or [""] * 5
     print(f"| {' | '.join(cells)} |", flush=True)
 
 
@@ -131,6 +136,8 @@ def dense_70b(given: argparse.Namespace) -> None:
         for context, depth in ((4096, 512), (33_000, 32_768)):
             with chat_on(model, replace(options, ctx_size=context)) as capped:
                 found = measure([free, capped], depth, 6)
+            # In a container, NVML's figure is known to be a process's only while it is alone.
+            found[0] |= free.facts(depth)
             for name, each in zip(("70B", f"70B, -c {context}"), found, strict=True):
                 show(name, each)
 
@@ -150,7 +157,10 @@ def beside_llama(
         theirs: Sequence[float] = ()
         if given.llama:
             flags = [f"-t {given.threads} {each}" for each in settings(depth)]
-            theirs = peer.at_depth(given.llama, model, flags, tokens(depth), ours["rows"], new)
+            try:
+                theirs = peer.at_depth(given.llama, model, flags, tokens(depth), ours["rows"], new)
+            except RuntimeError as error:
+                print(f"llama.cpp failed with {flags}: {error}", file=sys.stderr)
         show(name, ours, theirs)
 
 
@@ -165,10 +175,10 @@ def moe(given: argparse.Namespace) -> None:
 
 def hybrid_27b(given: argparse.Namespace) -> None:
     def settings(depth: int) -> tuple[str, ...]:
-        """The CPU decodes best from repacked weights, which the GPU cannot read a prompt with."""
-        on_cpu = max(0, -(-(depth // 16 - 6400) // 160))
-        placed = f"-ngl 99 -ncffn {on_cpu}"
-        return (f"{placed} -lm none -b 2048 -ub 2048", *[f"{placed} --no-host"] * (on_cpu > 0))
+        """It decodes best with small batches' buffers and with the CPU's weights repacked."""
+        reads, decodes = (max(0, -(-(depth // 16 - mib) // 160)) for mib in (6400, 7300))
+        others = [f"-ngl 99 -ncffn {decodes} --no-host"] * (reads > 0)
+        return f"-ngl 99 -ncffn {reads} -lm none -b 2048 -ub 2048", *others
 
     with synthesized(given.folder, "qwen35-27b", "q4_k_m") as model:
         beside_llama(given, "27B", model, "23GiB", 16, settings)
@@ -176,15 +186,31 @@ def hybrid_27b(given: argparse.Namespace) -> None:
 
 def chats(given: argparse.Namespace) -> None:
     """VRAM holds the weights of an 8B and the KV of two chats."""
-    options = usual(given, vram="10GiB", ram="24GiB")
+    flags = f"--vram 10GiB --ram 24GiB --threads {given.threads} --spec off".split()
     with synthesized(given.folder, "llama-8b", "q4_k_m") as model:
-        source = Source(model)
-        with closing(source.start(source.for_server(options))) as engine:
-            reply(engine, tokens(4096, CHATS), 1)
-            for turn in range(3):
-                texts = (tokens(CHAT_TOKENS + turn * TURN_TOKENS, chat) for chat in range(CHATS))
-                waits = [reply(engine, text, 8)[1][0] for text in texts]
-                print(f"Turn {turn}: the first token takes {min(waits):.3f} to {max(waits):.3f} s.")
+        asyncio.run(take_turns(["-m", str(model), *flags]))
+
+
+async def take_turns(flags: list[str]) -> None:
+    """Each wait is a whole request for one token, with its HTTP, template and tokenizing."""
+
+    def said(characters: int, role: str = "user") -> dict[str, str]:
+        return {"role": role, "content": "".join(chance.choices(LETTERS, k=characters))}
+
+    async def ask(messages: list[dict[str, str]]) -> tuple[float, int]:
+        data, began = request(CHAT, {"messages": messages, "max_tokens": 1}), perf_counter()
+        body = (await server.fetch(data)).partition(b"\r\n\r\n")[2]
+        return perf_counter() - began, json.loads(body)["usage"]["prompt_tokens"]
+
+    async with serving(flags) as server:
+        sample = CHAT_TOKENS // 2
+        short, long = [(await ask([said(n * sample)]))[1] for n in (1, 2)]
+        histories = [[said(sample * CHAT_TOKENS // (long - short))] for _ in range(CHATS)]
+        for turn in range(TURNS):
+            waits, lengths = zip(*[await ask(messages) for messages in histories], strict=True)
+            print(f"Turn {turn}, {max(lengths):,} tokens: {min(waits):.3f} to {max(waits):.3f} s.")
+            for messages in histories:
+                messages += said(TURN_CHARACTERS, "assistant"), said(TURN_CHARACTERS)
 
 
 PARTS = {"70b": dense_70b, "70b-q8": dense_70b_q8, "moe": moe, "27b": hybrid_27b, "chats": chats}
@@ -202,8 +228,8 @@ def main() -> None:
     if unknown := set(given.parts.split(",")) - PARTS.keys():
         parser.error(f"there is no part {unknown.pop()}; choose from {', '.join(PARTS)}")
     ours = "Prompt | Prefill | Predicted | Decode | Predicted | Weights in VRAM, GB | NVML, GiB"
-    theirs = "llama.cpp: prompt | Prefill | Decode | GiB"
-    print(f"| Model | Depth | {ours} | {theirs} |\n{'|---' * 13}|")
+    theirs = "llama.cpp: prompt | Prefill | GiB | Decode | GiB"
+    print(f"| Model | Depth | {ours} | {theirs} |\n{'|---' * 14}|")
     for part in given.parts.split(","):
         PARTS[part](given)
 

@@ -41,8 +41,9 @@ def decode(llama: Path, model: Path, settings: str, tokens: int, repeat: int) ->
 
 def at_depth(
     llama: Path, model: Path, settings: Sequence[str], prompt: list[int], last: int, new: int
-) -> tuple[float, float, float, float]:
-    """The speeds of the whole prompt, of its `last` tokens and of decoding, and the GiB of VRAM.
+) -> tuple[float, ...]:
+    """The speeds of the whole prompt and of its `last` tokens, and the GiB of VRAM for those. Then
+    the best speed of decoding, and its GiB.
 
     The first settings read the prompt. Any others start from the state that those have saved.
     """
@@ -54,21 +55,21 @@ def at_depth(
             parts = [server.complete(each, 1, reuses=True) for each in (prompt[:-last], prompt)]
             if settings[1:]:
                 server.slot("save")
-            rates, vram = [_decode_on(server, prompt, new)], server.vram_mib()
+            decodes = [_decode_on(server, prompt, new)]
         for other in settings[1:]:
             with serving(llama, model, f"{usual} {other}") as server:
                 server.complete(prompt[:PROMPT_TOKENS], WARM_UP_TOKENS)
                 server.slot("restore")
-                rates.append(_decode_on(server, prompt, new))
+                decodes.append(_decode_on(server, prompt, new))
     whole = 1e3 * sum(each["prompt_n"] for each in parts) / sum(each["prompt_ms"] for each in parts)
-    return whole, parts[1]["prompt_per_second"], max(rates), vram / 1024
+    return whole, parts[1]["prompt_per_second"], decodes[0][1], *max(decodes)
 
 
-def _decode_on(server: "Server", prompt: list[int], new: int) -> float:
+def _decode_on(server: "Server", prompt: list[int], new: int) -> tuple[float, float]:
     found = server.complete([*prompt, prompt[0]], 3 * new, reuses=True)
     if found["prompt_n"] > 1:
         raise RuntimeError("llama.cpp has read the prompt again.")
-    return found["predicted_per_second"]
+    return found["predicted_per_second"], server.vram_mib() / 1024
 
 
 class Server:

@@ -269,7 +269,7 @@ def test_a_wide_pass_borrows_the_cache_for_nothing_and_it_fills_again(many, targ
 @cuda_targets
 @pytest.mark.slow_if_emulated
 @pytest.mark.parametrize("interrupted", range(4))
-def test_ctrl_c_while_a_loan_is_taken_or_repaid(many, target, monkeypatch, interrupted):
+def test_ctrl_c_while_a_loan_is_taken_or_refilled(many, target, monkeypatch, interrupted):
     passes = [(0, 12), (12, 1), (13, 1), (14, 12), (26, 1)]
     with closing(start(many, target, 1)) as runner:
         expected = [step(runner, *each) for each in passes]
@@ -284,6 +284,18 @@ def test_ctrl_c_while_a_loan_is_taken_or_repaid(many, target, monkeypatch, inter
                     step(runner, *each)
             found.append(step(runner, *each))
     assert_same_bits(np.concatenate(found), np.concatenate(expected))
+
+
+@cuda_targets
+def test_ctrl_c_in_the_middle_of_a_swap_costs_no_spare_slot(path, target, monkeypatch):
+    with closing(start(path, target, 0.25, 0.75)) as runner:
+        store = runner.weights.experts
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(store, "set_vram", interrupt_at(2, store.set_vram))
+            for position in range(9):
+                step(runner, position, 1, always(6, 7))
+        step(runner, 0, 1)
+        assert np.count_nonzero(store.vram) == sum(each.pool.vram for each in store.slots)
 
 
 @cuda_targets

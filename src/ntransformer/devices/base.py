@@ -108,7 +108,7 @@ class Executor(Queue, Protocol):
         """Takes what `read_page` gave, into the frames that the page has on the device."""
 
     def copy_frame(self, target: int, source: int) -> None:
-        """Between two addresses in the device's memory."""
+        """Between two addresses that the device's kernels reach."""
 
     def replay(self, paths: Sequence[Replay]) -> None:
         """Brings the states to where they would be, to the bit, had the paths run as chains."""

@@ -26,6 +26,10 @@ from ntransformer.program.frames import FrameLayout
 LEVEL_SHARE = 1 / 32
 """Of the device's budget, what a level gives up. Each change of level records new graphs."""
 
+FINER = 4
+"""While few of a dense model's weights have left, each costs a token much of its time. A level then
+adds only this part to them, and at least this part of the usual."""
+
 MAILBOX_SHARE = 1 / 16
 
 TRANSIT_FRAMES = 1
@@ -125,6 +129,7 @@ def _dense_levels(
         disk_ring = min(RING_DEPTH, ram // max(1, largest)) * largest
         ram -= disk_ring
     freed, closed, uses_disk = 0, 0, False
+    gone = sum(nbytes for tier, nbytes in base.tier_bytes.items() if tier != base.device_tier)
 
     def reached() -> Level:
         return level._replace(
@@ -144,7 +149,8 @@ def _dense_levels(
                 continue
             order.append((op, tier))
             freed += sizes[op]
-        if freed - carved - closed >= _stride(base) or freed >= needed:
+        stride = min(_stride(base), max(_stride(base), gone + closed) // FINER)
+        if freed - carved - closed >= stride or freed >= needed:
             closed = freed - carved
             yield reached()
     yield reached()

@@ -169,29 +169,36 @@ class Pager:
             self._pin_more()
         while len(coming) or len(going):
             # Frames that arrivals leave are used before more are pinned, which takes far longer.
-            if len(going) and not self._free_far:
+            if len(going) and not self._free_far and not (len(coming) and self._free):
                 self._pin_more()
-            if out := min(len(going), len(self._free_far)):
-                targets = [self._take_far() for _ in range(out)]
-                self._free += self._copy(going[:out], targets, back=True)
-            if arriving := min(len(coming), len(self._free)):
-                targets = [self._free.pop() for _ in range(arriving)]
-                self._free_far += self._copy(coming[:arriving], targets, back=False)
+            # Each way has half of the free frames, so that the next wave can go both ways too.
+            half = -(-(len(self._free) + len(self._free_far)) // 2)
+            out = min(len(going), len(self._free_far), half)
+            arriving = min(len(coming), len(self._free), half)
             assert out or arriving, "the cache holds more pages than there are frames"
+            self._copy(coming[:arriving], going[:out])
             going, coming = going[out:], coming[arriving:]
 
-    def _copy(self, keys: Keys, targets: list[int], *, back: bool) -> list[int]:
-        """Returns the frames that they have left."""
-        sources: list[int] = self.table.frames.take(keys).tolist()
-        moves = [move for move in zip(targets, sources, strict=True) if move[1]]
-        if moves and (link := self._link) is not None:
+    def _copy(self, coming: Keys, going: Keys) -> None:
+        """The link's queue carries one copy at a time, so a kernel takes the other direction."""
+        near, far = [self._free.pop() for _ in coming], [self._free_far.pop() for _ in going]
+        left_far, left_near = (self.table.frames.take(keys).tolist() for keys in (coming, going))
+        arrivals = [move for move in zip(near, left_far, strict=True) if move[1]]
+        if (arrivals or far) and (link := self._link) is not None:
             link.wait_for(self._executor.fence())
-            for target, source in moves:
-                (link.copy_back if back else link.copy)(target, source, self._size)
-            link.fence().wait()
-            self.moved_bytes += len(moves) * self._size
-        self.table.set(keys, np.array(targets))
-        return [source for _, source in moves]
+            for target, source in arrivals:
+                link.copy(target, source, self._size)
+            for target, source in zip(far, left_near, strict=True):
+                if arrivals and self.is_reachable:
+                    self._executor.copy_frame(target, source)
+                else:
+                    link.copy_back(target, source, self._size)
+            for queue in (link, self._executor):
+                queue.fence().wait()
+            self.moved_bytes += (len(arrivals) + len(far)) * self._size
+        self.table.set(np.append(coming, going), np.array(near + far))
+        self._free += left_near
+        self._free_far += filter(None, left_far)
 
     def _take_far(self) -> int:
         if not self._free_far:

@@ -62,8 +62,8 @@ class StateRoom:
         self._last = listed, firsts, is_wide
 
     def while_busy(self) -> None:
-        """Pinning takes a third as long as a quick GPU takes to fill the frames, so what the next
-        such pass would wait for is pinned during this one."""
+        """Pinning takes a third as long as a quick GPU takes to fill the frames, so the RAM that
+        the next such pass would push pages or weights into is pinned during this one."""
         if added := self._added:
             self._added, plan = 0, self._tiers.plan
             read, held = len(self._keys) + added, self.pager.in_use + added

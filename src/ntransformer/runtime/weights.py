@@ -130,8 +130,10 @@ class Weights:
         for op, tier in growth.order[: growth.levels[placement.level].ops]:
             if tier == Tier.RAM:
                 self._pin(matrices(self._ops[op]))
-        if self.experts is not None:
-            self.experts.pin_for(placement.experts)
+        # Level by level, so that an attempt that was cut short has asked for the same pieces.
+        for level in growth.levels[1 : placement.level + 1]:
+            if self.experts is not None:
+                self.experts.pin_for(level.experts)
 
     def move(self, old: Placement, new: Placement) -> None:
         """From one level to another, while nothing streams. It may be done again if it fails."""

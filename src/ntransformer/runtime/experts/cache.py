@@ -208,6 +208,10 @@ class ExpertCache:
         if self._swaps is not None:
             self._swaps.forget()
         self._store.rebuild()
+        for slots in self._store.slots:
+            # A swap that was half entered has left both its experts in VRAM, one in a spare slot.
+            if np.count_nonzero(self._store.vram[slots.members]) > slots.pool.vram:
+                resize(self._store, slots, slots.pool, self._frequencies)
 
     def halt(self) -> None:
         self._reader.cancel()
