@@ -160,10 +160,10 @@ def test_nothing_is_lent_if_that_would_push_an_expert_to_the_disk():
 
 def test_a_step_borrows_only_if_smaller_ones_would_be_slower():
     plan = make_plan(wide(42 * GIB), GAMING_PC)
-    most = [
-        most_rows(rows, plan.placement.capacity, plan.seconds) for rows in (9, 1030, 1100, 20000)
-    ]
-    assert most == [1024, 1024, 8192, 8192]
+    most = [most_rows(rows, plan.placement.capacity, plan.seconds) for rows in (9, 1100, 20000)]
+    assert most == [1024, 8192, 8192]
+    copying = make_plan(plan.placement, GAMING_PC, "off")
+    assert most_rows(1030, plan.placement.capacity, copying.seconds) == 1024
     cramped = make_plan(wide(34 * GIB), GAMING_PC)
     assert most_rows(4160, cramped.placement.capacity, cramped.seconds) == 4096
 

@@ -215,11 +215,14 @@ def lending(path, target, offload="off"):
 
 @cuda_targets
 @pytest.mark.parametrize(("cpu_first", "check"), [(1e9, assert_same_bits), (1, assert_close)])
-def test_a_wide_pass_is_dealt_through_its_stages(many, target, monkeypatch, cpu_first, check):
+@pytest.mark.parametrize("guessed", [0, 5])
+def test_a_wide_pass_is_dealt_through_its_stages(
+    many, target, monkeypatch, cpu_first, check, guessed
+):
     """Between passes that copy every expert, and small ones that start swaps."""
 
     def dealing(plan, rows, depth=0, **_):
-        terms = Dealing(waves=1, cpu_first=cpu_first, borrows=True)
+        terms = Dealing(waves=1, cpu_first=cpu_first, borrows=True, guessed=guessed)
         return terms if rows > 8 and depth != 22 else None
 
     def routing(rows):
@@ -231,13 +234,45 @@ def test_a_wide_pass_is_dealt_through_its_stages(many, target, monkeypatch, cpu_
         expected = [step(runner, first, rows, routing(rows)) for first, rows in passes]
     monkeypatch.setattr(Plan, "dealing", dealing)
     with closing(lending(many, target, "auto")) as runner:
-        found, was_dealt, hand_off = [], [], runner.interpreter.hand_off
+        found, copied = [], []
         for first, rows in passes:
-            before = hand_off.fetched_bytes
+            before = runner.streamed_bytes
             found.append(step(runner, first, rows, routing(rows)))
-            was_dealt.append(hand_off.fetched_bytes > before)
-    assert was_dealt == [True, False, False, False, True, False]
+            copied.append(runner.streamed_bytes - before)
+    assert 0 < copied[4] < copied[3] / 2
     check(np.concatenate(found), np.concatenate(expected))
+
+
+@cuda_targets
+def test_a_wide_pass_guesses_from_the_last_and_copies_no_expert_twice(many, target, monkeypatch):
+    terms = Dealing(waves=1, cpu_first=1e9, borrows=True, guessed=USED)
+    favourites = Routing(*[np.tile(np.int32([62, 63]), (LAYERS, 12, 1))] * 2)
+    with closing(start(many, target, 1)) as runner:
+        expected = [step(runner, first, 12, favourites) for first in (0, 12)]
+    monkeypatch.setattr(Plan, "dealing", lambda plan, rows, *_, **__: terms if rows > 8 else None)
+    with closing(lending(many, target, "auto")) as runner:
+        needed = sum(USED * len(p.ops) * p.expert_bytes for p in runner.plan.placement.experts)
+        assert_same_bits(step(runner, 0, 12, favourites), expected[0])
+        assert runner.streamed_bytes == 2 * needed
+        assert_same_bits(step(runner, 12, 12, favourites), expected[1])
+        assert runner.streamed_bytes == 3 * needed
+
+
+@cuda_targets
+@pytest.mark.slow_if_emulated
+@pytest.mark.parametrize("copies", [2, 9, 40])
+def test_ctrl_c_in_a_wide_pass_that_is_dealt(many, target, monkeypatch, copies):
+    terms = Dealing(waves=1, cpu_first=1e9, borrows=True, guessed=3)
+    with closing(start(many, target, 1)) as runner:
+        expected = [step(runner, 0, 1), step(runner, 1, 20)]
+    monkeypatch.setattr(Plan, "dealing", lambda plan, rows, *_, **__: terms if rows > 8 else None)
+    with closing(lending(many, target, "auto")) as runner:
+        link = runner.device.link
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(link, "copy", interrupt_at(copies, link.copy))
+            step(runner, 0, 20)
+        assert_same_bits(step(runner, 0, 1), expected[0])
+        assert_same_bits(step(runner, 1, 20), expected[1])
 
 
 @cuda_targets

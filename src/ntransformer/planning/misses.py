@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ntransformer.planning.demand import Demand, demand, skew_of
-from ntransformer.planning.experts import ExpertPool
+from ntransformer.planning.experts import ExpertPool, stage_slots
 from ntransformer.planning.placement import Placement
 from ntransformer.planning.rates import KERNEL_SECONDS, Rates
 from ntransformer.program.mailbox import FORESEEN_ROWS
@@ -33,6 +33,9 @@ SPARE_WAVES = 1.25
 FORESEEN_SHARE, WARM_SAVING = 0.8, 0.4
 """Of the misses, those that are foreseen, and of their time, what reading them ahead saves."""
 
+GUESSED_SHARE = 0.75
+"""Of the experts that a wide pass copies early, those taken to be the link's. It is an estimate."""
+
 _DEVIATIONS = 3
 
 
@@ -45,7 +48,9 @@ class Dealing(NamedTuple):
     lead: float = 0.0
     foresees: bool = False
     borrows: bool = False
-    """The link's share goes to the stages of a wide pass, which hold a whole layer."""
+    """The host copies the link's share to the stages of a wide pass, beside the GPU's kernels."""
+    guessed: int = 0
+    """So many of each layer's it copies before the router has run."""
 
     def slots(self, pool: ExpertPool) -> int:
         """Of a wave."""
@@ -101,13 +106,13 @@ def choose_dealing(
     """
     if not placement.on_gpu or rates.cpu == math.inf:
         return None
-    alone = all_for_cpu(placement, rows)
-    ways = [alone] if alone.borrows else [None, alone]
+    alone, pool = all_for_cpu(placement, rows), max(placement.experts, key=lambda pool: pool.count)
+    if alone.borrows:
+        # Never alone: one missing favourite would keep the CPU for thousands of rows.
+        return _wide(pool, rates, rows, _between(placement, rates, rows))
+    ways = [None, alone]
     if fetches and rates.link < math.inf and not placement.experts_on_disk:
-        pool = max(placement.experts, key=lambda pool: pool.count)
-        shared = _shared(pool, rates, rows, alone, _ahead(placement, rates, rows, alone))
-        # One favourite that a wide pass finds missing would keep the CPU for thousands of rows.
-        ways = [shared] if alone.borrows else [*ways, shared]
+        ways.append(_shared(pool, rates, rows, alone, _ahead(placement, rates, rows, alone)))
     layers = placement.work.expert_layers
     return min(ways, key=lambda way: expert_cost(placement, layers, rates, rows, way).seconds)
 
@@ -134,28 +139,60 @@ def _swept(pool: ExpertPool, wanted: Demand, rates: Rates) -> ExpertCost:
 
 def _link_seconds(pool: ExpertPool, wanted: Demand, rates: Rates) -> float:
     """For each expert, which the GPU first fetches and then multiplies."""
-    return pool.slot_bytes / (rates.link * rates.link_share) + _gpu_seconds(pool, wanted, rates)
+    return _copy_seconds(pool, rates) + _gpu_seconds(pool, wanted, rates)
 
 
 def _ahead(placement: Placement, rates: Rates, rows: int, dealing: Dealing) -> float:
-    """The seconds for which the CPU reads ahead between two jobs: those of the GPU's own work."""
+    """The seconds for which the CPU reads ahead between two jobs."""
+    return dealing.foresees * _between(placement, rates, rows)
+
+
+def _between(placement: Placement, rates: Rates, rows: int) -> float:
+    """The GPU's own work from one layer's experts to the next's."""
     work = placement.work
     between = work.matrix_bytes / rates.gpu_at(rows, work.weights_per_byte)
     between += work.kernels * KERNEL_SECONDS
-    return dealing.foresees * between / len(work.expert_layers)
+    return between / len(work.expert_layers)
 
 
 def _shared(pool: ExpertPool, rates: Rates, rows: int, alone: Dealing, ahead: float) -> Dealing:
-    wanted = demand(pool, rows, skew_of(pool, rates), borrows=alone.borrows)
+    wanted = demand(pool, rows, skew_of(pool, rates))
     unit = _link_seconds(pool, wanted, rates)
-    first = pool.expert_bytes / (rates.cpu * rates.cpu_share) / unit
-    more = pool.expert_bytes * rates.cpu_row_seconds / unit
+    first, more = _cpu_terms(pool, rates, unit)
     hits = wanted.vram * _gpu_seconds(pool, wanted, rates)
     lead = (hits + HITS_SECONDS - HAND_OFF_SECONDS + WARM_SAVING * ahead) / unit
     unlimited = alone._replace(waves=pool.ops[0].count, cpu_first=first, cpu_more=more, lead=lead)
     fetched = _dealt(pool, wanted, rates, rows, unlimited, ahead).link / pool.expert_bytes
     most = min(SPARE_WAVES * fetched, pool.ops[0].count)
     return unlimited._replace(waves=max(1, math.ceil(most / alone.slots(pool))))
+
+
+def _wide(pool: ExpertPool, rates: Rates, rows: int, between: float) -> Dealing | None:
+    """The link guesses for as long as it would be idle."""
+    if rates.link == math.inf:
+        return None
+    wanted, unit = (
+        demand(pool, rows, skew_of(pool, rates), borrows=True),
+        _copy_seconds(pool, rates),
+    )
+    idle = between + _mailed_seconds(pool, rates, rows)
+    guessed = int(min(idle / unit, wanted.missed, stage_slots([pool])))
+    lead = CHOICES_SECONDS / unit - GUESSED_SHARE * guessed
+    return Dealing(1, *_cpu_terms(pool, rates, unit), lead, borrows=True, guessed=guessed)
+
+
+def _cpu_terms(pool: ExpertPool, rates: Rates, unit: float) -> tuple[float, float]:
+    """For an expert's first row and for each other, in units of so many seconds."""
+    size = pool.expert_bytes
+    return size / (rates.cpu * rates.cpu_share) / unit, size * rates.cpu_row_seconds / unit
+
+
+def _copy_seconds(pool: ExpertPool, rates: Rates) -> float:
+    return pool.slot_bytes / (rates.link * rates.link_share)
+
+
+def _mailed_seconds(pool: ExpertPool, rates: Rates, rows: float) -> float:
+    return rows * 4 * pool.ops[0].src.width / rates.link
 
 
 def _dealt(
@@ -182,17 +219,26 @@ def _dealt(
     cpu = reading + np.maximum(0, uses - taken) * size * rates.cpu_row_seconds
     hits = wanted.vram * _gpu_seconds(pool, wanted, rates)
     waves = np.maximum(0, np.ceil(fetched / max(1, slots)) - 1) * WAVE_SECONDS
-    both = np.maximum(cpu + HAND_OFF_SECONDS, link + waves + hits + HITS_SECONDS)
+    gpu, copied = link + waves + hits, fetched
+    if dealing.borrows:
+        # What was guessed is multiplied with the hits, while the rest is on its way.
+        late = np.maximum(0, fetched - GUESSED_SHARE * dealing.guessed)
+        each, copied = _gpu_seconds(pool, wanted, rates), late + dealing.guessed
+        copying = CHOICES_SECONDS + late * _copy_seconds(pool, rates)
+        gpu = np.maximum(hits + (fetched - late) * each, copying) + late * each
+    both = np.maximum(cpu + HAND_OFF_SECONDS, gpu + HITS_SECONDS)
     # Every row goes to the mailbox before either side starts, and the CPU's results come after.
-    both += (rows + uses) * 4 * pool.ops[0].src.width / rates.link
+    both += (rows + uses) * _mailed_seconds(pool, rates, 1)
     best = both.argmin(1)[:, None]
-    seconds, over_link = (np.take_along_axis(x, best, 1)[:, 0] for x in (both, fetched))
+    seconds, over_link, moved = (
+        np.take_along_axis(x, best, 1)[:, 0] for x in (both, fetched, copied)
+    )
     linked = float(weights @ over_link)
     least = hits + HITS_SECONDS
     return ExpertCost(
         least + float(weights @ (seconds - least)),
         vram=wanted.vram * size,
         cpu=(wanted.missed - linked) * size,
-        link=linked * size,
+        link=float(weights @ moved) * size,
         disk=wanted.disk * size,
     )

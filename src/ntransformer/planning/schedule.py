@@ -59,8 +59,13 @@ class Release:
 
 
 @dataclass(frozen=True, slots=True)
+class MarkDeal:
+    """Lets the next `Supply` wait for what has been submitted so far, and for nothing later."""
+
+
+@dataclass(frozen=True, slots=True)
 class Supply:
-    """Runs the layer's chosen experts that the device does not hold."""
+    """Runs the layer's chosen experts that the device does not hold, and nobody else has taken."""
 
     layer: int
 
@@ -72,7 +77,7 @@ class Call:
     before: int
 
 
-Task = Run | Wait | Release | Supply | Call
+Task = Run | Wait | Release | MarkDeal | Supply | Call
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,10 +132,13 @@ def _tasks(
 ) -> Iterator[Task]:
     # Only the host can read from the disk, so it then has to come between the layers.
     served = dealing is not None and not placement.experts_on_disk
-    cut = placement.caches_experts and not served
-    supplied = {i + 1: op.layer for i, op in enumerate(ops) if cut and isinstance(op, Experts)}
+    # It does so in a wide pass too, where its copies run beside the kernels and a kernel's do not.
+    is_wide = dealing is not None and dealing.borrows
+    cut = placement.caches_experts and (is_wide or not served)
+    supplied = {i + 1: op for i, op in enumerate(ops) if cut and isinstance(op, Experts)}
+    marked = {i + 1 for i, op in enumerate(ops) if is_wide and isinstance(op, Route)}
     groups = {group.ops for group in offloaded}
-    edges = {0, len(ops), *cuts, *supplied, *streamed, *(op + 1 for op in streamed)}
+    edges = {0, len(ops), *cuts, *supplied, *marked, *streamed, *(op + 1 for op in streamed)}
     edges -= {op for group in groups for op in group}
     edges |= {edge for group in groups for edge in (group.start, group.stop)}
     for at, end in pairwise(sorted(edges)):
@@ -148,8 +156,12 @@ def _tasks(
         else:
             dealt = tuple(each for op in run for each in _dealt(placement, op, dealing, served))
             yield Run(at, dealt, served * sum(isinstance(op, Route) for op in run))
-        if end in supplied:
-            yield Supply(supplied[end])
+        if end in marked:
+            yield MarkDeal()
+        if experts := supplied.get(end):
+            yield Supply(experts.layer)
+            if is_wide:
+                yield Run(at, (AwaitHost(_NOTHING, job_number(experts.choices)),))
 
 
 def _dealt(placement: Placement, op: Op, dealing: Dealing, served: bool) -> Iterator[Op]:
@@ -172,7 +184,7 @@ def _dealt(placement: Placement, op: Op, dealing: Dealing, served: bool) -> Iter
             bias = route.bias if route.sigmoid else None
             yield replace(router, src=op.src, dst=op.logits)
             yield Foresee(op.logits, _NOTHING, route.layer, job_number(route.dst), op.used, bias)
-    elif isinstance(op, Experts) and served:
+    elif isinstance(op, Experts) and served and not dealing.borrows:
         for wave in range(1, dealing.waves):
             yield from (deal(op.layer, op.choices, wave), op)
         yield AwaitHost(_NOTHING, job_number(op.choices))

@@ -638,7 +638,8 @@ class Deal:
 
     Each `wave` copies that many more from `ram_table(layer)` to `passing_slots(layer)`, and lists
     them in `AT_HAND` for the next `Experts`. The first lists the resident ones too, and marks the
-    CPU's in `FOR_CPU` for `CombineExperts`.
+    CPU's in `FOR_CPU` for `CombineExperts`. If `passing_slots` is bound to 0 it copies nothing, and
+    the link's share is left to whoever reads the posted choices.
     """
 
     choices: Value

@@ -59,11 +59,12 @@ class HandOff:
         groups = (g.ops for g in offloadable(placement))
         ffns = [through_mailbox(program.ops[ops.start : ops.stop]) for ops in groups]
         experts = program.experts if placement.caches_experts else []
-        width = program.table.columns
-        layout = Mailbox.of(rows, width, experts[0].used if experts else 1)
+        width, used = program.table.columns, experts[0].used if experts else 1
+        layout = Mailbox.of(rows, width, used)
         self.addresses = layout.addresses(gpu.allocate_mapped(layout.nbytes))
         self._gpu, box = executor, view(self.addresses[POSTED], layout.nbytes)
         self._inputs = np.ndarray((rows, width), np.float32, box, layout.inputs)
+        self._choices = np.ndarray((rows, 2 * used), np.float32, box, layout.choices)[:, :used]
         words = (self.addresses[name] for name in (POSTED, ANSWERED, EXPECTED))
         self._posted, self._answered, self._expected = map(ctypes.c_uint32.from_address, words)
         words = (self.addresses[name] for name in (FETCHED, FORESEEN))
@@ -98,7 +99,8 @@ class HandOff:
     def begin(self, rows: int, *, serve: bool) -> None:
         """While the GPU is idle. Without `serve`, the caller runs each job by itself."""
         self.cpu.begin(Batch((Span((0,) * rows, 0, ()),)), np.empty((rows, 0), np.uint8))
-        self.inputs = self._inputs[:rows]
+        self.inputs, self.choices = self._inputs[:rows], self._choices[:rows]
+        """Of the last job posted. A choice that is not the CPU's is negative."""
         self._posted.value = self._answered.value = self._foreseen.value = 0
         if serve:
             self._expected.value, self._serving = GIVEN_UP, True

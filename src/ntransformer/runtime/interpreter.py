@@ -15,6 +15,7 @@ from ntransformer.planning.plan import Plan
 from ntransformer.planning.rates import MANY_ROWS
 from ntransformer.planning.schedule import (
     Call,
+    MarkDeal,
     Release,
     Run,
     Schedule,
@@ -261,6 +262,8 @@ class Interpreter:
                 return lambda: self._running().wait_for_slot()
             case Release():
                 return lambda: self._running().release_slot()
+            case MarkDeal() if self.cache:
+                return self.cache.mark_deal
             case Supply(layer=layer) if self.cache:
                 return partial(self.cache.supply, layer)
             case Call(before=op) if self.hook:

@@ -414,7 +414,8 @@ class _Step:
         fields["slot_nanoseconds"] = round(1e9 * op.slot_bytes / self.within.link_rate)
         fields["fetched"] = self.within.base + self.within.workspace.counters + 4 * SPLIT_COUNTERS
         fields |= {"rows": rows, "used": op.choices.width // 2}
-        blocks = min(FETCHING_BLOCKS, self.within.traits.multiprocessors) if op.waves else 1
+        fetches = op.waves and fields["passing"]
+        blocks = min(FETCHING_BLOCKS, self.within.traits.multiprocessors) if fetches else 1
         threads, shared = SIZES["DEAL_THREADS"], sizeof(STRUCTS.DealShared)
         return self._launch(op, (blocks, 1), threads, shared, **fields)
 

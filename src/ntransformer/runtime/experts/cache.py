@@ -23,6 +23,7 @@ from ntransformer.runtime.experts.prefetcher import ExpertPrefetcher
 from ntransformer.runtime.experts.resizing import resize
 from ntransformer.runtime.experts.store import Store
 from ntransformer.runtime.experts.swaps import Swaps, fill
+from ntransformer.runtime.experts.wide import WideSupply
 from ntransformer.runtime.experts.workers import (
     InPlace,
     OverLink,
@@ -77,6 +78,7 @@ class ExpertCache:
             self._log = {choice_log(n): each.ctypes.data for n, each in enumerate(self._choices)}
             if any(slots.pool.lent for slots in store.slots):
                 self._loan = Loan(store, store.link, cast("BorrowingExecutor", executor))
+                self._wide = WideSupply(store, self._copier, executor, self._frequencies)
         self._worker: Worker = self._on_device
         self._on_cpu: Worker = self._on_device
         if hand_off is not None and store.has_disk:
@@ -109,8 +111,7 @@ class ExpertCache:
         """What the device's ops are bound to, beside their weights and the mailbox."""
         if dealing is None:
             return self._log
-        stages = self._loan.stages[0].start if self._loan and dealing.borrows else None
-        return self._log | self._store.for_dealing(stages)
+        return self._log | self._store.for_dealing(fetches=not dealing.borrows)
 
     def begin(self, batch: Batch, layers: range, dealing: Dealing | None) -> None:
         rows = batch.rows
@@ -125,25 +126,28 @@ class ExpertCache:
                 self._swaps.settle()
             self._swaps.hold_back_executor()
         if self._loan is not None:
+            self._copier.borrowed = self._loan.stages if self._is_wide else ()
             if self._is_wide:
                 self._loan.take()
-            self._copier.borrowed = self._loan.stages if self._is_wide else ()
+                self._wide.begin(layers, dealing)
         self._resident = self._store.vram != 0
 
+    def mark_deal(self) -> None:
+        self._wide.mark_deal()
+
     def supply(self, layer: int) -> None:
-        store = self._store
-        if self._is_wide:
-            # Nearly all are chosen, and the copies need not wait to learn which.
-            first = store.first(layer)
-            numbers = first + np.flatnonzero(store.ram[first : first + store.count])
-            self._worker.run(layer, numbers.tolist(), store.ram[numbers].tolist())
-            return
-        if self._dealing and self._hand_off:
-            self._hand_off.wait_for_gpu()
+        hand_off = self._hand_off if self._dealing else None
+        if self._is_wide and hand_off:
+            self._wide.supply(layer, self._chosen[layer], hand_off.choices)
+        elif self._is_wide:
+            self._wide.sweep(layer)
         else:
-            op = store.ops[layer]
-            self._chosen[layer] = self._executor.read(op.choices)[:, : op.used]
-        self._supply_one_by_one(layer)
+            if hand_off:
+                hand_off.wait_for_gpu()
+            else:
+                op = self._store.ops[layer]
+                self._chosen[layer] = self._executor.read(op.choices)[:, : op.used]
+            self._supply_one_by_one(layer)
 
     def end(self, *, may_swap: bool) -> None:
         """After the pass has been submitted, so this runs while the GPU does. Its own choices are
@@ -163,6 +167,8 @@ class ExpertCache:
         chosen = self._chosen[layers]
         numbers = chosen + self._firsts[layers]
         hits = int(np.count_nonzero(self._resident[numbers]))
+        if self._is_wide:
+            self._wide.count(numbers)
         self.uses = ExpertUses(
             self.uses.vram + hits,
             self.uses.ram + chosen.size - hits - self._from_disk,

@@ -111,13 +111,13 @@ class Store:
             self._load_ram(slots, max(slots.pool.ram_slots, top.ram_slots), loader)
         self.rebuild()
 
-    def for_dealing(self, stages: int | None) -> dict[str, int]:
-        """What `Deal` is bound to. It copies to the spare slots, unless there are `stages`."""
+    def for_dealing(self, *, fetches: bool) -> dict[str, int]:
+        """What `Deal` is bound to."""
         found = {AT_HAND: self.extra_row(2)[1], FOR_CPU: self.extra_row(3)[1]}
         found |= {foreseen_places(n): found[FOR_CPU] + 4 * self.count * (1 + n) for n in range(2)}
         for layer, slots in self._by_layer.items():
             found[ram_table(layer)] = self._on_device + self._ram_offset(layer)
-            found[passing_slots(layer)] = stages or slots.passing.start
+            found[passing_slots(layer)] = slots.passing.start * fetches
         return found
 
     def regions(self, pools: Sequence[ExpertPool], size: int) -> list[range]:

@@ -66,28 +66,38 @@ class OverLink:
 
     def run(self, layer: int, numbers: Sequence[int], slots: Sequence[int]) -> Fence | None:
         """Returns once all but the last two waves have been copied."""
-        store, link, copied = self._store, self._link, None
-        memory = store.slots_of(layer * store.count)
-        halves = self.borrowed or (memory.passing, memory.free_vram)
         # Even waves, so that each copy has as long a matmul to hide behind.
-        waves = -(-len(numbers) // min(map(len, halves)))
+        waves = -(-len(numbers) // min(map(len, self._halves(layer))))
         for wave in range(waves):
-            self._turn ^= 1
-            stage, targets = self._stages[self._turn], halves[self._turn]
-            if stage.copied is not None:
-                stage.copied.wait()
-            if stage.used is not None:
-                link.wait_for(stage.used)
-            stage.entries[:] = 0
-            some = zip(targets, numbers[wave::waves], slots[wave::waves], strict=False)
-            for target, number, slot in some:
-                stage.entries[number % store.count] = store.in_vram(number, target)
-                for there, here, size in store.pieces(number, target, slot):
-                    link.copy(there, here, size)
-            link.copy(stage.on_device, stage.entries.ctypes.data, stage.entries.nbytes)
-            copied = stage.copied = link.fence()
-            self._gpu.wait_for(copied)
-            stage.subgraphs[layer].run()
-            stage.used = self._gpu.fence()
-        self.moved_bytes += len(numbers) * memory.pool.expert_bytes
-        return copied
+            self.copy(layer, numbers[wave::waves], slots[wave::waves])
+            self.multiply(layer)
+        return self._stages[self._turn].copied if waves else None
+
+    def copy(self, layer: int, numbers: Sequence[int], slots: Sequence[int]) -> None:
+        """One wave. It may come before the layer's router has run."""
+        store, link, self._turn = self._store, self._link, self._turn ^ 1
+        stage, targets = self._stages[self._turn], self._halves(layer)[self._turn]
+        if stage.copied is not None:
+            stage.copied.wait()
+        if stage.used is not None:
+            link.wait_for(stage.used)
+        stage.entries[:] = 0
+        for target, number, slot in zip(targets[: len(numbers)], numbers, slots, strict=True):
+            stage.entries[number % store.count] = store.in_vram(number, target)
+            for there, here, size in store.pieces(number, target, slot):
+                link.copy(there, here, size)
+        link.copy(stage.on_device, stage.entries.ctypes.data, stage.entries.nbytes)
+        stage.copied = link.fence()
+        self.moved_bytes += len(numbers) * store.slots_of(layer * store.count).pool.expert_bytes
+
+    def multiply(self, layer: int) -> None:
+        """The wave that was copied last."""
+        stage = self._stages[self._turn]
+        assert stage.copied is not None
+        self._gpu.wait_for(stage.copied)
+        stage.subgraphs[layer].run()
+        stage.used = self._gpu.fence()
+
+    def _halves(self, layer: int) -> Sequence[Sequence[int]]:
+        memory = self._store.slots_of(layer * self._store.count)
+        return self.borrowed or (memory.passing, memory.free_vram)

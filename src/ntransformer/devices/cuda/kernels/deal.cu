@@ -18,7 +18,7 @@ struct Deal {
     u32* posted;
     u32* fetched;  // In VRAM, since reading it back from the mailbox would take a round trip.
     u32* posted_fetched;
-    u8* passing;
+    u8* passing;  // Null if the link's share is left to the host.
     u64 slot_bytes;
     u64 slot_nanoseconds;  // The least that copying one may take, on a link that is slowed.
     u32 job;
@@ -86,7 +86,7 @@ KERNEL(DEAL_THREADS, 1) deal(BY_VALUE Deal op) {
             if (const u32 other = shared.misses[i]; other <= key) taken++, uses += other / (32 * DEAL_THREADS);
         const int busier = shared.miss_count - taken;
         is_cpus = busier >= op.waves * op.slots || taken * op.cpu_first + (uses - taken) * op.cpu_more <= busier + 1 + op.lead;
-        if (!is_cpus && busier / op.slots == op.wave) {
+        if (!is_cpus && op.passing && busier / op.slots == op.wave) {
             slot = busier % op.slots;
             shared.sources[slot] = in_ram[0] / SLOT_ALIGNMENT * SLOT_ALIGNMENT;
             atomic_add(&shared.fetch_count, 1);
