@@ -9,15 +9,18 @@ with most of its experts there.
 
 import argparse
 import math
+from operator import mul
 from pathlib import Path
 from typing import NamedTuple
 
+import peer
 from desktop import EXPERT_CACHE, FAST, Table, synthesized
 
 from ntransformer.formats.architectures.shape import role
 from ntransformer.formats.synth.shapes import describe
 from ntransformer.models import trace
 from ntransformer.planning.experts import matrix_bytes
+from ntransformer.program.states import KvState
 
 FLASH_NEXT = "qwen3.8-flash-next"
 TYPES = {
@@ -32,7 +35,7 @@ TYPES = {
 }
 BUDGETS, PROMPT_TOKENS = (11, 23), 4096
 DECODE_MIB, PREFILL_MIB = 950, 2800
-"""What llama.cpp is taken to need beside the weights."""
+"""What llama.cpp is taken to need beside the weights and the KV."""
 
 
 class Sizes(NamedTuple):
@@ -43,6 +46,7 @@ class Sizes(NamedTuple):
     rest: float
     layers: int
     has_experts: bool
+    states: tuple[KvState, ...]
 
     @classmethod
     def of(cls, shape: str) -> "Sizes":
@@ -54,7 +58,14 @@ class Sizes(NamedTuple):
         ending = ("_exps",) if model.shape.experts else ("ffn_gate", "ffn_up", "ffn_down")
         movable = sum(size for name, size in sizes.items() if role(name).endswith(ending))
         rest = sum(sizes.values()) - movable
-        return cls(movable, rest, model.shape.layers, bool(model.shape.experts))
+        states = trace(model.metadata, model.tensors)[1].states
+        return cls(movable, rest, model.shape.layers, bool(model.shape.experts), states)
+
+    def kv(self, context: int, rows: int) -> float:
+        """llama.cpp gives a windowed layer room for its window and one batch."""
+        held = (min(context, (state.window or context) + rows) for state in self.states)
+        each = (state.token_bytes("f16") for state in self.states)
+        return sum(map(mul, held, each)) / 2**20
 
     def placed(self, room: float) -> str:
         """With whole layers' FFNs or experts in RAM, or if the rest is too large, whole layers."""
@@ -66,13 +77,15 @@ class Sizes(NamedTuple):
 
 def in_budget(table: Table, shape: str, model: Path, gib: int) -> None:
     sizes, room = Sizes.of(shape), gib * 1024
-    if sizes.movable + sizes.rest + DECODE_MIB <= room:
+    for_decoding = room - DECODE_MIB - sizes.kv(peer.DECODE_CONTEXT, 512)
+    if sizes.movable + sizes.rest <= for_decoding:
         return
-    decoding = [f"{sizes.placed(room - DECODE_MIB)} --no-host"]
+    decoding = [f"{sizes.placed(for_decoding)} --no-host"]
     if sizes.has_experts:
-        decoding.append(f"{EXPERT_CACHE} {int(room - DECODE_MIB - sizes.rest)}")
+        decoding.append(f"{EXPERT_CACHE} {int(for_decoding - sizes.rest)}")
     rows = PROMPT_TOKENS if sizes.has_experts else PROMPT_TOKENS // 2
-    reading = [f"{sizes.placed(room - PREFILL_MIB)} -lm none -b {rows} -ub {rows}"]
+    for_reading = room - PREFILL_MIB - sizes.kv(PROMPT_TOKENS, rows)
+    reading = [f"{sizes.placed(for_reading)} -lm none -b {rows} -ub {rows}"]
     tokens, work = 192 if sizes.has_experts else 16, f"{shape} {TYPES[shape]} in {gib} GiB"
     flags = f"--vram {gib}GiB {FAST} --spec off --routing own --repeat 2"
     report = table.ours(model, f"{flags} --prompt-tokens {PROMPT_TOKENS} -n {tokens}")

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-PROMPT_TOKENS, WARM_UP_TOKENS = 16, 4
+PROMPT_TOKENS, WARM_UP_TOKENS, DECODE_CONTEXT = 16, 4, 1024
 
 Timings = dict[str, float]
 
@@ -30,7 +30,7 @@ def prefill(llama: Path, model: Path, settings: str, tokens: int, repeat: int) -
 def decode(llama: Path, model: Path, settings: str, tokens: int, repeat: int) -> Timings:
     """Through llama-server, since llama-bench has neither drafts nor the expert cache."""
     draw = random.Random(0)
-    with serving(llama, model, f"-c 1024 {settings}") as server:
+    with serving(llama, model, f"-c {DECODE_CONTEXT} {settings}") as server:
         runs = [
             server.complete(draw.choices(range(1000, 30000), k=PROMPT_TOKENS), count)
             for count in (WARM_UP_TOKENS, *[tokens] * repeat)
