@@ -109,7 +109,7 @@ def choose_dealing(
     alone, pool = all_for_cpu(placement, rows), max(placement.experts, key=lambda pool: pool.count)
     if alone.borrows:
         # Never alone: one missing favourite would keep the CPU for thousands of rows.
-        return _wide(pool, rates, rows, _between(placement, rates, rows))
+        return _wide(pool, rates, rows, _between(placement, rates, rows), guesses=fetches)
     ways = [None, alone]
     if fetches and rates.link < math.inf and not placement.experts_on_disk:
         ways.append(_shared(pool, rates, rows, alone, _ahead(placement, rates, rows, alone)))
@@ -167,8 +167,10 @@ def _shared(pool: ExpertPool, rates: Rates, rows: int, alone: Dealing, ahead: fl
     return unlimited._replace(waves=max(1, math.ceil(most / alone.slots(pool))))
 
 
-def _wide(pool: ExpertPool, rates: Rates, rows: int, between: float) -> Dealing | None:
-    """The link guesses for as long as it would be idle."""
+def _wide(
+    pool: ExpertPool, rates: Rates, rows: int, between: float, *, guesses: bool
+) -> Dealing | None:
+    """The link guesses for as long as it would be idle. Unpinned RAM would block the host."""
     if rates.link == math.inf:
         return None
     wanted, unit = (
@@ -176,7 +178,7 @@ def _wide(pool: ExpertPool, rates: Rates, rows: int, between: float) -> Dealing 
         _copy_seconds(pool, rates),
     )
     idle = between + _mailed_seconds(pool, rates, rows)
-    guessed = int(min(idle / unit, wanted.missed, stage_slots([pool])))
+    guessed = guesses * int(min(idle / unit, wanted.missed, stage_slots([pool])))
     lead = CHOICES_SECONDS / unit - GUESSED_SHARE * guessed
     return Dealing(1, *_cpu_terms(pool, rates, unit), lead, borrows=True, guessed=guessed)
 

@@ -5,12 +5,13 @@ all else can be rebuilt from it after an interruption.
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ntransformer.devices.base import Executor, Link
+from ntransformer.errors import DeviceError
 from ntransformer.planning.growth import TRANSIT_FRAMES, stage_frames
 from ntransformer.storage.memory import HostBuffer
 
@@ -118,6 +119,11 @@ class Pager:
         self._rebuild()
 
     def close(self) -> None:
+        # An interruption may have left copies under way.
+        if self._is_changing and self._link is not None:
+            with suppress(DeviceError):
+                for queue in (self._link, self._executor):
+                    queue.fence().wait()
         while self._link is not None and self._pinned:
             self._link.unpin(self._pinned.pop())
         self._buffer = None
@@ -188,8 +194,8 @@ class Pager:
             link.wait_for(self._executor.fence())
             for target, source in arrivals:
                 link.copy(target, source, self._size)
-            for target, source in zip(far, left_near, strict=True):
-                if arrivals and self.is_reachable:
+            for n, (target, source) in enumerate(zip(far, left_near, strict=True)):
+                if n < len(arrivals) and self.is_reachable:
                     self._executor.copy_frame(target, source)
                 else:
                     link.copy_back(target, source, self._size)
