@@ -112,7 +112,11 @@ def test_an_answer_written_in_pieces_is_the_same():
     assert b"".join(json_pieces(value)) == dump_json(value)
 
 
-def test_each_request_has_a_line_in_the_log(live, lines):
+def test_each_request_has_a_line_in_the_log(live, lines, caplog):
+    # A line follows its answer, so the test before may still have one to come.
+    live.fetch("/start")
+    until(lambda: any("/start" in line for line in lines()))
+    caplog.clear()
     body = {"messages": [*HELLO, {"role": "user", "content": "#" * 40}], "stop": "!"}
     for text in "Hello.", "Yes!":
         live.say(text)
