@@ -170,7 +170,7 @@ def moe(given: argparse.Namespace) -> None:
         return (f"{EXPERT_CACHE} {7900 - depth * 20 // 1024} -b 8192 -ub 8192",)
 
     with synthesized(given.folder, "qwen35-35b-a3b", "q8_0") as model:
-        beside_llama(given, "35B MoE", model, "11GiB", 128, settings)
+        beside_llama(given, "35B MoE", model, "11GiB", 256, settings)
 
 
 def hybrid_27b(given: argparse.Namespace) -> None:

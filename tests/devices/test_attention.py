@@ -91,6 +91,11 @@ class Layers:
         for _, _, cache in self._layers:
             cache.move(moves)
 
+    def stage(self, pages, through):
+        """As if they lay in RAM."""
+        table = self._executor.pages
+        table.staged = (pages, table.frames[0, through]) if len(pages) else None
+
 
 def random_tree(rng, nodes):
     return tuple(int(rng.integers(max(-1, node - 6), node)) for node in range(nodes))
@@ -146,6 +151,20 @@ def test_wide_heads_and_latents(rig, rng, head_size, latent, heads, kv_heads, kv
 @both_kv_types
 def test_every_row_count(rig, rng, kv_type):
     Layers(rig, rng, kv_type, context=277).extend(0, 130, 65, 33, 17, 9, 8, 5, 4, 3, 2, 1)
+
+
+@pytest.mark.parametrize("kv_type", ["q8_0", *slow_if_emulated("f16")])
+def test_pages_that_are_staged(rig, rng, kv_type):
+    layers = Layers(rig, rng, kv_type, layers=2, sequences=4)
+    layers.step(layers.span(0, 79), layers.span(0, 17, 1), verify=False)
+    far = layers.pages[:2, 1:].ravel()
+    layers.stage(far, layers.pages[2:, 1:].ravel())
+    for more in range(3):
+        layers.step(layers.span(79 + more, 1), layers.span(17 + more, 1, 1))
+    layers.step(layers.span(82, 5, parents=random_tree(rng, 5)), layers.span(20, 2, 1))
+    layers.extend(22, 37, sequence=1)
+    layers.stage((), ())
+    layers.step(layers.span(82, 1), layers.span(59, 1, 1))
 
 
 def test_decoding_across_page_and_tile_borders(rig, rng):

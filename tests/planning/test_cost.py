@@ -24,16 +24,18 @@ def extra_bytes(planned, more, less=(1, 0, 1)):
 def test_each_sequence_reads_its_kv(kv_type):
     """Widening Q8_0 takes a GPU as long as the bytes that it saves would."""
     planned, token = resident("llama-8b", kv_type=kv_type), 128 << 10
-    assert extra_bytes(planned, (1, 65_536, 1)) == pytest.approx(65_536 * token)
-    assert extra_bytes(planned, (4, 1000, 4), (4, 0, 4)) == pytest.approx(4 * 1000 * token)
+    assert extra_bytes(planned, (1, 85_000, 1), (1, 20_000, 1)) == pytest.approx(65_000 * token)
+    assert extra_bytes(planned, (4, 21_000, 4), (4, 20_000, 4)) == pytest.approx(4000 * token)
     # A tree's rows share their sequence's reads.
-    assert extra_bytes(planned, (4, 1000, 1), (4, 0, 1)) < 1.5 * 1000 * token
+    assert extra_bytes(planned, (4, 21_000, 1), (4, 20_000, 1)) < 1.5 * 1000 * token
+    # Early on, each key also makes for more ranges to merge.
+    assert extra_bytes(planned, (1, 1000, 1)) > 1.1 * 1000 * token
 
 
 def test_a_window_bounds_the_reads():
     planned = resident("gpt-oss-120b", "mxfp4")
     full = sum(s.token_bytes("f16") for s in planned.placement.program.states if not s.window)
-    assert extra_bytes(planned, (1, 9000, 1), (1, 1000, 1)) == pytest.approx(8000 * full)
+    assert extra_bytes(planned, (1, 28_000, 1), (1, 20_000, 1)) == pytest.approx(8000 * full)
 
 
 def test_each_sequence_reads_and_writes_its_recurrent_states():

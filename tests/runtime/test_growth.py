@@ -241,12 +241,16 @@ def test_chats_with_other_kinds_of_kv(files, allocated, family):  # noqa: F811
     assert any(len(chat(files(family), seed, True, allocated).levels) > 1 for seed in range(2))
 
 
+ENDING = ((32, 1), (31, 2), (29, 1), (28, 20))
+"""Tokens before the end, and rows. Each reads what those before it have stored."""
+
+
 def take_turns(chosen, file, device, length, cpu=None):
     """Two sequences, one long and one short, through the runner alone."""
     tokens = tuple(np.random.default_rng(0).integers(0, 297, length).tolist())
     pages = [tuple(range(1, length // 16 + 1)), (0,)]
     steps = [(0, n, 32) for n in range(0, length - 32, 32)]
-    steps += [(1, n, 1) for n in range(12)] + [(0, length - 32, 1), (0, length - 31, 20)]
+    steps += [(1, n, 1) for n in range(12)] + [(0, length - n, rows) for n, rows in ENDING]
     found, seen = [], []
     with closing(Runner(chosen, device, FlakyReader(file.paths, direct=False), cpu)) as runner:
         for sequence, start, rows in steps:
@@ -275,7 +279,7 @@ def on_cuda(file, target, resident, tmp_path, length=CONTEXT - 32, **given):
 def test_kernels_read_pages_in_ram_and_through_stages(files, target, family, tmp_path):
     expected, found, seen = on_cuda(files(family), target, 0.3, tmp_path, 288)
     assert_same_bits(found, expected)
-    assert seen[-1][1] and not seen[-2][1]
+    assert all(is_staged for _, is_staged in seen[-len(ENDING) :])
 
 
 @pytest.mark.parametrize("target", [REAL_GPU])

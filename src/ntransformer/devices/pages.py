@@ -37,7 +37,7 @@ class PageTable:
         if capacity.frames is None:
             self.frames[:] = np.array(self.own, np.int64).reshape(pages, layout.parts).T
         self.staged: tuple[NDArray[np.int64], Addresses] | None = None
-        """The keys of far frames that many rows will read, and a place near by for one layer."""
+        """The keys of far frames that the pass will read, and a place near by for one layer."""
         self._spans: list[tuple[tuple[int, ...], int]] = []
         self._given: tuple[Span, ...] | None = None
         self._listed = Listed(np.zeros(0, np.int64), [0])
@@ -72,13 +72,17 @@ class PageTable:
             self._addresses = listed, found
         return self._addresses[1]
 
-    def through_stages(self, listed: Listed) -> tuple[Addresses, list[Addresses]]:
-        """Where to read instead of `addresses`, and for each part the (frame, stage) to copy."""
+    def through_stages(self, spans: tuple[Span, ...]) -> tuple[Addresses, list[Addresses]]:
+        """Where to read instead of `addresses`, and for each part what to copy: a frame's address
+        plus its empty slots, and its stage."""
         assert self.staged is not None
-        (keys, stages), frames = self.staged, self.frames.copy()
-        pairs = np.stack((frames.take(keys), stages), axis=1)
+        (keys, stages), frames, listed = self.staged, self.frames.copy(), self.listed(spans)
+        unread, empty = np.zeros_like(listed.pages), np.full(frames.shape[1], PAGE_SIZE - 1)
+        unread[np.array(listed.starts[1:]) - 1] = [-span.end % PAGE_SIZE for span in spans]
+        np.minimum.at(empty, listed.pages, unread)
+        parts, pages = np.divmod(keys, frames.shape[1])
+        pairs = np.stack((frames.take(keys) + empty[pages], stages), axis=1)
         frames.put(keys, stages + STAGED)
-        parts = keys // frames.shape[1]
         return frames.take(listed.pages, axis=1), [pairs[parts == n] for n in range(len(frames))]
 
     def slots(self, moves: Sequence[tuple[int, int]]) -> list[Addresses]:

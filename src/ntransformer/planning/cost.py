@@ -30,11 +30,15 @@ DELTA_ROW_SECONDS, DIVIDED_ROW_SECONDS, DIVIDED_ROWS = 7e-7, 3e-7, 32
 """A sequence's rows go through a recurrent layer one after the other, however idle the card is.
 From so many on, more of the card takes part."""
 
+MERGE_SECONDS, MERGED_DEPTH = 1e-7, 16_384
+"""For each value of a head, what a layer takes to merge the ranges of keys that a few rows are
+split into. At that depth they fill the card."""
+
 WIDENING = 1.22
 """What many queries take with Q8_0 KV. One takes as long as with F16."""
 
-FAR_LINK, FAR_SHARE = 25e9, 0.8
-"""The link's rate if the weights gave no cause to measure it, and what kernels get of that."""
+FAR_LINK = 25e9
+"""The link's rate if the weights gave no cause to measure it."""
 
 WORTHWHILE = 0.96
 """Unless asked for, offloading must cut the time to this share: it occupies every core."""
@@ -98,7 +102,7 @@ def far_bytes(placement: Placement, step: Step) -> int:
 
 
 def far_rate(rates: Rates) -> float:
-    return FAR_SHARE * (rates.link if rates.link < math.inf else FAR_LINK)
+    return rates.link if rates.link < math.inf else FAR_LINK
 
 
 def draft_cost(
@@ -192,7 +196,9 @@ def _attending(layers: Attending, rates: Rates, step: Step, on_gpu: bool) -> flo
         token = layers.widened_bytes * (1 / rates.vram + (rows - 1) * layers.queries * query)
     else:
         token = layers.token_bytes / rates.cpu_at(rows * layers.queries)
-    return sequences * layers.kv.visible(step.depth + int(rows - 1) // 2) * token
+    seen = layers.kv.visible(step.depth + int(rows - 1) // 2)
+    merging = layers.layers * layers.kv.value_size * MERGE_SECONDS * min(1, seen / MERGED_DEPTH)
+    return sequences * seen * token + merging * on_gpu
 
 
 def _dense(

@@ -16,9 +16,6 @@ from ntransformer.runtime.tiers import Tiers
 
 log = logging.getLogger(__name__)
 
-FEW_ROWS = 2
-"""Of a sequence in a pass. Attention reads a page only once for so few."""
-
 
 class StateRoom:
     def __init__(self, pager: Pager, tiers: Tiers) -> None:
@@ -28,7 +25,7 @@ class StateRoom:
         self._shed_one: Callable[[], Callable[[bool], bool] | None] = lambda: None
         self._level = self._pager_level = 0
         """The one that is wanted, and the one whose frames the pager has."""
-        self._last: tuple[Listed, list[int], bool] | None = None
+        self._last: tuple[Listed, list[int]] | None = None
         self._keys: Keys = self._parts[:0]
         self._added = 0
         """The frames that the pass under way has added, and a little for a fuller one."""
@@ -36,12 +33,8 @@ class StateRoom:
     def before_step(self, batch: Batch) -> None:
         listed, spans = self._table.listed(batch.spans), batch.spans
         firsts = list(map(self._first_page, spans)) if self._layout.windowed else []
-        is_wide = batch.rows > FEW_ROWS * len(spans)
         last, self._last = self._last, None
         is_ready = last is not None and last[0] is listed and last[1] == firsts
-        # Drafting and verifying take turns, and width matters only to pages that lie in RAM.
-        if last is not None and last[2] != is_wide and self.pager.stages_for(self._keys):
-            is_ready = False
         if not is_ready:
             self._keys = self._keys_of(listed, firsts)
         if not is_ready or self._level:
@@ -57,9 +50,9 @@ class StateRoom:
             if not self.pager.is_reachable:
                 level = max(level, self._tiers.plan.placement.level_with(len(keys)))
             if not is_ready or level != before:
-                self._place(keys, level, is_wide)
+                self._place(keys, level)
                 self._added = lacking + lacking // 4
-        self._last = listed, firsts, is_wide
+        self._last = listed, firsts
 
     def while_busy(self) -> None:
         """Pinning takes a third as long as a quick GPU takes to fill the frames, so the RAM that
@@ -102,14 +95,14 @@ class StateRoom:
         self._last = None
         self._settle()
         frames = self.pager.in_use + self.pager.lacking(keys)
-        self._place(keys, max(self._level, holding(self._tiers.plan, frames)), False)
+        self._place(keys, max(self._level, holding(self._tiers.plan, frames)))
 
-    def _place(self, keys: Keys, level: int, is_wide: bool) -> None:
+    def _place(self, keys: Keys, level: int) -> None:
         most = room(self._tiers.plan.placement.at(level)) - self.pager.lacking(keys)
         self._shed(most, anything=True)
         self._level = level
         self._settle()
-        if stages := self.pager.stages_for(keys) * is_wide:
+        if stages := self.pager.stages_for(keys):
             self._shed(most - stages)
         if not self.pager.bring(keys, stages):
             if (higher := self._tiers.plan.placement.level_with(len(keys))) <= level:
@@ -117,7 +110,7 @@ class StateRoom:
                     "This much context needs KV in RAM, which the system refused to pin. "
                     "Pass a lower -c, or --kv-type q8_0."
                 )
-            self._place(keys, higher, is_wide)
+            self._place(keys, higher)
 
     def _settle(self) -> None:
         """Completes a change of level, even one that an error has cut short. Weights leave their

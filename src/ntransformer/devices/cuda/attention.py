@@ -28,7 +28,8 @@ WARP_HEAD_SIZE = 256
 MOST_RANGES = 128
 MERGED_AT_ONCE = STRUCTS.constants["MERGED_AT_ONCE"]
 
-STAGE_KV, STAGING_BLOCKS = Kernel("stage_kv"), 64
+STAGE_KV, STAGING_BLOCKS = Kernel("stage_kv"), 256
+"""Fewer would fill the link too, but leave half of it to the weights, which are not needed yet."""
 
 
 class Tiling(NamedTuple):
@@ -97,7 +98,9 @@ def launches(
         grid = (tokens, _index_ranges(op, shape.rows, tokens, capacity, traits), 1)
         yield Launch(index_kernel(op, capacity), grid, threads, shared, arguments)
         return
-    if isinstance(op, StoreKv) or (op.stores and not _stores(op, shape.tile_rows)):
+    # What attention stores in a stage never reaches its page.
+    stores_itself = isinstance(op, Attention) and _stores(op, shape.tile_rows) and not shape.staged
+    if isinstance(op, StoreKv) or (op.stores and not stores_itself):
         yield Launch(store_kernel(op, capacity), (shape.tiles, op.kv.heads, 1), 256, 0, arguments)
     if isinstance(op, StoreKv):
         return
@@ -165,9 +168,21 @@ def _shared_bytes(op: Attention, tile_rows: int, int8: bool) -> int:
     return max(stages + parts, queries, results * _splits(kv, tile_rows))
 
 
-def stage(tables: int, place: Place) -> Launch:
+def reads_stages(op: Attention | StoreKv | Index, shape: Shape) -> bool:
+    """A few rows that choose their keys want too little of a page for it to be copied."""
+    if not shape.staged or isinstance(op, StoreKv):
+        return False
+    return shape.tile_rows >= WIDE_ROWS or not (isinstance(op, Index) or op.chosen)
+
+
+def stage(tables: int, place: Place, kv: KvState, kv_type: str) -> Launch:
+    slot_bytes = kv.sides * kv.heads * kv.head_size * (1 if kv_type == "q8_0" else 2)
     arguments = STRUCTS.StageKv(
-        tables=tables, part=place.part, in_frame=place.offset, pieces=place.nbytes // 16
+        tables=tables,
+        part=place.part,
+        in_frame=place.offset,
+        pieces=place.nbytes // 16,
+        slot_pieces=slot_bytes // 16,
     )
     threads = STRUCTS.constants["STAGE_KV_THREADS"]
     return Launch(STAGE_KV, (STAGING_BLOCKS, 1, 1), threads, 0, bytes(arguments))

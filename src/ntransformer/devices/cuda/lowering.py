@@ -346,9 +346,9 @@ class _Step:
             op, self.shape, tile_tokens, arguments, within.capacity, within.traits
         )
         yield from storing
-        if self.shape.staged and not isinstance(op, ops.StoreKv):
-            yield attention.stage(tables, place)
-            fields["part"] = within.frames.parts + place.part
+        if attention.reads_stages(op, self.shape):
+            yield attention.stage(tables, place, op.kv, within.capacity.kv_type)
+            fields |= {"part": within.frames.parts + place.part, "follows_staging": 1}
             last = replace(last, arguments=self._arguments(STRUCTS.Attention, op, fields))
         yield last
 

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from ntransformer.devices.cuda.gpu import STRUCTS
 from ntransformer.devices.cuda.states import RecurrentStates
 from ntransformer.devices.cuda.walks import paths
-from ntransformer.devices.pages import Addresses, Listed, PageTable
+from ntransformer.devices.pages import Addresses, PageTable
 from ntransformer.program.batch import Batch, SamplingParams, Span
 from ntransformer.program.memory import align
 
@@ -102,7 +102,6 @@ class StepWriter:
         tiles: list[Any] = []
         positions: list[int] = []
         listed, staged = self._pages.listed(batch.spans), self._pages.staged is not None
-        staged &= tile_rows >= WIDE_ROWS
         tables = [0] * (2 * self._pages.layout.parts) if staged else []
         for span, first_page in zip(batch.spans, listed.starts, strict=False):
             count, chain_length = len(span.tokens), span.chain_length
@@ -136,7 +135,7 @@ class StepWriter:
                 tile.frames_at += len(tables) // 2
         frames = [self._pages.addresses(listed)]
         if staged:
-            self._add_stages(listed, frames, tables)
+            self._add_stages(batch.spans, frames, tables)
         imposed = foreseen = b""
         if routing := batch.routing:
             imposed, foreseen = routing.chosen.tobytes(), routing.foreseen[:, 0].tobytes()
@@ -149,9 +148,11 @@ class StepWriter:
             self._put(offset, embeddings[:, columns].tobytes())
         return shape, self._put(at.tables, array("I", tables), *frames)
 
-    def _add_stages(self, listed: Listed, frames: list[Addresses], tables: list[int]) -> None:
+    def _add_stages(
+        self, spans: tuple[Span, ...], frames: list[Addresses], tables: list[int]
+    ) -> None:
         """As stage_kv.cu reads them."""
-        instead, copies = self._pages.through_stages(listed)
+        instead, copies = self._pages.through_stages(spans)
         frames.append(instead)
         for part, pairs in enumerate(copies):
             first = len(tables) + 2 * sum(each.size for each in frames)

@@ -95,7 +95,9 @@ KERNEL(THREADS, BLOCKS) attention(BY_VALUE Attention op) {
         fetched++;
     };
 #if STORES
-    // The keys of earlier steps can be on their way while the kernel before this one drains.
+    // The keys of earlier steps can be on their way while the kernel before this one drains,
+    // unless that is what brings them.
+    if (op.follows_staging) await_previous_kernel();
 #pragma unroll 1
     while (fetched < STAGES && first + (fetched + 1) * KEYS <= tile.start) fetch_next();
     for (int index = most(first + fetched * KEYS, first_seen(tile)) + threadIdx.x; index < least(end, first + 256); index += THREADS) {

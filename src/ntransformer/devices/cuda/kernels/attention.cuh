@@ -25,6 +25,7 @@ struct Attention {
     int qkv_heads;  // All that a row of `qkv` has.
     int part;  // Of the step's table of frames.
     int in_frame;
+    int follows_staging;
     int period;
     float scale;
     float growth;
