@@ -206,7 +206,7 @@ class Executor(Queue):
         """Its thread is a real one, so the simulated GPU truly waits for it."""
         posted, answered, expected = (word(addresses[n]) for n in (POSTED, ANSWERED, EXPECTED))
 
-        def serve():
+        def serve(stand_in):
             served = 0
             while served < expected.value:
                 if not (job := posted.value):

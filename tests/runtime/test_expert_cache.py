@@ -26,6 +26,7 @@ from ntransformer.storage.files import FileReader
 from tests.planning.models import by_hand
 from tests.runtime.test_exactness import CPU, assert_same_bits, cuda_targets, open_device
 from tests.runtime.test_streaming import interrupt_at, movers
+from tests.support.devices import slow_if_emulated
 from tests.support.tiny import write_tiny
 
 CAPACITY = Capacity(rows=32, outputs=32, sequences=1, context=48, pages=3, states=1)
@@ -159,8 +160,8 @@ def test_the_cpu_takes_the_misses(path, target):
             return np.concatenate(steps)
 
     expected = logits(1)
-    for shares in ((0.25, 0.75), (0.25, 0.25)):
-        assert_close(logits(*shares, spares=8, offload="on"), expected)
+    for shares, dense in (((0.25, 0.75), "V"), ((0.25, 0.25), "V"), ((0.25, 0.25), "VRD")):
+        assert_close(logits(*shares, spares=8, offload="on", dense=dense), expected)
 
 
 def drawn(rows, seed):
@@ -180,6 +181,37 @@ def test_the_cpu_and_the_link_share_the_misses_with_no_python_between(aligned, t
         assert_close(step(runner, 0, 18, routing), expected)
         pools = runner.plan.placement.experts
         assert runner.streamed_bytes == sum(3 * len(p.ops) * p.slot_bytes for p in pools)
+
+
+@cuda_targets
+def test_python_comes_between_only_for_an_expert_on_the_disk(path, target, monkeypatch):
+    """VRAM holds none, so the CPU has them all. Those that are read push others out of RAM."""
+    picks = [(0, 1), (6, 7), (6, 7), (4, 5), (4, 5), (2, 3), (2, 3), (0, 7)]
+    monkeypatch.delattr(ExpertCache, "supply")
+    called, supply = [], ExpertCache.supply_on_cpu
+    monkeypatch.setattr(ExpertCache, "supply_on_cpu", lambda *a: (called.append(n), supply(*a)))
+    with (
+        closing(start(path, target, 0, 1, offload="on")) as in_ram,
+        closing(start(path, target, 0, 0.5, offload="on")) as on_disk,
+    ):
+        for n, pick in enumerate(picks):
+            assert_same_bits(*(step(each, n, 1, always(*pick)) for each in (on_disk, in_ram)))
+    assert called.count(1) == LAYERS and 7 in called and not {0, 2} & set(called)
+
+
+@cuda_targets
+@pytest.mark.parametrize("failing", [1, *slow_if_emulated(4, 7)])
+def test_a_read_that_fails_on_the_cpus_thread_spoils_only_its_pass(path, target, failing):
+    with closing(start(path, target, 0, 1, offload="on")) as runner:
+        expected = [step(runner, n, 1) for n in range(4)]
+    reader = FlakyReader([path], direct=True)
+    with closing(start(path, target, 0, 0.25, offload="on", reader=reader)) as runner:
+        reader.reads_left, steps = failing, []
+        while len(steps) < len(expected):
+            with suppress(StorageError):
+                steps.append(step(runner, len(steps), 1))
+    assert reader.reads_left < 0
+    assert_same_bits(np.concatenate(steps), np.concatenate(expected))
 
 
 @cuda_targets

@@ -1,7 +1,6 @@
 """The real runner, stream and rings, on the simulated device."""
 
 import gc
-import sys
 import threading
 import time
 import weakref
@@ -16,7 +15,6 @@ from ntransformer.planning.cost import offloadable
 from ntransformer.planning.plan import make_plan
 from ntransformer.planning.rates import Rates
 from ntransformer.program.batch import Batch, Capacity, Span
-from ntransformer.program.mailbox import POSTED
 from ntransformer.program.ops import matrices
 from ntransformer.runtime import hand_off, loader
 from ntransformer.runtime.ring import Ring
@@ -200,27 +198,6 @@ def test_the_simulation_catches_a_mailbox_read_too_soon(monkeypatch):
             return any("mailbox" in fault for fault in rig.world.faults)
 
     assert any(map(is_caught, range(12)))
-
-
-def test_other_threads_run_while_the_mailbox_is_polled(monkeypatch):
-    """Only another thread posts the job, and the interpreter never forces a switch."""
-    monkeypatch.setattr(hand_off, "POLLS", 10**7)
-    interval, go, slept = sys.getswitchinterval(), threading.Event(), []
-    with closing(Rig(True, "VVRR", offload=True)) as rig, monkeypatch.context() as patch:
-        mailbox = rig.runner.interpreter.hand_off
-        posted = simulation.word(mailbox.addresses[POSTED])
-        thread = threading.Thread(target=lambda: go.wait() and setattr(posted, "value", 5))
-        patch.setattr(rig.device.made, "fence", lambda: slept.append(True) or Reached())
-        mailbox.begin(1, serve=False)
-        thread.start()
-        sys.setswitchinterval(1000)
-        try:
-            go.set()
-            mailbox.wait_for_gpu()
-        finally:
-            sys.setswitchinterval(interval)
-        thread.join()
-        assert not slept and not posted.value
 
 
 def test_row_counts_that_stream_alike_share_a_stream():

@@ -136,10 +136,11 @@ class Executor(Queue, Protocol):
 class HostExecutor(Executor, Protocol):
     def server(
         self, jobs: Mapping[int, Sequence[Op]], addresses: Mapping[str, int]
-    ) -> Callable[[], float]:
+    ) -> Callable[[Callable[[int], None]], float]:
         """A call that runs each job that is posted to the mailbox, until no more are expected.
 
-        It holds no GIL meanwhile, and gives the seconds that it spent on them.
+        It holds no GIL meanwhile, and gives the seconds that it spent on them. A job that wants an
+        expert which its pointer table lacks is left to the argument, to be run and answered.
         """
 
 

@@ -121,15 +121,11 @@ def draft_cost(
 
 
 def offloadable(placement: Placement) -> list[Group]:
-    """The FFN groups that lie wholly in RAM, beside a GPU.
-
-    None with experts on the disk, for which the CPU must be free to be called layer by layer.
-    """
+    """The FFN groups that lie wholly in RAM, beside a GPU."""
     return [
         group
         for group in placement.program.groups
         if placement.on_gpu
-        and not placement.experts_on_disk
         and group.kind == "ffn"
         and all(placement.tiers.get(op, Tier.RAM) == Tier.RAM for op in group.ops)
     ]
@@ -252,7 +248,8 @@ def _with_experts(
         bottleneck = "link" if own.overlapped > seconds else dense.bottleneck
         seconds = _beside_copies(seconds, own.overlapped, work, rates, step)
     return Cost(
-        max(seconds, disk),
+        # Reads start a layer early at best, so only about half of the shorter job is hidden.
+        max(seconds, disk) + min(seconds, own.disk / rates.disk) / 2,
         max(floor, disk),
         "disk" if disk > seconds else bottleneck,
         dense.link_bytes + round(own.link),

@@ -92,8 +92,7 @@ def expert_cost(
 
 
 def all_for_cpu(placement: Placement, rows: int) -> Dealing:
-    foresees = rows <= FORESEEN_ROWS and not placement.experts_on_disk
-    return Dealing(foresees=foresees, borrows=placement.capacity.borrows(rows))
+    return Dealing(foresees=rows <= FORESEEN_ROWS, borrows=placement.capacity.borrows(rows))
 
 
 def choose_dealing(

@@ -130,11 +130,9 @@ def _tasks(
     offloaded: Collection[Group] = (),
     cuts: Collection[int] = (),
 ) -> Iterator[Task]:
-    # Only the host can read from the disk, so it then has to come between the layers.
-    served = dealing is not None and not placement.experts_on_disk
-    # It does so in a wide pass too, where its copies run beside the kernels and a kernel's do not.
+    # The host comes between the layers of a wide pass, since its copies run beside the kernels.
     is_wide = dealing is not None and dealing.borrows
-    cut = placement.caches_experts and (is_wide or not served)
+    cut = placement.caches_experts and (is_wide or dealing is None)
     supplied = {i + 1: op for i, op in enumerate(ops) if cut and isinstance(op, Experts)}
     marked = {i + 1 for i, op in enumerate(ops) if is_wide and isinstance(op, Route)}
     groups = {group.ops for group in offloaded}
@@ -154,8 +152,8 @@ def _tasks(
         elif dealing is None:
             yield Run(at, run)
         else:
-            dealt = tuple(each for op in run for each in _dealt(placement, op, dealing, served))
-            yield Run(at, dealt, served * sum(isinstance(op, Route) for op in run))
+            dealt = tuple(each for op in run for each in _dealt(placement, op, dealing))
+            yield Run(at, dealt, sum(isinstance(op, Route) for op in run))
         if end in marked:
             yield MarkDeal()
         if experts := supplied.get(end):
@@ -164,7 +162,7 @@ def _tasks(
                 yield Run(at, (AwaitHost(_NOTHING, job_number(experts.choices)),))
 
 
-def _dealt(placement: Placement, op: Op, dealing: Dealing, served: bool) -> Iterator[Op]:
+def _dealt(placement: Placement, op: Op, dealing: Dealing) -> Iterator[Op]:
     """The first deal follows the router, so that the CPU starts before any shared expert does."""
 
     def deal(layer: int, choices: Value, wave: int) -> Deal:
@@ -184,7 +182,7 @@ def _dealt(placement: Placement, op: Op, dealing: Dealing, served: bool) -> Iter
             bias = route.bias if route.sigmoid else None
             yield replace(router, src=op.src, dst=op.logits)
             yield Foresee(op.logits, _NOTHING, route.layer, job_number(route.dst), op.used, bias)
-    elif isinstance(op, Experts) and served and not dealing.borrows:
+    elif isinstance(op, Experts) and not dealing.borrows:
         for wave in range(1, dealing.waves):
             yield from (deal(op.layer, op.choices, wave), op)
         yield AwaitHost(_NOTHING, job_number(op.choices))

@@ -1,13 +1,15 @@
 """The host's side of the mailbox: the CPU computes from weights in RAM, and only activations cross.
 
-For a whole pass the CPU runs whatever the GPU posts, with no Python between two jobs. It does so on
-a thread of its own, since the driver may block the one that submits until the GPU has been served.
+For a whole pass the CPU runs whatever the GPU posts, with no Python unless an expert must be read
+from the disk. It does so on a thread of its own, since the driver may block the one that submits
+until the GPU has been served.
 """
 
 import ctypes
 import threading
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from queue import Empty, SimpleQueue
 
 import numpy as np
@@ -32,16 +34,9 @@ from ntransformer.program.ops import Program, pointer_table
 from ntransformer.runtime.weights import Weights
 from ntransformer.storage.memory import THREAD_PREFIX, view
 
-POLLS = 4000
-"""About two milliseconds. Sleeping on a fence would cost more than a layer's attention takes, but
-a GPU that takes longer than this is waiting for the link, and the core is better given up."""
-
 PATIENCE_SECONDS = 0.05
-"""After this, a wait for the CPU goes on as one for the GPU, which tells if that has failed."""
-
-# A foreign call lets go of the GIL, which the threads that fill the rings need meanwhile.
-_differ = ctypes.CDLL(None).memcmp
-_differ.argtypes = (ctypes.c_void_p, ctypes.c_char_p, ctypes.c_size_t)
+"""If the CPU has had no job for so long, the wait goes on as one for the GPU. That tells if the GPU
+has failed, but Ctrl-C cannot end it."""
 
 _Errand = Callable[[], float]
 
@@ -86,25 +81,26 @@ class HandOff:
         jobs = {job_number(ffn[-2].dst): ffn for ffn in ffns}
         jobs |= {job_number(op.choices): (op,) for op in experts}
         self._serve = self.cpu.server(jobs, addresses)
+        self._layers = {job_number(op.choices): op.layer for op in experts}
 
         self.busy_seconds = 0.0
         """That the CPU spent on the jobs of the last pass that it served."""
         self._errands: SimpleQueue[_Errand | None] = SimpleQueue()
         self._done: SimpleQueue[tuple[_Errand, float | BaseException]] = SimpleQueue()
-        self._serving = False
+        self._serving = self._is_supplying = False
         arguments = (self._errands, self._done, self._answered)
         self._thread = threading.Thread(None, _work, THREAD_PREFIX + "cpu", arguments, daemon=True)
         self._thread.start()
 
-    def begin(self, rows: int, *, serve: bool) -> None:
-        """While the GPU is idle. Without `serve`, the caller runs each job by itself."""
+    def begin(self, rows: int, supply: Callable[[int], None] | None) -> None:
+        """While the GPU is idle. `supply` runs the job of a layer that has chosen an expert on the
+        disk. It is called on the CPU's thread, until `finish` or `halt` returns."""
         self.cpu.begin(Batch((Span((0,) * rows, 0, ()),)), np.empty((rows, 0), np.uint8))
         self.inputs, self.choices = self._inputs[:rows], self._choices[:rows]
         """Of the last job posted. A choice that is not the CPU's is negative."""
         self._posted.value = self._answered.value = self._foreseen.value = 0
-        if serve:
-            self._expected.value, self._serving = GIVEN_UP, True
-            self._errands.put(self._serve)
+        self._expected.value, self._serving, self._is_supplying = GIVEN_UP, True, False
+        self._errands.put(partial(self._serve, partial(self._stand_in, supply)))
 
     def expect(self, jobs: int) -> None:
         """All of the pass has been submitted, and it posts that many."""
@@ -112,12 +108,14 @@ class HandOff:
 
     def finish(self) -> None:
         """Sleeps until they are done, since the cores are better spent on them than on polling."""
-        if self._serving:
+        while self._serving:
+            answered = self._answered.value
             try:
                 outcome = self._done.get(timeout=PATIENCE_SECONDS)[1]
             except Empty:
-                self._gpu.fence().wait()
-                outcome = self._done.get()[1]
+                if not self._is_supplying and answered == self._answered.value:
+                    self._gpu.fence().wait()
+                continue
             if isinstance(outcome, BaseException):
                 raise outcome
             self.busy_seconds, self._serving = outcome, False
@@ -128,13 +126,6 @@ class HandOff:
         nbytes = (self._fetched_before - before) % (1 << 32) * BLOCK
         self.fetched_bytes += nbytes
         return nbytes
-
-    def wait_for_gpu(self) -> None:
-        """Returns once the last job that was submitted has been posted."""
-        address, cleared = self.addresses[POSTED], bytes(4)
-        if not any(_differ(address, cleared, 4) for _ in range(POLLS)):
-            self._gpu.fence().wait()
-        self._posted.value = 0
 
     def halt(self) -> None:
         """Leaves the CPU idle and the GPU waiting for nothing. If interrupted, call it again."""
@@ -154,6 +145,12 @@ class HandOff:
         self._errands.put(None)
         self._thread.join()
         self.cpu.close()
+
+    def _stand_in(self, supply: Callable[[int], None] | None, job: int) -> None:
+        assert supply is not None
+        self._is_supplying = True
+        supply(self._layers[job])
+        self._answered.value, self._is_supplying = job, False
 
 
 def _work(

@@ -89,16 +89,16 @@ class Interpreter:
         began, rows = perf_counter(), batch.rows
         bound = self._by_rows.get((drafting, rows)) or self._choose(drafting, batch)
         cache = self.cache if bound.cached_layers else None
-        hand_off = self.hand_off if bound.is_served or bound.dealing else None
+        hand_off = self.hand_off if bound.is_served else None
         try:
             if self._in_pass:
                 self._recover()
             self._in_pass, self._left_out = True, ()
             stream = None if drafting else self._begin_lap(bound.schedule)
             if cache is not None:
-                cache.begin(batch, bound.cached_layers, bound.dealing)
+                cache.begin(batch, bound.cached_layers, bound.dealing, may_swap=not drafting)
             if hand_off is not None:
-                hand_off.begin(rows, serve=bound.is_served)
+                hand_off.begin(rows, cache.supply_on_cpu if cache else None)
             self._executor.begin(batch, self._weights.embeddings(batch.spans, drafting))
             posted = 0
             for op, jobs, action in bound.actions:
@@ -110,7 +110,7 @@ class Interpreter:
             if stream is not None:
                 self.through_ring += bound.streamed_bytes - stream.spared_bytes
             if cache is not None:
-                cache.end(may_swap=not drafting)
+                cache.end()
             meanwhile()
             if hand_off is not None:
                 hand_off.finish()

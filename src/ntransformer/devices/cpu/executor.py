@@ -2,8 +2,9 @@
 
 import ctypes
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
+from time import perf_counter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +20,7 @@ from ntransformer.errors import DeviceError
 from ntransformer.program.batch import Batch, Capacity, Replay, Span, StepResult
 from ntransformer.program.frames import FrameLayout
 from ntransformer.program.mailbox import ANSWERED, EXPECTED, FORESEEN, POSTED
-from ntransformer.program.ops import ClipHeads, DistanceBias, Op, Program, RopeTable, Value
+from ntransformer.program.ops import ClipHeads, DistanceBias, Experts, Op, Program, RopeTable, Value
 from ntransformer.program.sampling import draw_token, rank_tokens
 from ntransformer.storage.memory import HostBuffer, view
 
@@ -47,12 +48,18 @@ class _Server:
     """It keeps the calls alive."""
 
     def __init__(
-        self, jobs: Mapping[int, Calls], warm: Calls, addresses: Mapping[str, int]
+        self,
+        jobs: Mapping[int, Calls],
+        of_experts: Container[int],
+        warm: Calls,
+        addresses: Mapping[str, int],
     ) -> None:
         self._jobs, self._lists = jobs, (C.CallList * (1 + max(jobs)))()
         for number, calls in jobs.items():
             address, count = ctypes.addressof(calls.array), len(calls.array)
-            self._lists[number] = C.CallList(calls=address, count=count)
+            self._lists[number] = C.CallList(
+                calls=address, count=count, is_experts=number in of_experts
+            )
         self.arguments = C.Server(
             posted=addresses[POSTED],
             answered=addresses[ANSWERED],
@@ -114,13 +121,20 @@ class CpuExecutor:
 
     def server(
         self, jobs: Mapping[int, Sequence[Op]], addresses: Mapping[str, int]
-    ) -> Callable[[], float]:
+    ) -> Callable[[Callable[[int], None]], float]:
         bound = {number: self.bind(ops, addresses).calls for number, ops in jobs.items()}
-        server = _Server(bound, self._pool.prepare([("warm_experts", C.WarmExperts())]), addresses)
+        of_experts = {number for number, ops in jobs.items() if isinstance(ops[0], Experts)}
+        warm = self._pool.prepare([("warm_experts", C.WarmExperts())])
+        server = _Server(bound, of_experts, warm, addresses)
 
-        def serve() -> float:
+        def serve(stand_in: Callable[[int], None]) -> float:
             self._open_memory()
-            return self._pool.serve(self._step, server.arguments)
+            so_far, seconds = C.Served(), 0.0
+            while job := self._pool.serve(self._step, server.arguments, so_far):
+                began = perf_counter()
+                stand_in(job)
+                seconds += perf_counter() - began
+            return seconds + float(so_far.busy) / 1e9
 
         return serve
 

@@ -32,8 +32,8 @@ def load(path: Path = PATH) -> ctypes.CDLL:
     step, call, cursor = map(ctypes.POINTER, (C.Step, C.Call, C.Cursor))
     library.nt_run.argtypes = (step, call, c_int, cursor, c_int64)
     library.nt_run.restype = c_bool
-    library.nt_serve.argtypes = (step, ctypes.POINTER(C.Server))
-    library.nt_serve.restype = c_int64
+    library.nt_serve.argtypes = (step, ctypes.POINTER(C.Server), ctypes.POINTER(C.Served))
+    library.nt_serve.restype = ctypes.c_uint32
     return library
 
 

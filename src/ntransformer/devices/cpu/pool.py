@@ -51,11 +51,13 @@ class Pool:
             while not self._library.nt_run(step, calls.array, count, cursor, TURN_NANOSECONDS):
                 pass
 
-    def serve(self, step: ctypes.Structure, server: ctypes.Structure) -> float:
-        """Returns the seconds that it spent on jobs. Signals do not end it."""
+    def serve(
+        self, step: ctypes.Structure, server: ctypes.Structure, so_far: ctypes.Structure
+    ) -> int:
+        """As `nt_serve` does. Signals do not end it."""
         with self._lock:
             self._check_is_open()
-            return float(self._library.nt_serve(step, server)) / 1e9
+            return int(self._library.nt_serve(step, server, so_far))
 
     def close(self) -> None:
         with self._lock:

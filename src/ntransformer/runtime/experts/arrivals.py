@@ -41,8 +41,7 @@ class Arrivals:
         """The expert stays in place of another, or goes. `busy` follows all readers of either."""
         store, (slot, _) = self._store, self._under_way.pop(number)
         if replaced is not None:
-            slot, kept = int(store.ram[replaced]), slot
-            store.set_ram(replaced, 0)
+            slot, kept = store.drop(replaced), slot
             store.set_ram(number, kept)
         store.slots_of(number).free_ram.append((slot, busy))
 
@@ -56,6 +55,7 @@ class Arrivals:
 
     def settle(self) -> None:
         """Leaves no read that a later `Reader.cancel` could turn into an error."""
+        self.drop_all_but(())
         for slots in self._store.slots:
             for _ in range(len(slots.free_ram)):
                 slots.free_ram.append((slots.take_ram(), None))

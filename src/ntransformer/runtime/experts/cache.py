@@ -1,7 +1,9 @@
 """Keeps the likeliest experts nearest, and supplies those that the GPU cannot deal out by itself.
 
 For that a pass is cut after each Experts op, which has then run the experts in the device's
-pointer table. `supply` runs the others. The routers' choices are never changed.
+pointer table. `supply` runs the others. A pass that is dealt out needs no cut: the CPU's thread
+calls `supply_on_cpu` if it lacks an expert, and may change the store until the pass has ended.
+The routers' choices are never changed.
 """
 
 from collections.abc import Sequence
@@ -79,7 +81,6 @@ class ExpertCache:
             if any(slots.pool.lent for slots in store.slots):
                 self._loan = Loan(store, store.link, cast("BorrowingExecutor", executor))
                 self._wide = WideSupply(store, self._copier, executor, self._frequencies)
-        self._worker: Worker = self._on_device
         self._on_cpu: Worker = self._on_device
         if hand_off is not None and store.has_disk:
             on_host = vectors_of(store, weights.on_host) | hand_off.addresses
@@ -93,7 +94,8 @@ class ExpertCache:
         self._layers, self._recency = range(0), ONE_TOKEN
         self._dealing: Dealing | None = None
         self._unrecorded: list[tuple[int, NDArray[np.int32], Recency]] = []
-        self._from_disk, self._is_wide = 0, False
+        self._from_disk = self._noted = 0
+        self._is_wide = self._may_swap = self._cpu_reads = False
 
     @property
     def streamed_bytes(self) -> int:
@@ -113,15 +115,20 @@ class ExpertCache:
             return self._log
         return self._log | self._store.for_dealing(fetches=not dealing.borrows)
 
-    def begin(self, batch: Batch, layers: range, dealing: Dealing | None) -> None:
+    def begin(
+        self, batch: Batch, layers: range, dealing: Dealing | None, *, may_swap: bool
+    ) -> None:
         rows = batch.rows
         self._batch, self._layers, self._dealing, self._from_disk = batch, layers, dealing, 0
         self._recency = Recency.of(batch.spans) if rows > 1 else ONE_TOKEN
-        self._chosen = self._choices[:, :rows]
-        self._worker = self._on_cpu if dealing else self._on_device
+        self._chosen, self._noted = self._choices[:, :rows], layers.start
         self._is_wide = self._executor.capacity.borrows(rows)
+        self._cpu_reads = dealing is not None and self._store.has_disk
+        self._may_swap = may_swap and not self._is_wide
         if self._swaps is not None:
-            if dealing is None or self._is_wide:
+            if self._cpu_reads:
+                self._swap()
+            elif dealing is None or self._is_wide:
                 # This pass needs the spare slots for itself, or lent ones.
                 self._swaps.settle()
             self._swaps.hold_back_executor()
@@ -136,28 +143,22 @@ class ExpertCache:
         self._wide.mark_deal()
 
     def supply(self, layer: int) -> None:
-        hand_off = self._hand_off if self._dealing else None
-        if self._is_wide and hand_off:
-            self._wide.supply(layer, self._chosen[layer], hand_off.choices)
+        if self._dealing and self._hand_off:
+            self._wide.supply(layer, self._chosen[layer], self._hand_off.choices)
         elif self._is_wide:
             self._wide.sweep(layer)
         else:
-            if hand_off:
-                hand_off.wait_for_gpu()
-            else:
-                op = self._store.ops[layer]
-                self._chosen[layer] = self._executor.read(op.choices)[:, : op.used]
-            self._supply_one_by_one(layer)
+            op = self._store.ops[layer]
+            self._chosen[layer] = self._executor.read(op.choices)[:, : op.used]
+            self._supply_one_by_one(layer, self._on_device)
 
-    def end(self, *, may_swap: bool) -> None:
-        """After the pass has been submitted, so this runs while the GPU does. Its own choices are
-        not known yet, so the swaps go by those before it."""
-        self._record()
-        if self._store.has_disk:
-            self._arrivals.settle()
-        if self._swaps is not None and may_swap and not self._is_wide:
-            self._swaps.settle()
-            self._swaps.start(self._frequencies, self._batch.rows)
+    def supply_on_cpu(self, layer: int) -> None:
+        self._supply_one_by_one(layer, self._on_cpu)
+
+    def end(self) -> None:
+        """After the pass has been submitted, so this runs while the GPU does."""
+        if not self._cpu_reads:
+            self._swap()
 
     def count(self) -> None:
         """Once the CPU has done its part, by when every router has run unless the pass is wide."""
@@ -175,11 +176,9 @@ class ExpertCache:
             self.uses.disk + self._from_disk,
             self._arrivals.read_bytes,
         )
-        if not self._store.has_disk:
-            # Most of a long prompt has faded before its end.
-            rows = np.flatnonzero(self._recency.worth > FADED)
-            recency = self._recency._replace(worth=self._recency.worth[rows])
-            self._unrecorded.append((layers.start, chosen[:, rows], recency))
+        self._note(layers.stop)
+        if self._store.has_disk:
+            self._arrivals.settle()
         self.last_hits = (hits if self._swaps else chosen.size - self._from_disk), chosen.size
         if self._dealing and self._batch.rows <= FEW_ROWS:
             missed = numbers[~self._resident[numbers]]
@@ -225,15 +224,28 @@ class ExpertCache:
             if queue is not None:
                 queue.fence().wait()
 
+    def _swap(self) -> None:
+        """The pass's own choices are not known yet, so this goes by those before it."""
+        self._record()
+        if self._swaps is not None and self._may_swap:
+            self._swaps.settle()
+            self._swaps.start(self._frequencies, self._batch.rows)
+
+    def _note(self, end: int) -> None:
+        """The choices of the layers before that one, for `_record`."""
+        if (first := self._noted) < end:
+            # Most of a long prompt has faded before its end.
+            rows = np.flatnonzero(self._recency.worth > FADED)
+            recency = self._recency._replace(worth=self._recency.worth[rows])
+            self._unrecorded.append((first, self._chosen[first:end, rows], recency))
+            self._noted = end
+
     def _record(self) -> None:
         while self._unrecorded:
             self._frequencies.record(*self._unrecorded.pop(0))
 
-    def _supply_one_by_one(self, layer: int) -> None:
-        store, arrivals, worker = self._store, self._arrivals, self._worker
-        if store.has_disk:
-            # What is read below is kept or not by its score.
-            self._frequencies.record(layer, self._chosen[layer : layer + 1], self._recency)
+    def _supply_one_by_one(self, layer: int, worker: Worker) -> None:
+        store, arrivals = self._store, self._arrivals
         numbers, uses = np.unique(self._chosen[layer] + store.first(layer), return_counts=True)
         in_ram = store.only_in_ram(numbers)
         on_disk = (store.ram[numbers] | store.vram[numbers]) == 0
@@ -244,6 +256,10 @@ class ExpertCache:
         foreseen = self._foresee(layer + 1)
         arrivals.request(foreseen, early=True)
         worker.run(layer, in_ram.tolist(), store.ram[in_ram].tolist())
+        if cold:
+            # What is read is kept or not by its score.
+            self._note(layer + 1)
+            self._record()
         # A quarter at a time, so that the disk has reads queued while these are multiplied.
         most = max(1, store.slots_of(layer * store.count).pool.spare_ram // 4)
         while cold:
@@ -269,15 +285,15 @@ class ExpertCache:
 
     def _dismiss(self, number: int, busy: Fence | None) -> None:
         store = self._store
-        members = store.slots_of(number).members
-        held = members[store.ram[members] != 0]
-        if len(held) < store.slots_of(number).pool.ram:
+        members, in_ram = store.slots_of(number).members, store.ram != 0
+        if np.count_nonzero(in_ram[members]) < store.slots_of(number).pool.ram:
             # KV has given slots back.
             self._arrivals.keep(number)
             return
         if self._batch.rows > FEW_ROWS:
             # Such a pass is about to want nearly all experts of the later layers.
-            held = held[held // store.count <= number // store.count]
-        if self._swaps is not None and (coming := self._swaps.coming):
-            held = held[~np.isin(held, coming)]
+            in_ram[(number // store.count + 1) * store.count :] = False
+        if self._swaps is not None:
+            in_ram[self._swaps.coming] = False
+        held = members[in_ram[members]]
         self._arrivals.dismiss(number, self._frequencies.weaker(number, held), busy)

@@ -205,10 +205,16 @@ class Store:
         self._table[number] = self.in_vram(number, slot) if slot else 0
 
     def set_ram(self, number: int, slot: int) -> None:
-        """An entry is never cleared, since the CPU may be in the middle of a pass that uses it."""
+        """It clears no entry, since the CPU may be in the middle of a pass that uses that."""
         self.ram[number] = slot
         if slot:
             self._table[len(self.ram) + number] = self.in_ram(number, slot)
+
+    def drop(self, number: int) -> int:
+        """From RAM, which leaves it to the disk. Returns its slot."""
+        slot = int(self.ram[number])
+        self.ram[number] = self._table[len(self.ram) + number] = 0
+        return slot
 
     def publish(self, link: Link) -> Fence:
         link.copy(self._on_device, self._table.ctypes.data, self._row_offset(2 * len(self.ops)))

@@ -65,6 +65,7 @@ typedef struct {
 typedef struct {
     const Call *calls;
     int32_t count;
+    int32_t is_experts; // its one call is of `Experts`
 } CallList;
 
 // The mailbox's words, and what each job is, by its number.
@@ -74,6 +75,12 @@ typedef struct {
     const CallList *jobs;
     Call warm; // its op is left to the server
 } Server;
+
+// How far a pass has been served.
+typedef struct {
+    int64_t busy; // nanoseconds spent on jobs, and on reading ahead for them
+    uint32_t served, last, warmed; // a count of jobs, and the numbers of two
+} Served;
 
 // How far a list of calls has come: to a call, one of its kernel's pool_for loops, and a task.
 typedef struct {
