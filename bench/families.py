@@ -4,7 +4,7 @@
 
 The method is desktop.py's. llama.cpp's settings follow from the file's sizes, and the VRAM that it
 took with each is kept in the JSON. With --disk, a folder on a real drive, Flash-Next also runs
-with most of its experts there.
+with some of its experts there.
 """
 
 import argparse
@@ -99,16 +99,19 @@ def in_budget(table: Table, shape: str, model: Path, gib: int) -> None:
 
 
 def from_the_disk(table: Table, folder: Path) -> None:
+    """24 GiB leave so few experts there that reading them bounds nothing. With 12 it does."""
     described = describe(FLASH_NEXT, TYPES[FLASH_NEXT])
     experts = trace(described.metadata, described.tensors)[1].experts
     used = sum(op.used * sum(matrix_bytes(op)) for op in experts)
     with synthesized(folder, FLASH_NEXT, TYPES[FLASH_NEXT]) as model:
-        flags = f"--vram 11GiB --ram 24GiB {FAST} --spec off --routing own --prompt-tokens 0 -n 128"
-        report = table.ours(model, flags)
-    (test,) = report["tests"]
-    reading = report["expert_hits"]["disk"] * used / report["ceilings"]["disk"]
-    note = f"a token takes {1e3 / test['tok_s']:.1f} ms, and its reads {1e3 * reading:.1f}"
-    table.row(f"{FLASH_NEXT} in 11 GiB and 24 of RAM: decode", test, note=note)
+        for gib, routing, tokens in ((24, "own", 128), (12, "uniform", 16)):
+            flags = f"--vram 11GiB --ram {gib}GiB {FAST} --spec off --routing {routing} -n {tokens}"
+            report = table.ours(model, f"{flags} --prompt-tokens 0")
+            (test,) = report["tests"]
+            reading = report["expert_hits"]["disk"] * used / report["ceilings"]["disk"]
+            note = f"a token takes {1e3 / test['tok_s']:.1f} ms, and its reads {1e3 * reading:.1f}"
+            work = f"{FLASH_NEXT} in 11 GiB and {gib} of RAM, {routing} routing: decode"
+            table.row(work, test, note=note)
 
 
 def main() -> None:
