@@ -7,6 +7,7 @@ from functools import cache
 from typing import NamedTuple
 
 from ntransformer.planning.capacity import frames_needed
+from ntransformer.planning.growth import stage_frames
 from ntransformer.planning.misses import Dealing, expert_cost
 from ntransformer.planning.pinning import as_copied
 from ntransformer.planning.placement import Placement, Tier
@@ -98,7 +99,8 @@ def frames_read(placement: Placement, step: Step) -> int:
 def far_bytes(placement: Placement, step: Step) -> int:
     """Of the KV that a pass reads, what lies in RAM beside a GPU."""
     far = max(0, frames_read(placement, step) - placement.frames) if placement.on_gpu else 0
-    return far * placement.work.frames.nbytes
+    layout = placement.work.frames
+    return (far + stage_frames(layout, far)) * layout.nbytes
 
 
 def far_rate(rates: Rates) -> float:

@@ -172,7 +172,8 @@ def reads_stages(op: Attention | StoreKv | Index, shape: Shape) -> bool:
     """A few rows that choose their keys want too little of a page for it to be copied."""
     if not shape.staged or isinstance(op, StoreKv):
         return False
-    return shape.tile_rows >= WIDE_ROWS or not (isinstance(op, Index) or op.chosen)
+    are_many = shape.tile_rows >= WIDE_ROWS and shape.rows > NARROW_ROWS
+    return are_many or not (isinstance(op, Index) or op.chosen)
 
 
 def stage(tables: int, place: Place, kv: KvState, kv_type: str) -> Launch:

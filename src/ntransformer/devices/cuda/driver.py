@@ -42,23 +42,29 @@ class _Event:
     def __init__(self, queue: "_Queue") -> None:
         self._queue = queue
         self.handle = None
-        # A thread that waits for a copy must sleep: the cores have weights to multiply.
-        flags = cu.CUevent_flags.CU_EVENT_DISABLE_TIMING | cu.CUevent_flags.CU_EVENT_BLOCKING_SYNC
-        self.handle = _call(cu.cuEventCreate, flags)
+        try:
+            self.handle = queue.idle_events.pop()
+        except IndexError:
+            # A thread that waits for a copy must sleep: the cores have weights to multiply.
+            flags = cu.CUevent_flags
+            sleeping = flags.CU_EVENT_DISABLE_TIMING | flags.CU_EVENT_BLOCKING_SYNC
+            self.handle = _call(cu.cuEventCreate, sleeping)
         _call(cu.cuEventRecord, self.handle, queue.stream)
 
     def wait(self) -> None:
         self._queue.enter()
         _call(cu.cuEventSynchronize, self.handle)
 
-    def __del__(self, destroy: Any = cu.cuEventDestroy) -> None:
-        if self.handle is not None and self._queue.stream is not None:
-            destroy(self.handle)
+    def __del__(self) -> None:
+        """It may be collected on a thread that the GPU waits for, so it calls no driver."""
+        if self.handle is not None:
+            self._queue.idle_events.append(self.handle)
 
 
 class _Queue:
     def __init__(self, context: Any, priority: int = 0) -> None:
         self._context = context
+        self.idle_events: list[Any] = []
         self.enter()
         flags = int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
         self.stream = _call(cu.cuStreamCreateWithPriority, flags, priority)
@@ -82,6 +88,8 @@ class _Queue:
         stream, self.stream = self.stream, None
         cu.cuStreamSynchronize(stream)
         cu.cuStreamDestroy(stream)
+        while self.idle_events:
+            cu.cuEventDestroy(self.idle_events.pop())
 
 
 class _Link(_Queue):

@@ -205,7 +205,8 @@ class Store:
         self._table[number] = self.in_vram(number, slot) if slot else 0
 
     def set_ram(self, number: int, slot: int) -> None:
-        """It clears no entry, since the CPU may be in the middle of a pass that uses that."""
+        """One that leaves for VRAM keeps its entry, which a pass under way may still use. Only
+        those on the disk have none, and that is how the CPU knows them."""
         self.ram[number] = slot
         if slot:
             self._table[len(self.ram) + number] = self.in_ram(number, slot)
