@@ -14,7 +14,8 @@ PINNED_AT_LOAD = 64 << 20
 seconds, and a short run needs few of them, so the others are pinned when they are first used."""
 
 SLOTS_AHEAD = 4
-"""Pinning must first fault the pages in, so a thread does that for the slots that come next."""
+"""Pinning must first fault the pages in, so a thread does that for the slots that come next:
+so many more than the last pass took."""
 
 
 class Checkpoints:
@@ -31,7 +32,7 @@ class Checkpoints:
             if not self._pin(slot):
                 self.slots = range(slots.start, slot)
                 break
-        self._fault_from(slots.start + len(self._pinned))
+        self._fault_from(slots.start + len(self._pinned), SLOTS_AHEAD)
 
     def on_host(self, slot: int) -> memoryview:
         return view(self._take(slot), self._slot_bytes)
@@ -48,7 +49,7 @@ class Checkpoints:
                     )
                 self._gpu.synchronize()
                 self._unpin(spare)
-            self._fault_from(slot + 1)
+            self._fault_from(slot + 1, len(slots) + SLOTS_AHEAD)
         return {slot: self._pinned[slot] for slot in slots}
 
     def close(self) -> None:
@@ -59,8 +60,8 @@ class Checkpoints:
     def _address(self, slot: int) -> int:
         return self._memory.address + self.slots.index(slot) * self._stride
 
-    def _fault_from(self, first: int) -> None:
-        for slot in range(first, min(first + SLOTS_AHEAD, self.slots.stop)):
+    def _fault_from(self, first: int, count: int) -> None:
+        for slot in range(first, min(first + count, self.slots.stop)):
             if slot not in self._faulted:
                 pages = self._memory.array.reshape(-1, self._stride)[self.slots.index(slot)]
                 self._faulted[slot] = self._faulter.submit(pages.fill, 0)
