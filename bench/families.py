@@ -71,8 +71,10 @@ class Sizes(NamedTuple):
         """With whole layers' FFNs or experts in RAM, or if the rest is too large, whole layers."""
         whole = math.floor(self.layers * room / (self.movable + self.rest))
         on_cpu = math.ceil(self.layers * (1 - (room - self.rest) / self.movable))
-        flag = "-ncmoe" if self.has_experts else "-ncffn"
-        return f"-ngl 99 {flag} {on_cpu}" if on_cpu <= self.layers else f"-ngl {whole}"
+        # What -ncffn stands for, which llama-bench lacks.
+        ffns = rf"-ot 'blk\.({'|'.join(map(str, range(on_cpu)))})\.ffn_(up|down|gate)\.=CPU'"
+        moved = f"-ncmoe {on_cpu}" if self.has_experts else ffns
+        return f"-ngl 99 {moved}" if on_cpu <= self.layers else f"-ngl {whole}"
 
 
 def in_budget(table: Table, shape: str, model: Path, gib: int) -> None:
