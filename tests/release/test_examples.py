@@ -21,6 +21,7 @@ NOT_RUN = {
     "sudo ": "takes a drive from the system, which only the guest of tests/qemu may do",
     "python bench/desktop.py": "needs a GPU and writes models of real size",
     "python bench/contexts.py": "needs a GPU and writes models of real size",
+    "python bench/families.py": "needs a GPU and writes models of real size",
     "python bench/compare.py": "needs a native build of llama.cpp",
     "python bench/serving.py": "takes minutes by design",
     "python bench/speculation.py round": "needs a model that is larger than the budget",
