@@ -1,5 +1,6 @@
 """Whichever tier an expert is in, and however it gets there, the logits keep their bits."""
 
+import time
 from contextlib import closing, suppress
 from dataclasses import replace
 
@@ -20,6 +21,8 @@ from ntransformer.planning.plan import Plan, make_plan
 from ntransformer.planning.rates import Rates
 from ntransformer.program.batch import Batch, Capacity, Routing, SamplingParams, Span
 from ntransformer.runtime.experts.cache import ExpertCache
+from ntransformer.runtime.experts.prefetcher import ExpertPrefetcher
+from ntransformer.runtime.hand_off import HandOff
 from ntransformer.runtime.loader import Loader
 from ntransformer.runtime.runner import Runner
 from ntransformer.storage.files import FileReader
@@ -197,6 +200,34 @@ def test_python_comes_between_only_for_an_expert_on_the_disk(path, target, monke
         for n, pick in enumerate(picks):
             assert_same_bits(*(step(each, n, 1, always(*pick)) for each in (on_disk, in_ram)))
     assert called.count(1) == LAYERS and 7 in called and not {0, 2} & set(called)
+
+
+@cuda_targets
+def test_the_cpu_reads_early_what_the_gpu_has_foreseen(path, target, monkeypatch):
+    def once_named(hand_off, layer):
+        deadline = time.monotonic() + 60
+        while (likely := foreseen(hand_off, layer)) is None and time.monotonic() < deadline:
+            time.sleep(1e-3)
+        return likely
+
+    def read(routing):
+        with closing(start(path, target, 0, 0.25, spares=8, offload="on")) as runner:
+            step(runner, 0, 1, routing)
+            return runner.expert_uses.disk_bytes
+
+    foreseen = HandOff.foreseen
+    monkeypatch.setattr(HandOff, "foreseen", once_named)
+    monkeypatch.delattr(ExpertPrefetcher, "predict")
+    assert read(always(6, 7, foreseen=(4, 5))) > 1.5 * read(always(6, 7))
+
+
+def test_an_expert_from_the_disk_finds_a_place_among_a_few_rivals(path, monkeypatch):
+    monkeypatch.setattr("ntransformer.runtime.experts.cache.RIVALS", 3)
+    with closing(start(path, CPU, 0, 0.5)) as runner:
+        for position in range(8):
+            before = runner.expert_uses
+            step(runner, position, 1, always(6, 7))
+        assert runner.expert_uses.since(before).disk == 0
 
 
 @cuda_targets

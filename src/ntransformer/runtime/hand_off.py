@@ -13,6 +13,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ntransformer.devices.base import Device, Executor, HostDevice
 from ntransformer.planning.cost import offloadable
@@ -64,6 +65,9 @@ class HandOff:
         self._posted, self._answered, self._expected = map(ctypes.c_uint32.from_address, words)
         words = (self.addresses[name] for name in (FETCHED, FORESEEN))
         self._fetched, self._foreseen = map(ctypes.c_uint32.from_address, words)
+        self._likely = np.ndarray(
+            used, np.int32, box, self.addresses[FORESEEN] + 4 - self.addresses[POSTED]
+        )
         self._fetched.value = self._fetched_before = self.fetched_bytes = 0
 
         # Experts use the mailbox in place of their values, so those need room only once.
@@ -126,6 +130,13 @@ class HandOff:
         nbytes = (self._fetched_before - before) % (1 << 32) * BLOCK
         self.fetched_bytes += nbytes
         return nbytes
+
+    def foreseen(self, layer: int) -> NDArray[np.int32] | None:
+        """The first row's likely experts that the GPU lacks, if it has named that layer's."""
+        if self._layers.get(self._foreseen.value) != layer:
+            return None
+        likely: NDArray[np.int32] = self._likely[self._likely >= 0]
+        return likely
 
     def halt(self) -> None:
         """Leaves the CPU idle and the GPU waiting for nothing. If interrupted, call it again."""

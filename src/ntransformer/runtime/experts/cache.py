@@ -23,7 +23,7 @@ from ntransformer.runtime.experts.arrivals import Arrivals
 from ntransformer.runtime.experts.loan import Loan
 from ntransformer.runtime.experts.prefetcher import ExpertPrefetcher
 from ntransformer.runtime.experts.resizing import resize
-from ntransformer.runtime.experts.store import Store
+from ntransformer.runtime.experts.store import Slots, Store
 from ntransformer.runtime.experts.swaps import Swaps, fill
 from ntransformer.runtime.experts.wide import WideSupply
 from ntransformer.runtime.experts.workers import (
@@ -41,6 +41,10 @@ FEW_ROWS = 16
 """A pass of more wants so many of a layer's experts that predicting them gains nothing."""
 
 FADED = 1e-6
+
+RIVALS = 1024
+"""The most experts that one from the disk is compared with. Going through tens of thousands for the
+very weakest would take about as long as reading it."""
 
 
 class ExpertCache:
@@ -94,7 +98,9 @@ class ExpertCache:
         self._layers, self._recency = range(0), ONE_TOKEN
         self._dealing: Dealing | None = None
         self._unrecorded: list[tuple[int, NDArray[np.int32], Recency]] = []
-        self._from_disk = self._noted = 0
+        self._from_disk = self._noted = self._dismissed = 0
+        self._vacant: dict[Slots, int] = {}
+        """Of RAM, as when KV has given slots back."""
         self._is_wide = self._may_swap = self._cpu_reads = False
 
     @property
@@ -137,7 +143,10 @@ class ExpertCache:
             if self._is_wide:
                 self._loan.take()
                 self._wide.begin(layers, dealing)
-        self._resident = self._store.vram != 0
+        store = self._store
+        self._resident = store.vram != 0
+        for slots in store.slots if store.has_disk else ():
+            self._vacant[slots] = slots.pool.ram - int(np.count_nonzero(store.ram[slots.members]))
 
     def mark_deal(self) -> None:
         self._wide.mark_deal()
@@ -273,27 +282,31 @@ class ExpertCache:
 
     def _foresee(self, layer: int) -> list[int]:
         """The experts on the disk that the layer is likely to choose."""
-        store, routing = self._store, self._batch.routing
-        if self._prefetcher is None or layer not in self._layers or self._batch.rows > FEW_ROWS:
+        store, routing, rows = self._store, self._batch.routing, self._batch.rows
+        if self._prefetcher is None or layer not in self._layers or rows > FEW_ROWS:
             return []
         mailed = self._hand_off if self._dealing else None
-        x = mailed.inputs if mailed else self._executor.read(store.ops[layer - 1].src)
-        likely: NDArray[np.integer] = self._prefetcher.predict(layer, x)
-        numbers = np.unique(routing.foreseen[layer] if routing else likely) + store.first(layer)
+        likely: NDArray[np.integer] | None = mailed.foreseen(layer) if mailed else None
+        if likely is None or rows > 1:
+            x = mailed.inputs if mailed else self._executor.read(store.ops[layer - 1].src)
+            likely = self._prefetcher.predict(layer, x)
+            likely = routing.foreseen[layer] if routing else likely
+        numbers = np.unique(likely) + store.first(layer)
         on_disk: list[int] = numbers[(store.ram[numbers] | store.vram[numbers]) == 0].tolist()
         return on_disk
 
     def _dismiss(self, number: int, busy: Fence | None) -> None:
-        store = self._store
-        members, in_ram = store.slots_of(number).members, store.ram != 0
-        if np.count_nonzero(in_ram[members]) < store.slots_of(number).pool.ram:
-            # KV has given slots back.
+        store, slots = self._store, self._store.slots_of(number)
+        if self._vacant[slots] > 0:
+            self._vacant[slots] -= 1
             self._arrivals.keep(number)
             return
+        stride, self._dismissed = -(-len(slots.members) // RIVALS), self._dismissed + 1
+        rivals = slots.members[self._dismissed % stride :: stride]
+        may_go = store.ram[rivals] != 0
         if self._batch.rows > FEW_ROWS:
             # Such a pass is about to want nearly all experts of the later layers.
-            in_ram[(number // store.count + 1) * store.count :] = False
-        if self._swaps is not None:
-            in_ram[self._swaps.coming] = False
-        held = members[in_ram[members]]
-        self._arrivals.dismiss(number, self._frequencies.weaker(number, held), busy)
+            may_go &= rivals // store.count <= number // store.count
+        for coming in self._swaps.coming if self._swaps else ():
+            may_go &= rivals != coming
+        self._arrivals.dismiss(number, self._frequencies.weaker(number, rivals[may_go]), busy)
