@@ -222,7 +222,7 @@ def test_the_cpu_reads_early_what_the_gpu_has_foreseen(path, target, monkeypatch
 
 
 def test_an_expert_from_the_disk_finds_a_place_among_a_few_rivals(path, monkeypatch):
-    monkeypatch.setattr("ntransformer.runtime.experts.cache.RIVALS", 3)
+    monkeypatch.setattr("ntransformer.runtime.experts.on_demand.RIVALS", 3)
     with closing(start(path, CPU, 0, 0.5)) as runner:
         for position in range(8):
             before = runner.expert_uses
@@ -447,7 +447,7 @@ def test_the_next_router_is_run_early(path):
     with closing(start(path, CPU, 0, 0, spares=8)) as runner:
         cache, named = runner.interpreter.cache, []
         foresee = cache._foresee
-        cache._foresee = lambda layer: named.append(foresee(layer)) or named[-1]
+        cache._on_demand._foresee = lambda layer: named.append(foresee(layer)) or named[-1]
         right = 0
         for position in range(30):
             step(runner, position, 1)

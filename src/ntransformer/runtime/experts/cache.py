@@ -12,18 +12,19 @@ from typing import cast
 import numpy as np
 from numpy.typing import NDArray
 
-from ntransformer.devices.base import BorrowingExecutor, Device, Executor, Fence
+from ntransformer.devices.base import BorrowingExecutor, Device, Executor
 from ntransformer.planning.experts import ExpertPool, choice_log_bytes, reads_ahead
-from ntransformer.planning.frequencies import ONE_TOKEN, Frequencies, Recency
+from ntransformer.planning.frequencies import ONE_TOKEN, Frequencies, Numbers, Recency
 from ntransformer.planning.misses import Dealing
 from ntransformer.planning.plan import Plan
 from ntransformer.program.batch import Batch, ExpertUses
 from ntransformer.program.ops import choice_log
 from ntransformer.runtime.experts.arrivals import Arrivals
 from ntransformer.runtime.experts.loan import Loan
+from ntransformer.runtime.experts.on_demand import FEW_ROWS, OnDemand
 from ntransformer.runtime.experts.prefetcher import ExpertPrefetcher
 from ntransformer.runtime.experts.resizing import resize
-from ntransformer.runtime.experts.store import Slots, Store
+from ntransformer.runtime.experts.store import Store
 from ntransformer.runtime.experts.swaps import Swaps, fill
 from ntransformer.runtime.experts.wide import WideSupply
 from ntransformer.runtime.experts.workers import (
@@ -37,14 +38,7 @@ from ntransformer.runtime.weights import Weights
 from ntransformer.storage.memory import view
 from ntransformer.storage.reader import Reader
 
-FEW_ROWS = 16
-"""A pass of more wants so many of a layer's experts that predicting them gains nothing."""
-
 FADED = 1e-6
-
-RIVALS = 1024
-"""The most experts that one from the disk is compared with. Going through tens of thousands for the
-very weakest would take about as long as reading it."""
 
 
 class ExpertCache:
@@ -98,9 +92,10 @@ class ExpertCache:
         self._layers, self._recency = range(0), ONE_TOKEN
         self._dealing: Dealing | None = None
         self._unrecorded: list[tuple[int, NDArray[np.int32], Recency]] = []
-        self._from_disk = self._noted = self._dismissed = 0
-        self._vacant: dict[Slots, int] = {}
-        """Of RAM, as when KV has given slots back."""
+        self._noted = 0
+        self._on_demand = OnDemand(
+            store, self._arrivals, self._frequencies, self._swaps, self._foresee, self._score
+        )
         self._is_wide = self._may_swap = self._cpu_reads = False
 
     @property
@@ -125,7 +120,7 @@ class ExpertCache:
         self, batch: Batch, layers: range, dealing: Dealing | None, *, may_swap: bool
     ) -> None:
         rows = batch.rows
-        self._batch, self._layers, self._dealing, self._from_disk = batch, layers, dealing, 0
+        self._batch, self._layers, self._dealing = batch, layers, dealing
         self._recency = Recency.of(batch.spans) if rows > 1 else ONE_TOKEN
         self._chosen, self._noted = self._choices[:, :rows], layers.start
         self._is_wide = self._executor.capacity.borrows(rows)
@@ -143,10 +138,8 @@ class ExpertCache:
             if self._is_wide:
                 self._loan.take()
                 self._wide.begin(layers, dealing)
-        store = self._store
-        self._resident = store.vram != 0
-        for slots in store.slots if store.has_disk else ():
-            self._vacant[slots] = slots.pool.ram - int(np.count_nonzero(store.ram[slots.members]))
+        self._resident = self._store.vram != 0
+        self._on_demand.begin(rows)
 
     def mark_deal(self) -> None:
         self._wide.mark_deal()
@@ -159,10 +152,10 @@ class ExpertCache:
         else:
             op = self._store.ops[layer]
             self._chosen[layer] = self._executor.read(op.choices)[:, : op.used]
-            self._supply_one_by_one(layer, self._on_device)
+            self._on_demand.supply(layer, self._chosen[layer], self._on_device)
 
     def supply_on_cpu(self, layer: int) -> None:
-        self._supply_one_by_one(layer, self._on_cpu)
+        self._on_demand.supply(layer, self._chosen[layer], self._on_cpu)
 
     def end(self) -> None:
         """After the pass has been submitted, so this runs while the GPU does."""
@@ -176,19 +169,19 @@ class ExpertCache:
         layers = slice(self._layers.start, self._layers.stop)
         chosen = self._chosen[layers]
         numbers = chosen + self._firsts[layers]
-        hits = int(np.count_nonzero(self._resident[numbers]))
+        hits, from_disk = int(np.count_nonzero(self._resident[numbers])), self._on_demand.from_disk
         if self._is_wide:
             self._wide.count(numbers)
         self.uses = ExpertUses(
             self.uses.vram + hits,
-            self.uses.ram + chosen.size - hits - self._from_disk,
-            self.uses.disk + self._from_disk,
+            self.uses.ram + chosen.size - hits - from_disk,
+            self.uses.disk + from_disk,
             self._arrivals.read_bytes,
         )
         self._note(layers.stop)
         if self._store.has_disk:
             self._arrivals.settle()
-        self.last_hits = (hits if self._swaps else chosen.size - self._from_disk), chosen.size
+        self.last_hits = (hits if self._swaps else chosen.size - from_disk), chosen.size
         if self._dealing and self._batch.rows <= FEW_ROWS:
             missed = numbers[~self._resident[numbers]]
             missed = np.unique(missed) if self._batch.rows > 1 else missed
@@ -253,60 +246,18 @@ class ExpertCache:
         while self._unrecorded:
             self._frequencies.record(*self._unrecorded.pop(0))
 
-    def _supply_one_by_one(self, layer: int, worker: Worker) -> None:
-        store, arrivals = self._store, self._arrivals
-        numbers, uses = np.unique(self._chosen[layer] + store.first(layer), return_counts=True)
-        in_ram = store.only_in_ram(numbers)
-        on_disk = (store.ram[numbers] | store.vram[numbers]) == 0
-        self._from_disk += int(uses[on_disk].sum())
-        cold: list[int] = numbers[on_disk].tolist()
-        arrivals.drop_all_but(cold)
-        arrivals.request(cold)
-        foreseen = self._foresee(layer + 1)
-        arrivals.request(foreseen, early=True)
-        worker.run(layer, in_ram.tolist(), store.ram[in_ram].tolist())
-        if cold:
-            # What is read is kept or not by its score.
-            self._note(layer + 1)
-            self._record()
-        # A quarter at a time, so that the disk has reads queued while these are multiplied.
-        most = max(1, store.slots_of(layer * store.count).pool.spare_ram // 4)
-        while cold:
-            wave = [number for number in cold if number in arrivals][:most]
-            busy = worker.run(layer, wave, [arrivals.wait(number) for number in wave])
-            for number in wave:
-                self._dismiss(number, busy)
-                cold.remove(number)
-            arrivals.request(cold)
-            arrivals.request(foreseen, early=True)
+    def _score(self, layer: int) -> None:
+        self._note(layer + 1)
+        self._record()
 
-    def _foresee(self, layer: int) -> list[int]:
-        """The experts on the disk that the layer is likely to choose."""
+    def _foresee(self, layer: int) -> Numbers:
         store, routing, rows = self._store, self._batch.routing, self._batch.rows
         if self._prefetcher is None or layer not in self._layers or rows > FEW_ROWS:
-            return []
+            return np.empty(0, np.intp)
         mailed = self._hand_off if self._dealing else None
         likely: NDArray[np.integer] | None = mailed.foreseen(layer) if mailed else None
         if likely is None or rows > 1:
             x = mailed.inputs if mailed else self._executor.read(store.ops[layer - 1].src)
             likely = self._prefetcher.predict(layer, x)
             likely = routing.foreseen[layer] if routing else likely
-        numbers = np.unique(likely) + store.first(layer)
-        on_disk: list[int] = numbers[(store.ram[numbers] | store.vram[numbers]) == 0].tolist()
-        return on_disk
-
-    def _dismiss(self, number: int, busy: Fence | None) -> None:
-        store, slots = self._store, self._store.slots_of(number)
-        if self._vacant[slots] > 0:
-            self._vacant[slots] -= 1
-            self._arrivals.keep(number)
-            return
-        stride, self._dismissed = -(-len(slots.members) // RIVALS), self._dismissed + 1
-        rivals = slots.members[self._dismissed % stride :: stride]
-        may_go = store.ram[rivals] != 0
-        if self._batch.rows > FEW_ROWS:
-            # Such a pass is about to want nearly all experts of the later layers.
-            may_go &= rivals // store.count <= number // store.count
-        for coming in self._swaps.coming if self._swaps else ():
-            may_go &= rivals != coming
-        self._arrivals.dismiss(number, self._frequencies.weaker(number, rivals[may_go]), busy)
+        return np.unique(likely).astype(np.intp) + store.first(layer)

@@ -173,6 +173,9 @@ class Store:
     def only_in_ram(self, numbers: Numbers) -> Numbers:
         return np.extract((self.ram[numbers] != 0) & (self.vram[numbers] == 0), numbers)
 
+    def is_on_disk(self, numbers: Numbers) -> NDArray[np.bool_]:
+        return np.equal(self.ram[numbers] | self.vram[numbers], 0)
+
     def vacancies(self, slots: Slots) -> int:
         """What VRAM lacks of its share."""
         return max(0, slots.pool.vram - int(np.count_nonzero(self.vram[slots.members])))
