@@ -1,6 +1,6 @@
 # make demo    set up .venv and answer a question with the default model
 # make test    set up and run the default tests
-# make setup   only set up; rebuilds the CPU kernels and the C library if their sources changed
+# make setup   only set up; rebuilds the compiled libraries if their sources changed
 # make lint    ruff, mypy and the import contracts
 #
 # PYTHON=... picks the interpreter. CUDA=12 or CUDA=13 picks the wheels, which otherwise follow the
@@ -18,7 +18,8 @@ BIN := .venv/bin
 INSTALLED := .venv/installed-cuda$(CUDA)
 DEVICES := src/ntransformer/devices
 CAPI := src/ntransformer/capi
-LIBRARIES := $(DEVICES)/cpu/libkernels.so $(CAPI)/libntransformer.so
+STORAGE := src/ntransformer/storage
+LIBRARIES := $(DEVICES)/cpu/libkernels.so $(STORAGE)/libread_queue.so $(CAPI)/libntransformer.so
 CHECKED := $(wildcard setup.py src tests scripts bench)
 
 ifeq ($(CUDA),12)
@@ -73,6 +74,10 @@ endif
 $(DEVICES)/cpu/libkernels.so: setup.py $(wildcard $(DEVICES)/*.h $(DEVICES)/cpu/kernels/*)
 	echo 'Building the CPU kernels'
 	$(BIN)/python setup.py --quiet build_ext --inplace --force
+
+$(STORAGE)/libread_queue.so: setup.py $(STORAGE)/read_queue.c
+	echo 'Building the read queue'
+	$(BIN)/python setup.py --quiet build_ext --inplace
 
 $(CAPI)/libntransformer.so: setup.py $(wildcard $(CAPI)/include/* $(CAPI)/library/*)
 	echo 'Building the C library'

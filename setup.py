@@ -1,4 +1,4 @@
-"""Builds two plain shared libraries: the CPU kernels, which ctypes loads, and the C library.
+"""Builds plain shared libraries: the CPU kernels and the read queue for ctypes, and the C library.
 
 Each op is compiled once for each instruction set and chosen at run time, so the library runs on
 any processor of its architecture. CC, CFLAGS and LDFLAGS are honoured.
@@ -23,7 +23,7 @@ from setuptools.errors import CompileError
 DEVICES = Path("src/ntransformer/devices")
 KERNELS = DEVICES / "cpu/kernels"
 CAPI = Path("src/ntransformer/capi")
-COMPILED_ONCE = ("grids.c", "isa.c", "mailbox.c", "pool.c", "engine.c", "worker.c")
+COMPILED_ONCE = ("grids.c", "isa.c", "mailbox.c", "pool.c", "read_queue.c", "engine.c", "worker.c")
 
 # Without -ffp-contract=off, the compiler could fuse one copy of a formula and not another, and a
 # row's result would depend on the size of its batch.
@@ -71,7 +71,7 @@ def install(source: str | Path, target: Path) -> None:
 
 
 class AnyPython(bdist_wheel):
-    """Neither library uses Python's C API."""
+    """No library uses Python's C API."""
 
     def get_tag(self) -> tuple[str, str, str]:
         return "py3", "none", super().get_tag()[2]
@@ -97,7 +97,7 @@ class BuildLibraries(build_ext):
         newest = max(Path(path).stat().st_mtime for path in [*ext.sources, *ext.depends, __file__])
         fresh = not self.force and target.exists() and target.stat().st_mtime > newest
         # The C library is always built: it takes a second, and a checkout's must not reach a wheel.
-        if fresh and ext is kernels:
+        if fresh and ext is not c_library:
             return
         compiler = find_compiler()
         flags = [*FLAGS, *ext.extra_compile_args, *shlex.split(os.environ.get("CFLAGS", ""))]
@@ -121,6 +121,9 @@ kernels = Extension(
     sources=sorted(map(str, KERNELS.glob("*.c"))),
     depends=sorted(map(str, [*KERNELS.glob("*.h"), DEVICES / "codebooks.h"])),
 )
+read_queue = Extension(
+    "ntransformer.storage.libread_queue", sources=["src/ntransformer/storage/read_queue.c"]
+)
 c_library = Extension(
     "ntransformer.capi.libntransformer",
     sources=sorted(map(str, CAPI.glob("library/*.c"))),
@@ -128,6 +131,6 @@ c_library = Extension(
     extra_link_args=["-ldl", "-Wl,-soname,libntransformer.so"],
 )
 setup(
-    ext_modules=[kernels, c_library],
+    ext_modules=[kernels, read_queue, c_library],
     cmdclass={"build_ext": BuildLibraries, "bdist_wheel": AnyPython},
 )

@@ -16,7 +16,7 @@ import pytest
 from tests.release.examples import ROOT, Reader, examples
 
 PACKAGE = ROOT / "src/ntransformer"
-COMPILED = re.compile(r"capi/library/.*|devices/cpu/kernels/(?!arguments\.h).*")
+COMPILED = re.compile(r"capi/library/.*|storage/.*\.c|devices/cpu/kernels/(?!arguments\.h).*")
 """Sources that the wheel holds only as libraries. Python reads its structs from arguments.h."""
 
 
@@ -58,7 +58,8 @@ def test_a_wheel_built_from_the_sdist_runs_the_readme_and_c(tiny, tmp_path, cach
     (wheel,) = tmp_path.glob("*-py3-none-*.whl")
     with zipfile.ZipFile(wheel) as archive:
         held = {name.removeprefix("ntransformer/") for name in archive.namelist()}
-    assert held >= needed_at_run_time() | {"capi/libntransformer.so", "devices/cpu/libkernels.so"}
+    built = {"capi/libntransformer.so", "devices/cpu/libkernels.so", "storage/libread_queue.so"}
+    assert held >= needed_at_run_time() | built
 
     # The dependencies are borrowed. A folder named in a .pth file does not bring its own, so the
     # checkout stays out of reach.

@@ -1,10 +1,11 @@
 import ctypes
 import errno
-import fcntl
 import mmap
 import os
+import random
 import threading
-from contextlib import closing
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import closing, suppress
 
 import numpy as np
 import pytest
@@ -60,18 +61,23 @@ def refuse(monkeypatch, name, code, is_refused):
     monkeypatch.setattr(os, name, call)
 
 
+def fail_direct_reads(monkeypatch, code):
+    """They do not pass through Python, so they get a file that really fails in that way."""
+    real, other = os.open, {errno.EINVAL: "/proc/self/ns/mnt", errno.EIO: "/proc/self/mem"}[code]
+
+    def opened(path, flags):
+        return real(other, os.O_RDONLY) if flags & os.O_DIRECT else real(path, flags)
+
+    monkeypatch.setattr(os, "open", opened)
+
+
 @pytest.mark.parametrize("quiet", [False, True])
 @pytest.mark.parametrize("at", ["open", "read"])
 def test_refused_direct_reads_fall_back_with_one_warning(path, monkeypatch, caplog, at, quiet):
     if at == "open":
         refuse(monkeypatch, "open", errno.EINVAL, lambda _, flags, *__: flags & os.O_DIRECT)
     else:
-        refuse(
-            monkeypatch,
-            "preadv",
-            errno.EINVAL,
-            lambda fd, *_: fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_DIRECT,
-        )
+        fail_direct_reads(monkeypatch, errno.EINVAL)
     with closing(FileReader([path, path], direct=True, quiet=quiet)) as reader:
         assert fetch(reader) == fetch(reader, shard=1) == DATA
         assert not reader.direct
@@ -80,7 +86,10 @@ def test_refused_direct_reads_fall_back_with_one_warning(path, monkeypatch, capl
 
 @both_ways
 def test_a_failing_drive_is_named(path, monkeypatch, direct):
-    refuse(monkeypatch, "preadv", errno.EIO, lambda _, __, offset: offset == CHUNK)
+    if direct:
+        fail_direct_reads(monkeypatch, errno.EIO)
+    else:
+        refuse(monkeypatch, "preadv", errno.EIO, lambda _, __, offset: offset == CHUNK)
     refuse(monkeypatch, "pread", errno.EIO, lambda *_: True)
     with closing(FileReader([path], direct=direct)) as reader:
         for read in (lambda: fetch(reader), lambda: reader.read_small(0, [0], 8)):
@@ -122,12 +131,55 @@ def test_cancel_drops_queued_reads_and_waits_for_running_ones(path, monkeypatch)
     monkeypatch.setattr(files, "THREADS", 1)
     buffer = HostBuffer(SIZE + BLOCK)
     with closing(FileReader([path], direct=False)) as reader:
-        reader.read([Extent(0, 0, SIZE, buffer.address)])
+        reading = reader.read([Extent(0, 0, SIZE, buffer.address)])
         started.wait()
         threading.Timer(0.2, proceed.set).start()
         reader.cancel()
         assert finished == [CHUNK]
+        with pytest.raises(CancelledError):
+            reading.wait()
     assert finished == [CHUNK]
+
+
+def test_a_closed_reader_has_no_threads_and_refuses_to_read(path):
+    before = set(threading.enumerate())
+    with closing(FileReader([path], direct=True)) as reader:
+        assert fetch(reader) == DATA
+    assert set(threading.enumerate()) <= before
+    with pytest.raises(StorageError, match="closed"):
+        reader.read([])
+
+
+def test_a_direct_read_takes_no_python(path, monkeypatch):
+    monkeypatch.delattr(FileReader, "_fill")
+    with closing(FileReader([path], direct=True)) as reader:
+        if not reader.direct:
+            pytest.skip("the temporary folder's file system has no direct reads")
+        assert fetch(reader) == DATA
+
+
+@both_ways
+def test_reads_from_several_threads_are_whole_unless_cancelled(path, direct):
+    def read_at_random(seed):
+        draw, buffer, whole = random.Random(seed), HostBuffer(64 * BLOCK), 0
+        for _ in range(150):
+            buffer.array.fill(0)
+            starts = [draw.randrange(SIZE // BLOCK) * BLOCK for _ in range(draw.randrange(64))]
+            extents = [
+                Extent(0, at, BLOCK, buffer.address + n * BLOCK) for n, at in enumerate(starts)
+            ]
+            reading = reader.read(extents, early=draw.random() < 0.5)
+            if draw.random() < 0.05:
+                reader.cancel()
+            with suppress(CancelledError):
+                reading.wait()
+                expected = b"".join(DATA[at : at + BLOCK] for at in starts)
+                assert buffer.array[: len(expected)].tobytes() == expected
+                whole += 1
+        return whole
+
+    with closing(FileReader([path], direct=direct)) as reader, ThreadPoolExecutor(3) as pool:
+        assert sum(pool.map(read_at_random, range(3))) > 300
 
 
 def test_early_reads_go_a_few_at_a_time_and_hold_up_no_other(path, monkeypatch):

@@ -16,6 +16,7 @@ from typing import Any
 
 from ntransformer.errors import StorageError, first_line
 from ntransformer.storage.files import BLOCK, FileReader, OpenFile
+from ntransformer.storage.read_queue import NOT_DIRECT, Chunk
 
 log = logging.getLogger(__name__)
 
@@ -144,9 +145,14 @@ class CufileReader(FileReader):
 
         self._attached.callback(undo)
 
-    def _fill(self, file: OpenFile, offset: int, needed: int, address: int) -> None:
+    def _descriptor(self, file: OpenFile, address: int) -> int:
+        return NOT_DIRECT if address in self._ring else super()._descriptor(file, address)
+
+    def _fill(self, file: OpenFile, chunk: Chunk, code: int) -> None:
+        _, offset, needed, address = chunk
         if address not in self._ring:
-            return super()._fill(file, offset, needed, address)
+            super()._fill(file, chunk, code)
+            return
         self._enter()
         ring, whole = self._ring.start, -(-needed // BLOCK) * BLOCK
         try:
@@ -157,4 +163,5 @@ class CufileReader(FileReader):
                 "Check the drive, or use --io direct."
             ) from error
         # Older bindings drop the count. A file that was cut short still shows by its size.
-        return file.check(count is None or count >= needed)
+        if count is not None and count < needed:
+            raise file.changed()

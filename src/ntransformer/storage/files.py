@@ -1,20 +1,18 @@
 """Reads a model's files on a pool of threads, past the page cache or through it.
 
-Threads with `preadv` reach a disk's limit, and work in containers that block io_uring.
+Threads that block reach a disk's limit, and work in containers that block io_uring.
 """
 
 import errno
 import logging
 import os
 import threading
-from collections import deque
 from collections.abc import Sequence
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from pathlib import Path
-from queue import SimpleQueue
 
 from ntransformer.errors import StorageError
-from ntransformer.storage.memory import THREAD_PREFIX, view
+from ntransformer.storage.memory import view
+from ntransformer.storage.read_queue import NOT_DIRECT, Chunk, Job, ReadQueue
 from ntransformer.storage.reader import Extent
 
 log = logging.getLogger(__name__)
@@ -22,7 +20,7 @@ log = logging.getLogger(__name__)
 BLOCK = 4096
 CHUNK = 4 << 20
 THREADS = 16
-EARLY_THREADS = 4
+EARLY_THREADS = 6
 """Many reads at once all end together, and the disk then idles until the next are known."""
 
 NO_DIRECT_IO = (errno.EINVAL, errno.EFAULT, errno.ENOTSUP, errno.ENOSYS)
@@ -48,12 +46,18 @@ class OpenFile:
         if hasattr(os, "posix_fadvise"):
             os.posix_fadvise(self.buffered, offset, nbytes, getattr(os, advice))
 
-    def check(self, complete: bool) -> None:
+    def check(self) -> None:
         """Bytes from a file that is being rewritten would give wrong text without any error."""
-        if not complete or self._stat() != self._identity:
-            raise StorageError(
-                f"{self.path} was cut short or changed while in use. Restore it and load it again."
-            )
+        try:
+            if self._stat() != self._identity:
+                raise self.changed()
+        except OSError as error:
+            raise self.failure(error) from error
+
+    def changed(self) -> StorageError:
+        return StorageError(
+            f"{self.path} was cut short or changed while in use. Restore it and load it again."
+        )
 
     def failure(self, error: OSError) -> StorageError:
         return StorageError(f"Reading {self.path} failed: {error.strerror}. Check the drive.")
@@ -62,27 +66,6 @@ class OpenFile:
         os.close(self.buffered)
         if self.direct is not None:
             os.close(self.direct)
-
-
-class _Chunks:
-    """One thread may wait. It touches no future, since Ctrl-C there can leave a lock held."""
-
-    def __init__(self, futures: list[Future[None]]) -> None:
-        self._count = len(futures)
-        self._outcomes: list[BaseException | None] = []
-        self._changed: SimpleQueue[None] = SimpleQueue()
-        for future in futures:
-            future.add_done_callback(self._record)
-
-    def wait(self) -> None:
-        while len(self._outcomes) < self._count:
-            self._changed.get()
-        for error in filter(None, self._outcomes):
-            raise error
-
-    def _record(self, future: Future[None]) -> None:
-        self._outcomes.append(CancelledError() if future.cancelled() else future.exception())
-        self._changed.put(None)
 
 
 class FileReader:
@@ -98,9 +81,7 @@ class FileReader:
         self.direct = direct
         self._keep_cached, self._quiet = keep_cached, quiet
         self._lock = threading.Lock()
-        self._unfinished: deque[Future[None]] = deque()
-        self._pool = ThreadPoolExecutor(THREADS, THREAD_PREFIX + "file")
-        self._early_pool = ThreadPoolExecutor(EARLY_THREADS, THREAD_PREFIX + "early")
+        self._queue = ReadQueue(THREADS, EARLY_THREADS)
         self._files: list[OpenFile] = []
         try:
             for path in paths:
@@ -111,18 +92,26 @@ class FileReader:
             self.close()
             raise
 
-    def read(self, extents: Sequence[Extent], *, early: bool = False) -> _Chunks:
-        pool, futures = self._early_pool if early else self._pool, []
+    def read(self, extents: Sequence[Extent], *, early: bool = False) -> Job:
+        files, chunks = [], []
         for extent in extents:
-            lead = extent.offset % BLOCK
-            for skip in range(-lead, extent.nbytes, CHUNK):
-                chunk = (
-                    extent.offset + skip,
-                    min(CHUNK, extent.nbytes - skip),
-                    extent.address + skip,
+            file = self._files[extent.shard]
+            descriptor = self._descriptor(file, extent.address)
+            for skip in range(-(extent.offset % BLOCK), extent.nbytes, CHUNK):
+                needed = min(CHUNK, extent.nbytes - skip)
+                chunks.append(
+                    Chunk(descriptor, extent.offset + skip, needed, extent.address + skip)
                 )
-                futures.append(self._submit(pool, self._files[extent.shard], *chunk))
-        return _Chunks(futures)
+                files.append(file)
+
+        def check() -> None:
+            for file in set(files):
+                file.check()
+
+        def rest(index: int, error: int) -> None:
+            self._fill(files[index], chunks[index], error)
+
+        return self._queue.submit(chunks, rest, check, early=early)
 
     def read_small(self, shard: int, offsets: Sequence[int], nbytes: int) -> bytes:
         file = self._files[shard]
@@ -131,30 +120,20 @@ class FileReader:
             for offset in offsets[1:]:
                 os.posix_fadvise(file.buffered, offset, nbytes, os.POSIX_FADV_WILLNEED)
             data = b"".join(os.pread(file.buffered, nbytes, offset) for offset in offsets)
-            file.check(len(data) == len(offsets) * nbytes)
         except OSError as error:
             raise file.failure(error) from error
+        if len(data) < len(offsets) * nbytes:
+            raise file.changed()
+        file.check()
         return data
 
     def cancel(self) -> None:
-        with self._lock:
-            futures = list(self._unfinished)
-        wait([future for future in futures if not future.cancel()])
+        self._queue.cancel()
 
     def close(self) -> None:
-        for pool in (self._early_pool, self._pool):
-            pool.shutdown(cancel_futures=True)
+        self._queue.close()
         while self._files:
             self._files.pop().close()
-
-    def _submit(
-        self, pool: ThreadPoolExecutor, file: OpenFile, offset: int, needed: int, address: int
-    ) -> Future[None]:
-        with self._lock:
-            while self._unfinished and self._unfinished[0].done():
-                self._unfinished.popleft()
-            self._unfinished.append(pool.submit(self._fill, file, offset, needed, address))
-            return self._unfinished[-1]
 
     def _open_direct(self, file: OpenFile) -> None:
         if not hasattr(os, "O_DIRECT"):
@@ -171,21 +150,25 @@ class FileReader:
         if was_direct and not self._quiet:
             log.warning("No direct reads from %s (%s); using buffered reads.", file.path, reason)
 
-    def _fill(self, file: OpenFile, offset: int, needed: int, address: int) -> None:
-        buffer = view(address, -(-needed // BLOCK) * BLOCK)
+    def _descriptor(self, file: OpenFile, address: int) -> int:
+        return file.direct if self.direct and file.direct is not None else NOT_DIRECT
+
+    def _fill(self, file: OpenFile, chunk: Chunk, code: int) -> None:
+        """What the queue has not read directly. `code` is the errno, if it has tried."""
+        buffer = view(chunk.address, -(-chunk.needed // BLOCK) * BLOCK)
         try:
-            if self.direct and file.direct is not None:
-                try:
-                    return file.check(_read_into(file.direct, buffer, offset, needed))
-                except OSError as error:
-                    # Some file systems and kinds of memory refuse only at the first real read.
-                    if error.errno not in NO_DIRECT_IO:
-                        raise
-                    self._fall_back(file, error.strerror)
-            complete = _read_into(file.buffered, buffer, offset, needed)
+            if code in NO_DIRECT_IO:
+                # Some file systems and kinds of memory refuse only at the first real read.
+                self._fall_back(file, os.strerror(code))
+            elif code:
+                raise OSError(code, os.strerror(code))
+            elif chunk.descriptor != NOT_DIRECT:
+                raise file.changed()
+            complete = _read_into(file.buffered, buffer, chunk.offset, chunk.needed)
             if not self._keep_cached:
-                file.advise(offset, len(buffer), "POSIX_FADV_DONTNEED")
-            return file.check(complete)
+                file.advise(chunk.offset, len(buffer), "POSIX_FADV_DONTNEED")
+            if not complete:
+                raise file.changed()
         except OSError as error:
             raise file.failure(error) from error
 

@@ -47,7 +47,7 @@ class OnDemand:
 
     def supply(self, layer: int, chosen: NDArray[np.int32], worker: Worker) -> None:
         store, arrivals = self._store, self._arrivals
-        numbers, uses = np.unique(chosen + store.first(layer), return_counts=True)
+        numbers, uses = np.unique(chosen + np.intp(store.first(layer)), return_counts=True)
         in_ram, on_disk = store.only_in_ram(numbers), store.is_on_disk(numbers)
         self.from_disk += int(uses[on_disk].sum())
         cold: list[int] = numbers[on_disk].tolist()

@@ -174,7 +174,8 @@ class Store:
         return np.extract((self.ram[numbers] != 0) & (self.vram[numbers] == 0), numbers)
 
     def is_on_disk(self, numbers: Numbers) -> NDArray[np.bool_]:
-        return np.equal(self.ram[numbers] | self.vram[numbers], 0)
+        found: NDArray[np.bool_] = (self.ram[numbers] | self.vram[numbers]) == 0
+        return found
 
     def vacancies(self, slots: Slots) -> int:
         """What VRAM lacks of its share."""
