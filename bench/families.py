@@ -44,6 +44,8 @@ class Sizes(NamedTuple):
     movable: float
     """The experts, or else the FFNs."""
     rest: float
+    output: float
+    """Of the rest."""
     layers: int
     has_experts: bool
     states: tuple[KvState, ...]
@@ -59,7 +61,8 @@ class Sizes(NamedTuple):
         movable = sum(size for name, size in sizes.items() if role(name).endswith(ending))
         rest = sum(sizes.values()) - movable
         states = trace(model.metadata, model.tensors)[1].states
-        return cls(movable, rest, model.shape.layers, bool(model.shape.experts), states)
+        output = sizes["token_embd.weight" if model.shape.tied else "output.weight"]
+        return cls(movable, rest, output, model.shape.layers, bool(model.shape.experts), states)
 
     def kv(self, context: int, rows: int) -> float:
         """llama.cpp gives a windowed layer room for its window and one batch."""
@@ -67,35 +70,51 @@ class Sizes(NamedTuple):
         each = (state.token_bytes("f16") for state in self.states)
         return sum(map(mul, held, each)) / 2**20
 
-    def placed(self, room: float) -> str:
-        """With whole layers' FFNs or experts in RAM, or if the rest is too large, whole layers."""
-        whole = math.floor(self.layers * room / (self.movable + self.rest))
-        on_cpu = math.ceil(self.layers * (1 - (room - self.rest) / self.movable))
-        # What -ncffn stands for, which llama-bench lacks.
-        ffns = rf"-ot 'blk\.({'|'.join(map(str, range(on_cpu)))})\.ffn_(up|down|gate)\.=CPU'"
-        moved = f"-ncmoe {on_cpu}" if self.has_experts else ffns
-        return f"-ngl 99 {moved}" if on_cpu <= self.layers else f"-ngl {whole}"
+    def overridden(self, room: float) -> str:
+        """With the first layers' FFNs or experts in RAM, or if that is not enough, their weights.
+        All KV stays in VRAM. llama-bench has no -ncffn, so this spells it out."""
+        count, tensors = self._in_ram(room, self.movable), r"ffn_(up|down|gate)\."
+        if self.has_experts:
+            return f"-ngl 99 -ncmoe {count}"
+        if count > self.layers:
+            count, tensors = self._in_ram(room, self.movable + self.rest - self.output), ""
+        return rf"-ngl 99 -ot 'blk\.({'|'.join(map(str, range(count)))})\.{tensors}=CPU'"
+
+    def by_layers(self, room: float, kv: float) -> str:
+        """A layer on the CPU takes its KV along, and -ngl counts the output as one."""
+        in_ram = self._in_ram(room, self.movable + self.rest - self.output + kv)
+        return f"-ngl {self.layers + 1 - in_ram}"
+
+    def _in_ram(self, room: float, of_all_layers: float) -> int:
+        return math.ceil(self.layers * (self.movable + self.rest - room) / of_all_layers)
 
 
 def in_budget(table: Table, shape: str, model: Path, gib: int) -> None:
     sizes, room = Sizes.of(shape), gib * 1024
-    for_decoding = room - DECODE_MIB - sizes.kv(peer.DECODE_CONTEXT, 512)
+    kv = sizes.kv(peer.DECODE_CONTEXT, 512)
+    for_decoding = room - DECODE_MIB - kv
     if sizes.movable + sizes.rest <= for_decoding:
         return
-    decoding = [f"{sizes.placed(for_decoding)} --no-host"]
+    tokens, work = 192 if sizes.has_experts else 12, f"{shape} {TYPES[shape]} in {gib} GiB"
+    # Only a cache needs many tokens, to settle. It is far ahead where few whole layers fit.
+    decoding = {}
+    if sizes.rest + sizes.has_experts * sizes.movable / 4 <= for_decoding:
+        decoding[f"{sizes.overridden(for_decoding)} --no-host"] = min(tokens, 32)
     if sizes.has_experts:
-        decoding.append(f"{EXPERT_CACHE} {int(for_decoding - sizes.rest)}")
+        decoding[f"{EXPERT_CACHE} {int(for_decoding - sizes.rest)}"] = tokens
+    else:
+        decoding[f"{sizes.by_layers(for_decoding, kv)} --no-host"] = tokens
     rows = PROMPT_TOKENS if sizes.has_experts else PROMPT_TOKENS // 2
     for_reading = room - PREFILL_MIB - sizes.kv(PROMPT_TOKENS, rows)
-    reading = [f"{sizes.placed(for_reading)} -lm none -b {rows} -ub {rows}"]
-    tokens, work = 192 if sizes.has_experts else 16, f"{shape} {TYPES[shape]} in {gib} GiB"
+    reading = [f"{sizes.overridden(for_reading)} -lm none -b {rows} -ub {rows}"]
     flags = f"--vram {gib}GiB {FAST} --spec off --routing own --repeat 2"
     report = table.ours(model, f"{flags} --prompt-tokens {PROMPT_TOKENS} -n {tokens}")
     prefill, decode = (
         next(test for test in report["tests"] if test["kind"] == kind)
         for kind in ("prefill", "decode")
     )
-    table.row(f"{work}: decode", decode, table.theirs(model, decoding, tokens, 2))
+    theirs = max(table.theirs(model, [each], count, 2) for each, count in decoding.items())
+    table.row(f"{work}: decode", decode, theirs)
     theirs = table.theirs(model, reading, PROMPT_TOKENS, 2, prompt=True)
     table.row(f"{work}: prefill {PROMPT_TOKENS}", prefill, theirs)
 
@@ -106,7 +125,7 @@ def from_the_disk(table: Table, folder: Path) -> None:
     experts = trace(described.metadata, described.tensors)[1].experts
     used = sum(op.used * sum(matrix_bytes(op)) for op in experts)
     with synthesized(folder, FLASH_NEXT, TYPES[FLASH_NEXT]) as model:
-        for gib, routing, tokens in ((24, "own", 128), (12, "uniform", 16)):
+        for gib, routing, tokens in ((24, "own", 128), (12, "own", 64), (12, "uniform", 16)):
             flags = f"--vram 11GiB --ram {gib}GiB {FAST} --spec off --routing {routing} -n {tokens}"
             report = table.ours(model, f"{flags} --prompt-tokens 0")
             (test,) = report["tests"]
