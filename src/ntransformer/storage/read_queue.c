@@ -11,6 +11,7 @@
 #define EXPORT __attribute__((visibility("default")))
 
 enum { BLOCK = 4096, SECOND = 1000000000 };
+enum { UNDER_WAY, READ, DROPPED };
 
 // With a descriptor of -1 it is the caller's to read.
 typedef struct {
@@ -22,7 +23,7 @@ typedef struct Job {
     struct Job *before, *after;
     const Chunk *chunks;
     int count, claimed, unfinished;
-    bool early;
+    bool early, dropped;
 } Job;
 
 typedef struct {
@@ -85,7 +86,7 @@ EXPORT bool nt_reads_submit(Queue *queue, Job *job, const Chunk *chunks, int cou
     bool is_open = !queue->closed;
     if (is_open && count) {
         Job *head = &queue->lines[early];
-        *job = (Job){head->before, head, chunks, count, 0, count, early};
+        *job = (Job){head->before, head, chunks, count, 0, count, early, false};
         job->before->after = head->before = job;
         if (next_job(queue)) pthread_cond_signal(&queue->work);
     }
@@ -117,8 +118,8 @@ EXPORT bool nt_reads_serve(Queue *queue, Turn *turn) {
     }
 }
 
-// Returns whether the job has ended, after so long at most.
-EXPORT bool nt_reads_wait(Queue *queue, const Job *job, int nanoseconds) {
+// Returns how the job stands, after so long at most.
+EXPORT int nt_reads_wait(Queue *queue, const Job *job, int nanoseconds) {
     struct timespec until;
     clock_gettime(CLOCK_REALTIME, &until);
     int64_t sum = (int64_t)until.tv_nsec + nanoseconds;
@@ -126,9 +127,9 @@ EXPORT bool nt_reads_wait(Queue *queue, const Job *job, int nanoseconds) {
     pthread_mutex_lock(&queue->mutex);
     while (job->unfinished && nanoseconds)
         if (pthread_cond_timedwait(&queue->ended, &queue->mutex, &until)) break;
-    bool has_ended = !job->unfinished;
+    int state = job->unfinished ? UNDER_WAY : job->dropped ? DROPPED : READ;
     pthread_mutex_unlock(&queue->mutex);
-    return has_ended;
+    return state;
 }
 
 // The chunks that no thread has claimed will not be read.
@@ -136,6 +137,7 @@ EXPORT void nt_reads_drop(Queue *queue, Job *job) {
     pthread_mutex_lock(&queue->mutex);
     int count = job->count - job->claimed;
     if (count) {
+        job->dropped = true;
         claim(job, count);
         finish(queue, job, count);
     }

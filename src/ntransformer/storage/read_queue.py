@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from ctypes import c_bool, c_int, c_int64, c_void_p
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ PATIENCE_NANOSECONDS = 100_000_000
 """Of one wait, since Python sees Ctrl-C only between two native calls."""
 
 NOT_DIRECT = -1
+UNDER_WAY, READ, DROPPED = range(3)
 
 
 class Chunk(NamedTuple):
@@ -45,62 +46,62 @@ class Job:
         self.handle = _room_for("job")()
         self.chunks = (c_int64 * (len(Chunk._fields) * len(chunks)))(*chain(*chunks))
         self.error: BaseException | None = None
+        self.is_submitted = False
 
     def wait(self) -> None:
-        self.settle()
+        if self.settle() == DROPPED:
+            raise CancelledError
         if self.error is not None:
             raise self.error
         self._check()
 
-    def has_ended(self, nanoseconds: int = 0) -> bool:
-        return bool(_library().nt_reads_wait(self._queue, self.handle, nanoseconds))
+    def state(self, nanoseconds: int = 0) -> int:
+        return int(_library().nt_reads_wait(self._queue, self.handle, nanoseconds))
 
-    def settle(self) -> None:
-        while not self.has_ended(PATIENCE_NANOSECONDS):
+    def settle(self) -> int:
+        while (state := self.state(PATIENCE_NANOSECONDS)) == UNDER_WAY:
             pass
-
-    def cancel(self) -> None:
-        if not self.has_ended():
-            self.error = self.error or CancelledError()
-            _library().nt_reads_drop(self._queue, self.handle)
+        return state
 
 
 class ReadQueue:
-    """Early jobs take at most `most_early` of the threads, and only those that no other wants."""
+    """Early jobs take at most `most_early` of the threads, and only those that no other wants.
+
+    Any thread may submit or cancel. It takes no lock for that, since Ctrl-C can leave one held.
+    """
 
     def __init__(self, threads: int, most_early: int) -> None:
-        self._handle, self._lock = _room_for("queue")(), threading.Lock()
+        self._handle, self._most_threads, self._prune_at = _room_for("queue")(), threads, 0
         _library().nt_reads_open(self._handle, most_early)
         self._jobs: dict[int, Job] = {}
         """Those that may not have ended, by their addresses and from the oldest on."""
-        self._threads = [
-            threading.Thread(target=self._serve, name=THREAD_PREFIX + "file", daemon=True)
-            for _ in range(threads)
-        ]
-        self._unstarted = iter(self._threads)
+        self._threads: list[threading.Thread] = []
 
     def submit(
         self, chunks: Sequence[Chunk], rest: Rest, check: Callable[[], None], *, early: bool
     ) -> Job:
         job, jobs = Job(self._handle, chunks, rest, check), self._jobs
-        with self._lock:
-            for thread in islice(self._unstarted, len(chunks)):
-                thread.start()
-            while jobs and jobs[oldest := next(iter(jobs))].has_ended():
-                del jobs[oldest]
-            jobs[ctypes.addressof(job.handle)] = job
-            arguments = job.handle, job.chunks, len(chunks), early
-            if not _library().nt_reads_submit(self._handle, *arguments):
-                raise StorageError("The model's files have been closed. Load it again.")
+        for _ in range(min(len(chunks), self._most_threads - len(self._threads))):
+            thread = threading.Thread(target=self._serve, name=THREAD_PREFIX + "file", daemon=True)
+            thread.start()
+            self._threads.append(thread)
+        if len(jobs) >= self._prune_at:
+            for address, old in jobs.copy().items():
+                if old.is_submitted and old.state() != UNDER_WAY:
+                    jobs.pop(address, None)
+            self._prune_at = 2 * len(jobs)
+        jobs[ctypes.addressof(job.handle)] = job
+        if not _library().nt_reads_submit(self._handle, job.handle, job.chunks, len(chunks), early):
+            raise StorageError("The model's files have been closed. Load it again.")
+        job.is_submitted = True
         return job
 
     def cancel(self) -> None:
         """Drops what is queued, and returns once nothing more will be written to memory."""
-        with self._lock:
-            jobs = list(self._jobs.values())
+        jobs = list(self._jobs.copy().values())
         # From the back, or the threads would go on to the next as each is dropped.
         for job in reversed(jobs):
-            job.cancel()
+            _library().nt_reads_drop(self._handle, job.handle)
         for job in jobs:
             job.settle()
 
@@ -140,7 +141,7 @@ def _library() -> ctypes.CDLL:
         ("open", None, [c_int]),
         ("submit", c_bool, [c_void_p, c_void_p, c_int, c_bool]),
         ("serve", c_bool, [c_void_p]),
-        ("wait", c_bool, [c_void_p, c_int]),
+        ("wait", c_int, [c_void_p, c_int]),
         ("drop", None, [c_void_p]),
         ("close", None, []),
     ):
