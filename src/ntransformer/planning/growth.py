@@ -65,7 +65,7 @@ def room(placement: Placement) -> int:
 
 def stage_frames(layout: FrameLayout, far: int) -> int:
     """Those that hold one layer of so many far frames, and of the ones that they displace."""
-    layers = layout.nbytes // layout.layer_bytes
+    layers = layout.nbytes // max(1, layout.layer_bytes)
     return -(-far // (layers - 1)) if layers > 1 else 0
 
 
