@@ -35,7 +35,7 @@ FAMILIES = {
     "hybrid": {"family": "qwen35", "head": True, "merged": True},
     "hybrid MoE": {"family": "qwen35moe", "head": True},
     "SmolLM3": {"family": "smollm3"},
-    "Qwen3-Next": {"family": "qwen3next"},
+    "Qwen3-Next": {"family": "qwen3next", "head": True},
     "Qwen4": {"family": "qwen4exp", "head": True},
     "small Gemma": {"family": "gemma4"},
     "Gemma MoE": {"family": "gemma4", "experts": 8},

@@ -2,7 +2,6 @@
 
 import math
 import os
-import subprocess
 from dataclasses import replace
 
 import numpy as np
@@ -10,31 +9,14 @@ import pytest
 
 from ntransformer.program.ops import Activation, Attention, RopeTable
 from tests.models.programs import exact_logits, program_of
+from tests.models.scores import SCORED, SCORES, their_log_probabilities
 from tests.models.seeded import MERGED, recipes
 from tests.support import reference
-
-pytestmark = pytest.mark.oracle
 
 WINDOWED = ("gpt-oss", "muse-glimmer", "gemma4", "inkling2")
 
 SAVED_RANGE = 16
 """llama-perplexity cuts off log-probabilities this far below the largest."""
-
-
-def their_log_probabilities(tool, model, folder):
-    """For the second half of the tokens, less the last."""
-    spelling, size = model.file.metadata["tokenizer.ggml.tokens"], len(model.tokens)
-    # It insists on two chunks of text, even to score one.
-    (folder / "text").write_text("".join(spelling[token] for token in model.tokens) * 2)
-    options = f"-c {size} -b {size} --chunks 1 -t 1 -ctk f32 -ctv f32 -fa off --no-warmup -fit off"
-    files = ["-m", model.path, "-f", folder / "text", "--save-all-logits", folder / "logits"]
-    done = subprocess.run([tool, *files, *options.split()], capture_output=True, check=False)
-    assert done.returncode == 0, done.stderr[-2000:]
-    saved = (folder / "logits").read_bytes()
-    assert np.frombuffer(saved, "<i4", size, offset=20).tolist() == model.tokens
-    row = np.dtype([("step", "<f4"), ("least", "<f4"), ("steps", "<u2", len(spelling))])
-    rows = np.frombuffer(saved, row, offset=20 + 4 * size)
-    return rows["least"][:, None] + rows["step"][:, None] * rows["steps"]
 
 
 def as_llama_cpp_runs(program, architecture):
@@ -65,11 +47,21 @@ def known_to_the_oracle():
     return [name for name in (*recipes(), *MERGED) if name not in newer]
 
 
+@pytest.mark.oracle
 @pytest.mark.parametrize("name", known_to_the_oracle())
 def test_llama_cpp_agrees(converted, name, llama_tool, tmp_path, monkeypatch):
-    monkeypatch.setattr(reference, "activate", gelu_from_a_table)
     model = converted(name)
     theirs = their_log_probabilities(llama_tool("llama-perplexity"), model, tmp_path)
+    assert_agrees(name, model, theirs, monkeypatch)
+
+
+@pytest.mark.parametrize("name", SCORED)
+def test_the_recorded_scores_of_llama_cpp_1_0_agree(converted, name, monkeypatch):
+    assert_agrees(name, converted(name), np.load(SCORES)[name], monkeypatch)
+
+
+def assert_agrees(name, model, theirs, monkeypatch):
+    monkeypatch.setattr(reference, "activate", gelu_from_a_table)
     program = as_llama_cpp_runs(program_of(model.file), model.file.metadata["general.architecture"])
     ours = exact_logits(model.file, model.tokens, program)[len(model.tokens) // 2 : -1]
     ours -= np.logaddexp.reduce(ours, axis=1, keepdims=True)

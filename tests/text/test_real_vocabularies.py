@@ -55,7 +55,7 @@ def test_expected_ids(shared, vocabulary, name):
 
 
 @pytest.mark.oracle
-@pytest.mark.parametrize("name", ["gemma-4", "qwen35"])
+@pytest.mark.parametrize("name", ["gemma-4", "qwen2", "qwen35"])
 def test_expected_ids_of_newer_vocabularies(name):
     if not (path := FETCHED.parent / f"vocab/ggml-vocab-{name}.gguf").exists():
         pytest.skip("needs llama.cpp's vocabularies: run tests/text/fetch.sh")
