@@ -9,6 +9,7 @@ with some of its experts there.
 
 import argparse
 import math
+import os
 from operator import mul
 from pathlib import Path
 from typing import NamedTuple
@@ -125,6 +126,10 @@ def from_the_disk(table: Table, folder: Path) -> None:
     experts = trace(described.metadata, described.tensors)[1].experts
     used = sum(op.used * sum(matrix_bytes(op)) for op in experts)
     with synthesized(folder, FLASH_NEXT, TYPES[FLASH_NEXT]) as model:
+        # The n-gram table is read through the page cache, which a file just written would fill.
+        with model.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         for gib, routing, tokens in ((24, "own", 128), (12, "own", 64), (12, "uniform", 16)):
             flags = f"--vram 11GiB --ram {gib}GiB {FAST} --spec off --routing {routing} -n {tokens}"
             report = table.ours(model, f"{flags} --prompt-tokens 0")
