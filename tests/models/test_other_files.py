@@ -12,11 +12,14 @@ from ntransformer.formats.gguf import writer
 from ntransformer.formats.gguf.model_file import open_model, read_metadata
 from ntransformer.formats.quant import F8_E4M3, F16, F32, QuantType
 from ntransformer.formats.tensor import Tensor
+from ntransformer.models import trace
+from ntransformer.text.tokenizer import Tokenizer
 from tests.models.programs import exact_logits, stored_bytes
 from tests.support.tiny import write_tiny
 
 TOWERS = [
     Tensor("v.blk.0.attn_q.weight", F16, (16, 16)),
+    Tensor("model.vision_tower.std_bias", F32, (16,)),
     Tensor("mm.linear_1.weight", QuantType("TQ1_0", 34, 256, 54), (2, 256)),
     Tensor("mtp.layers.0.mlp.experts.0.up_proj.weight", F16, (4, 32)),
 ]
@@ -98,11 +101,63 @@ def test_ollamas_own_files_give_the_same_logits(converted, name, tmp_path, cache
         assert engine.plan.ram_bytes <= sum(t.nbytes for t in model.file.tensors.values())
 
 
-@pytest.mark.parametrize(("name", "split"), [("gpt-oss", "gpt-4o"), ("mistral3", "tekken")])
+@pytest.mark.parametrize(
+    ("name", "split"), [("gpt-oss", "gpt-4o"), ("mistral3", "tekken"), ("deepseek2", "glm4")]
+)
 def test_ollamas_default_split_is_the_familys_own(converted, name, split, tmp_path):
     changes = OLLAMA[name] | {"tokenizer.ggml.pre": "default"}
     path = rewrite(converted(name).file, tmp_path / "m.gguf", **changes)
     assert read_metadata(path)["tokenizer.ggml.pre"] == split
+
+
+def test_every_token_that_ollama_lists_ends_a_turn(converted, tmp_path):
+    file, listed = converted("deepseek2").file, np.int32([70, 71, -1, 10**6])
+    path = rewrite(file, tmp_path / "m.gguf", **{"tokenizer.ggml.eos_token_ids": listed})
+    ends = Tokenizer(read_metadata(path)).end_tokens
+    assert ends - Tokenizer(file.metadata).end_tokens == {70, 71}
+
+
+BERT, ROTATED = {"tokenizer.ggml.model": "bert"}, {"prism.hadamard.block_size": 64}
+WIDE = [Tensor(name, QuantType("", 42, 128, 34), (64, 256)) for name in "ab"]
+
+
+def as_ternary(tensor):
+    is_query = tensor.name.endswith("attn_q.weight")
+    return replace(tensor, type=QuantType("", 34, 32, 4)) if is_query else tensor
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "lacks"),
+    [
+        ("qwen3", {"more": WIDE, **ROTATED}, ["blocks of 128", "rotated"]),
+        ("qwen3", ROTATED | BERT, ["rotated", "'bert'"]),
+        ("qwen3", {"change": as_ternary, **BERT}, ["TQ1_0", "'bert'"]),
+        ("qwen3", {"general.architecture": "t5", **BERT}, ["'t5'", "'bert'"]),
+        (
+            "deepseek2",
+            {"names": [("attn_k_b", "attn_kv_b")], "deepseek2.expert_gating_func": 4},
+            ["attn_kv_b", "gating function 4"],
+        ),
+        (
+            "qwen3moe",
+            {"names": [("ffn_down_exps", "ffn_down.0")], "qwen3moe.rope.scaling.type": "longrope"},
+            ["a tensor for each expert", "longrope"],
+        ),
+    ],
+)
+def test_one_lack_does_not_hide_another(converted, tmp_path, name, changes, lacks):
+    with pytest.raises(ModelError) as refusal:
+        Source(rewrite(converted(name).file, tmp_path / "m.gguf", **changes))
+    assert [str(refusal.value).count(lack) for lack in lacks] == [1, 1]
+    assert "another quantization" not in str(refusal.value)
+
+
+def test_a_draft_that_is_not_supported_is_the_one_named(converted, tmp_path, cache_home):
+    model = converted("gemma4")
+    assistant = {"general.architecture": "gemma4-assistant"}
+    draft = rewrite(model.file, tmp_path / "mtp-m.gguf", **assistant)
+    with pytest.raises(ModelError, match=r"The draft mtp-m\.gguf is not supported.*assistant"):
+        ntransformer.load(model.path, device="cpu", draft_model=draft)
 
 
 def test_all_that_a_file_lacks_is_named_at_once(converted, tmp_path):
@@ -135,9 +190,8 @@ def test_an_unknown_architecture_is_named_with_its_types(converted, tmp_path):
 
 
 def test_q2_0_in_bonsais_wider_blocks_is_refused(converted, tmp_path):
-    wide = [Tensor(name, QuantType("", 42, 128, 34), (64, 256)) for name in "ab"]
     with pytest.raises(ModelError, match="Q2_0 in blocks of 128"):
-        Source(rewrite(converted("qwen3").file, tmp_path / "m.gguf", more=wide))
+        Source(rewrite(converted("qwen3").file, tmp_path / "m.gguf", more=WIDE))
 
 
 @pytest.mark.parametrize("name", ["qwen35", "glm4moe"])
@@ -162,6 +216,15 @@ def test_a_scale_beside_a_matrix_multiplies_it(converted, name, any_device, tmp_
     )
     with ntransformer.load(path, device=any_device, ctx_size=48, threads=1) as engine:
         np.testing.assert_allclose(engine.logits(model.tokens), model.logits, atol=0.04)
+
+
+def test_a_model_with_no_attention_runs(tmp_path, any_device):
+    path = write_tiny(tmp_path / "m.gguf", family="qwen35", type=F32, layers=1)
+    assert not trace(open_model(path).metadata, open_model(path).tensors)[1].states
+    tokens = list(range(60, 80))
+    with ntransformer.load(path, device=any_device, threads=1) as engine:
+        expected = exact_logits(open_model(path), tokens)
+        np.testing.assert_allclose(engine.logits(tokens), expected, atol=0.04)
 
 
 def test_heads_that_were_not_reordered_are_refused(converted, tmp_path):

@@ -113,7 +113,7 @@ def test_a_file_with_a_tensor_for_each_expert_is_refused(converted, traced):
         name.replace("_exps", ".0"): tensor
         for name, tensor in converted("mixtral").file.tensors.items()
     }
-    with pytest.raises(ModelError, match=r"each expert as tensors of its own.*newer file"):
+    with pytest.raises(ModelError, match=r"a tensor for each expert.*before April 2024"):
         traced("mixtral", {}, tensors)
 
 

@@ -32,6 +32,8 @@ def schema(content):
         (CHAT, {"messages": []}, "non-empty"),
         (CHAT, {"messages": [{"role": "king", "content": ""}]}, "role"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "Only text"),
+        (CHAT, {"messages": [{"role": "user", "content": "?", "images": ["AA=="]}]}, "Only text"),
+        (CHAT, {"messages": [{"role": "user", "content": "?"}], "image_data": [{}]}, "only text"),
         (CHAT, {"messages": [{"role": "user", "content": "\ud800"}]}, "surrogate"),
         (CHAT, {"temperature": "hot"}, "temperature"),
         (CHAT, {"temperature": float("nan")}, "finite"),

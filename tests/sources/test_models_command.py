@@ -208,6 +208,7 @@ def test_pull_refuses_from_the_header_but_takes_a_draft_head(command, published,
     head = write_tiny(tmp_path / "head", family="qwen35", head="side")
     published.files = {"m-Q8_0.gguf": other.read_bytes(), "mtp-m.gguf": head.read_bytes()}
     assert "'bert'" in command("models", "pull", NAME, status=1).err
+    assert "'bert'" in command("-m", NAME, "-p", "Hi", status=1).err
     assert published.sent["m-Q8_0.gguf"] <= 64 << 10
     command("models", "pull", f"{NAME}:mtp-m")
     assert list(listed(command)) == [f"{NAME}:mtp-m"]

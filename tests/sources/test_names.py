@@ -86,6 +86,7 @@ def test_a_choice_that_cannot_be_made_lists_what_there_is(quant, files, message)
         "dspark-m",
         "m.mmproj",
         "MMProj-m",
+        "imatrix_unsloth",
     ],
 )
 def test_a_side_file_is_chosen_only_by_its_name(side):
@@ -101,6 +102,7 @@ def test_a_side_file_is_chosen_only_by_its_name(side):
     ("quant", "files"),
     [
         ("", ["m-Q8_0", "mtp-m-Q4_0"]),
+        ("", ["m-IQ4_XS", "m-mtp-Q8_0"]),
         ("", ["m-Q8_0", "MTP/m-Q4_0-MTP"]),
         ("Q8_0", ["m-Q8_0", "mtp-m-Q8_0"]),
         ("Q8_0", ["m-Q8_0", "MTP/m-Q8_0-MTP"]),

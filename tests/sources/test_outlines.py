@@ -144,7 +144,7 @@ def test_the_table_says_why_a_quantization_does_not_run(command, hub, tiny, tmp_
 def test_a_tokenizer_that_would_stop_the_load_is_told_of(command, hub, tmp_path):
     model = write_tiny(tmp_path / "m", metadata={"tokenizer.ggml.model": "t5"})
     hub.files = dict.fromkeys(("m-Q4_0.gguf", "m-Q8_0.gguf"), model)
-    assert command("plan", "-m", NAME, *SMALL).err.count("would not load. The tokenizer 't5'") == 1
+    assert command("plan", "-m", NAME, *SMALL).err.count("it has the tokenizer 't5'") == 1
     assert "'t5'" in command("models", "pull", NAME, status=1).err
 
 

@@ -77,8 +77,8 @@ _speculation = together(
         "--draft-model",
         metavar="MODEL",
         callback=_with_store,
-        help="A small model with the same vocabulary, or the model's mtp- file, to guess ahead. "
-        "auto finds one on the disk, or fetches it.",
+        help="A small model with the same vocabulary, or the mtp- file of a Qwen, GLM or DeepSeek, "
+        "to guess ahead. auto finds one on the disk, or fetches it.",
     ),
     click.option("--self-spec", is_flag=True, help="The model's resident part guesses ahead."),
     click.option(

@@ -72,7 +72,7 @@ def pull(model: str, as_json: bool, quiet: bool) -> None:
 
     A model that would not load is refused from its header. A download that was cut short goes on.
     """
-    from ntransformer.engine.loadable import check_worth_fetching
+    from ntransformer.engine.loading import check_worth_fetching
     from ntransformer.formats.gguf.model_file import open_model
     from ntransformer.sources.catalog import listed
     from ntransformer.sources.resolve import resolve

@@ -4,12 +4,13 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from ntransformer.errors import ModelError
+from ntransformer.errors import ModelError, UnsupportedError
 from ntransformer.formats.gguf.model_file import ModelFile
-from ntransformer.models import DRAFT_HEADS, draft_head_tensors
+from ntransformer.models import DRAFT_HEADS, draft_head_tensors, trace
 from ntransformer.models.settings import Settings
 from ntransformer.models.spec import Spec, read_spec
 from ntransformer.options.loading import Options
+from ntransformer.program.ops import Program
 from ntransformer.sources.resolve import Opener, is_checkpoint
 from ntransformer.text.vocabulary import Kind, read_numbers, read_strings
 
@@ -34,6 +35,13 @@ def open_draft(target: ModelFile, options: Options, opener: Opener) -> ModelFile
         )
         raise ModelError(f"{draft.name} cannot draft for {target.name}: {fault}. {advice}")
     return draft
+
+
+def trace_draft(draft: ModelFile) -> Program:
+    try:
+        return trace(draft.metadata, draft.tensors)[1]
+    except UnsupportedError as error:
+        raise UnsupportedError(error.lacks, error.remedy, f"The draft {draft.name}") from None
 
 
 def is_auto(name: object) -> bool:

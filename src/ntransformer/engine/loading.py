@@ -1,5 +1,6 @@
 """From a model's name to a `Model`, with the quick checks before the slow work."""
 
+import contextlib
 import os
 import re
 from collections.abc import Callable
@@ -10,22 +11,31 @@ from typing import Any, TypeVar
 
 from ntransformer.decoding.loop import Loop
 from ntransformer.engine.core import Engine
-from ntransformer.engine.draft_files import as_found, check_is_whole, is_auto, open_draft
+from ntransformer.engine.draft_files import (
+    as_found,
+    check_is_whole,
+    is_auto,
+    is_side_file,
+    open_draft,
+)
 from ntransformer.engine.model import Model
 from ntransformer.engine.prompts import Prompter
 from ntransformer.engine.speculation import speculation_for
 from ntransformer.errors import InputError, ModelError, UnsupportedError
 from ntransformer.formats.gguf.model_file import ModelFile, UnsupportedTypesError, open_model
 from ntransformer.models import trace
+from ntransformer.models.spec import Spec
 from ntransformer.options.loading import Options
 from ntransformer.planning.batching import Workload, choose_contexts, choose_parallel
 from ntransformer.planning.context import in_words
 from ntransformer.planning.plan import Plan
 from ntransformer.planning.planner import Hardware, Programs, plan
+from ntransformer.program.ops import Program
 from ntransformer.progress import Progress, silent
 from ntransformer.sources import ollama
-from ntransformer.sources.resolve import Name, Opener, resolve
+from ntransformer.sources.resolve import Name, Opener, on_the_hub, resolve
 from ntransformer.text.files import given_template
+from ntransformer.text.tokenizer import tokenizer_lacks
 
 T = TypeVar("T")
 
@@ -39,11 +49,11 @@ class Source:
         """`opener` finds it and its draft. With none, they are downloaded or converted."""
         if not isinstance(model, str | os.PathLike | None):
             raise InputError(f"A model is given by its path or name, not as {model!r:.40}.")
-        self._opener = opener or (lambda name: open_model(resolve(name, progress)))
+        self._opener = opener or partial(_fetched, progress=progress)
         self.file = _open(model, self._opener)
         self._given = model
         check_is_whole(self.file)
-        self.spec, program = trace(self.file.metadata, self.file.tensors)
+        self.spec, program = _traced(self.file)
         self.vocabulary = program.table.rows
         self._progress = progress
         self._prompters: dict[tuple[str | None, str | None], Prompter] = {}
@@ -168,12 +178,41 @@ def _open(model: Name, opener: Opener) -> ModelFile:
         return opener(model)
     except UnsupportedTypesError as types:
         try:
-            trace(types.outline.metadata, types.outline.tensors)
+            _traced(types.outline)
         except UnsupportedError as more:
             raise UnsupportedError(more.lacks + types.lacks, more.remedy, types.what) from None
         except ModelError:
             raise types from None
+        if more_lacks := tokenizer_lacks(types.outline.metadata):
+            raise UnsupportedError(types.lacks + more_lacks, what=types.what) from None
         raise
+
+
+def _traced(file: ModelFile) -> tuple[Spec, Program]:
+    """Alone, the tokenizer is refused only when it is needed, which for `bench` is never."""
+    try:
+        return trace(file.metadata, file.tensors)
+    except UnsupportedError as error:
+        raise UnsupportedError(error.lacks + tokenizer_lacks(file.metadata), error.remedy) from None
+
+
+def _fetched(model: Name, progress: Progress) -> ModelFile:
+    if on_the_hub(model):
+        check_worth_fetching(model, progress)
+    return open_model(resolve(model, progress))
+
+
+def check_worth_fetching(model: Name, progress: Progress) -> None:
+    """Raises why it would not load. A draft head passes, since it loads beside its model."""
+    from ntransformer.sources.outlines import Outlines
+
+    outlines = Outlines(progress)
+    # A conversion refuses what it cannot make before it fetches the weights.
+    if outlines.is_published(model):
+        with contextlib.suppress(UnsupportedTypesError):
+            if is_side_file(outlines.open(model)):
+                return
+        Source(model, progress, outlines.open).check_tokenizer()
 
 
 def load(

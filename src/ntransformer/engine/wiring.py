@@ -14,7 +14,13 @@ from ntransformer.compression.requantizer import Requantizer
 from ntransformer.devices.base import Device
 from ntransformer.devices.cpu import device as cpu
 from ntransformer.devices.cuda import workspace as cuda
-from ntransformer.engine.draft_files import as_found, check_is_whole, is_side_file, with_side_file
+from ntransformer.engine.draft_files import (
+    as_found,
+    check_is_whole,
+    is_side_file,
+    trace_draft,
+    with_side_file,
+)
 from ntransformer.engine.slow_disk import describe_disk
 from ntransformer.errors import BudgetError, DeviceError
 from ntransformer.formats.gguf.model_file import ModelFile
@@ -79,7 +85,7 @@ class _Setup:
         elif is_side_file(draft_file):
             shards, draft_file = with_side_file(file, draft_file), None
         else:
-            draft = trace(draft_file.metadata, draft_file.tensors)[1]
+            draft = trace_draft(draft_file)
             programs = replace(programs, draft_model=draft)
         if has_head := bool(draft_head_tensors(spec, shards.tensors)):
             add_head = partial(add_draft_head, metadata=shards.metadata, tensors=shards.tensors)

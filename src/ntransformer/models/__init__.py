@@ -8,6 +8,7 @@ from ntransformer.errors import ModelError, UnsupportedError
 from ntransformer.formats.tensor import Tensor
 from ntransformer.models.blocks import Net
 from ntransformer.models.deepseek2 import deepseek2, deepseek2_draft_head
+from ntransformer.models.experts import check_experts
 from ntransformer.models.gemma4 import gemma4
 from ntransformer.models.glm4moe import glm4moe, glm4moe_draft_head
 from ntransformer.models.gpt_oss import gpt_oss
@@ -72,7 +73,10 @@ def trace(metadata: Mapping[str, object], tensors: Mapping[str, Tensor]) -> tupl
         raise UnsupportedError(lacks, f"Supported architectures: {', '.join(sorted(FAMILIES))}.")
     with _naming_all(settings):
         spec = read_spec(settings)
-        return spec, tracer.finish(FAMILIES[architecture](Net(tracer, settings, spec)))
+        net = Net(tracer, settings, spec)
+        if settings.has("expert_count"):
+            check_experts(next(net.blocks()))
+        return spec, tracer.finish(FAMILIES[architecture](net))
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import math
 
 from ntransformer.errors import ModelError
 from ntransformer.models.blocks import Block, Net
-from ntransformer.models.experts import expert_count, routed_experts
+from ntransformer.models.experts import routed_experts
 from ntransformer.program.ops import Activation, Attention, Norm, Rope
 from ntransformer.program.states import KvState
 from ntransformer.program.tracer import Node
@@ -72,7 +72,7 @@ def _ffn(block: Block, x: Node) -> Node:
     if not block.has("ffn_gate_inp"):
         return block.end("ffn", block.gated_ffn(block.norm(x, "ffn_norm"), Activation.GELU))
     gains = Norm(block.vector("ffn_gate_inp.scale", x.width), block.spec.norm_epsilon)
-    count = expert_count(block)
+    count = block.settings.count("expert_count")
     logits = block.project(block.tracer.norm(x, gains), ffn_gate_inp=count) * x.width**-0.5
     run_experts = routed_experts(block, block.norm(x, "pre_ffw_norm_2"), logits, False, True)
     dense = block.gated_ffn(block.norm(x, "ffn_norm"), Activation.GELU)

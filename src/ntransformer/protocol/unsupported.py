@@ -39,6 +39,7 @@ EVERYWHERE: Table = {
     "grammar_triggers": Rule(),
     "preserved_tokens": Rule(),
     "response_fields": Rule(),
+    **dict.fromkeys(["image_data", "images"], Rule(remedy="The model reads only text.")),
     # vLLM's
     **dict.fromkeys(
         ["guided_regex", "guided_choice", "guided_grammar", "structured_outputs"],

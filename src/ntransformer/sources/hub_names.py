@@ -17,7 +17,7 @@ _QUANT = re.compile(
     r"(?<![^-_./])(?:[IT]?Q\d\w*|B?FP?(?:16|32)|(?:MX|NV)FP4\w*)(?![^-./])", re.IGNORECASE
 )
 _SIDE_FILE = re.compile(
-    r"(?i:mmproj|imatrix[^-_]*$|(^|/)mtp/)|((^|/)mtp|eagle3|dflash|dspark)-[^/]*$"
+    r"(?i:mmproj|imatrix[^-_]*$|(^|/)(imatrix[^/]*$|mtp/))|((^|/)mtp|eagle3|dflash|dspark)-[^/]*$"
 )
 """Projectors, importance matrices and drafts. MTP within a name marks a model that has its head."""
 
@@ -129,6 +129,8 @@ def _quant_of(stem: str) -> str:
 
 
 def _choose(repo: str, quant: str, stems: list[str]) -> str:
+    if not quant:
+        stems = [stem for stem in stems if not may_be_a_head(stem, "")] or stems
     if not quant and len(stems) == 1:
         return stems[0]
     for wanted in [_SHARD.sub("", quant).upper()] if quant else PREFERRED:

@@ -84,6 +84,8 @@ def _message(given: object, where: str) -> Message:
         message["role"] = "tool"
     if "content" not in given and message["role"] not in ("assistant", "tool"):
         raise InputError(f"{where} has no content. Give it as a string.")
+    if message.get("images"):
+        raise InputError(f"{where} has images. Only text is supported.")
 
     thoughts = [message.pop(key) for key in REASONING_KEYS if key in message]
     thoughts = [thought for thought in thoughts if isinstance(thought, str) and thought][:1]

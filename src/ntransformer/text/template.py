@@ -15,7 +15,10 @@ if TYPE_CHECKING:
     from ntransformer.text.rendering import Renderer
 
 _KEY = "tokenizer.chat_template"
-_REMEDY = f"Pass --chat-template with a Jinja template or one of: {', '.join(NAMED_TEMPLATES)}."
+_REMEDY = (
+    "Pass --chat-template with a Jinja template, such as the chat_template.jinja in the model's "
+    f"own repository. These older formats have names: {', '.join(NAMED_TEMPLATES)}."
+)
 _TOKEN_VARIABLES = (
     ("bos_token", "bos"),
     ("eos_token", "eos"),

@@ -4,7 +4,7 @@ import operator
 import re
 from collections.abc import Iterable, Mapping
 
-from ntransformer.errors import InputError, ModelError
+from ntransformer.errors import InputError, ModelError, UnsupportedError
 from ntransformer.text.bpe import BytePairs
 from ntransformer.text.sentencepiece import RankedPieces, SentencePieces
 from ntransformer.text.splitting import choose_splitting
@@ -137,6 +137,12 @@ def check_unicode(text: str) -> None:
         ) from None
 
 
+def tokenizer_lacks(metadata: Mapping[str, object]) -> list[str]:
+    name = str(metadata.get(PREFIX + "model", "none"))
+    is_known = name in ("gpt2", "llama", "gemma4", "none", "no_vocab")
+    return [] if is_known else [f"the tokenizer {name!r:.40}"]
+
+
 def _model_name(metadata: Mapping[str, object]) -> str:
     name = metadata.get(PREFIX + "model", "none")
     if not isinstance(name, str):
@@ -146,10 +152,9 @@ def _model_name(metadata: Mapping[str, object]) -> str:
             "The model has no tokenizer, so it cannot read or write text. "
             "Use a GGUF that includes its vocabulary."
         )
-    if name not in ("gpt2", "llama", "gemma4"):
-        raise ModelError(
-            f"The tokenizer {name!r} is not supported. "
-            "Use a model with byte-level BPE ('gpt2') or SentencePiece ('llama', 'gemma4')."
+    if lacks := tokenizer_lacks(metadata):
+        raise UnsupportedError(
+            lacks, "Use a model with byte-level BPE ('gpt2') or SentencePiece ('llama', 'gemma4')."
         )
     return name
 

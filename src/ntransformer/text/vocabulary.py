@@ -116,6 +116,7 @@ def read_vocabulary(metadata: Mapping[str, object], default_roles: Mapping[str, 
 
     ends = {ids[tag] for tag in _END_TAGS if tag in ids}
     ends |= {roles[role] for role in ("eos", "eot", "eom") if role in roles}
+    ends |= _listed_ends(metadata, len(texts))
     # Converters have labelled these as text, which would print them and let a user type them.
     for token in ends | {roles[role] for role in ("bos", "unknown") if role in roles}:
         if TAG.fullmatch(texts[token]):
@@ -152,6 +153,14 @@ def _declared_roles(metadata: Mapping[str, object], size: int) -> dict[str, int]
         elif token not in (-1, 0xFFFFFFFF) and role != "padding":
             raise damaged(key, f"is {token}, but there are only {size:,} tokens")
     return roles
+
+
+def _listed_ends(metadata: Mapping[str, object], size: int) -> set[int]:
+    """Ollama's converter lists them all, in place of giving each a role."""
+    listed = metadata.get(PREFIX + "eos_token_ids")
+    if not isinstance(listed, np.ndarray) or listed.dtype.kind not in "iu":
+        return set()
+    return {token for token in listed.tolist() if 0 <= token < size}
 
 
 def _read_kinds(metadata: Mapping[str, object], texts: list[str]) -> np.ndarray[Any, Any]:

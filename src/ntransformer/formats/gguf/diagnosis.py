@@ -131,14 +131,13 @@ def joined_shards(path: Path, count: int) -> ModelError:
     )
 
 
-def unsupported_types(codes: Sequence[int]) -> tuple[str, str]:
-    """The fault, and the remedy."""
+def unsupported_types(codes: Sequence[int], *, wide_q2_0: bool) -> tuple[list[str], str]:
+    """The faults, and the remedy."""
     names = [_OTHER_TYPES.get(code, f"number {code}") for code in dict.fromkeys(codes)]
+    faults = [f"tensors of type {listed(names, 8)}"] if names else []
+    faults += ["Q2_0 in blocks of 128 values, where llama.cpp's has 64"] * wide_q2_0
     supported = ", ".join(type.name for type in SUPPORTED)
-    return (
-        f"tensors of type {listed(names, 8)}",
-        f"Get another quantization; supported: {supported}.",
-    )
+    return faults, f"Get another quantization; supported: {supported}."
 
 
 def check_is_model(path: Path, metadata: Mapping[str, object]) -> None:

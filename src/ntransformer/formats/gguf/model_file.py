@@ -40,10 +40,10 @@ class ModelFile:
 
 
 class UnsupportedTypesError(UnsupportedError):
-    def __init__(self, outline: ModelFile, lack: str, remedy: str, what: Path) -> None:
-        super().__init__([lack], remedy, str(what))
+    def __init__(self, outline: ModelFile, lacks: list[str], remedy: str, what: Path) -> None:
+        super().__init__(lacks, remedy, str(what))
         self.outline = outline
-        """With F32 in their place, for finding out what else it lacks."""
+        """With other types in their place, for finding out what else it lacks."""
 
 
 def open_model(path: str | os.PathLike[str]) -> ModelFile:
@@ -64,7 +64,7 @@ def open_model(path: str | os.PathLike[str]) -> ModelFile:
 
 def from_headers(headers: Iterable[Header], paths: tuple[Path, ...]) -> ModelFile:
     """The headers are those of all the shards, in order."""
-    unknown, tensors = list[int](), dict[str, Tensor]()
+    unknown, tensors, is_wide = list[int](), dict[str, Tensor](), False
     for shard, header in enumerate(headers):
         _check_place(header, shard, len(paths))
         if shard == 0:
@@ -72,7 +72,11 @@ def from_headers(headers: Iterable[Header], paths: tuple[Path, ...]) -> ModelFil
             diagnosis.check_is_model(first.path, first.metadata)
         usual = _in_usual_names(header, first)
         unknown += (entry.code for entry in usual.entries if not _type_of(entry))
-        for tensor in _tensors(usual, shard):
+        found = [_tensor(usual, entry, shard) for entry in usual.entries]
+        is_wide = is_wide or _has_wide_blocks(usual, found)
+        if not (unknown or is_wide):
+            _check_bytes(usual, found)
+        for tensor in found:
             if tensors.setdefault(tensor.name, tensor) is not tensor:
                 raise diagnosis.damaged(header.path, f"tensor {tensor.name!r:.80} appears twice")
         if len(tensors) > MAX_TENSORS:
@@ -86,8 +90,10 @@ def from_headers(headers: Iterable[Header], paths: tuple[Path, ...]) -> ModelFil
             "so they are not one set. Download them again."
         )
     file = ModelFile(paths, metadata_of(first), MappingProxyType(tensors))
-    if unknown:
-        raise UnsupportedTypesError(file, *diagnosis.unsupported_types(unknown), first.path)
+    if unknown or is_wide:
+        raise UnsupportedTypesError(
+            file, *diagnosis.unsupported_types(unknown, wide_q2_0=is_wide), first.path
+        )
     return file
 
 
@@ -122,29 +128,28 @@ def _in_usual_names(header: Header, first: Header) -> Header:
     )
 
 
-def _tensors(header: Header, shard: int) -> list[Tensor]:
-    tensors = [_tensor(header, entry, shard) for entry in header.entries]
-    if any(not _type_of(entry) for entry in header.entries):
-        return tensors
-    in_file_order = sorted(tensors, key=lambda tensor: (tensor.offset, tensor.nbytes))
-    for left, right in pairwise(in_file_order):
+def _in_file_order(tensors: list[Tensor]) -> list[Tensor]:
+    return sorted(tensors, key=lambda tensor: (tensor.offset, tensor.nbytes))
+
+
+def _check_bytes(header: Header, tensors: list[Tensor]) -> None:
+    for left, right in pairwise(_in_file_order(tensors)):
         if left.offset + left.nbytes > right.offset:
-            _check_block_size(header, left, right.offset)
             raise diagnosis.damaged(
                 header.path, f"tensors {left.name!r:.80} and {right.name!r:.80} overlap"
             )
     if tensors and (end := _end(tensors)) > header.file_bytes:
         # Writers pad the last tensor too, so this is the size that a download page shows.
         raise diagnosis.cut_short(header.path, header.file_bytes, align(end, header.alignment))
-    return tensors
 
 
-def _check_block_size(header: Header, tensor: Tensor, following: int) -> None:
+def _has_wide_blocks(header: Header, tensors: list[Tensor]) -> bool:
     """Some Bonsai files give Q2_0's number to another type, which only the offsets betray."""
-    nbytes = tensor.rows * _WIDE_Q2_0.row_bytes(tensor.columns)
-    if tensor.type == Q2_0 and align(tensor.offset + nbytes, header.alignment) == following:
-        lack = "Q2_0 in blocks of 128 values, where llama.cpp's has 64"
-        raise UnsupportedError([lack], "Get another quantization.", str(header.path))
+    for left, right in pairwise(_in_file_order(tensors)):
+        if left.type == Q2_0 and left.offset + left.nbytes > right.offset:
+            nbytes = left.rows * _WIDE_Q2_0.row_bytes(left.columns)
+            return align(left.offset + nbytes, header.alignment) == right.offset
+    return False
 
 
 def _type_of(entry: Entry) -> QuantType | None:
@@ -234,7 +239,8 @@ def _check_place(header: Header, number: int, count: int) -> None:
 
 def _check_not_joined(header: Header, count: int) -> None:
     """Another header right after a shard's last byte means that `cat` was used on the set."""
-    end = _end(_tensors(header, 0)) if header.entries else header.end
+    tensors = [_tensor(header, entry, 0) for entry in header.entries]
+    end = _end(tensors) if tensors else header.end
     try:
         with header.path.open("rb") as file:
             for start in (end, align(end, header.alignment)):

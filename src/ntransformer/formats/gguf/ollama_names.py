@@ -18,7 +18,7 @@ _KEYS = MappingProxyType(
 
 _GPT_OSS_ROLES = MappingProxyType({"attn_out": "attn_output", "ffn_norm": "post_attention_norm"})
 
-_NOT_TEXT = ("v.", "mm.", "a.", "mtp.")
+_NOT_TEXT = ("v.", "model.vision_tower.", "mm.", "a.", "mtp.")
 """Vision, its projector, audio, and a draft head with a tensor for each expert."""
 
 _SPLIT, _TOKENIZER, _MERGES = (f"tokenizer.ggml.{key}" for key in ("pre", "model", "merges"))
@@ -38,6 +38,7 @@ def usual_metadata(metadata: Mapping[str, object]) -> dict[str, object]:
         found[_SPLIT] = "gpt-4o"
     if theirs == "glm4moelite":
         found.setdefault(f"{ours}.expert_gating_func", _SIGMOID)
+        found[_SPLIT] = "glm4"
     if theirs == "gemma4" and found.get(_TOKENIZER) == "llama" and _MERGES in found:
         found[_TOKENIZER] = "gemma4"
     found["general.architecture"] = ours
