@@ -222,7 +222,13 @@ def test_on_the_cpu_every_token_is_the_plain_one(files, allocated, family, sourc
 @pytest.mark.gpu
 @pytest.mark.parametrize("tier", list(Tier))
 @pytest.mark.parametrize(("family", "source"), SOURCES)
-def test_on_a_gpu_the_tokens_are_within_the_tolerance(files, allocated, family, source, tier):
+def test_on_a_gpu_the_tokens_are_within_the_tolerance(
+    files, allocated, family, source, tier, monkeypatch
+):
+    # What counts as the context depends on whether other processes, such as tests, use the card.
+    # The budget that was found must mean the same at the load.
+    memory = Driver.memory
+    monkeypatch.setattr(Driver, "memory", lambda self: replace(memory(self), context=1 << 29))
     # While one is open, the many plans and loads do not each make a context.
     with closing(Target("gpu").open()):
         agreement = cross(files(family, 4), files(family, 3), "cuda", tier, source, allocated, 6)
