@@ -109,10 +109,12 @@ def in_budget(table: Table, shape: str, model: Path, gib: int) -> None:
     for_reading = room - PREFILL_MIB - sizes.kv(PROMPT_TOKENS, rows)
     reading = [f"{sizes.overridden(for_reading)} -lm none -b {rows} -ub {rows}"]
     flags = f"--vram {gib}GiB {FAST} --spec off --routing own --repeat 2"
-    report = table.ours(model, f"{flags} --prompt-tokens {PROMPT_TOKENS} -n {tokens}")
+    prompt = f"--prompt-tokens {PROMPT_TOKENS}"
+    # Dense weights step down for a prompt, and coming back would be most of so short a reply.
+    apart = [f"{prompt} -n 0", f"--prompt-tokens 0 -n {tokens} -c {peer.DECODE_CONTEXT}"]
+    loads = [f"{prompt} -n {tokens}"] if sizes.has_experts else apart
     prefill, decode = (
-        next(test for test in report["tests"] if test["kind"] == kind)
-        for kind in ("prefill", "decode")
+        test for each in loads for test in table.ours(model, f"{flags} {each}")["tests"]
     )
     theirs = max(table.theirs(model, [each], count, 2) for each, count in decoding.items())
     table.row(f"{work}: decode", decode, theirs)
