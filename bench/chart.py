@@ -14,14 +14,22 @@ ROW = re.compile(r"^\| ([^|]+) \| ([^|]+) \|(.*×\*\*)", re.MULTILINE)
 RATIO = re.compile(r"\*\*([\d.]+) ×")
 
 
+def lowest(model: str, test: str, cells: str) -> tuple[str, str, float]:
+    """A row's ratios are of several hosts, or if it has a budget in place of a test, of both."""
+    ratios = list(map(float, RATIO.findall(cells)))
+    if test.endswith("GiB"):
+        model, test = f"{model} in {test}", ("decode", "prefill")[ratios.index(min(ratios))]
+    return model, test, min(ratios)
+
+
 def main() -> None:
-    rows = ROW.findall((DOCS / "performance.md").read_text())[::-1]
+    rows = [lowest(*row) for row in ROW.findall((DOCS / "performance.md").read_text())[::-1]]
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "0", "font.size": 10}):
         figure = Figure(figsize=(8.5, 0.8 + 0.27 * len(rows)), layout="constrained")
         axes = figure.subplots()
         colours = ["#e09f3e" if "prefill" in test else "#33658a" for _, test, _ in rows]
         labels = [f"{model}, {test}" for model, test, _ in rows]
-        ratios = [min(map(float, RATIO.findall(cells))) for *_, cells in rows]
+        ratios = [ratio for *_, ratio in rows]
         bars = axes.barh(labels, ratios, color=colours)
         axes.bar_label(bars, fmt="%.2f ×", padding=3)
         axes.axvline(1, color="black", linewidth=1)
